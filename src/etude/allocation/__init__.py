@@ -1,0 +1,1 @@
+"""Which attempts to finish."""

@@ -1,0 +1,40 @@
+"""What Python users call. Heavy libraries are imported only once they are needed."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Result:
+    path: Path
+    """The run folder."""
+    model: Path
+    """The trained model or adapter, for `transformers` or `peft`."""
+    metrics: list[dict[str, Any]] = field(repr=False)
+    """The rows of metrics.jsonl."""
+
+
+def train(config: str | Path | None = None, **settings: Any) -> Result:
+    """Train a model, or resume the run that is in `out`.
+
+    `config` is a TOML file or a recipe's name. Keywords override it, with a dict for each section:
+    `rollout={"group": 4}`. `model` and `tokenizer` may be loaded objects, `data` and `eval` a
+    `datasets.Dataset` or a list of dicts, and `reward` a function or a list of them.
+    """
+    from etude.config.sources import flatten, override, read_settings
+    from etude.jobs import train_job
+
+    folder = train_job(override(read_settings(config), flatten(settings)))
+    return Result(folder.path, folder.model, folder.read_metrics())
+
+
+def evaluate(config: str | Path | None = None, **settings: Any) -> dict[str, Any]:
+    """Measure a model on held-out problems, and return what `etude eval` prints.
+
+    `config` may also be a run folder. The keywords are those of `train`.
+    """
+    from etude.config.sources import flatten
+    from etude.jobs import evaluate_job
+
+    return evaluate_job(config, flatten(settings))

@@ -1,0 +1,36 @@
+"""The `etude` command. Nothing here imports torch until a command needs it."""
+
+import os
+import sys
+
+import typer
+
+from etude.cli import evaluate, inspect, recipes, train
+from etude.console import note
+from etude.errors import EtudeError
+
+app = typer.Typer(
+    help="Reinforcement learning for language models. Start with `etude train quickstart`.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command("train")(train.command)
+app.command("eval")(evaluate.command)
+app.command("inspect")(inspect.command)
+app.command("recipes")(recipes.command)
+
+
+def main() -> None:
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # Its advice is for its own callers.
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    try:
+        app(prog_name="etude")
+    except EtudeError as error:
+        if os.environ.get("ETUDE_TRACEBACK"):
+            raise
+        note(f"Error: {error}")
+        sys.exit(1)

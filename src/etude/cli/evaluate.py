@@ -1,0 +1,21 @@
+import json
+from typing import Annotated
+
+import typer
+
+from etude.cli.common import data_output, split_arguments
+
+Words = typer.Argument(metavar="CONFIG_OR_RUN [key=value]...", help="A run folder, a TOML file or a recipe.")
+
+
+def command(words: Annotated[list[str], Words]) -> None:
+    """Print held-out pass@1 and pass@k as JSON, with 95% intervals.
+
+    \b
+    etude eval runs/quickstart                  one greedy answer a problem
+    etude eval runs/quickstart eval.samples=8   pass@1, 2, 4 and 8, sampled
+    """
+    from etude.jobs import evaluate_job
+
+    with data_output() as output:
+        print(json.dumps(evaluate_job(*split_arguments(words))), file=output)

@@ -1,0 +1,14 @@
+from typing import Annotated
+
+import typer
+
+from etude import recipes
+
+
+def command(name: Annotated[str | None, typer.Argument(metavar="[NAME]", help="The recipe to print.")] = None) -> None:
+    """List the bundled configurations, or print one to start your own from."""
+    if name is not None:
+        print(recipes.text(name), end="")
+        return
+    for known in recipes.names():
+        print(f"{known:<14}{recipes.summary(known)}")

@@ -1,0 +1,178 @@
+"""Every setting, with its type and default. docs/settings.md says what each does."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+
+Positive = Annotated[int, Field(ge=1)]
+Count = Annotated[int, Field(ge=0)]
+Amount = Annotated[float, Field(ge=0)]
+Share = Annotated[float, Field(gt=0, le=1)]
+Decay = Annotated[float, Field(ge=0, lt=1)]
+Length = Annotated[int, Field(ge=1, le=1_000_000)]
+GroupSize = Annotated[int, Field(ge=1, le=4096)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, strict=True)
+
+
+class Data(Section):
+    train: str | None = None
+    eval: str | None = None
+    prompt: str | None = None
+    answer: str | None = None
+    system: str | None = None
+    chat: bool = True
+    chat_args: dict[str, Any] = {}
+    max_prompt_tokens: Positive | None = None
+
+
+class Reward(Section):
+    use: list[str] = []
+    weights: list[float] = []
+    timeout: Annotated[float, Field(gt=0, le=86_400)] | None = None
+    check: bool = True
+
+    @model_validator(mode="before")
+    @classmethod
+    def _unfold(cls, given: Any) -> Any:
+        """`use` may be one name, or a list of names or of {use, weight} tables."""
+        if not isinstance(given, dict) or "use" not in given:
+            return given
+        entries = given["use"] if isinstance(given["use"], list) else [given["use"]]
+        if not any(isinstance(entry, dict) for entry in entries):
+            return given | {"use": entries}
+        tables = [entry if isinstance(entry, dict) else {"use": entry} for entry in entries]
+        if given.get("weights") or any(set(table) - {"weight"} != {"use"} for table in tables):
+            raise ValueError('write each reward as {use = "name", weight = 1.0}, or list names and set reward.weights')
+        return given | {"use": [t["use"] for t in tables], "weights": [t.get("weight", 1.0) for t in tables]}
+
+    @model_validator(mode="after")
+    def _one_weight_each(self) -> Self:
+        if self.weights and len(self.weights) != len(self.use):
+            raise ValueError(f"reward.use names {len(self.use)} rewards, but reward.weights has {len(self.weights)}")
+        return self
+
+
+class Rollout(Section):
+    problems: Annotated[int, Field(ge=1, le=65_536)] = 16
+    group: GroupSize = 8
+    max_tokens: Length = 256
+    temperature: Annotated[float, Field(gt=0)] = 1.0
+    top_p: Share = 1.0
+    top_k: Count = 0
+    batch_tokens: Positive | None = None
+
+    @field_validator("group")
+    @classmethod
+    def _can_compare(cls, size: int) -> int:
+        if size < 2:
+            raise ValueError("a group needs at least 2 rollouts, since each is judged against the others")
+        return size
+
+
+class Objective(Section):
+    use: Literal["rloo", "grpo", "dr-grpo", "dapo", "gspo"] = "rloo"
+    kl: Amount = 0.0
+    clip_low: Decay | None = None
+    clip_high: Amount | None = None
+    mask_truncated: bool = False
+
+
+class Optim(Section):
+    lr: Amount | None = None
+    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    warmup_steps: Count = 0
+    betas: Annotated[list[Decay], Field(min_length=2, max_length=2)] = [0.9, 0.999]
+    weight_decay: Amount = 0.0
+    max_grad_norm: Amount = 1.0
+    epochs: Positive = 1
+    minibatches: Positive = 1
+    micro_batch_tokens: Positive | None = None
+    lora_rank: Count = 0
+    lora_alpha: Annotated[float, Field(gt=0)] | None = None
+    lora_targets: list[str] = []
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+
+    @model_validator(mode="after")
+    def _default_rate(self) -> Self:
+        if self.lr is None:
+            self.lr = 1e-5 if self.lora_rank else 1e-6
+        return self
+
+
+class Eval(Section):
+    every: Count = 20
+    problems: Positive | None = None
+    samples: GroupSize = 1
+    temperature: Amount | None = None
+    max_tokens: Length | None = None
+    reward: str | None = None
+    threshold: float = 1.0
+
+
+class Checkpoint(Section):
+    every: Count = 20
+    keep: Positive = 2
+    samples: Count = 16
+
+
+class WarmStart(Section):
+    data: str | None = None
+    completion: str | None = None
+    steps: Positive = 100
+    batch: Annotated[int, Field(ge=1, le=65_536)] = 16
+    lr: Annotated[float, Field(gt=0)] = 1e-5
+    until: Share | None = None
+    check_data: str | None = None
+    check_every: Positive = 25
+    check_problems: Positive = 256
+    seed: Count = 0
+    cache: bool = False
+
+
+class Curriculum(Section):
+    use: Literal["uniform"] = "uniform"
+
+
+class Allocation(Section):
+    use: Literal["full"] = "full"
+
+
+class Config(Section):
+    model: str | None = None
+    tokenizer: str | None = None
+    trust_remote_code: bool = False
+    device: Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")] = "auto"
+    out: Annotated[str, Field(min_length=1)] = "runs/etude"
+    steps: Count = 200
+    seed: Count = 0
+    data: Data = Data()
+    reward: Reward = Reward()
+    rollout: Rollout = Rollout()
+    objective: Objective = Objective()
+    optim: Optim = Optim()
+    eval: Eval = Eval()
+    checkpoint: Checkpoint = Checkpoint()
+    warm_start: WarmStart = WarmStart()
+    curriculum: Curriculum = Curriculum()
+    allocation: Allocation = Allocation()
+
+    @model_validator(mode="after")
+    def _parts_fit(self) -> Self:
+        if self.optim.minibatches > self.rollout.problems * self.rollout.group:
+            raise ValueError("optim.minibatches is more than the rollouts in a step (rollout.problems × rollout.group)")
+        return self
+
+
+SECTIONS: dict[str, type[Section]] = {
+    name: type(field.default) for name, field in Config.model_fields.items() if isinstance(field.default, Section)
+}
+KEYS = {name: field for name, field in Config.model_fields.items() if name not in SECTIONS} | {
+    f"{name}.{key}": field for name, section in SECTIONS.items() for key, field in section.model_fields.items()
+}
+# What a bare value sets: `reward = "math"` is `reward.use = "math"`.
+SHORTHANDS = {"data": "data.train", "eval": "data.eval", "warm_start": "warm_start.data"} | {
+    name: f"{name}.use" for name, section in SECTIONS.items() if "use" in section.model_fields
+}

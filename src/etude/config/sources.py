@@ -1,0 +1,137 @@
+"""Settings from a TOML file or recipe, the command line and Python, merged and checked."""
+
+import os
+import tomllib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from etude import recipes, tasks
+from etude.config.schema import KEYS, SECTIONS, SHORTHANDS, Config
+from etude.errors import EtudeError, suggestion
+from etude.files import read_text
+
+Settings = dict[str, Any]
+"""Values by dotted key."""
+
+PATH_KEYS = ("model", "tokenizer", "data.train", "data.eval", "warm_start.data", "warm_start.check_data", "reward.use")
+TINY_MODEL = "tiny"
+MAX_FILE_BYTES = 1 << 20
+
+
+def flatten(nested: Mapping[str, Any]) -> Settings:
+    flat: Settings = {}
+    for name, value in nested.items():
+        if name in SECTIONS and isinstance(value, Mapping) and not hasattr(value, "column_names"):
+            flat |= {f"{name}.{key}": inner for key, inner in value.items()}
+        else:
+            flat[SHORTHANDS.get(name, name)] = value
+    return flat
+
+
+def read_settings(source: str | Path | None) -> Settings:
+    """`source` is a TOML file or a recipe's name."""
+    settings: Settings = {}
+    if source is not None:
+        path = Path(source).expanduser()
+        if path.is_file():
+            settings = _anchored(_parse(read_text(path, MAX_FILE_BYTES), str(path)), path.parent)
+        elif str(source) in recipes.names():
+            settings = _parse(recipes.text(str(source)), str(source))
+        else:
+            raise EtudeError(
+                f"'{source}' is neither a settings file nor a recipe.{suggestion(str(source), recipes.names())} "
+                "`etude recipes` lists the recipes."
+            )
+        settings.setdefault("out", f"runs/{path.stem}")
+    return settings
+
+
+def parse_overrides(words: Iterable[str]) -> Settings:
+    return dict(map(_parse_override, words))
+
+
+def override(settings: Settings, changes: Settings) -> Settings:
+    if "reward.use" in changes:
+        # The old weights belonged to the old rewards.
+        settings = {key: value for key, value in settings.items() if key != "reward.weights"}
+    return settings | changes
+
+
+def load_config(settings: Settings) -> Config:
+    """Check the settings. Paths become absolute, so that a run's own config.toml works from anywhere."""
+    nested: dict[str, Any] = {}
+    for key, value in _anchored(settings, Path()).items():
+        section, _, name = key.partition(".")
+        if key.startswith("data.chat_args."):
+            data = nested.setdefault("data", {})
+            data["chat_args"] = data.get("chat_args", {}) | {name.partition(".")[2]: value}
+        elif key not in KEYS:
+            raise EtudeError(f"Unknown setting '{key}'.{_nearest(key)}")
+        elif value is not None:
+            (nested.setdefault(section, {}) if name else nested)[name or key] = value
+    try:
+        config = Config.model_validate(nested)
+    except ValidationError as error:
+        raise EtudeError(" ".join(map(_explain, error.errors()))) from None
+    config.out = os.path.abspath(Path(config.out).expanduser())
+    return config
+
+
+def _nearest(key: str) -> str:
+    same_name = [known for known in KEYS if known.rpartition(".")[2] == key.rpartition(".")[2]]
+    return suggestion(key, same_name) or (f" Did you mean '{same_name[0]}'?" if same_name else suggestion(key, KEYS))
+
+
+def _explain(fault: Any) -> str:
+    key = ".".join(map(str, fault["loc"]))
+    reason = fault["msg"].removeprefix("Value error, ")
+    if key in SECTIONS or not key:
+        return f"Bad settings: {reason}."
+    return f"Bad setting {key} = {fault['input']!r:.80}: {reason[0].lower()}{reason[1:]}."
+
+
+def _parse(text: str, place: str) -> Settings:
+    try:
+        return flatten(tomllib.loads(text))
+    except (ValueError, RecursionError) as error:
+        raise EtudeError(f"{place} is not valid TOML: {error}.") from None
+
+
+def _parse_override(text: str) -> tuple[str, Any]:
+    """A value is TOML if it reads as TOML, and otherwise text. An empty one restores the default."""
+    key, equals, raw = text.partition("=")
+    if not equals:
+        raise EtudeError(f"Expected key=value, such as steps=100, but got '{text}'.")
+    key = SHORTHANDS.get(key, key)
+    if not raw:
+        return key, None
+    try:
+        value = tomllib.loads(f"value = {raw}")["value"]
+    except (ValueError, RecursionError):
+        value = {"True": True, "False": False}.get(raw, raw)
+        if key in KEYS and KEYS[key].annotation == list[str] and raw.startswith("[") and raw.endswith("]"):
+            value = [name.strip() for name in raw[1:-1].split(",")]  # The shell took the quotes.
+    is_text = key in KEYS and KEYS[key].annotation in (str, str | None)
+    return key, raw if is_text and not isinstance(value, str) else value
+
+
+def _anchored(settings: Settings, folder: Path) -> Settings:
+    """Make absolute each path that names something in `folder`. Built-in names are not paths."""
+
+    def anchor(value: Any) -> Any:
+        if isinstance(value, list):
+            return [anchor(entry) for entry in value]
+        if isinstance(value, dict):
+            return {key: anchor(entry) for key, entry in value.items()}
+        if not isinstance(value, str) or value in ("", TINY_MODEL, "math", "exact", *tasks.TASKS):
+            return value
+        # What follows a path: a function's name, or a data set's subset or split.
+        for path in (value, value.rpartition(":")[0], value.rpartition("@")[0]):
+            if path and os.path.exists(whole := folder / os.path.expanduser(path)):
+                return os.path.abspath(whole) + value[len(path) :]
+        return value
+
+    return {key: anchor(value) if key in PATH_KEYS else value for key, value in settings.items()}

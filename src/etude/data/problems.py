@@ -1,0 +1,162 @@
+"""Finds the prompt, the answer and the completion in a row, whatever its layout."""
+
+import json
+import math
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from etude.config.schema import Data
+from etude.data.sources import read_rows
+from etude.errors import EtudeError, suggestion
+from etude.tasks import Split
+from etude.types import Messages, Problem, Row
+
+# In order of preference, and in any case.
+PROMPT_COLUMNS = ("prompt", "question", "problem", "messages", "query", "instruction")
+ANSWER_COLUMNS = ("reward_model.ground_truth", "answer", "ground_truth", "final_answer", "solution", "target")
+COMPLETION_COLUMNS = ("completion", "response", "output", "solution", "answer")
+MAX_NESTING = 64
+
+
+def load_problems(source: Any, split: Split, settings: Data, completion: str | None = None) -> list[Problem]:
+    prompts = [settings.prompt] if settings.prompt else PROMPT_COLUMNS
+    prompt_names = {name.lower() for name in prompts}
+    texts = {*prompt_names, *ANSWER_COLUMNS, *COMPLETION_COLUMNS, (settings.answer or "").lower()}
+    rows = read_rows(source, split, lambda name: name.lower() in prompt_names, texts | {(completion or "").lower()})
+    problems = [_problem(row, place.removeprefix(os.getcwd() + os.sep), settings) for place, row in rows]
+    if not problems:
+        raise EtudeError(f"{source if isinstance(source, str) else f'The {split} data'} has no rows.")
+    if settings.answer and all(problem.answer is None for problem in problems):
+        raise _missing(problems[0].row, problems[0].place, "answer", "data.answer", [settings.answer])
+    return problems
+
+
+def load_demonstrations(source: Any, settings: Data, column: str | None) -> list[tuple[Problem, str]]:
+    """Problems, each with a reply to imitate. Their columns need not be mapped as the training data's are."""
+    try:
+        problems = load_problems(source, "demonstrations", settings, column)
+    except MissingColumn:
+        problems = load_problems(source, "demonstrations", Data(), column)
+    pairs = []
+    for problem in problems:
+        reply = None if column else _last_reply(problem.row)
+        names = [column] if column else COMPLETION_COLUMNS
+        if (reply := reply or completion_of(problem, names)) is None:
+            raise _missing(problem.row, problem.place, "completion", "warm_start.completion", names)
+        pairs.append((problem, reply))
+    return pairs
+
+
+def completion_of(problem: Problem, names: Sequence[str] = ("completion",)) -> str | None:
+    value = _find(problem.row, names, problem.place)[1]
+    if isinstance(value, list):
+        return "".join(message["content"] for message in _messages(value, problem.place))
+    return None if value is None else _as_text(value)
+
+
+class MissingColumn(EtudeError):
+    pass
+
+
+def _problem(row: Any, place: str, settings: Data) -> Problem:
+    if not isinstance(row, Mapping):
+        raise EtudeError(f"{place} is a {type(row).__name__}, not a row with named columns.")
+    row = dict(row)
+    if _too_deep(row, MAX_NESTING):
+        raise EtudeError(f"{place} is nested more than {MAX_NESTING} deep, which is the limit.")
+    names = [settings.prompt] if settings.prompt else PROMPT_COLUMNS
+    column, prompt = _find(row, names, place)
+    if prompt is None:
+        raise _missing(row, place, "prompt", "data.prompt", names)
+    if isinstance(prompt, list):
+        prompt = _messages(prompt, place)
+        # A conversation ends with its reply. A prompt that ends with one is to be continued.
+        if column == "messages" and prompt and prompt[-1]["role"] == "assistant":
+            prompt = prompt[:-1]
+    elif not isinstance(prompt, str):
+        raise EtudeError(f"{place}: '{column}' must be text or a list of messages, not {prompt!r:.60}.")
+    if not (prompt.strip() if isinstance(prompt, str) else prompt):
+        raise EtudeError(f"{place}: the prompt in '{column}' is empty.")
+    answer = _find(row, [settings.answer] if settings.answer else ANSWER_COLUMNS, place)[1]
+    if answer is None and not settings.answer:
+        answer = _last_reply(row)
+    return Problem(prompt, _final_answer(answer), row, place)
+
+
+def _find(row: Row, names: Sequence[str], place: str) -> tuple[str, Any]:
+    """The first of these columns that the row has. A dotted name reaches inside a column."""
+    for name in names:
+        value: Any = row
+        for part in [name] if name in row else name.split("."):
+            keys = _matching(value, part)
+            if len(keys) > 1:
+                raise EtudeError(f"{place} has both '{keys[0]}' and '{keys[1]}'. Rename one.")
+            if not keys:
+                break
+            value = value[keys[0]]
+        else:
+            return name, value
+    return names[0], None
+
+
+def _matching(value: Any, name: str) -> list[str]:
+    if not isinstance(value, Mapping):
+        return []
+    return [name] if name in value else [key for key in value if str(key).strip().lower() == name.lower()]
+
+
+def _missing(row: Row, place: str, what: str, setting: str, names: Sequence[str]) -> MissingColumn:
+    columns = [str(name) for name, value in row.items() if value is not None]
+    return MissingColumn(
+        f"{place} has no {what}: looked for {', '.join(map(repr, names))}, and found "
+        f"{', '.join(map(repr, columns[:20])):.400}. Name the column with {setting}=NAME."
+        f"{suggestion(names[0], columns)}"
+    )
+
+
+def _messages(given: list[Any], place: str) -> Messages:
+    messages = []
+    for number, message in enumerate(given, 1):
+        if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+            raise EtudeError(f"{place}: message {number} needs a 'role' and a 'content'.")
+        content = message.get("content") or ("" if message.get("tool_calls") else message.get("content"))
+        if isinstance(content, list) and all(
+            isinstance(p, Mapping) and isinstance(p.get("text"), str) for p in content
+        ):
+            content = "".join(part["text"] for part in content)
+        if not isinstance(content, str):
+            raise EtudeError(f"{place}: the 'content' of message {number} must be text.")
+        # Arrow gives every message every key that any has.
+        messages.append({key: value for key, value in message.items() if value is not None} | {"content": content})
+    return messages
+
+
+def _last_reply(row: Row) -> str | None:
+    messages = row.get("messages")
+    last = messages[-1] if isinstance(messages, list) and messages else None
+    if isinstance(last, Mapping) and last.get("role") == "assistant" and isinstance(last.get("content"), str):
+        return str(last["content"])
+    return None
+
+
+def _as_text(value: Any) -> str:
+    if isinstance(value, list) and len(value) == 1:
+        return _as_text(value[0])
+    if isinstance(value, list | dict | bool):
+        return json.dumps(value, ensure_ascii=False, default=str)
+    return str(getattr(value, "text", value))
+
+
+def _final_answer(value: Any) -> str | None:
+    """The answer as it was typed, less the working that GSM8K puts before its last line, '#### 18'."""
+    if value is None or (isinstance(value, float) and math.isnan(value)):
+        return None
+    text = _as_text(value).strip()
+    _, mark, final = text.rpartition("####")
+    return (final.strip() if mark and "\n" not in final else text) or None
+
+
+def _too_deep(value: Any, room: int) -> bool:
+    inner: Iterator[Any] = iter(value.values() if isinstance(value, dict) else value)
+    return room == 0 or any(_too_deep(part, room - 1) for part in inner if isinstance(part, dict | list))

@@ -1,0 +1,86 @@
+"""Rows from wherever a setting points, each with its place."""
+
+import os
+import re
+from collections.abc import Callable, Collection, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from etude import tasks
+from etude.data.text_files import Placed, json_rows, table_rows
+from etude.errors import EtudeError, brief, suggestion
+
+JSON_SUFFIXES = (".jsonl", ".json", ".ndjson")
+TABLE_SUFFIXES = (".csv", ".tsv")
+SUFFIXES = (*JSON_SUFFIXES, *TABLE_SUFFIXES, ".parquet")
+HUB_NAME = re.compile(r"(?P<name>.+?)(:(?P<subset>[\w.-]+))?(@(?P<split>[^@/]+))?")
+USUAL_SPLITS = {"train": ("train",), "demonstrations": ("train",), "eval": ("test", "validation")}
+
+
+def read_rows(
+    source: Any, split: tasks.Split, is_prompt: Callable[[str], bool], keep_text: Collection[str]
+) -> Iterable[Placed]:
+    if not isinstance(source, str):
+        return _numbered(f"the {split} data", _choose_split(source, split, f"The {split} data"))
+    if source in tasks.TASKS:
+        return _numbered(source, tasks.TASKS[source].rows(split))
+    path = Path(source)
+    suffix = path.suffix.lower()
+    if os.path.isfile(path):
+        if suffix in JSON_SUFFIXES:
+            return json_rows(path)
+        if suffix in TABLE_SUFFIXES:
+            return table_rows(path, is_prompt, keep_text)
+        if suffix != ".parquet":
+            raise EtudeError(f"Cannot tell the format of {path}. Its name must end in one of {', '.join(SUFFIXES)}.")
+    elif suffix in SUFFIXES and not os.path.isdir(path):
+        nearby = map(str, path.parent.iterdir()) if os.path.isdir(path.parent) else []
+        raise EtudeError(f"There is no file {path}.{suggestion(source, nearby)}")
+    return _numbered(source, _load_dataset(source, split))
+
+
+def _numbered(name: str, rows: Any) -> Iterable[Placed]:
+    if hasattr(rows, "with_format"):
+        rows = rows.with_format(None)
+    if not isinstance(rows, Iterable) or hasattr(rows, "iloc"):
+        raise EtudeError(f"{name} must be a file, a `datasets.Dataset` or a list of dicts, not {type(rows).__name__}.")
+    return ((f"{name}, row {number}", row) for number, row in enumerate(rows, 1))
+
+
+def _choose_split(data: Any, split: tasks.Split, name: str) -> Any:
+    if not isinstance(data, Mapping):
+        return data
+    for usual in USUAL_SPLITS[split]:
+        if usual in data:
+            return data[usual]
+    raise EtudeError(
+        f"{name} has no split '{USUAL_SPLITS[split][0]}'; it has {', '.join(data)}. Choose one, as in 'name@split'."
+    )
+
+
+def _load_dataset(source: str, split: tasks.Split) -> Any:
+    import datasets
+
+    datasets.disable_progress_bars()
+    parts = HUB_NAME.fullmatch(source)
+    if parts is None:
+        raise EtudeError(f"'{source}' does not name any data.")
+    try:
+        if os.path.isfile(source):
+            import pyarrow.parquet
+
+            # Not load_dataset, which would read a file's name as a pattern and copy it to a cache.
+            return datasets.Dataset(pyarrow.parquet.read_table(source))
+        if any(Path(parts["name"], name).is_file() for name in ("state.json", "dataset_dict.json")):
+            data = datasets.load_from_disk(parts["name"])
+            data = data[parts["split"]] if parts["split"] else data
+        else:
+            data = datasets.load_dataset(parts["name"], parts["subset"], split=parts["split"])
+    except Exception as error:  # The library and the hub's client raise many kinds.
+        if os.path.exists(parts["name"]):
+            raise EtudeError(f"Cannot read {source} ({brief(error)})") from error
+        raise EtudeError(
+            f"'{source}' is not a file, a built-in task or a hub data set that can be reached."
+            f"{suggestion(source, tasks.TASKS)} ({brief(error)})"
+        ) from error
+    return _choose_split(data, split, source)

@@ -1,0 +1,10 @@
+"""Sampling."""
+
+from etude.engines.general import GeneralEngine
+from etude.engines.local import LocalEngine
+from etude.models.policy import Policy
+from etude.types import Engine
+
+
+def make_engine(policy: Policy, batch_tokens: int) -> Engine:
+    return GeneralEngine(policy, batch_tokens) if policy.misfit else LocalEngine(policy, batch_tokens)

@@ -1,0 +1,91 @@
+"""Preallocated keys and values, a slot for each rollout, and the two layouts that fill them."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+from etude.models.attention import additive_mask, fits_flash, flash_attention
+from etude.models.packing import Packing, gather_heads, padded
+
+
+class Cache:
+    def __init__(self, slots: int, length: int) -> None:
+        self.slots = slots
+        self.length = length
+        self._layers: dict[int, list[Tensor]] = {}
+
+    def layer(self, index: int, key: Tensor, value: Tensor) -> list[Tensor]:
+        """Keys and values as [slots, heads, length, dim], shaped after the first that come."""
+        if index not in self._layers:
+            # Zeros, because a masked NaN would still spoil the sum.
+            self._layers[index] = [
+                like.new_zeros(self.slots, like.shape[1], self.length, like.shape[2]) for like in (key, value)
+            ]
+        return self._layers[index]
+
+    def move(self, sources: Tensor, targets: Tensor, length: int) -> None:
+        for stores in self._layers.values():
+            for store in stores:
+                used = store[:, :, :length]
+                used.index_copy_(0, targets, used.index_select(0, sources))
+
+
+class Prefill(Packing):
+    """Runs each distinct prefix once, and copies its keys and values to every slot that continues it."""
+
+    def __init__(self, sequences: Sequence[list[int]], device: torch.device, cache: Cache, first_slot: int) -> None:
+        super().__init__(sequences, device)
+        self._cache = cache
+        self._slots = slice(first_slot, first_slot + len(sequences))
+        self._paths_bt = torch.as_tensor(padded(self.paths), device=device)
+        self.ends = self._paths_bt[:, -1]
+
+    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
+        for store, states in zip(self._cache.layer(layer, key, value), (key, value), strict=True):
+            store[self._slots, :, : self._paths_bt.shape[1]] = gather_heads(states, self._paths_bt)
+        return super().attend(layer, query, key, value, scale, window)
+
+
+class Decode:
+    """One new token in each of the first slots. `span` is at least the longest sequence."""
+
+    def __init__(self, tokens: Tensor, positions: Tensor, cache: Cache, span: int) -> None:
+        self.tokens = tokens
+        self.positions = positions
+        self._cache = cache
+        self._span = span
+        self._slots = torch.arange(len(tokens), device=tokens.device)
+        self._masks: dict[int | None, Tensor] = {}
+        self._ragged: dict[tuple[int, int], tuple[Tensor, Tensor, Tensor]] = {}
+
+    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
+        keys, values = self._cache.layer(layer, key, value)
+        keys[self._slots, :, self.positions] = key
+        values[self._slots, :, self.positions] = value
+        rows, heads, dim = query.shape
+        # The query heads that share a key head act as its queries, so no key is repeated.
+        query = query.reshape(rows, key.shape[1], -1, dim)
+        if window is not None and window >= self._span:
+            window = None
+        if window is None and fits_flash(query, value):
+            return self._flash(query, keys[:rows], values[:rows], scale).view(rows, heads, dim)
+        if window not in self._masks:
+            self._masks[window] = additive_mask(self.positions[:, None], self._span, window, query.dtype)
+        output = scaled_dot_product_attention(
+            query, keys[:rows, :, : self._span], values[:rows, :, : self._span], self._masks[window], scale=scale
+        )
+        return output.reshape(rows, heads, -1)
+
+    def _flash(self, query: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
+        """Each key head of each slot is a ragged row, of which only the filled part is read."""
+        rows, heads, sharers, dim = query.shape
+        if (heads, sharers) not in self._ragged:
+            starts = torch.arange(rows * heads + 1, dtype=torch.int32, device=query.device)
+            used = (self.positions + 1).int()[:, None].expand(rows, heads).flatten()
+            self._ragged[heads, sharers] = starts * sharers, starts * self._cache.length, used.contiguous()
+        query_starts, key_starts, used = self._ragged[heads, sharers]
+        query, keys, values = (states.reshape(-1, 1, dim) for states in (query, keys, values))
+        longest = sharers, self._cache.length
+        return flash_attention(query, keys, values, query_starts, key_starts, longest, scale, keys_used=used)

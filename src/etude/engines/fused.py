@@ -1,0 +1,153 @@
+"""The forward pass of Llama-shaped models, in as few operations as eager torch allows."""
+
+from typing import Any
+
+import torch
+from peft.tuners.lora import Linear as LoraLinear
+from torch import Tensor, nn
+from torch.nn.functional import linear, rms_norm, silu
+
+from etude.models.attention import Layout, hidden_states
+from etude.models.fit import disagree, probe_tokens
+from etude.models.packing import Packing
+
+FAMILIES = {"llama", "mistral", "qwen2", "qwen3"}
+# Up to this many rows, CPU libraries multiply faster with the weights on the left.
+FEW_ROWS = 256
+
+
+def project(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if not (inputs.is_cpu and inputs.dtype == torch.float32 and len(inputs) <= FEW_ROWS):
+        return linear(inputs, weight, bias)
+    output = torch.mm(weight, inputs.contiguous().T).T
+    return output if bias is None else output.add_(bias)
+
+
+def _share_storage(weights: list[nn.Parameter]) -> Tensor:
+    """Join weights end to end and leave each a view of the result, which training then keeps current."""
+    joined = torch.cat([weight.data for weight in weights])
+    for weight, part in zip(weights, joined.split([len(weight) for weight in weights]), strict=True):
+        weight.data = part
+    return joined
+
+
+def _adapter(module: Any) -> tuple[Tensor, Tensor] | None:
+    """A module's LoRA factors, with the scale folded in."""
+    if not isinstance(module, LoraLinear):
+        return None
+    name = module.active_adapters[0]
+    return module.lora_A[name].weight, module.lora_B[name].weight * module.scaling[name]
+
+
+def _is_plain(module: Any) -> bool:
+    if type(module) is not LoraLinear:
+        return type(module) is nn.Linear
+    names = module.active_adapters
+    return (
+        type(module.base_layer) is nn.Linear
+        and len(names) == 1
+        and names[0] in module.lora_B
+        and module.lora_B[names[0]].bias is None
+        and not (module.lora_variant or module.merged)
+    )
+
+
+class Projection:
+    """Linear layers that read the same input, as one product.
+
+    Adapters stay apart from the weights: merged in bf16, a small change would be rounded away.
+    """
+
+    def __init__(self, *modules: Any) -> None:
+        self._modules = modules
+        self.weight = _share_storage([module.weight for module in modules])
+        self.bias = None if modules[0].bias is None else _share_storage([module.bias for module in modules])
+        self.factors: tuple[Tensor, Tensor] | None = None
+        self.sync()
+
+    def sync(self) -> None:
+        adapters = [_adapter(module) for module in self._modules]
+        if not any(adapters):
+            return
+        pairs = [
+            adapter or (self.weight[:0], module.weight[:, :0])
+            for adapter, module in zip(adapters, self._modules, strict=True)
+        ]
+        down, up = torch.cat([pair[0] for pair in pairs]), torch.block_diag(*(pair[1] for pair in pairs))
+        # In place after the first time, because CUDA graphs hold the addresses.
+        self.factors = (self.factors[0].copy_(down), self.factors[1].copy_(up)) if self.factors else (down, up)
+
+    def __call__(self, inputs: Tensor) -> Tensor:
+        output = project(inputs, self.weight, self.bias)
+        if self.factors:
+            output.addmm_(linear(inputs, self.factors[0]), self.factors[1].T)
+        return output
+
+
+def _norm(module: Any, states: Tensor) -> Tensor:
+    return rms_norm(states, states.shape[-1:], module.weight, module.variance_epsilon)
+
+
+def _linears(layer: Any) -> list[tuple[Any, ...]]:
+    attention, mlp = layer.self_attn, layer.mlp
+    return [
+        (attention.q_proj, attention.k_proj, attention.v_proj),
+        (attention.o_proj,),
+        (mlp.gate_proj, mlp.up_proj),
+        (mlp.down_proj,),
+    ]
+
+
+class FusedStack:
+    def __init__(self, model: Any) -> None:
+        self._base = model.base_model
+        self._config = model.config
+        self._layers = [(layer, [Projection(*same) for same in _linears(layer)]) for layer in self._base.layers]
+
+    def sync(self) -> None:
+        for _, projections in self._layers:
+            for projection in projections:
+                projection.sync()
+
+    def __call__(self, layout: Layout) -> Tensor:
+        config = self._config
+        heads, key_heads = config.num_attention_heads, config.num_key_value_heads
+        hidden: Tensor = self._base.embed_tokens(layout.tokens)
+        cos, sin = (part[0, :, None] for part in self._base.rotary_emb(hidden, layout.positions[None]))
+        half = sin.shape[-1] // 2
+        sin = torch.cat([-sin[..., :half], sin[..., half:]], -1)
+        model_window = config.sliding_window if config.model_type == "mistral" else None
+        for index, (layer, (qkv, out, gate_up, down)) in enumerate(self._layers):
+            attention = layer.self_attn
+            states = qkv(_norm(layer.input_layernorm, hidden)).contiguous().view(len(hidden), -1, 2 * half)
+            rotated, value = states[:, :-key_heads], states[:, -key_heads:]
+            if config.model_type == "qwen3":
+                query, key = rotated[:, :heads], rotated[:, heads:]
+                rotated = torch.cat([_norm(attention.q_norm, query), _norm(attention.k_norm, key)], 1)
+            rotated = torch.addcmul(rotated * cos, rotated.roll(half, -1), sin)
+            window = getattr(attention, "sliding_window", model_window)
+            mixed = layout.attend(index, rotated[:, :heads], rotated[:, heads:], value, attention.scaling, window)
+            hidden += out(mixed.flatten(1))
+            gate, up = gate_up(_norm(layer.post_attention_layernorm, hidden)).chunk(2, -1)
+            hidden += down(silu(gate).mul_(up))
+        return _norm(self._base.norm, hidden)
+
+
+@torch.no_grad()
+def fuse(model: Any) -> FusedStack | None:
+    """The model's fused form, if it has one."""
+    config = model.config
+    if (
+        config.model_type not in FAMILIES
+        or config.hidden_act != "silu"
+        # These rescale by the longest position, which a CUDA graph cannot read.
+        or config.rope_parameters["rope_type"] in ("dynamic", "longrope")
+        or not all(
+            _is_plain(module) for layer in model.base_model.layers for same in _linears(layer) for module in same
+        )
+        or any(hasattr(module, "modules_to_save") for module in model.base_model.modules())
+    ):
+        return None
+    stack = FusedStack(model)
+    packing = Packing([probe_tokens(model, 8)], model.device)
+    return None if disagree(stack(packing), hidden_states(model, packing), model.dtype) else stack

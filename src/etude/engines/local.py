@@ -1,0 +1,118 @@
+"""The in-process engine: prompts run once, finished rows leave the batch, and waiting ones enter."""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import groupby
+
+import torch
+from torch import Tensor
+
+from etude.engines.cache import Cache, Decode, Prefill
+from etude.engines.fused import fuse, project
+from etude.engines.graphs import DecodeGraphs
+from etude.engines.sampling import Job, choose, draws_of, open_jobs, record
+from etude.models.attention import Layout, hidden_states
+from etude.models.packing import packed_batches
+from etude.models.policy import Policy
+from etude.types import Rollout, Sampling
+
+# Tokens that an accelerator decodes before the host looks at them.
+BURST = 8
+# Logits take rows × vocabulary, however short the sequences are.
+MAX_ROWS = 512
+
+
+class LocalEngine:
+    def __init__(self, policy: Policy, batch_tokens: int) -> None:
+        self._policy = policy
+        self._device = policy.device
+        self._batch_tokens = batch_tokens
+        self._prefill_tokens = 1024 if self._device.type == "cpu" else 16384
+        self._head = policy.network.get_output_embeddings()
+        self.fused = fuse(policy.network)
+        self._forward: Callable[[Layout], Tensor] = self.fused or partial(hidden_states, policy.network)
+        self._version = 0
+        self._cache = Cache(0, 0)
+        self._graphs: DecodeGraphs | None = None
+
+    @torch.no_grad()
+    def sync(self, version: int) -> None:
+        self._version = version
+        if self.fused:
+            self.fused.sync()
+
+    @torch.no_grad()
+    def generate(self, rollouts: Sequence[Rollout], sampling: Sampling, pause_at: int | None = None) -> None:
+        jobs = open_jobs(rollouts, self._policy, sampling, pause_at, self._version)
+        if not jobs:
+            return
+        self._reserve(len(jobs), max(job.reach for job in jobs))
+        slots = self._cache.slots
+        groups = [list(same) for _, same in groupby(jobs, lambda job: job.rollout.prompt)]
+        waiting = deque(group[start : start + slots] for group in groups for start in range(0, len(group), slots))
+        running: list[Job] = []
+        try:
+            while running or waiting:
+                # A pass for a prompt or two would cost as much as a pass for the whole batch.
+                if waiting and slots - len(running) >= max(len(waiting[0]), slots // 8):
+                    self._admit(waiting, running, sampling)
+                else:
+                    self._decode(running, sampling)
+                self._retire(running)
+        finally:
+            if self._graphs is None:
+                self._cache = Cache(0, 0)  # The update needs the memory.
+
+    def _reserve(self, rows: int, length: int) -> None:
+        graphed = self.fused is not None and self._device.type == "cuda"
+        if graphed:
+            length = -(-length // 64) * 64
+        slots = max(1, min(rows, MAX_ROWS, self._batch_tokens // length))
+        if self._cache.length >= length and self._cache.slots >= slots:
+            return
+        self._cache = Cache(slots, length)
+        self._graphs = DecodeGraphs(self._forward, self._cache, self._device) if graphed else None
+
+    def _admit(self, waiting: deque[list[Job]], running: list[Job], sampling: Sampling) -> None:
+        """Groups enter whole, so that each prompt runs once."""
+        entering: list[Job] = []
+        while waiting and len(running) + len(entering) + len(waiting[0]) <= self._cache.slots:
+            entering += waiting.popleft()
+        for jobs in packed_batches(entering, lambda job: job.sequence, self._prefill_tokens):
+            prefill = Prefill([job.sequence for job in jobs], self._device, self._cache, len(running))
+            logits = self._logits(self._forward(prefill)[prefill.ends])
+            record(jobs, *choose(logits, draws_of(jobs, 1, self._device)[0], sampling))
+            running += jobs
+
+    def _decode(self, running: list[Job], sampling: Sampling) -> None:
+        steps = 1 if self._device.type == "cpu" else min(BURST, *(job.room for job in running))
+        lengths = [len(job.rollout.prompt) + len(job.rollout.tokens) for job in running]
+        tokens = torch.tensor([job.rollout.tokens[-1] for job in running], device=self._device)
+        positions = torch.tensor(lengths, device=self._device) - 1
+        chosen = []
+        for step, draws in enumerate(draws_of(running, steps, self._device)):
+            if self._graphs:
+                hidden = self._graphs(tokens, positions + step)
+            else:
+                hidden = self._forward(Decode(tokens, positions + step, self._cache, max(lengths) + step))
+            tokens, logprobs = choose(self._logits(hidden), draws, sampling)
+            chosen.append((tokens, logprobs))
+        for tokens, logprobs in chosen:
+            record(running, tokens, logprobs)
+
+    def _retire(self, running: list[Job]) -> None:
+        """Fill each finished row's slot from the end, so that the running rows stay the first ones."""
+        alive = [slot for slot, job in enumerate(running) if not job.done]
+        holes = [slot for slot, job in enumerate(running[: len(alive)]) if job.done]
+        if holes:
+            movers = alive[-len(holes) :]
+            length = max(len(running[slot].sequence) for slot in movers)
+            sources, targets = torch.tensor([movers, holes], device=self._device)
+            self._cache.move(sources, targets, length)
+            for mover, hole in zip(movers, holes, strict=True):
+                running[hole] = running[mover]
+        del running[len(alive) :]
+
+    def _logits(self, hidden: Tensor) -> Tensor:
+        return project(hidden, self._head.weight, self._head.bias)

@@ -1,0 +1,102 @@
+"""Choosing tokens, and keeping a rollout's books. Every in-process engine does these alike."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from etude.errors import EtudeError
+from etude.models.policy import Policy
+from etude.types import Rollout, Sampling
+
+
+def choose(logits_bv: Tensor, draws_b: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor]:
+    """A token for each row, from a uniform draw in (0, 1], and its log-probability before any cut."""
+    if sampling.temperature not in (0, 1):
+        logits_bv = logits_bv.float() / sampling.temperature
+    probabilities = logits_bv.softmax(-1, dtype=torch.float32)
+    if sampling.temperature == 0:
+        chance, tokens = probabilities.max(-1)
+        return tokens, chance.log()
+
+    order = None
+    if 0 < sampling.top_k < probabilities.shape[-1]:
+        probabilities, order = probabilities.topk(sampling.top_k)
+    elif sampling.top_p < 1:
+        probabilities, order = probabilities.sort(descending=True)
+    cumulative = probabilities.cumsum(-1)
+    total = cumulative[:, -1:]
+    last = cumulative.shape[-1] - 1
+    if sampling.top_p < 1:
+        total = cumulative.gather(1, torch.searchsorted(cumulative, total * sampling.top_p).clamp_(max=last))
+    index = torch.searchsorted(cumulative, total * draws_b[:, None]).clamp_(max=last)
+    chosen = index if order is None else order.gather(1, index)
+    return chosen[:, 0], probabilities.gather(1, index)[:, 0].log()
+
+
+class Job:
+    """A rollout that is being extended. Its draws depend on its seed alone, not on batching or pauses."""
+
+    __slots__ = ("done", "draws", "limit", "rollout", "stop_ids", "until")
+
+    def __init__(self, rollout: Rollout, policy: Policy, max_tokens: int, pause_at: int | None) -> None:
+        self.rollout = rollout
+        self.stop_ids = policy.stop_ids
+        self.limit = min(max_tokens, policy.context - len(rollout.prompt)) if policy.context else max_tokens
+        self.until = self.limit if pause_at is None else min(self.limit, pause_at)
+        self.draws = 1 - np.random.default_rng(rollout.seed).random(max(self.until, 0), dtype=np.float32)
+        self.done = len(rollout.tokens) >= self.until
+        if len(rollout.tokens) >= self.limit:
+            rollout.finish = "length"
+
+    @property
+    def sequence(self) -> list[int]:
+        return self.rollout.prompt + self.rollout.tokens
+
+    @property
+    def room(self) -> int:
+        return self.until - len(self.rollout.tokens)
+
+    @property
+    def reach(self) -> int:
+        """The longest that the sequence can get."""
+        return len(self.rollout.prompt) + self.until
+
+    def next_draws(self, count: int) -> np.ndarray:
+        start = len(self.rollout.tokens)
+        return self.draws[start : start + count]
+
+    def append(self, token: int, logprob: float) -> None:
+        if self.done:
+            return
+        if math.isnan(logprob):
+            raise EtudeError("The model's output is NaN. If training made it so, start again with a lower optim.lr.")
+        rollout = self.rollout
+        rollout.tokens.append(token)
+        rollout.logprobs.append(logprob)
+        if token in self.stop_ids:
+            rollout.finish = "stop"
+        elif len(rollout.tokens) == self.limit:
+            rollout.finish = "length"
+        self.done = rollout.finish is not None or len(rollout.tokens) == self.until
+
+
+def open_jobs(
+    rollouts: Sequence[Rollout], policy: Policy, sampling: Sampling, pause_at: int | None, version: int
+) -> list[Job]:
+    jobs = [Job(rollout, policy, sampling.max_tokens, pause_at) for rollout in rollouts if rollout.finish is None]
+    for job in jobs:
+        job.rollout.version = version
+    return [job for job in jobs if not job.done]
+
+
+def draws_of(jobs: Sequence[Job], count: int, device: torch.device) -> Tensor:
+    """The next draws, as [count, jobs]."""
+    return torch.as_tensor(np.array([job.next_draws(count) for job in jobs]).T, device=device)
+
+
+def record(jobs: Sequence[Job], tokens: Tensor, logprobs: Tensor) -> None:
+    for job, token, logprob in zip(jobs, tokens.tolist(), logprobs.tolist(), strict=True):
+        job.append(token, logprob)

@@ -1,0 +1,20 @@
+"""The one error that users are meant to see."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class EtudeError(Exception):
+    """A fault that the user can mend. The message names the cause and the place."""
+
+
+def suggestion(word: str, choices: Iterable[str]) -> str:
+    """A sentence that offers the nearest choice, or nothing if none is near."""
+    nearest = get_close_matches(word, list(choices), n=1)
+    return f" Did you mean '{nearest[0]}'?" if nearest else ""
+
+
+def brief(error: BaseException) -> str:
+    """Another library's error on one line."""
+    text = " ".join(str(error).split())[:400]
+    return f"{type(error).__name__}: {text}" if text else type(error).__name__

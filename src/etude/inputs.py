@@ -1,0 +1,94 @@
+"""A job's settings, data and rewards: all that can be read and checked without torch."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from etude.config import Config, Settings, load_config
+from etude.config.sources import PATH_KEYS
+from etude.data import load_demonstrations, load_problems
+from etude.errors import EtudeError
+from etude.rewards.functions import function_name
+from etude.rewards.grader import Grader
+from etude.rewards.types import Attempt
+from etude.tasks import Split
+from etude.types import Problem
+
+FROM_PYTHON = "<python> "
+TRIAL_REPLY = "The answer is 1."
+
+
+@dataclass(frozen=True)
+class Inputs:
+    config: Config
+    objects: dict[str, Any]
+    """What came from Python as an object, by setting. The config holds a description in its place."""
+
+    def source(self, key: str) -> Any:
+        """What a setting points at: an object, a name, or None."""
+        value: Any = self.config
+        for part in key.split("."):
+            value = getattr(value, part)
+        for entry in value if isinstance(value, list) else [value]:
+            if key not in self.objects and entry and entry.startswith(FROM_PYTHON):
+                raise EtudeError(
+                    f"This run's {key} was a Python object. Give it again, or set {key} to a name or file."
+                )
+        return self.objects.get(key, value)
+
+    def problems(self, key: str, split: Split) -> list[Problem]:
+        source = self.source(key)
+        return [] if source is None else load_problems(source, split, self.config.data)
+
+    def demonstrations(self) -> list[tuple[Problem, str]]:
+        source = self.source("warm_start.data")
+        return (
+            [] if source is None else load_demonstrations(source, self.config.data, self.config.warm_start.completion)
+        )
+
+    def grader(self) -> Grader:
+        return Grader(self.config, self.source("reward.use"))
+
+
+def read_inputs(settings: Settings) -> Inputs:
+    settings = {key: _plain(value) if key in (*PATH_KEYS, "out") else value for key, value in settings.items()}
+    objects: dict[str, Any] = {}
+    for key in PATH_KEYS:
+        value = settings.get(key)
+        if key == "reward.use" and value is not None:
+            entries = list(value) if isinstance(value, list | tuple) else [value]
+            entries = [dict(zip(("use", "weight"), e, strict=False)) if isinstance(e, tuple) else e for e in entries]
+            uses = [entry.get("use") if isinstance(entry, dict) else entry for entry in entries]
+            if any(map(callable, uses)):
+                objects[key] = uses
+                names = [FROM_PYTHON + function_name(use) if callable(use) else use for use in uses]
+                entries = [e | {"use": n} if isinstance(e, dict) else n for e, n in zip(entries, names, strict=True)]
+            settings[key] = entries
+        elif not isinstance(value, str | int | float | None):
+            objects[key] = value
+            settings[key] = FROM_PYTHON + (getattr(value, "name_or_path", "") or key.rpartition(".")[2])
+    return Inputs(load_config(settings), objects)
+
+
+def _plain(value: Any) -> Any:
+    return value.__fspath__() if hasattr(value, "__fspath__") else value
+
+
+def try_rewards(grader: Grader, problem: Problem, group: int, reply_ids: Any) -> None:
+    """One made-up group, so that a broken reward shows before the model loads."""
+    text = problem.answer or TRIAL_REPLY
+    try:
+        grader.grade([Attempt(problem, text, reply_ids(text))] * group)
+    except EtudeError as error:
+        raise EtudeError(f"{error} This was a trial on the reply {text!r:.60}; reward.check=false skips it.") from error
+    grader.take_metrics()
+
+
+def digest(problems: Sequence[Problem]) -> str:
+    """Depends on what the rows say, not on where or how they were saved."""
+    total = hashlib.sha256()
+    for problem in problems:
+        total.update(json.dumps(problem.row, default=lambda value: type(value).__name__).encode())
+    return total.hexdigest()

@@ -1,0 +1,84 @@
+"""Log-probabilities from hidden states, without ever holding all the logits."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import linear
+
+from etude.models.packing import Indices
+
+CHUNK_LOGITS = 1 << 25
+# Chunks are kept for the backward pass up to this many logits; the rest are computed again.
+KEPT_LOGITS = 1 << 26
+
+
+def token_logprobs(hidden: Tensor, head: nn.Linear, states: Indices, targets: Indices, temperature: float) -> Tensor:
+    """For each i, log p(targets[i]) after hidden[states[i]]. A state that is asked twice is computed once."""
+    order = np.argsort(states, kind="stable")
+    distinct, rows = np.unique(states[order], return_inverse=True)
+    size = max(1, CHUNK_LOGITS // head.out_features)
+    bounds = np.searchsorted(rows, np.arange(0, len(distinct) + size, size))
+    picks = torch.as_tensor((rows % size) * head.out_features + targets[order], device=hidden.device)
+    logprobs: Tensor = _ChunkedHead.apply(
+        hidden.index_select(0, torch.as_tensor(distinct, device=hidden.device)),
+        head.weight,
+        head.bias,
+        picks.split(np.diff(bounds).tolist()),
+        size,
+        temperature,
+        KEPT_LOGITS // CHUNK_LOGITS if torch.is_grad_enabled() else 0,
+    )
+    return logprobs.index_select(0, torch.as_tensor(np.argsort(order), device=hidden.device))
+
+
+def _log_softmax(hidden: Tensor, weight: Tensor, bias: Tensor | None, temperature: float) -> Tensor:
+    logits = linear(hidden, weight, bias).float()
+    if temperature != 1:
+        logits /= temperature
+    return torch.log_softmax(logits, -1, out=logits)
+
+
+class _ChunkedHead(torch.autograd.Function):
+    """`picks` holds, for each chunk of `size` rows, flat indices into that chunk's logits."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        picks: tuple[Tensor, ...],
+        size: int,
+        temperature: float,
+        keep: int,
+    ) -> Tensor:
+        ctx.save_for_backward(hidden, weight, bias)
+        ctx.picks, ctx.size, ctx.temperature, ctx.kept = picks, size, temperature, []
+        picked = []
+        for chunk, pick in zip(hidden.split(size), picks, strict=True):
+            logprobs = _log_softmax(chunk, weight, bias, temperature)
+            picked.append(logprobs.view(-1)[pick])
+            if len(ctx.kept) < keep:
+                ctx.kept.append(logprobs)
+        return torch.cat(picked)
+
+    @staticmethod
+    def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, weight, bias = ctx.saved_tensors
+        upstream = (grad_outputs[0] / ctx.temperature).split([len(pick) for pick in ctx.picks])
+        hidden_grads = []
+        weight_grad = bias_grad = None
+        for chunk, pick, grad in zip(hidden.split(ctx.size), ctx.picks, upstream, strict=True):
+            logprobs = ctx.kept.pop(0) if ctx.kept else _log_softmax(chunk, weight, bias, ctx.temperature)
+            row_grads = grad.new_zeros(len(chunk)).index_add_(0, pick // len(weight), grad)
+            logit_grads = logprobs.exp_().mul_(-row_grads[:, None])
+            logit_grads.view(-1).index_add_(0, pick, grad)
+            logit_grads = logit_grads.to(weight.dtype)
+            hidden_grads.append(logit_grads @ weight)
+            if ctx.needs_input_grad[1]:
+                weight_grad = logit_grads.T @ chunk if weight_grad is None else weight_grad.addmm_(logit_grads.T, chunk)
+            if bias is not None and ctx.needs_input_grad[2]:
+                bias_grad = logit_grads.sum(0) + (0 if bias_grad is None else bias_grad)
+        return torch.cat(hidden_grads), weight_grad, bias_grad, None, None, None, None

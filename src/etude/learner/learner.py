@@ -1,0 +1,119 @@
+"""One policy's update from a batch of samples."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from etude.learner.objectives import Objective, kl_estimate
+from etude.learner.optimizer import Optimizer, Schedule
+from etude.learner.scoring import Scorer
+from etude.models.policy import Policy
+from etude.types import Sample, State, Update
+
+
+def saved_weights(state: State, kind: str = "weight") -> dict[str, Tensor]:
+    return {key.removeprefix(f"{kind}/"): value for key, value in state.items() if key.startswith(f"{kind}/")}
+
+
+class Learner:
+    """Makes `epochs` passes over each batch, with an update after each of its `minibatches` parts."""
+
+    def __init__(
+        self,
+        policy: Policy,
+        objective: Objective,
+        scorer: Scorer,
+        optimizer: Optimizer,
+        schedule: Schedule,
+        max_tokens: int,
+        epochs: int = 1,
+        minibatches: int = 1,
+    ) -> None:
+        self._policy = policy
+        self._objective = objective
+        self._scorer = scorer
+        self._optimizer = optimizer
+        self._schedule = schedule
+        self._max_tokens = max_tokens
+        self._epochs = epochs
+        self._minibatches = minibatches
+        self.version = 0
+        """How many batches it has been given."""
+        self.anchor()
+
+    def anchor(self) -> None:
+        """Measure the KL term from the weights as they are now, adapter and all."""
+        trained = self._policy.trained if self._objective.kl else {}
+        self._reference = {name: weight.detach().clone() for name, weight in trained.items()}
+
+    def update(self, samples: Sequence[Sample]) -> Update:
+        rate = self._schedule(self.version)
+        references: dict[Sample, Tensor] = {}
+        if self._reference:
+            with self._policy.wearing(self._reference):
+                references = dict(zip(samples, self._scorer.each(samples), strict=True))
+        cuts = [len(samples) * part // self._minibatches for part in range(self._minibatches + 1)]
+        parts = [samples[cuts[index] : cuts[index + 1]] for index in range(self._minibatches)]
+        reports: list[dict[str, float]] = []
+        for part in parts * self._epochs:
+            if report := self.accumulate(part, references, moved=bool(reports)):
+                reports.append(report | {"grad_norm": self._optimizer.step(rate)})
+        self.version += 1
+
+        metrics = {"lr": rate, "loss": 0.0, "grad_norm": 0.0}
+        for name in reports[0] if reports else ():
+            values = [report[name] for report in reports if name in report]
+            metrics[name] = sum(values) / len(values)
+        return Update(metrics, lambda chosen: [scores.tolist() for scores in self._scorer.each(chosen)])
+
+    def accumulate(
+        self, samples: Sequence[Sample], references: dict[Sample, Tensor], moved: bool = False
+    ) -> dict[str, float]:
+        """Add these samples' gradient, and report on it; nothing if they have nothing to teach.
+
+        `moved` says that the weights have changed since the batch began.
+        """
+        objective, device = self._objective, self._policy.device
+        lengths = {sample: sum(sample.mask) for sample in samples}
+        # Samples that are skipped below still count here.
+        counts = len(samples), sum(lengths.values()), self._max_tokens
+        useful = [sample for sample in samples if lengths[sample] and (sample.advantage or objective.kl)]
+        sums: dict[str, Tensor] = defaultdict(lambda: torch.zeros((), device=device))
+        for batch in self._scorer.batches(useful):
+            lengths_s = torch.tensor([lengths[sample] for sample in batch], device=device)
+            weights_s = torch.tensor([objective.token_weight(lengths[s], *counts) for s in batch], device=device)
+            advantages_s = torch.tensor([float(sample.advantage) for sample in batch], device=device)
+            sampled = torch.tensor([value for sample in batch for value in sample.logprobs], device=device)
+            logprobs = self._scorer(batch)
+            on_policy = not moved and all(sample.version == self.version for sample in batch)
+            # On-policy, the ratio is exactly 1, whatever the sampler's rounding was.
+            old = logprobs.detach() if on_policy else sampled
+            loss, clipped = objective.loss(logprobs, old, advantages_s, weights_s, lengths_s)
+            if objective.kl:
+                kl = kl_estimate(logprobs, torch.cat([references[sample] for sample in batch]))
+                loss = loss + objective.kl * (kl * weights_s.repeat_interleave(lengths_s, output_size=len(kl))).sum()
+                sums["kl"] += kl.detach().sum()
+            if on_policy:
+                sums["sampler_gap"] += (old - sampled).abs().sum()
+            sums["clipped"] += clipped
+            sums["loss"] += loss.detach()
+            self._optimizer.backward(loss)
+        tokens = sum(lengths[sample] for sample in useful)
+        return {name: float(total) / (1 if name == "loss" else tokens) for name, total in sums.items()}
+
+    def state(self) -> State:
+        return (
+            {"version": self.version}
+            | {f"weight/{name}": master for name, master in self._policy.masters.items()}
+            | {f"reference/{name}": weight for name, weight in self._reference.items()}
+            | self._optimizer.state()
+        )
+
+    def restore(self, state: State) -> None:
+        self.version = state["version"]
+        self._policy.load(saved_weights(state))
+        for name, weight in saved_weights(state, "reference").items():
+            self._reference[name].copy_(weight)
+        self._optimizer.restore(state)

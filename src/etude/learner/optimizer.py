@@ -1,0 +1,85 @@
+"""AdamW on a policy's fp32 masters, with clipping and learning-rate schedules."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from etude.errors import EtudeError
+from etude.models.policy import Policy
+from etude.types import State
+
+
+@dataclass(frozen=True)
+class Schedule:
+    peak: float
+    steps: int
+    shape: Literal["constant", "linear", "cosine"] = "constant"
+    warmup: int = 0
+
+    def __call__(self, done: int) -> float:
+        """The rate of the step that follows `done` steps. It is never zero: a step costs rollouts."""
+        if done < self.warmup:
+            return self.peak * (done + 1) / self.warmup
+        progress = (done - self.warmup) / max(1, self.steps - self.warmup)
+        shares = {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
+        return self.peak * shares[self.shape]
+
+
+class Optimizer:
+    def __init__(
+        self, policy: Policy, betas: tuple[float, float] = (0.9, 0.999), weight_decay: float = 0, max_norm: float = 1
+    ) -> None:
+        self._policy = policy
+        self._max_norm = max_norm
+        masters = list(policy.masters.values())
+        self._adam = torch.optim.AdamW(
+            [
+                {"params": [master for master in masters if master.ndim > 1], "weight_decay": weight_decay},
+                {"params": [master for master in masters if master.ndim <= 1], "weight_decay": 0.0},
+            ],
+            betas=betas,
+            fused=True,
+        )
+
+    def backward(self, loss: Tensor) -> None:
+        """Micro-batches' gradients add up in fp32."""
+        loss.backward()
+        for name, master in self._policy.masters.items():
+            weight = self._policy.trained[name]
+            if weight is not master and weight.grad is not None:
+                master.grad = weight.grad.float() if master.grad is None else master.grad.add_(weight.grad)
+                weight.grad = None
+
+    def step(self, rate: float) -> float:
+        """Apply and clear the gradient. Returns its norm before clipping."""
+        grads = [master.grad for master in self._policy.masters.values() if master.grad is not None]
+        norm = float(torch.nn.utils.get_total_norm(grads))
+        if not math.isfinite(norm):
+            self._adam.zero_grad()
+            raise EtudeError("The gradient is not finite, so it was not applied. Try a lower optim.lr.")
+        if 0 < self._max_norm < norm:
+            torch._foreach_mul_(grads, self._max_norm / norm)
+        for group in self._adam.param_groups:
+            group["lr"] = rate
+        self._adam.step()
+        self._adam.zero_grad()
+        self._policy.refresh()
+        return norm
+
+    def state(self) -> State:
+        return {
+            f"{kind}/{name}": tensor
+            for name, master in self._policy.masters.items()
+            for kind, tensor in self._adam.state.get(master, {}).items()
+        }
+
+    def restore(self, state: State) -> None:
+        for name, master in self._policy.masters.items():
+            if f"step/{name}" in state:
+                self._adam.state[master] = {
+                    kind: state[f"{kind}/{name}"].to(master.device, copy=True)
+                    for kind in ("step", "exp_avg", "exp_avg_sq")
+                }

@@ -1,0 +1,1 @@
+"""A policy: loading it, prompting it, and running it on sequences that share prefixes."""

@@ -1,0 +1,108 @@
+"""Runs a `transformers` model on a flat row of tokens, with attention left to a layout of ours."""
+
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface
+
+IMPLEMENTATION = "etude"
+# Arguments that change what attention computes, and that no layout implements.
+UNSUPPORTED = ("softcap", "s_aux", "sinks", "position_bias", "alibi", "head_mask", "indices")
+
+
+class Layout(Protocol):
+    """Says what each token is, where it stands, and which others it attends to."""
+
+    tokens: Tensor
+    positions: Tensor
+
+    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
+        """Tensors in and out are [tokens, heads, dim]."""
+
+
+def hidden_states(model: Any, layout: Layout) -> Tensor:
+    """The last hidden state of each of the layout's tokens."""
+    config = model.config
+    usual, config._attn_implementation = config._attn_implementation, IMPLEMENTATION
+    try:
+        output = model.base_model(
+            input_ids=layout.tokens[None], position_ids=layout.positions[None], use_cache=False, etude_layout=layout
+        )
+    finally:
+        config._attn_implementation = usual
+    hidden: Tensor = output[0][0]
+    return hidden
+
+
+def _attention(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **options: Any
+) -> tuple[Tensor, None]:
+    for name, option in [("a mask of its own", attention_mask), *((name, options.get(name)) for name in UNSUPPORTED)]:
+        if option is not None:
+            raise NotImplementedError(f"its attention uses {name}")
+    output = options["etude_layout"].attend(
+        module.layer_idx,
+        *(states.squeeze(0).transpose(0, 1) for states in (query, key, value)),
+        options.get("scaling") or query.shape[-1] ** -0.5,
+        options.get("sliding_window"),
+    )
+    return output[None], None
+
+
+AttentionInterface.register(IMPLEMENTATION, _attention)
+
+
+def additive_mask(positions_bt: Tensor, key_count: int, window: int | None, dtype: torch.dtype) -> Tensor:
+    """A causal mask [rows, 1, queries, keys], for keys that stand at positions 0, 1, 2 and so on."""
+    keys = torch.arange(key_count, device=positions_bt.device)
+    queries = positions_bt[:, None, :, None]
+    hidden = keys > queries
+    if window is not None:
+        hidden |= keys <= queries - window
+    return torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf)
+
+
+def fits_flash(query: Tensor, value: Tensor) -> bool:
+    dim = query.shape[-1]
+    return (
+        query.is_cuda
+        and query.dtype == torch.bfloat16
+        and dim == value.shape[-1]
+        and dim % 8 == 0
+        and dim <= 128
+        and torch.backends.cuda.is_flash_attention_available()
+        and torch.cuda.get_device_capability(query.device) >= (8, 0)
+    )
+
+
+def flash_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    query_starts: Tensor,
+    key_starts: Tensor,
+    longest: tuple[int, int],
+    scale: float,
+    causal: bool = False,
+    window: int | None = None,
+    keys_used: Tensor | None = None,
+) -> Tensor:
+    """Fused attention over ragged rows. A causal row's last query stands at its last key."""
+    # The public wrapper of this operator changes its arguments between the torch versions we support.
+    output: Tensor = torch.ops.aten._flash_attention_forward(
+        query,
+        key,
+        value,
+        query_starts,
+        key_starts,
+        *longest,
+        0.0,
+        causal,
+        False,
+        scale=scale,
+        window_size_left=None if window is None else window - 1,
+        window_size_right=None if window is None else 0,
+        seqused_k=keys_used,
+    )[0]
+    return output

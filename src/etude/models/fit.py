@@ -1,0 +1,67 @@
+"""Decides whether the fast path computes what the model's own forward pass does."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from etude.errors import brief
+from etude.models.attention import hidden_states
+from etude.models.packing import Packing
+
+LOCAL_LAYERS = {"full_attention": False, "sliding_attention": True}
+
+
+class _Watched(Packing):
+    windows: list[tuple[int, int | None]]
+
+    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
+        self.windows.append((layer, window))
+        return super().attend(layer, query, key, value, scale, window)
+
+
+def disagree(ours: Tensor, theirs: Tensor, dtype: torch.dtype) -> bool:
+    """Whether two results differ by more than rounding in `dtype` explains."""
+    tolerance = 1e-4 if dtype == torch.float32 else 6e-2
+    return not bool((ours.float() - theirs.float()).norm() <= tolerance * theirs.float().norm())
+
+
+def probe_tokens(model: Any, count: int) -> list[int]:
+    size = min(model.get_input_embeddings().weight.shape[0], 2000)
+    return torch.randint(min(3, size - 1), size, (count,), generator=torch.Generator().manual_seed(0)).tolist()
+
+
+@torch.no_grad()
+def misfit(model: Any) -> str | None:
+    """Why the fast path does not fit this model, or None if it does."""
+    config = model.config.get_text_config()
+    kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * getattr(config, "num_hidden_layers", 0)
+    head = model.get_output_embeddings()
+    # A short probe cannot see these.
+    if unknown := set(kinds) - set(LOCAL_LAYERS):
+        return f"it has {min(unknown)} layers"
+    if type(head) is not nn.Linear or getattr(config, "final_logit_softcapping", None):
+        return "its output layer is not a plain linear one"
+    if any(getattr(config, name, 1) not in (1, None) for name in ("logit_scale", "logits_scaling")):
+        return "it scales its logits"
+    if not model._supports_attention_backend:
+        return "its attention cannot be replaced"
+
+    tokens = probe_tokens(model, 16)
+    sequences = [tokens[:8], tokens[:3] + tokens[8:11], tokens[11:]]
+    packing = _Watched(sequences, head.weight.device)
+    packing.windows = []
+    try:
+        ours = head(hidden_states(model, packing))
+    except NotImplementedError as error:
+        return str(error)
+    except Exception as error:  # Any failure in an architecture's own code means the same thing.
+        return f"it cannot run on packed tokens ({brief(error)})"
+    window = getattr(config, "sliding_window", None) or None
+    if packing.windows != [(layer, window if LOCAL_LAYERS[kind] else None) for layer, kind in enumerate(kinds)]:
+        return "its layers do not attend as its configuration says"
+    for sequence, path in zip(sequences, packing.paths, strict=True):
+        theirs = model(input_ids=torch.tensor([sequence], device=ours.device), use_cache=False).logits[0]
+        if disagree(ours[path], theirs, head.weight.dtype):
+            return "it gives other logits on packed tokens"
+    return None

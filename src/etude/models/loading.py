@@ -1,0 +1,100 @@
+"""Models, adapters and tokenizers from the hub, a folder or the caller."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers.utils import find_adapter_config_file
+
+from etude.errors import EtudeError, brief
+
+
+def _unreachable(what: str, name: str, error: Exception) -> EtudeError:
+    if os.path.isdir(name):
+        return EtudeError(f"The folder {name} does not hold a {what} that transformers can load ({brief(error)})")
+    return EtudeError(
+        f"Cannot find the {what} '{name}': it is not a folder, and the hub does not give it. "
+        f"Check the name, the network, and `hf auth login` if it is private or gated. ({brief(error):.200})"
+    )
+
+
+def adapter_base(name: str) -> str | None:
+    """If `name` is a peft adapter, the model that it adapts."""
+    try:
+        file = find_adapter_config_file(name)
+        return file and json.loads(Path(file).read_text(encoding="utf-8"))["base_model_name_or_path"]
+    except Exception as error:
+        raise _unreachable("model", name, error) from error
+
+
+def load_model_config(name: str, trust_remote_code: bool, what: str = "model") -> Any:
+    try:
+        return AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
+    except Exception as error:  # transformers and the hub's client raise many kinds.
+        if "trust_remote_code" in str(error):
+            raise EtudeError(f"'{name}' comes with its own code. To run it, set trust_remote_code=true.") from error
+        raise _unreachable(what, name, error) from error
+
+
+def load_tokenizer(name: str, trust_remote_code: bool) -> Any:
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
+    except Exception as error:
+        raise _unreachable("tokenizer", name, error) from error
+    # Without its files, transformers may make an empty tokenizer instead of failing.
+    if len(tokenizer) <= len(tokenizer.all_special_ids):
+        raise EtudeError(f"'{name}' has no tokenizer files. Name a tokenizer with tokenizer=NAME.")
+    return tokenizer
+
+
+def context_length(config: Any) -> int | None:
+    config = config.get_text_config()
+    lengths = (getattr(config, name, None) for name in ("max_position_embeddings", "max_seq_len"))
+    return next((length for length in lengths if isinstance(length, int) and length > 0), None)
+
+
+def stop_ids(model: Any, tokenizer: Any) -> frozenset[int]:
+    owners = (getattr(model, "generation_config", None), model.config.get_text_config(), tokenizer)
+    declared = [getattr(owner, "eos_token_id", None) for owner in owners]
+    return frozenset(
+        i for ids in declared if ids is not None for i in (ids if isinstance(ids, list | tuple) else [ids])
+    )
+
+
+def load_model(name: str, dtype: torch.dtype, device: torch.device, trust_remote_code: bool) -> Any:
+    try:
+        model, report = AutoModelForCausalLM.from_pretrained(
+            name, dtype=dtype, device_map=device, trust_remote_code=trust_remote_code, output_loading_info=True
+        )
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:
+        raise EtudeError(f"Cannot load '{name}' as a causal language model ({brief(error)})") from error
+    if missing := sorted(report["missing_keys"]):
+        raise EtudeError(f"'{name}' is not a whole causal language model: it has no weights for {missing[0]}.")
+    return model
+
+
+def load_adapter(model: Any, name: str) -> Any:
+    from peft import PeftModel
+
+    try:
+        return PeftModel.from_pretrained(model, name, is_trainable=True)
+    except Exception as error:
+        raise EtudeError(f"Cannot load the adapter '{name}' ({brief(error)})") from error
+
+
+def add_lora(model: Any, rank: int, alpha: float | None, targets: list[str], seed: int) -> Any:
+    from peft import LoraConfig, get_peft_model
+
+    settings = LoraConfig(
+        task_type="CAUSAL_LM", r=rank, lora_alpha=alpha or 2 * rank, target_modules=targets or "all-linear"
+    )
+    torch.manual_seed(seed)
+    try:
+        return get_peft_model(model, settings)
+    except ValueError as error:
+        raise EtudeError(f"LoRA does not fit this model; check optim.lora_targets ({brief(error)})") from error

@@ -1,0 +1,65 @@
+"""A model that is being trained."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from etude.models.fit import misfit
+
+
+class Policy:
+    """The model computes in `dtype`. The true value of each trained weight is its fp32 master."""
+
+    def __init__(self, model: Any, dtype: torch.dtype, stop_ids: frozenset[int], context: int | None = None) -> None:
+        # Dropout stays off: the learner must see the distribution that was sampled from.
+        self.model = model.eval()
+        self.network = model.get_base_model() if hasattr(model, "get_base_model") else model
+        """The `transformers` model, with any adapter's layers inside it."""
+        self.dtype = dtype
+        self.device: torch.device = next(model.parameters()).device
+        self.stop_ids = stop_ids
+        self.context = context
+        self.trained: dict[str, nn.Parameter] = {n: p for n, p in model.named_parameters() if p.requires_grad}
+        self.masters: dict[str, Tensor] = {
+            name: weight if dtype == torch.float32 else weight.detach().to(torch.float32, copy=True)
+            for name, weight in self.trained.items()
+        }
+        self._given_types = {name: weight.dtype for name, weight in model.named_parameters()}
+        # Buffers keep their type: rotary frequencies need fp32.
+        for weight in model.parameters():
+            if weight.is_floating_point():
+                weight.data = weight.data.to(dtype)
+        self.misfit = misfit(self.network)
+        """Why this model takes the general path, or None on the fast one."""
+
+    @torch.no_grad()
+    def refresh(self) -> None:
+        """Bring the model up to date with the masters."""
+        if self.dtype != torch.float32:
+            torch._foreach_copy_(list(self.trained.values()), list(self.masters.values()))
+
+    @torch.no_grad()
+    def load(self, weights: Mapping[str, Tensor]) -> None:
+        for name, master in self.masters.items():
+            master.copy_(weights[name])
+        self.refresh()
+
+    @contextmanager
+    def wearing(self, weights: Mapping[str, Tensor]) -> Iterator[None]:
+        """Stand other values in for the trained weights, without copying either."""
+        own = {name: weight.data for name, weight in self.trained.items()}
+        try:
+            for name, weight in self.trained.items():
+                weight.data = weights[name].data
+            yield
+        finally:
+            for name, weight in self.trained.items():
+                weight.data = own[name]
+
+    def release(self) -> None:
+        """Put the weights back in the types that they came in, for a caller who goes on using the model."""
+        for name, weight in self.model.named_parameters():
+            weight.data = self.masters.get(name, weight).data.to(self._given_types[name])

@@ -1,0 +1,87 @@
+"""Problems to token ids, and token ids to text."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+from etude.errors import EtudeError, brief
+from etude.types import Problem
+
+
+class Prompter:
+    def __init__(
+        self, tokenizer: Any, system: str | None = None, chat: bool = True, chat_args: dict[str, Any] | None = None
+    ) -> None:
+        self.tokenizer = tokenizer
+        self._system = system
+        self._chat = chat
+        self._chat_args = chat_args or {}
+
+    def _templated(self, problem: Problem) -> bool:
+        return bool(self.tokenizer.chat_template) and (self._chat or not isinstance(problem.prompt, str))
+
+    def render(self, problem: Problem) -> str:
+        """The text that the model sees. Without a template, messages are joined by blank lines."""
+        prompt = problem.prompt
+        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        if self._system and messages[0]["role"] != "system":
+            messages = [{"role": "system", "content": self._system}, *messages]
+        if not self._templated(problem):
+            return "\n\n".join(message["content"] for message in messages)
+        continues = messages[-1]["role"] == "assistant"
+        try:
+            own_args = problem.row.get("chat_template_kwargs") or {}
+            arguments = {"add_generation_prompt": not continues, "continue_final_message": continues}
+            arguments |= self._chat_args | {key: value for key, value in own_args.items() if value is not None}
+            return str(self.tokenizer.apply_chat_template(messages, tokenize=False, **arguments))
+        except Exception as error:  # A template may raise anything.
+            raise EtudeError(f"The chat template refuses {problem.place} ({brief(error)})") from error
+
+    def encode(self, problem: Problem) -> list[int]:
+        text = self.render(problem)
+        start = self.tokenizer.bos_token
+        # A template writes its own start token, if the model wants one.
+        adds = not self._templated(problem) and not (start and text.startswith(start))
+        try:
+            ids: list[int] = self.tokenizer.encode(text, add_special_tokens=adds, verbose=False)
+        except Exception as error:
+            raise EtudeError(f"The tokenizer cannot read {problem.place} ({brief(error)})") from error
+        if (
+            adds
+            and len(ids) > 1
+            and ids[-1] == self.tokenizer.eos_token_id
+            and not text.endswith(self.tokenizer.eos_token)
+        ):
+            ids.pop()  # Some tokenizers close every text, but a prompt is to be continued.
+        if not ids:
+            raise EtudeError(f"The prompt of {problem.place} has no tokens.")
+        return ids
+
+    def encode_text(self, text: str) -> list[int]:
+        return list(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
+
+    def encode_reply(self, problem: Problem, text: str) -> list[int]:
+        """A reply with the token that ends it: the template's end of turn, or else the tokenizer's end of text."""
+        end = self._turn_end if self._templated(problem) else None
+        end = self.tokenizer.eos_token_id if end is None else end
+        return self.encode_text(text) + ([] if end is None else [end])
+
+    @cached_property
+    def _turn_end(self) -> int | None:
+        turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "reply"}]
+        after = self.tokenizer.apply_chat_template(turns, tokenize=False).rpartition("reply")[2]
+        special = {index for index, token in self.tokenizer.added_tokens_decoder.items() if token.special}
+        return next((token for token in self.encode_text(after) if token in special), None)
+
+    def decode(self, replies: Sequence[list[int]]) -> list[str]:
+        options = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
+        return [self.tokenizer.decode(reply, **options) for reply in replies]
+
+    def overlong(self, problem: Problem, limit: int) -> int | None:
+        """The prompt's length in tokens, if that is over `limit`."""
+        size = len(self.render(problem).encode(errors="replace"))
+        # No token is shorter than a byte, so most prompts need no tokenising.
+        if size + 4 <= limit:
+            return None
+        length = len(self.encode(problem))
+        return length if length > limit else None

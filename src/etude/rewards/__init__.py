@@ -1,0 +1,1 @@
+"""Scoring completions: users' functions, built-in verifiers and reward models."""

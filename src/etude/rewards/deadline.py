@@ -1,0 +1,81 @@
+"""A deadline for a user's function, which must run in this process."""
+
+import signal
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from typing import Any, TypeVar
+
+Result = TypeVar("Result")
+
+
+class Overdue(BaseException):
+    """Not an Exception, so that a reward's own `except Exception` lets it through."""
+
+
+class Deadline:
+    """One watchdog thread serves a whole batch of calls, each with `seconds` of its own."""
+
+    def __init__(self, seconds: float) -> None:
+        self.seconds = seconds
+
+    def map(self, call: Callable[[Any], Result], items: list[Any]) -> list[Result]:
+        """`self.done` says how many calls returned, and so which one raised or was overdue."""
+        self.done = 0
+        # Rewards often set alarms or hold a database connection, which need the calling thread.
+        if threading.current_thread() is threading.main_thread() and hasattr(signal, "SIGUSR2"):
+            return self._interrupting(call, items)
+        return self._abandoning(call, items)
+
+    def _run(self, call: Callable[[Any], Result], items: list[Any]) -> list[Result]:
+        results = []
+        for item in items:
+            results.append(call(item))
+            self.done += 1
+        return results
+
+    def _stalled(self, future: Future[Any]) -> bool:
+        """Waits until the future is settled, or one call has taken too long."""
+        tick = min(self.seconds / 4, 1.0)
+        seen, waited = self.done, 0.0
+        while not wait([future], tick).done:
+            seen, waited = self.done, waited + tick if self.done == seen else 0.0
+            if waited >= self.seconds:
+                return True
+        return False
+
+    def _interrupting(self, call: Callable[[Any], Result], items: list[Any]) -> list[Result]:
+        finished: Future[None] = Future()
+        caller = threading.get_ident()
+
+        def interrupt(*_: Any) -> None:
+            if not finished.done():
+                raise Overdue
+
+        def watch() -> None:
+            while self._stalled(finished):
+                signal.pthread_kill(caller, signal.SIGUSR2)
+
+        usual = signal.signal(signal.SIGUSR2, interrupt)
+        watchdog = threading.Thread(target=watch, daemon=True)
+        watchdog.start()
+        try:
+            return self._run(call, items)
+        finally:
+            finished.set_result(None)
+            watchdog.join()
+            signal.signal(signal.SIGUSR2, usual)
+
+    def _abandoning(self, call: Callable[[Any], Result], items: list[Any]) -> list[Result]:
+        outcome: Future[list[Result]] = Future()
+
+        def work() -> None:
+            try:
+                outcome.set_result(self._run(call, items))
+            except BaseException as error:
+                outcome.set_exception(error)
+
+        threading.Thread(target=work, daemon=True).start()
+        if self._stalled(outcome):
+            raise Overdue
+        return outcome.result()

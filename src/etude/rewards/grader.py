@@ -1,0 +1,71 @@
+"""Several rewards as one: their weighted sum, and the verdict that accuracy counts."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from numbers import Real
+from types import ModuleType
+from typing import Any
+
+from etude.config import Config
+from etude.errors import EtudeError
+from etude.rewards.resolve import resolve
+from etude.rewards.types import Attempt, Context, Reward
+from etude.tasks import TASKS
+from etude.types import Problem
+
+
+@dataclass(frozen=True, slots=True)
+class Grade:
+    reward: float | None
+    correct: bool
+    details: dict[str, Any]
+
+
+class Grader:
+    def __init__(self, config: Config, functions: Sequence[Any] | None = None) -> None:
+        """`functions` stands in for `reward.use`, when that came from Python."""
+        task = TASKS.get(config.data.train or config.data.eval or "")
+        entries = functions or config.reward.use or [task.reward if task else "math"]
+        modules: dict[str, ModuleType] = {}
+        self._rewards: dict[str, Reward] = {}
+        for number, entry in enumerate(entries, 1):
+            reward = resolve(entry, config, modules)
+            self._rewards[f"{reward.name}_{number}" if reward.name in self._rewards else reward.name] = reward
+        self._weights = config.reward.weights or [1.0] * len(entries)
+        verifiers = [name for name, reward in self._rewards.items() if reward.verifies]
+        self._judges = [config.eval.reward] if config.eval.reward else list(dict.fromkeys([*verifiers, *self._rewards]))
+        if self._judges[0] not in self._rewards:
+            raise EtudeError(f"eval.reward is '{self._judges[0]}', but the rewards are: {', '.join(self._rewards)}.")
+        self._threshold = config.eval.threshold
+        self.context = Context(steps=config.steps)
+
+    def check(self, problems: Sequence[Problem]) -> None:
+        for reward in self._rewards.values():
+            reward.check(problems)
+
+    def grade(self, attempts: Sequence[Attempt]) -> list[Grade]:
+        columns = [reward(attempts, self.context) for reward in self._rewards.values()] if attempts else []
+        grades = []
+        for row in zip(*columns, strict=True):
+            scores = dict(zip(self._rewards, row, strict=True))
+            terms = [weight * s.value for weight, s in zip(self._weights, row, strict=True) if s.value is not None]
+            details: dict[str, Any] = {name: score.value for name, score in scores.items()}
+            details |= {f"{name}/{key}": value for name, s in scores.items() for key, value in s.details.items()}
+            # In a mixed data set, each row is judged by the first reward that does not skip it.
+            judge = next((scores[name] for name in self._judges if scores[name].value is not None), None)
+            correct = False
+            if judge and judge.value is not None:
+                accuracy = judge.details.get("acc")  # verl's scorers report it beside a shaped score.
+                correct = bool(accuracy >= 1 if isinstance(accuracy, Real) else judge.value >= self._threshold)
+            grades.append(Grade(sum(terms) if terms else None, correct, details))
+        return grades
+
+    def take_metrics(self) -> dict[str, float]:
+        """The mean of what rewards have logged since the last call."""
+        means = {f"logged/{name}": sum(values) / len(values) for name, values in self.context.metrics.items()}
+        self.context.metrics.clear()
+        return means
+
+    def close(self) -> None:
+        for reward in self._rewards.values():
+            reward.close()

@@ -1,0 +1,46 @@
+"""What every kind of reward is given, and what it gives back."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from etude.types import Problem
+
+
+@dataclass(frozen=True, slots=True)
+class Attempt:
+    problem: Problem
+    text: str
+    token_ids: list[int]
+
+
+@dataclass(slots=True)
+class Score:
+    value: float | None
+    details: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass
+class Context:
+    """The state of the run, and a place for what rewards want logged."""
+
+    step: int = 0
+    steps: int = 0
+    epoch: float = 0.0
+    metrics: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
+
+
+class Reward:
+    name: str
+    verifies = False
+    """Whether its score is known to mean right or wrong."""
+
+    def check(self, problems: Sequence[Problem]) -> None:
+        """Raise if some problem lacks what this reward needs."""
+
+    def __call__(self, attempts: Sequence[Attempt], context: Context) -> list[Score]:
+        raise NotImplementedError
+
+    def close(self) -> None:
+        """End whatever it started."""

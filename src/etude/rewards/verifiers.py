@@ -1,0 +1,110 @@
+"""The built-in rewards, which compare a completion with the row's answer."""
+
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+from etude.errors import EtudeError
+from etude.rewards.types import Attempt, Context, Reward, Score
+from etude.types import Problem
+
+MATH_SECONDS = 5
+MAX_WORKERS = 8
+
+
+class Verifier(Reward):
+    verifies = True
+
+    def check(self, problems: Sequence[Problem]) -> None:
+        for problem in problems:
+            if problem.answer is None:
+                raise EtudeError(
+                    f"{problem.place} has no answer, which the reward '{self.name}' needs. Its columns are "
+                    f"{', '.join(map(repr, problem.row)):.400}. Name the answer's with data.answer=NAME, "
+                    "or choose another reward with reward.use."
+                )
+
+
+class Exact(Verifier):
+    name = "exact"
+
+    def __call__(self, attempts: Sequence[Attempt], context: Context) -> list[Score]:
+        return [Score(float(attempt.text.strip() == attempt.problem.answer)) for attempt in attempts]
+
+
+class _Worker:
+    def __init__(self, seconds: float) -> None:
+        self._seconds = seconds
+        self._process: subprocess.Popen[str] | None = None
+
+    def check(self, completion: str, gold: str | None) -> bool | None:
+        """None if the worker ended first."""
+        process = self._process or self._start()
+        assert process.stdin and process.stdout
+        with suppress(BrokenPipeError):
+            print(json.dumps([completion, gold]), file=process.stdin, flush=True)
+        if reply := process.stdout.readline():
+            return reply.strip() == "1"
+        self.close()
+        return None
+
+    def _start(self) -> subprocess.Popen[str]:
+        # Not multiprocessing, which would run a user's unguarded script again in each worker.
+        process = self._process = subprocess.Popen(
+            [sys.executable, "-P", "-m", "etude.rewards.worker", str(self._seconds)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            text=True,
+            start_new_session=True,  # Ctrl-C is for the trainer to handle.
+        )
+        if not (process.stdout and process.stdout.readline()):
+            raise EtudeError("The 'math' reward's worker did not start. `python -m etude.rewards.worker 5` shows why.")
+        return process
+
+    def close(self) -> None:
+        process, self._process = self._process, None
+        if process:
+            with suppress(BrokenPipeError), process:
+                process.kill()
+
+
+class Math(Verifier):
+    """An answer that cannot be checked within the deadline is wrong."""
+
+    name = "math"
+
+    def __init__(self, timeout: float | None) -> None:
+        count = min(MAX_WORKERS, max(1, (os.cpu_count() or 1) // 2))
+        self._workers = [_Worker(timeout or MATH_SECONDS) for _ in range(count)]
+        self._threads = ThreadPoolExecutor(count)
+
+    def __call__(self, attempts: Sequence[Attempt], context: Context) -> list[Score]:
+        verdicts = dict.fromkeys([(attempt.text, attempt.problem.answer) for attempt in attempts], False)
+        waiting = list(verdicts)
+        overdue = set()
+
+        def drain(worker: _Worker) -> None:
+            with suppress(IndexError):
+                while pair := waiting.pop():
+                    verdict = worker.check(*pair)
+                    verdicts[pair] = bool(verdict)
+                    if verdict is None:
+                        overdue.add(pair)
+
+        try:
+            list(self._threads.map(drain, self._workers))
+        finally:
+            waiting.clear()
+        if overdue:
+            context.metrics["math_timeouts"].append(len(overdue))
+        return [Score(float(verdicts[attempt.text, attempt.problem.answer])) for attempt in attempts]
+
+    def close(self) -> None:
+        self._threads.shutdown()
+        for worker in self._workers:
+            worker.close()

@@ -1,0 +1,39 @@
+"""A process that checks answers, a JSON line in and a line out. It ends itself when one takes too long.
+
+It also ends when its input closes, so it never outlives the trainer.
+"""
+
+import faulthandler
+import json
+import logging
+import os
+import sys
+
+from etude.rewards.answers import is_right
+
+MEMORY_BYTES = 2 << 30
+
+
+def main() -> None:
+    seconds = float(sys.argv[1])
+    logging.disable()
+    is_right(r"\boxed{x+1}", "1+x")  # Imports and first parses are slow, and not part of any deadline.
+    if sys.platform == "linux":
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_BYTES, MEMORY_BYTES))
+    print("ready", flush=True)
+    with open(os.devnull, "w") as nowhere:
+        for line in sys.stdin:
+            # This watchdog is a C thread, so it fires even inside one endless multiplication.
+            faulthandler.dump_traceback_later(seconds, exit=True, file=nowhere)
+            try:
+                verdict = is_right(*json.loads(line))
+            except Exception:  # sympy raises many kinds on nonsense, and nonsense is a wrong answer.
+                verdict = False
+            faulthandler.cancel_dump_traceback_later()
+            print(int(verdict), flush=True)
+
+
+if __name__ == "__main__":
+    main()

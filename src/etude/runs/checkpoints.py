@@ -1,0 +1,77 @@
+"""Checkpoints: a folder for each step, with tensors in safetensors and the rest in JSON."""
+
+import json
+from pathlib import Path
+
+from etude.console import note
+from etude.errors import EtudeError, brief
+from etude.files import discard, replacing
+from etude.types import State
+
+TENSORS, VALUES = "tensors.safetensors", "state.json"
+
+
+def steps(folder: Path) -> list[int]:
+    """The steps that have a checkpoint, oldest first."""
+    numbers = (path.name.removeprefix("step-") for path in folder.glob("step-*"))
+    return sorted(int(number) for number in numbers if number.isdecimal() and _path(folder, int(number)).is_dir())
+
+
+def _path(folder: Path, step: int) -> Path:
+    return folder / f"step-{step:06d}"
+
+
+def save(folder: Path, step: int, states: dict[str, State], keep: int) -> None:
+    from safetensors import SafetensorError
+    from safetensors.torch import save_file
+    from torch import Tensor
+
+    tensors = {
+        f"{part}/{key}": value.detach().contiguous()
+        for part, state in states.items()
+        for key, value in state.items()
+        if isinstance(value, Tensor)
+    }
+    values = {part: {k: v for k, v in state.items() if not isinstance(v, Tensor)} for part, state in states.items()}
+    target = _path(folder, step)
+    if target.exists():
+        # The step's tensors are there already; only its evaluation has been added.
+        with replacing(target / VALUES) as partial:
+            partial.write_text(json.dumps(values), encoding="utf-8")
+        return
+    with replacing(target) as partial:
+        partial.mkdir(parents=True)
+        (partial / VALUES).write_text(json.dumps(values), encoding="utf-8")
+        try:
+            save_file(tensors, partial / TENSORS)
+        except SafetensorError as error:
+            raise EtudeError(f"Cannot write the checkpoint {target} ({brief(error)})") from error
+    for old in steps(folder)[:-keep]:
+        discard(_path(folder, old))
+
+
+def load_latest(folder: Path) -> dict[str, State] | None:
+    """The newest checkpoint that can be read. Newer, damaged ones are renamed, not deleted."""
+    from safetensors import SafetensorError
+    from safetensors.torch import load_file
+
+    damaged: list[Path] = []
+    for step in reversed(steps(folder)):
+        path = _path(folder, step)
+        try:
+            states: dict[str, State] = json.loads((path / VALUES).read_text(encoding="utf-8"))
+            tensors = load_file(path / TENSORS)
+        except (FileNotFoundError, ValueError, SafetensorError):
+            damaged.append(path)
+            continue
+        for name, tensor in tensors.items():
+            part, _, key = name.partition("/")
+            states[part][key] = tensor
+        for path in damaged:
+            note(f"The checkpoint {path} is damaged, so step {step}'s is used.")
+            with replacing(path.with_name(f"damaged-{path.name}")) as aside:
+                path.replace(aside)
+        return states
+    if damaged:
+        raise EtudeError(f"The checkpoint {damaged[0]} is damaged, and no older one is whole. Use another `out`.")
+    return None

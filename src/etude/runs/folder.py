@@ -1,0 +1,183 @@
+"""The run folder. docs/runs.md describes its format."""
+
+import json
+import math
+import os
+import platform
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+from filelock import FileLock, Timeout
+
+from etude.config import Config, Settings, load_config, read_settings
+from etude.config.sources import PATH_KEYS, flatten
+from etude.errors import EtudeError
+from etude.files import discard, replacing, write_text
+from etude.runs import checkpoints
+from etude.types import Row, State
+
+FORMAT = 1
+LIBRARIES = ("etude-rl", "torch", "transformers", "peft", "datasets", "math-verify")
+# Limits of the machine, which an error may ask for and which change nothing that is learned.
+MAY_CHANGE = {"steps", "out", "reward.timeout", "reward.check", "rollout.batch_tokens", "optim.micro_batch_tokens"}
+MODEL_STEP = "etude.json"
+
+
+def _jsonable(value: Any) -> Any:
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, dict):
+        return {str(key): _jsonable(inner) for key, inner in value.items()}
+    if isinstance(value, list | tuple):
+        return [_jsonable(inner) for inner in value]
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    return value if isinstance(value, str | int | None) else str(value)
+
+
+class Log:
+    """A JSON Lines file that a checkpoint can wind back, by remembering its size."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def append(self, rows: Sequence[Row]) -> None:
+        with self.path.open("a", encoding="utf-8", errors="backslashreplace", newline="\n") as file:
+            file.write("".join(json.dumps(_jsonable(row)) + "\n" for row in rows))
+
+    def rows(self) -> Iterator[Row]:
+        if self.path.exists():
+            with self.path.open(encoding="utf-8") as file:
+                for number, line in enumerate(file, 1):
+                    try:
+                        if line.endswith("\n"):  # A kill may have cut the last line short.
+                            yield json.loads(line)
+                    except ValueError:
+                        raise EtudeError(f"{self.path}, line {number} is damaged.") from None
+
+    def flush(self) -> int:
+        with self.path.open("ab") as file:
+            os.fsync(file.fileno())
+            return file.tell()
+
+    def rewind(self, size: int) -> None:
+        with self.path.open("ab") as file:
+            file.truncate(min(size, file.tell()))
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path.absolute()
+        self.metrics = Log(self.path / "metrics.jsonl")
+        self.samples = Log(self.path / "samples.jsonl")
+        self.checkpoints = self.path / "checkpoints"
+        self.model = self.path / "model"
+        self.report = self.path / "report.html"
+        self._config = self.path / "config.toml"
+        self._manifest = self.path / "manifest.json"
+
+    def manifest(self) -> dict[str, Any]:
+        if not self._manifest.is_file():
+            raise EtudeError(f"{self.path} is not a run: it has no manifest.json. For a model, use model={self.path}.")
+        try:
+            manifest: dict[str, Any] = json.loads(self._manifest.read_text(encoding="utf-8"))
+            newer = manifest["format"] > FORMAT
+        except (ValueError, KeyError, TypeError):
+            raise EtudeError(f"{self._manifest} is damaged, or is not Etude's.") from None
+        if newer:
+            raise EtudeError(f"{self.path} has format {manifest['format']}, and this Etude reads {FORMAT}. Upgrade it.")
+        return manifest
+
+    def settings(self) -> Settings:
+        self.manifest()
+        return read_settings(self._config)
+
+    def read_metrics(self) -> list[Row]:
+        return list(self.metrics.rows())
+
+    def check_can_continue(self, config: Config, digests: dict[str, str]) -> None:
+        """Refuse to write over anything but this same run."""
+        if not self._manifest.exists():
+            ours = (self._config, self.metrics.path, self.samples.path, self.checkpoints, self.model, self.report)
+            if taken := [path.name for path in ours if path.exists()]:
+                raise EtudeError(f"{self.path} is not a run, and its {taken[0]} would be lost. Choose another `out`.")
+            return
+        manifest = self.manifest()
+        saved = checkpoints.steps(self.checkpoints)
+        if not any(saved) and not any(row["step"] for row in self.metrics.rows()):
+            return  # It stopped before its first step, perhaps because of a setting.
+        if changes := self._changes(manifest, config, digests):
+            raise EtudeError(
+                f"{self.path} holds a run with other settings: {'; '.join(changes)}. "
+                "Put them back to resume it, or choose another `out`."
+            )
+        if saved and config.steps < saved[-1]:
+            raise EtudeError(f"steps is {config.steps}, but {self.path} is at step {saved[-1]}. It can only be raised.")
+
+    def _changes(self, manifest: dict[str, Any], config: Config, digests: dict[str, str]) -> list[str]:
+        """Against the manifest's copy of the settings, since config.toml may be what was edited."""
+        before = flatten(load_config(manifest["settings"]).model_dump())
+        after = flatten(config.model_dump())
+        changes = [f"{key} has other rows" for key in digests if digests[key] != manifest["data"][key]]
+        for key in after.keys() - MAY_CHANGE - digests.keys():
+            old, new = before[key], after[key]
+            moved_together = key in PATH_KEYS and _from(before["out"], old) == _from(after["out"], new)
+            if old != new and not moved_together:
+                changes.append(f"{key} was {old!r} and is now {new!r}")
+        return sorted(changes)
+
+    @contextmanager
+    def claimed(self, config: Config, digests: dict[str, str]) -> Iterator[None]:
+        """Hold the folder against other processes, and record the settings."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        try:
+            lock = FileLock(self.path / ".lock").acquire(blocking=False)
+        except Timeout:
+            raise EtudeError(f"Another process is training in {self.path}. Stop it, or choose another `out`.") from None
+        with lock:
+            self.check_can_continue(config, digests)
+            if self._manifest.exists() and self._changes(self.manifest(), config, digests):
+                for stale in filter(Path.exists, (self.checkpoints, self.model)):
+                    discard(stale)
+            settings = config.model_dump(exclude_none=True)
+            manifest = {"format": FORMAT, "versions": _versions(), "data": digests, "settings": flatten(settings)}
+            write_text(self._manifest, json.dumps(manifest, indent=2) + "\n")
+            write_text(self._config, tomli_w.dumps(settings))
+            yield
+
+    def flush(self) -> State:
+        return {log.path.name: log.flush() for log in (self.metrics, self.samples)}
+
+    def rewind(self, sizes: State) -> None:
+        for log in (self.metrics, self.samples):
+            log.rewind(sizes.get(log.path.name, 0))
+
+    def write_model(self, step: int, export: Callable[[Path], None]) -> None:
+        with replacing(self.model) as partial:
+            export(partial)
+            (partial / MODEL_STEP).write_text(json.dumps({"step": step}), encoding="utf-8")
+
+    def model_is_current(self) -> bool:
+        """Whether model/ is there, and no checkpoint is newer."""
+        marker = self.model / MODEL_STEP
+        latest = max(checkpoints.steps(self.checkpoints), default=0)
+        return marker.is_file() and bool(json.loads(marker.read_text(encoding="utf-8"))["step"] >= latest)
+
+
+def _from(folder: str, paths: Any) -> list[Any]:
+    entries = paths if isinstance(paths, list) else [paths]
+    return [os.path.relpath(path, folder) if path and os.path.isabs(path) else path for path in entries]
+
+
+def _versions() -> dict[str, str]:
+    versions = {"python": platform.python_version()}
+    for name in LIBRARIES:
+        try:
+            versions[name] = version(name)
+        except PackageNotFoundError:
+            continue
+    return versions

@@ -1,0 +1,29 @@
+"""What a built-in task is, and how its held-out problems stay held out."""
+
+import random
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+from etude.types import Row
+
+Split = Literal["train", "eval", "demonstrations"]
+
+
+@dataclass(frozen=True)
+class Task:
+    rows: Callable[[Split], list[Row]]
+    reward: str
+    """The reward that is used when the settings name none."""
+
+
+def generate(make: Callable[[random.Random], Row], split: Split, count: int) -> list[Row]:
+    """One prompt in eight, chosen by its text, can appear in the eval split and in no other."""
+    rng = random.Random(split)
+    rows: list[Row] = []
+    while len(rows) < count:
+        row = make(rng)
+        if (zlib.crc32(row["prompt"].encode()) % 8 == 0) == (split == "eval"):
+            rows.append(row)
+    return rows

@@ -1,0 +1,192 @@
+"""The training loop."""
+
+import time
+from dataclasses import asdict, dataclass, replace
+
+from transformers import set_seed
+
+from etude.allocation.full import Full
+from etude.console import note
+from etude.credit import credit
+from etude.curricula.uniform import Uniform
+from etude.errors import EtudeError
+from etude.interrupts import uninterrupted
+from etude.learner.learner import Learner, saved_weights
+from etude.learner.objectives import OBJECTIVES
+from etude.learner.optimizer import Optimizer, Schedule
+from etude.learner.scoring import Scorer
+from etude.runs import checkpoints
+from etude.runs.folder import RunFolder
+from etude.runs.metrics import SignalWatch, batch_metrics, sample_rows
+from etude.runs.progress import Progress
+from etude.runs.report import write_report
+from etude.seeds import derive_seed
+from etude.types import ACTOR, Allocator, Curriculum, Problem, Row, State, Stateful, rollouts_of
+from etude.workbench import Workbench
+
+LEARNER = f"learner.{ACTOR}"
+
+
+@dataclass
+class Tally:
+    step: int = 0
+    tokens: int = 0
+    seconds: float = 0.0
+    unwritten: Row | None = None
+    """The last step's metrics, while they wait for its evaluation."""
+
+
+class Trainer:
+    def __init__(self, bench: Workbench, folder: RunFolder, bank: list[Problem], held_out: list[Problem]) -> None:
+        config = self._config = bench.config
+        self._bench = bench
+        self._folder = folder
+        self._bank_size = len(bank)
+        self._held_out = held_out
+        self._objective = replace(
+            OBJECTIVES[config.objective.use],
+            **config.objective.model_dump(include={"kl", "clip_low", "clip_high"}, exclude_none=True),
+        )
+        self._curriculum: Curriculum = Uniform(bank, config.seed)
+        self._allocator: Allocator = Full(config.rollout.problems, config.rollout.group)
+        self._environment = bench.environment(bench.sampling, config.seed, "train")
+        self._learner = self._make_learner()
+        self._watch = SignalWatch()
+        self._parts: dict[str, Stateful] = {
+            LEARNER: self._learner,
+            "curriculum": self._curriculum,
+            "allocator": self._allocator,
+            "environment": self._environment,
+            "signal": self._watch,
+        }
+        self._tally = Tally(unwritten={"step": 0, "reward": None, "tokens": 0, "seconds": 0.0} if held_out else None)
+        self._saved: Tally | None = None
+        self._whole: dict[str, State] | None = self._states()
+        """The state after the last whole step. None during an update, when there is none."""
+
+    def _step(self) -> None:
+        config, engine, tally = self._config, self._bench.engine, self._tally
+        set_seed(derive_seed(config.seed, "step", tally.step) % 2**32)  # For rewards that draw random numbers.
+        context = self._bench.grader.context
+        context.step, context.epoch = tally.step, self._environment.opened / self._bank_size
+        started = time.perf_counter()
+
+        groups = self._allocator.collect(self._curriculum.draw, self._environment, engine)
+        collected = time.perf_counter()
+        with uninterrupted():
+            self._whole = None
+            update = self._learner.update(credit(groups, self._objective.baseline, config.objective.mask_truncated))
+            engine.sync(self._learner.version)
+            self._curriculum.observe(groups, update)
+
+            ended = time.perf_counter()
+            tally.step += 1
+            tally.tokens += sum(len(rollout.tokens) for rollout in rollouts_of(groups))
+            tally.seconds += ended - started
+            tally.unwritten = (
+                {"step": tally.step, "tokens": tally.tokens, "seconds": tally.seconds}
+                | batch_metrics(groups)
+                | update.metrics
+                | self._bench.grader.take_metrics()
+                | {"sample_seconds": collected - started, "update_seconds": ended - collected}
+            )
+            self._folder.samples.append(sample_rows(tally.step, groups, config.checkpoint.samples))
+            self._watch.observe(tally.unwritten, config.objective.mask_truncated)
+            self._whole = self._states()
+
+    def run(self) -> None:
+        config, tally = self._config, self._tally
+        try:
+            with Progress("step", tally.step, config.steps) as progress:
+                self._close_step(progress)
+                while tally.step < config.steps:
+                    self._step()
+                    self._close_step(progress)
+        except (KeyboardInterrupt, EtudeError, MemoryError, RuntimeError):
+            if self._whole and tally.step:
+                self._save()
+                note(f"Saved step {tally.step}. The same command resumes from there.")
+            raise
+        self._save()
+        with uninterrupted():
+            if not self._folder.model_is_current():
+                self._folder.write_model(tally.step, lambda path: self._bench.source.export(self._bench.policy, path))
+            write_report(self._folder)
+        note(f"Finished step {tally.step}. The model is in {self._folder.model}, and the report beside it.")
+
+    def _close_step(self, progress: Progress) -> None:
+        """Evaluate if that is due, write the step's row, and save if that is due."""
+        config, tally = self._config, self._tally
+        if (row := tally.unwritten) is None:
+            return
+        if self._held_out and (tally.step in (0, config.steps) or _due(tally.step, config.eval.every)):
+            set_seed(derive_seed(config.seed, "eval", tally.step) % 2**32)
+            result = self._bench.evaluate(self._held_out)
+            wanted = [name for name in result if name not in ("problems", "samples", "temperature", "pass@1")]
+            row = row | {f"eval_{name}": result[name] for name in wanted}
+        with uninterrupted():
+            self._folder.metrics.append([row])
+            tally.unwritten = None
+        progress.show_row(row)
+        if tally.step and _due(tally.step, config.checkpoint.every):
+            self._save()
+
+    def resume(self) -> bool:
+        """Take up the last checkpoint, if there is one, and drop the rows that were written after it."""
+        states = checkpoints.load_latest(self._folder.checkpoints)
+        self._folder.rewind(states["logs"] if states else {})
+        if states is None:
+            return False
+        for name, part in self._parts.items():
+            part.restore(states[name])
+        self._bench.engine.sync(self._learner.version)
+        self._tally = Tally(**states["tally"])
+        self._saved, self._whole = replace(self._tally), self._states()
+        if self._tally.step < self._config.steps:
+            note(f"Resuming from step {self._tally.step}.")
+        else:
+            note("This run has done all its steps. Raise `steps` to extend it.")
+        return True
+
+    def start_from_here(self) -> None:
+        """The weights as they are now are step 0."""
+        self._learner.anchor()
+        self._whole = self._states()
+        self._save()
+
+    def _states(self) -> dict[str, State]:
+        return {name: part.state() for name, part in self._parts.items()}
+
+    def _save(self) -> None:
+        if self._saved == self._tally or self._whole is None:
+            return
+        with uninterrupted():
+            states = self._whole | {"tally": asdict(self._tally), "logs": self._folder.flush()}
+            checkpoints.save(self._folder.checkpoints, self._tally.step, states, self._config.checkpoint.keep)
+            self._saved = replace(self._tally)
+
+    def _make_learner(self) -> Learner:
+        bench, optim = self._bench, self._config.optim
+        return Learner(
+            bench.policy,
+            self._objective,
+            Scorer(bench.policy, bench.sampling.temperature, bench.micro_batch_tokens),
+            Optimizer(bench.policy, (optim.betas[0], optim.betas[1]), optim.weight_decay, optim.max_grad_norm),
+            Schedule(optim.lr or 0.0, self._config.steps, optim.schedule, optim.warmup_steps),
+            bench.sampling.max_tokens,
+            optim.epochs,
+            optim.minibatches,
+        )
+
+
+def load_checkpoint_weights(bench: Workbench, folder: RunFolder) -> None:
+    states = checkpoints.load_latest(folder.checkpoints)
+    if states is None:
+        raise EtudeError(f"{folder.path} has no checkpoint yet.")
+    bench.policy.load(saved_weights(states[LEARNER]))
+    bench.engine.sync(states[LEARNER]["version"])
+    note(f"Evaluating the checkpoint of step {states['tally']['step']}.")
+
+
+def _due(step: int, every: int) -> bool:
+    return every > 0 and step % every == 0

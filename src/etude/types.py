@@ -1,0 +1,131 @@
+"""The nouns of the trainer, and the seams that methods plug into.
+
+One step:
+
+    groups = allocator.collect(curriculum.draw, environment, engine)
+    update = learner.update(credit(groups))
+    engine.sync(learner.version)
+    curriculum.observe(groups, update)
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, Protocol
+
+Messages = list[dict[str, Any]]
+Row = dict[str, Any]
+State = dict[str, Any]
+"""What a part saves: a flat mapping whose values are tensors or JSON."""
+
+ACTOR = "actor"
+"""The name of the role, and of its policy, when there is only one."""
+
+
+@dataclass(frozen=True, slots=True)
+class Problem:
+    prompt: str | Messages
+    answer: str | None
+    row: Row
+    """Every column, as the user's reward functions expect it."""
+    place: str
+    """Where it came from, for messages: 'train.jsonl, line 3'."""
+
+
+@dataclass(frozen=True)
+class Sampling:
+    max_tokens: int
+    temperature: float = 1.0
+    """Zero is greedy."""
+    top_p: float = 1.0
+    top_k: int = 0
+
+
+@dataclass(slots=True, eq=False)
+class Rollout:
+    """One attempt. An engine extends it in place, so it can be paused and taken up again."""
+
+    prompt: list[int]
+    seed: int
+    tokens: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    """At the sampling temperature, before any top-p or top-k cut, as the learner computes them."""
+    finish: Literal["stop", "length"] | None = None
+    version: int = 0
+    text: str = ""
+    reward: float | None = None
+    """None if it was abandoned, or if every reward function skipped it."""
+    correct: bool = False
+    details: dict[str, Any] = field(default_factory=dict)
+    """Each reward function's own score, and whatever else it logged."""
+    weight: float = 1.0
+    """One over the probability that it was finished; zero if it was abandoned."""
+
+
+@dataclass(slots=True, eq=False)
+class Group:
+    """The attempts that are compared with each other."""
+
+    problem: Problem
+    rollouts: list[Rollout]
+    policy: str = ACTOR
+
+
+@dataclass(slots=True, eq=False)
+class Sample:
+    """What the learner trains on. It may hold a whole episode, with some tokens masked."""
+
+    tokens: list[int]
+    mask: list[bool]
+    """Which tokens are trained on. The first never is."""
+    advantage: float
+    logprobs: list[float] = field(default_factory=list)
+    """The sampler's, one for each trained token."""
+    policy: str = ACTOR
+    version: int = 0
+
+
+@dataclass(frozen=True)
+class Update:
+    metrics: dict[str, float]
+    rescore: Callable[[Sequence[Sample]], list[list[float]]]
+    """The log-probabilities of samples' trained tokens under the updated weights."""
+
+
+class Stateful(Protocol):
+    def state(self) -> State: ...
+
+    def restore(self, state: State) -> None: ...
+
+
+class Engine(Protocol):
+    def generate(self, rollouts: Sequence[Rollout], sampling: Sampling, pause_at: int | None = None) -> None:
+        """Extend each unfinished rollout until it finishes or holds `pause_at` tokens."""
+
+    def sync(self, version: int) -> None:
+        """Sample from this version of the policy's weights from now on."""
+
+
+class Environment(Protocol):
+    sampling: Sampling
+
+    def open(self, problems: Sequence[Problem], size: int) -> list[Group]:
+        """For each problem, `size` rollouts that have a prompt and a seed but no tokens yet."""
+
+    def score(self, groups: Sequence[Group]) -> None:
+        """Give each finished rollout its text and reward."""
+
+
+class Curriculum(Stateful, Protocol):
+    def draw(self, count: int) -> list[Problem]: ...
+
+    def observe(self, groups: Sequence[Group], update: Update) -> None: ...
+
+
+class Allocator(Stateful, Protocol):
+    def collect(
+        self, draw: Callable[[int], list[Problem]], environment: Environment, engine: Engine
+    ) -> list[Group]: ...
+
+
+def rollouts_of(groups: Sequence[Group]) -> list[Rollout]:
+    return [rollout for group in groups for rollout in group.rollouts]

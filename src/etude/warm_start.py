@@ -1,0 +1,86 @@
+"""Supervised steps on demonstrations, so that reinforcement learning has some right answers to start from."""
+
+import hashlib
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+from filelock import FileLock
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+
+from etude.config.schema import WarmStart
+from etude.console import note
+from etude.errors import EtudeError
+from etude.files import replacing
+from etude.learner.optimizer import Optimizer, Schedule
+from etude.learner.scoring import Scorer
+from etude.models.policy import Policy
+from etude.models.prompts import Prompter
+from etude.runs.progress import Progress
+from etude.types import Problem, Sample
+
+WARMUP_SHARE = 0.02
+
+
+def demonstration(problem: Problem, reply: str, prompter: Prompter, context: int | None) -> Sample:
+    prompt, tokens = prompter.encode(problem), prompter.encode_reply(problem, reply)
+    if context and len(prompt) + len(tokens) > context:
+        raise EtudeError(f"{problem.place} has {len(prompt) + len(tokens)} tokens, but the model reads {context}.")
+    return Sample(prompt + tokens, [False] * len(prompt) + [True] * len(tokens), advantage=1.0)
+
+
+def imitate(
+    policy: Policy,
+    count: int,
+    sample: Callable[[int], Sample],
+    settings: WarmStart,
+    batch_tokens: int,
+    accuracy: Callable[[], float],
+) -> None:
+    """Minimise the cross-entropy of replies, until `accuracy` reaches `settings.until` or the steps run out."""
+    scorer, optimizer = Scorer(policy, 1.0, batch_tokens), Optimizer(policy)
+    schedule = Schedule(settings.lr, settings.steps, warmup=int(settings.steps * WARMUP_SHARE))
+    rng = np.random.default_rng(settings.seed)
+    queue: list[int] = []
+    shown: dict[str, float] = {}
+    with Progress("warm start", 0, settings.steps) as progress:
+        for done in range(1, settings.steps + 1):
+            while len(queue) < settings.batch:
+                queue += rng.permutation(count).tolist()
+            samples = [sample(queue.pop()) for _ in range(settings.batch)]
+            tokens = sum(sum(chosen.mask) for chosen in samples)
+            shown["loss"] = 0.0
+            for batch in scorer.batches(samples):
+                loss = -scorer(batch).sum() / tokens
+                optimizer.backward(loss)
+                shown["loss"] += loss.item()
+            optimizer.step(schedule(done - 1))
+            if settings.until and (done % settings.check_every == 0 or done == settings.steps):
+                shown["accuracy"] = accuracy()
+                if shown["accuracy"] >= settings.until:
+                    note(f"Warm start: {shown['accuracy']:.0%} of sampled answers are right after {done} steps.")
+                    return
+            progress.show(done, shown)
+    if settings.until:
+        note(f"Warm start reached {shown['accuracy']:.0%}, short of warm_start.until. Try more warm_start.steps.")
+
+
+def cached(policy: Policy, recipe: str, train: Callable[[], None]) -> None:
+    """Load the result of this `recipe` on these weights, or `train` and store it."""
+    key = hashlib.sha256(recipe.encode())
+    for weight in policy.model.parameters():
+        key.update(weight.detach().float().cpu().contiguous().numpy().data)
+    root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    file = Path(os.environ.get("ETUDE_CACHE") or root / "etude") / f"warm-{key.hexdigest()[:24]}.safetensors"
+    file.parent.mkdir(parents=True, exist_ok=True)
+    # Runs that start together wait for the first.
+    with FileLock(file.with_suffix(".lock")):
+        try:
+            policy.load(load_file(file))
+            note("Warm start: loaded from the cache.")
+        except (FileNotFoundError, SafetensorError):
+            train()
+            with replacing(file) as partial:
+                save_file({name: master.detach() for name, master in policy.masters.items()}, partial)

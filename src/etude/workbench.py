@@ -12,14 +12,11 @@ from etude.environment import QuestionAnswer
 from etude.errors import EtudeError
 from etude.evaluation import measure, subset
 from etude.inputs import digest
+from etude.models.hardware import batch_tokens, reuse_freed_memory
 from etude.models.source import ModelSource
 from etude.rewards.grader import Grader
 from etude.seeds import derive_seed
 from etude.types import Problem, Sampling
-
-# Tokens in the sampler's cache, and in a micro-batch of the update.
-CPU_BATCH_TOKENS = 32_768, 1024
-ACCELERATOR_BATCH_TOKENS = 131_072, 4096
 
 
 def fitting(problems: list[Problem], source: ModelSource, config: Config) -> list[Problem]:
@@ -50,9 +47,11 @@ class Workbench:
         self.source = source
         self.grader = grader
         self.policy = source.load(trainable)
-        cache_tokens, micro_tokens = CPU_BATCH_TOKENS if self.policy.device.type == "cpu" else ACCELERATOR_BATCH_TOKENS
+        cache_tokens, micro_tokens = batch_tokens(self.policy.device)
         self.micro_batch_tokens = config.optim.micro_batch_tokens or micro_tokens
         self.engine = make_engine(self.policy, config.rollout.batch_tokens or cache_tokens)
+        if self.policy.device.type == "cpu":
+            reuse_freed_memory()
         rollout = config.rollout
         self.sampling = Sampling(rollout.max_tokens, rollout.temperature, rollout.top_p, rollout.top_k)
         note(f"{config.model} on {self.policy.device}, in {str(self.policy.dtype).removeprefix('torch.')}.")

@@ -5,22 +5,14 @@ from typing import Any
 import torch
 from peft.tuners.lora import Linear as LoraLinear
 from torch import Tensor, nn
-from torch.nn.functional import linear, rms_norm, silu
+from torch.nn.functional import linear, silu
 
-from etude.models.attention import Layout, hidden_states
+from etude.engines.products import project
+from etude.models.attention import Layout, hidden_states, rms_norm
 from etude.models.fit import disagree, probe_tokens
 from etude.models.packing import Packing
 
 FAMILIES = {"llama", "mistral", "qwen2", "qwen3"}
-# Up to this many rows, CPU libraries multiply faster with the weights on the left.
-FEW_ROWS = 256
-
-
-def project(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    if not (inputs.is_cpu and inputs.dtype == torch.float32 and len(inputs) <= FEW_ROWS):
-        return linear(inputs, weight, bias)
-    output = torch.mm(weight, inputs.contiguous().T).T
-    return output if bias is None else output.add_(bias)
 
 
 def _share_storage(weights: list[nn.Parameter]) -> Tensor:
@@ -84,10 +76,6 @@ class Projection:
         return output
 
 
-def _norm(module: Any, states: Tensor) -> Tensor:
-    return rms_norm(states, states.shape[-1:], module.weight, module.variance_epsilon)
-
-
 def _linears(layer: Any) -> list[tuple[Any, ...]]:
     attention, mlp = layer.self_attn, layer.mlp
     return [
@@ -119,18 +107,18 @@ class FusedStack:
         model_window = config.sliding_window if config.model_type == "mistral" else None
         for index, (layer, (qkv, out, gate_up, down)) in enumerate(self._layers):
             attention = layer.self_attn
-            states = qkv(_norm(layer.input_layernorm, hidden)).contiguous().view(len(hidden), -1, 2 * half)
+            states = qkv(rms_norm(layer.input_layernorm, hidden)).contiguous().view(len(hidden), -1, 2 * half)
             rotated, value = states[:, :-key_heads], states[:, -key_heads:]
             if config.model_type == "qwen3":
                 query, key = rotated[:, :heads], rotated[:, heads:]
-                rotated = torch.cat([_norm(attention.q_norm, query), _norm(attention.k_norm, key)], 1)
+                rotated = torch.cat([rms_norm(attention.q_norm, query), rms_norm(attention.k_norm, key)], 1)
             rotated = torch.addcmul(rotated * cos, rotated.roll(half, -1), sin)
             window = getattr(attention, "sliding_window", model_window)
             mixed = layout.attend(index, rotated[:, :heads], rotated[:, heads:], value, attention.scaling, window)
             hidden += out(mixed.flatten(1))
-            gate, up = gate_up(_norm(layer.post_attention_layernorm, hidden)).chunk(2, -1)
+            gate, up = gate_up(rms_norm(layer.post_attention_layernorm, hidden)).chunk(2, -1)
             hidden += down(silu(gate).mul_(up))
-        return _norm(self._base.norm, hidden)
+        return rms_norm(self._base.norm, hidden)
 
 
 @torch.no_grad()

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from etude.engines.cache import Cache, Decode, Prefill
-from etude.engines.fused import fuse, project
+from etude.engines.fused import fuse
 from etude.engines.graphs import DecodeGraphs
+from etude.engines.products import project
 from etude.engines.sampling import Job, choose, draws_of, open_jobs, record
 from etude.models.attention import Layout, hidden_states
 from etude.models.packing import packed_batches

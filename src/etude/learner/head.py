@@ -7,30 +7,33 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
+from etude.models.hardware import to_device
 from etude.models.packing import Indices
 
-CHUNK_LOGITS = 1 << 25
-# Chunks are kept for the backward pass up to this many logits; the rest are computed again.
-KEPT_LOGITS = 1 << 26
+# Logits in a chunk. A GPU needs large ones to keep busy.
+CHUNK_LOGITS = 1 << 24
+CUDA_CHUNK_LOGITS = 1 << 27
+# So many chunks are kept for the backward pass; the rest are computed again.
+KEPT_CHUNKS = 4
 
 
 def token_logprobs(hidden: Tensor, head: nn.Linear, states: Indices, targets: Indices, temperature: float) -> Tensor:
     """For each i, log p(targets[i]) after hidden[states[i]]. A state that is asked twice is computed once."""
     order = np.argsort(states, kind="stable")
     distinct, rows = np.unique(states[order], return_inverse=True)
-    size = max(1, CHUNK_LOGITS // head.out_features)
+    size = max(1, (CUDA_CHUNK_LOGITS if hidden.is_cuda else CHUNK_LOGITS) // head.out_features)
     bounds = np.searchsorted(rows, np.arange(0, len(distinct) + size, size))
-    picks = torch.as_tensor((rows % size) * head.out_features + targets[order], device=hidden.device)
+    picks = to_device((rows % size) * head.out_features + targets[order], hidden.device)
     logprobs: Tensor = _ChunkedHead.apply(
-        hidden.index_select(0, torch.as_tensor(distinct, device=hidden.device)),
+        hidden.index_select(0, to_device(distinct, hidden.device)),
         head.weight,
         head.bias,
         picks.split(np.diff(bounds).tolist()),
         size,
         temperature,
-        KEPT_LOGITS // CHUNK_LOGITS if torch.is_grad_enabled() else 0,
+        KEPT_CHUNKS if torch.is_grad_enabled() else 0,
     )
-    return logprobs.index_select(0, torch.as_tensor(np.argsort(order), device=hidden.device))
+    return logprobs.index_select(0, to_device(np.argsort(order), hidden.device))
 
 
 def _log_softmax(hidden: Tensor, weight: Tensor, bias: Tensor | None, temperature: float) -> Tensor:

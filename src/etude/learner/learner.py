@@ -9,6 +9,7 @@ from torch import Tensor
 from etude.learner.objectives import Objective, kl_estimate
 from etude.learner.optimizer import Optimizer, Schedule
 from etude.learner.scoring import Scorer
+from etude.models.hardware import to_device
 from etude.models.policy import Policy
 from etude.types import Sample, State, Update
 
@@ -82,10 +83,10 @@ class Learner:
         useful = [sample for sample in samples if lengths[sample] and (sample.advantage or objective.kl)]
         sums: dict[str, Tensor] = defaultdict(lambda: torch.zeros((), device=device))
         for batch in self._scorer.batches(useful):
-            lengths_s = torch.tensor([lengths[sample] for sample in batch], device=device)
-            weights_s = torch.tensor([objective.token_weight(lengths[s], *counts) for s in batch], device=device)
-            advantages_s = torch.tensor([float(sample.advantage) for sample in batch], device=device)
-            sampled = torch.tensor([value for sample in batch for value in sample.logprobs], device=device)
+            lengths_s = to_device([lengths[sample] for sample in batch], device)
+            weights_s = to_device([objective.token_weight(lengths[s], *counts) for s in batch], device)
+            advantages_s = to_device([float(sample.advantage) for sample in batch], device)
+            sampled = to_device([value for sample in batch for value in sample.logprobs], device)
             logprobs = self._scorer(batch)
             on_policy = not moved and all(sample.version == self.version for sample in batch)
             # On-policy, the ratio is exactly 1, whatever the sampler's rounding was.

@@ -1,5 +1,6 @@
 """Runs a `transformers` model on a flat row of tokens, with attention left to a layout of ours."""
 
+from functools import partial
 from typing import Any, Protocol
 
 import torch
@@ -9,6 +10,8 @@ from transformers import AttentionInterface
 IMPLEMENTATION = "etude"
 # Arguments that change what attention computes, and that no layout implements.
 UNSUPPORTED = ("softcap", "s_aux", "sinks", "position_bias", "alibi", "head_mask", "indices")
+# These compute `rms_norm` in several passes over memory, where CUDA can do it in one.
+PLAIN_NORMS = {"LlamaRMSNorm", "MistralRMSNorm", "Qwen2RMSNorm", "Qwen3RMSNorm", "Phi3RMSNorm"}
 
 
 class Layout(Protocol):
@@ -21,16 +24,27 @@ class Layout(Protocol):
         """Tensors in and out are [tokens, heads, dim]."""
 
 
+def rms_norm(module: Any, states: Tensor) -> Tensor:
+    return nn.functional.rms_norm(states, states.shape[-1:], module.weight, module.variance_epsilon)
+
+
 def hidden_states(model: Any, layout: Layout) -> Tensor:
     """The last hidden state of each of the layout's tokens."""
     config = model.config
     usual, config._attn_implementation = config._attn_implementation, IMPLEMENTATION
+    trains_on_cuda = layout.tokens.is_cuda and torch.is_grad_enabled()
+    modules = model.modules() if trains_on_cuda else ()
+    norms = [module for module in modules if type(module).__name__ in PLAIN_NORMS and "forward" not in vars(module)]
+    for norm in norms:
+        norm.forward = partial(rms_norm, norm)
     try:
         output = model.base_model(
             input_ids=layout.tokens[None], position_ids=layout.positions[None], use_cache=False, etude_layout=layout
         )
     finally:
         config._attn_implementation = usual
+        for norm in norms:
+            del norm.forward
     hidden: Tensor = output[0][0]
     return hidden
 

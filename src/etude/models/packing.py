@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 from typing import TypeVar
 
 import numpy as np
@@ -12,6 +13,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from etude.models.attention import additive_mask, fits_flash, flash_attention
+from etude.models.hardware import to_device
 
 Item = TypeVar("Item")
 Indices = NDArray[np.int64]
@@ -28,21 +30,23 @@ def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
 
 
 def packed_batches(items: Sequence[Item], tokens: Callable[[Item], list[int]], budget: int) -> Iterator[list[Item]]:
-    """Batches that pack into about `budget` tokens. A longer sequence gets a batch with its kin."""
-    batch: list[Item] = []
-    used = 0.0
-    for item in sorted(items, key=tokens):
-        sequence = tokens(item)
-        shared = shared_length(tokens(batch[-1]), sequence) if batch else 0
-        cost = len(sequence) - shared * (1 - SHARED_TOKEN_COST)
-        # Memory must hold the first sequence anyway, so a long prompt is not run again for each reply.
-        if batch and used + cost > max(budget, 2 * shared):
-            yield batch
-            batch, used, cost = [], 0.0, len(sequence)
-        batch.append(item)
-        used += cost
-    if batch:
-        yield batch
+    """Batches that pack into at most `budget` tokens, unless one sequence or its shared prefix needs more."""
+    ordered = sorted(items, key=tokens)
+    lengths = [len(tokens(item)) for item in ordered]
+    shared = [0, *(shared_length(tokens(before), tokens(item)) for before, item in pairwise(ordered))]
+    start = 0
+    while start < len(ordered):
+        end, used = start + 1, float(lengths[start])
+        while end < len(ordered):
+            used += lengths[end] - shared[end] * (1 - SHARED_TOKEN_COST)
+            # Memory must hold a long prompt anyway, so it is not run again for each of its replies.
+            if used > max(budget, 2 * shared[end]):
+                # What is shared across a cut runs twice, so cut between groups if one ends nearby.
+                end = min(range(end, (start + end) // 2, -1), key=shared.__getitem__)
+                break
+            end += 1
+        yield ordered[start:end]
+        start = end
 
 
 def padded(rows: Sequence[Indices]) -> Indices:
@@ -91,8 +95,8 @@ class Packing:
             tokens += sequence[shared:]
             positions += range(shared, len(sequence))
             previous = sequence
-        self.tokens = torch.tensor(tokens, device=device)
-        self.positions = torch.tensor(positions, device=device)
+        self.tokens = to_device(tokens, device)
+        self.positions = to_device(positions, device)
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
         if fits_flash(query, value):
@@ -128,9 +132,9 @@ class Packing:
         query_counts = [len(branch.queries) for branch in self._branches]
         key_counts = [len(branch.keys) for branch in self._branches]
         return (
-            torch.as_tensor(np.concatenate([branch.keys for branch in self._branches]), device=self.device),
-            torch.as_tensor(np.cumsum([0, *query_counts]), dtype=torch.int32, device=self.device),
-            torch.as_tensor(np.cumsum([0, *key_counts]), dtype=torch.int32, device=self.device),
+            to_device(np.concatenate([branch.keys for branch in self._branches]), self.device),
+            to_device(np.cumsum([0, *query_counts]), self.device, torch.int32),
+            to_device(np.cumsum([0, *key_counts]), self.device, torch.int32),
             (max(query_counts), max(key_counts)),
         )
 
@@ -146,8 +150,8 @@ class Packing:
             for branch in branches:
                 unpad[branch.queries] = offset + np.arange(len(branch.queries))
                 offset += queries.shape[1]
-            blocks.append((torch.as_tensor(queries, device=self.device), torch.as_tensor(keys, device=self.device)))
-        return blocks, torch.as_tensor(unpad, device=self.device)
+            blocks.append((to_device(queries, self.device), to_device(keys, self.device)))
+        return blocks, to_device(unpad, self.device)
 
 
 def _by_size(branches: list[Branch]) -> list[list[Branch]]:

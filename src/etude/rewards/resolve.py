@@ -61,7 +61,8 @@ def _import(source: str) -> ModuleType:
         if not source.endswith(".py"):
             return importlib.import_module(source)
         spec = importlib.util.spec_from_file_location(path.stem, path)
-        assert spec and spec.loader
+        assert spec
+        assert spec.loader
         module = importlib.util.module_from_spec(spec)
         # Dataclasses and pickle look a module up by name; but it must not hide a library's.
         if path.stem in sys.modules or path.stem in sys.stdlib_module_names:

@@ -44,7 +44,8 @@ class _Worker:
     def check(self, completion: str, gold: str | None) -> bool | None:
         """None if the worker ended first."""
         process = self._process or self._start()
-        assert process.stdin and process.stdout
+        assert process.stdin
+        assert process.stdout
         with suppress(BrokenPipeError):
             print(json.dumps([completion, gold]), file=process.stdin, flush=True)
         if reply := process.stdout.readline():

@@ -62,6 +62,5 @@ class Progress:
         self._previous = row
         if "eval_accuracy" in row:
             low, high = row["eval_pass@1_interval"]
-            note(
-                f"step {row['step']}: held-out accuracy {row['eval_accuracy']:.1%} (95% interval {low:.1%} to {high:.1%})"
-            )
+            accuracy = f"{row['eval_accuracy']:.1%} (95% interval {low:.1%} to {high:.1%})"
+            note(f"step {row['step']}: held-out accuracy {accuracy}")

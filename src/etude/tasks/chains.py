@@ -8,7 +8,7 @@ from etude.types import Row
 
 OPERATIONS = {"+": operator.add, "-": operator.sub, "*": operator.mul}
 EVAL_LEVELS = range(1, 11)
-SIZES = {"train": 20_000, "eval": 500, "demonstrations": 60_000}
+SIZES = {"train": 20_000, "eval": 500, "demonstrations": 30_000}
 
 
 def chain(rng: random.Random, level: int) -> Row:
@@ -26,4 +26,6 @@ def rows(split: Split, top_level: int) -> list[Row]:
     levels = range(1, top_level + 1) if split == "train" else EVAL_LEVELS
     # Demonstrations lean to the easy levels, which leaves the hard ones for reinforcement learning.
     weights = [0.6**level for level in levels] if split == "demonstrations" else None
-    return generate(lambda rng: chain(rng, rng.choices(levels, weights)[0]), split, SIZES[split])
+    return generate(
+        lambda rng: chain(rng, rng.choices(levels, weights)[0]), operator.itemgetter("prompt"), split, SIZES[split]
+    )

@@ -18,12 +18,14 @@ class Task:
     """The reward that is used when the settings name none."""
 
 
-def generate(make: Callable[[random.Random], Row], split: Split, count: int) -> list[Row]:
-    """One prompt in eight, chosen by its text, can appear in the eval split and in no other."""
+def generate(
+    make: Callable[[random.Random], Row], identity: Callable[[Row], str], split: Split, count: int
+) -> list[Row]:
+    """One problem in eight, chosen by its `identity`, can appear in the eval split and in no other."""
     rng = random.Random(split)
     rows: list[Row] = []
     while len(rows) < count:
         row = make(rng)
-        if (zlib.crc32(row["prompt"].encode()) % 8 == 0) == (split == "eval"):
+        if (zlib.crc32(identity(row).encode()) % 8 == 0) == (split == "eval"):
             rows.append(row)
     return rows

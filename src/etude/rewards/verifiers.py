@@ -15,6 +15,9 @@ from etude.types import Problem
 MATH_SECONDS = 5
 MAX_WORKERS = 8
 
+Case = tuple[str, str | None, str]
+"""A completion, the gold answer and the question."""
+
 
 class Verifier(Reward):
     verifies = True
@@ -36,18 +39,22 @@ class Exact(Verifier):
         return [Score(float(attempt.text.strip() == attempt.problem.answer)) for attempt in attempts]
 
 
+def _question(problem: Problem) -> str:
+    return problem.prompt if isinstance(problem.prompt, str) else str(problem.prompt[-1]["content"])
+
+
 class _Worker:
     def __init__(self, seconds: float) -> None:
         self._seconds = seconds
         self._process: subprocess.Popen[str] | None = None
 
-    def check(self, completion: str, gold: str | None) -> bool | None:
+    def check(self, case: Case) -> bool | None:
         """None if the worker ended first."""
         process = self._process or self._start()
         assert process.stdin
         assert process.stdout
         with suppress(BrokenPipeError):
-            print(json.dumps([completion, gold]), file=process.stdin, flush=True)
+            print(json.dumps(case), file=process.stdin, flush=True)
         if reply := process.stdout.readline():
             return reply.strip() == "1"
         self.close()
@@ -85,25 +92,22 @@ class Math(Verifier):
         self._threads = ThreadPoolExecutor(count)
 
     def __call__(self, attempts: Sequence[Attempt], context: Context) -> list[Score]:
-        verdicts = dict.fromkeys([(attempt.text, attempt.problem.answer) for attempt in attempts], False)
-        waiting = list(verdicts)
-        overdue = set()
+        cases = [(attempt.text, attempt.problem.answer, _question(attempt.problem)) for attempt in attempts]
+        verdicts: dict[Case, bool | None] = {}
+        waiting = list(set(cases))
 
         def drain(worker: _Worker) -> None:
             with suppress(IndexError):
-                while pair := waiting.pop():
-                    verdict = worker.check(*pair)
-                    verdicts[pair] = bool(verdict)
-                    if verdict is None:
-                        overdue.add(pair)
+                while case := waiting.pop():
+                    verdicts[case] = worker.check(case)
 
         try:
             list(self._threads.map(drain, self._workers))
         finally:
             waiting.clear()
-        if overdue:
-            context.metrics["math_timeouts"].append(len(overdue))
-        return [Score(float(verdicts[attempt.text, attempt.problem.answer])) for attempt in attempts]
+        if overdue := list(verdicts.values()).count(None):
+            context.metrics["math_timeouts"].append(overdue)
+        return [Score(float(bool(verdicts[case]))) for case in cases]
 
     def close(self) -> None:
         self._threads.shutdown()

@@ -10,7 +10,7 @@ from etude.tasks.task import Split, generate
 from etude.types import Messages, Row
 
 EXAMPLES = [(59, 23, 81), (74, 90, 46), (18, 65, 37)]
-SIZES = {"train": 4000, "eval": 200, "demonstrations": 4000}
+SIZES = {"train": 4000, "eval": 256, "demonstrations": 4000}
 
 
 def _question(numbers: list[int]) -> Messages:

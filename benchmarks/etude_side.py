@@ -1,0 +1,71 @@
+"""Steps of `etude.train` on a workload, with every other setting at its default."""
+
+import time
+from itertools import pairwise
+from unittest.mock import patch
+
+import torch
+from workloads import GROUP, LEARNING_RATE, NEW_TOKENS, Workload, reward
+
+import etude
+from etude.curricula.uniform import Uniform
+
+
+def run(model, tokenizer, workload: Workload, rows, problems, steps, dtype, out, settings) -> dict:
+    position = iter(range(len(rows)))
+    # TRL is told to take the rows in order and never to stop early. Etude has no setting for either.
+    with (
+        patch.object(Uniform, "draw", lambda self, count: [self._bank[next(position)] for _ in range(count)]),
+        patch("etude.models.loading.stop_ids", return_value=frozenset()),
+        patch("etude.trainer.Trainer._save"),
+        patch("etude.runs.folder.RunFolder.write_model"),
+    ):
+        metrics = etude.train(
+            model=model,
+            tokenizer=tokenizer,
+            data=rows,
+            reward=reward,
+            objective="dapo",  # TRL's default.
+            rollout={"problems": problems, "group": GROUP, "max_tokens": NEW_TOKENS},
+            optim={"lr": LEARNING_RATE, "lora_rank": workload.lora_rank, "dtype": dtype} | settings,
+            steps=steps,
+            out=out,
+        ).metrics
+    assert metrics[-1]["tokens"] == steps * problems * GROUP * NEW_TOKENS
+    assert all(row["informative"] == (0.5 if workload.half_flat else 1) for row in metrics)
+
+    needed = [needed_flops(model, tokenizer, rows[step * problems :][:problems], workload) for step in range(1, steps)]
+    rate = product_rate(model.device, getattr(torch, dtype))
+    shares = {
+        part: sum(flops[part] for flops in needed) / sum(row[f"{part}_seconds"] for row in metrics[1:]) / rate
+        for part in ("sample", "update")
+    }
+    seconds = [end - start for start, end in pairwise([0, *(row["seconds"] for row in metrics)])]
+    return {"seconds": seconds, "rate": rate, "shares": shares}
+
+
+def needed_flops(model, tokenizer, rows, workload: Workload) -> dict[str, float]:
+    """Products with the model's weights, if each prompt runs once. Attention and adapters are not counted."""
+    head = model.get_output_embeddings().weight.numel()
+    body = sum(
+        w.numel() for name, w in model.named_parameters() if w.ndim == 2 and ".layers." in name and "lora_" not in name
+    )
+
+    def forward(row) -> int:
+        prompt = len(tokenizer.apply_chat_template(row["prompt"], add_generation_prompt=True, return_dict=False))
+        return 2 * (body * (prompt + GROUP * (NEW_TOKENS - 1)) + head * GROUP * NEW_TOKENS)
+
+    passes = 2 if workload.lora_rank else 3  # Frozen weights need no gradient.
+    return {"sample": sum(map(forward, rows)), "update": passes * sum(forward(row) for row in rows if not row["flat"])}
+
+
+def product_rate(device, dtype) -> float:
+    """The machine's best FLOP/s on a large square product."""
+    size = 2048 if device.type == "cpu" else 8192
+    left, right = torch.randn(2, size, size, device=device, dtype=dtype)
+    best = float("inf")
+    for _ in range(20):
+        started = time.perf_counter()
+        (left @ right)[0, 0].item()
+        best = min(best, time.perf_counter() - started)
+    return 2 * size**3 / best

@@ -1,0 +1,88 @@
+import re
+import tomllib
+from pathlib import Path
+
+import pytest
+
+from etude import EtudeError, recipes
+from etude.config import load_config, read_settings
+from etude.config.schema import KEYS
+from etude.config.sources import flatten, override, parse_overrides
+
+ROOT = Path(__file__).parents[1]
+
+
+def configure(*words, source=None):
+    return load_config(override(read_settings(source), parse_overrides(words)))
+
+
+def test_overrides_read_as_a_shell_leaves_them():
+    config = configure(
+        "optim.lr=3e-5",
+        "out=2024",
+        "data.chat=False",
+        "data.system=Be brief, x=1",
+        "data.chat_args.enable_thinking=false",
+        "reward=[math,exact]",
+        "reward.weights=[1,0.5]",
+        "rollout.temperature=2",
+        "data.eval=",
+        source="chains",
+    )
+    assert (config.optim.lr, config.rollout.temperature, Path(config.out).name) == (3e-5, 2, "2024")
+    assert (config.data.chat, config.data.system, config.data.eval) == (False, "Be brief, x=1", None)
+    assert config.data.chat_args == {"enable_thinking": False}
+    assert (config.reward.use, config.reward.weights) == (["math", "exact"], [1, 0.5])
+
+
+def test_a_file_saved_on_windows_finds_the_data_beside_it():
+    Path("job").mkdir()
+    Path("job/a.jsonl").touch()
+    Path("job/r.py").touch()
+    Path("job/sums.toml").write_bytes(
+        b'\xef\xbb\xbfdata = "a.jsonl"\r\n[reward]\r\nuse = ["math", {use = "r.py:f", weight = 2}]\r\n'
+    )
+    config = configure(source="job/sums.toml")
+    assert config.data.train == str(Path("job/a.jsonl").absolute())
+    assert (config.reward.use, config.reward.weights) == (["math", f"{Path('job/r.py').absolute()}:f"], [1, 2])
+    assert config.out == str(Path("runs/sums").absolute())
+
+
+@pytest.mark.parametrize(
+    ("word", "message"),
+    [
+        ("rollout.grup=4", "Did you mean 'rollout.group'?"),
+        ("lr=1", "Did you mean 'optim.lr'?"),
+        ("stepz=1", "Did you mean 'steps'?"),
+        ("steps=many", "steps = 'many'"),
+        ("steps=-1", "steps = -1"),
+        ("optim.lr=nan", "optim.lr = nan"),
+        ("rollout.group=1", "at least 2 rollouts"),
+        ("objective=ppo", "'rloo', 'grpo'"),
+        ("reward.weights=[1,2]", "reward.weights has 2"),
+        ("steps", "Expected key=value"),
+    ],
+)
+def test_bad_settings_are_named(word, message):
+    with pytest.raises(EtudeError, match=re.escape(message)):
+        configure(word)
+
+
+def test_bad_files_are_named():
+    Path("a.toml").write_text("steps = 1\nmodel = gpt2\n")
+    with pytest.raises(EtudeError, match=r"a\.toml is not valid TOML.*line 2"):
+        configure(source="a.toml")
+    with pytest.raises(EtudeError, match="Did you mean 'chains'"):
+        configure(source="chain")
+
+
+@pytest.mark.parametrize("name", recipes.names())
+def test_every_recipe_is_valid(name):
+    assert configure(source=name).data.eval
+
+
+def test_the_manual_has_every_setting_and_its_examples_are_valid():
+    assert set(re.findall(r"^\| `([\w.]+)` \|", (ROOT / "docs/settings.md").read_text(), re.MULTILINE)) == set(KEYS)
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+        for example in re.findall(r"```toml\n(.*?)```", page.read_text(), re.DOTALL):
+            load_config(flatten(tomllib.loads(example)))

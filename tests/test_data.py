@@ -1,0 +1,182 @@
+import json
+import re
+from pathlib import Path
+
+import datasets
+import pytest
+
+from etude import EtudeError
+from etude.config.schema import Data
+from etude.data import load_demonstrations, load_problems, text_files
+from etude.tasks import TASKS
+
+PAIRS = [("What, pray, is 5 × 5?", "025"), ('Say "when"\nplease', "2024-01-01"), ("Half of 3?", "1.50")]
+ROWS = [{"question": question, "answer": answer} for question, answer in PAIRS]
+CSV = 'question,answer\n"What, pray, is 5 × 5?",025\n"Say ""when""\nplease",2024-01-01\nHalf of 3?,1.50\n'
+JSONL = "".join(json.dumps(row) + "\n" for row in ROWS)
+CHAT = [{"role": "user", "content": "Hi"}]
+
+
+def read(source, **settings):
+    return [(problem.prompt, problem.answer) for problem in load_problems(source, "train", Data(**settings))]
+
+
+def write(name, content):
+    Path(name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return name
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.jsonl", JSONL),
+        ("a.json", JSONL),
+        ("a.json", json.dumps(ROWS, indent=2)),
+        ("a.jsonl", json.dumps(ROWS)),
+        ("a[1].JSONL", "\ufeff\n" + JSONL.replace("}\n", "}\r\n\r\n")),
+        ("a.jsonl", JSONL.replace('"1.50"', "1.50")),
+        ("a.csv", CSV),
+        ("a.csv", "\ufeff" + CSV.replace("\n", "\r\n") + ",\r\n"),
+        ("a.csv", "My problems\n\n" + CSV.replace("question,answer", " Question ,ANSWER")),
+        ("a.csv", re.sub(",(?! )", ";", CSV)),
+        ("a.tsv", re.sub(",(?! )", "\t", CSV)),
+    ],
+)
+def test_files_give_the_text_that_was_typed(name, content):
+    assert read(write(name, content)) == PAIRS
+
+
+def test_datasets_in_every_form():
+    data = datasets.Dataset.from_list(ROWS)
+    data.to_parquet("a.parquet")
+    data.save_to_disk("saved")
+    Path("repo").mkdir()
+    data.to_parquet("repo/train.parquet")
+    data.select([0]).to_parquet("repo/test.parquet")
+    for source in (
+        ROWS,
+        data,
+        data.with_format("numpy"),
+        datasets.DatasetDict(train=data),
+        "a.parquet",
+        "saved",
+        "repo",
+    ):
+        assert read(source) == PAIRS
+    assert read("repo:default@train[1:]") == PAIRS[1:]
+    assert len(load_problems("repo", "eval", Data())) == 1
+
+
+@pytest.mark.parametrize(
+    ("row", "settings", "expected"),
+    [
+        ({"prompt": "p"}, {}, ("p", None)),
+        ({"prompt": CHAT, "solution": "4"}, {}, (CHAT, "4")),
+        ({"problem": "p", "solution": "long", "answer": 0}, {}, ("p", "0")),
+        ({"prompt": CHAT, "reward_model": {"ground_truth": "7"}}, {}, (CHAT, "7")),
+        ({"question": "p", "answer": "So 3.\n#### -1,200"}, {}, ("p", "-1,200")),
+        ({"messages": [*CHAT, {"role": "assistant", "content": "Yo"}]}, {}, (CHAT, "Yo")),
+        ({"prompt": [{"role": "user", "content": [{"type": "text", "text": "Hi"}], "name": None}]}, {}, (CHAT, None)),
+        ({"q": "p", "prompt": "no", "meta": {"gold": 2}}, {"prompt": "q", "answer": "meta.gold"}, ("p", "2")),
+    ],
+)
+def test_layouts(row, settings, expected):
+    assert read([row], **settings) == [expected]
+
+
+def test_other_csv_columns_of_plain_numbers_are_numbers():
+    [first, second] = load_problems(write("a.csv", "prompt,answer,level,code\np,1,2,007\nq,2,,1\n"), "train", Data())
+    assert first.row == {"prompt": "p", "answer": "1", "level": 2, "code": "007"}
+    assert second.row["level"] is None
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.jsonl", "", "a.jsonl has no rows"),
+        ("a.csv", "", "a.csv has no rows"),
+        ("a.csv", "question,answer\n", "a.csv has no rows"),
+        ("a.json", "[]", "a.json has no rows"),
+        ("a.parquet", "", "Cannot read a.parquet"),
+        ("a.jsonl", JSONL + '\n{"question": "cut', "a.jsonl, line 5, column 14 is not valid JSON"),
+        ("a.jsonl", JSONL + '{"answer": 1}', "line 4 has no prompt"),
+        ("a.jsonl", JSONL + '{"question": " "}', "line 4: the prompt in 'question' is empty"),
+        ("a.jsonl", JSONL + "3", "line 4 is a int"),
+        ("a.jsonl", '{"promt": "p"}', "data.prompt=NAME. Did you mean 'promt'?"),
+        ("a.jsonl", '{"prompt": [{"content": "x"}]}', "message 1 needs a 'role'"),
+        ("a.jsonl", '{"prompt": "p", "x": ' + "[" * 80 + "]" * 80 + "}", "nested more than 64"),
+        ("a.jsonl", '{"x": ' + "[" * 100_000, "nested too deeply"),
+        ("a.jsonl", '{"prompt": "é"}'.encode("cp1252"), "not UTF-8"),
+        ("a.csv", CSV + "One, two?,3\n", "line 6 has 3 cells"),
+        ("a.csv", CSV + '"open,3\nmore,4\n', "line 6 is not valid CSV"),
+        ("a.csv", "prompt,answer,answer\np,1,2", "two columns named 'answer'"),
+        ("a.xlsx", "", "Cannot tell the format"),
+    ],
+    ids=lambda value: str(value)[-20:],
+)
+def test_bad_files_name_the_cause_and_the_place(name, content, message):
+    with pytest.raises(EtudeError, match=re.escape(message)):
+        read(write(name, content))
+
+
+def test_a_row_past_the_limit_is_refused(monkeypatch):
+    monkeypatch.setattr(text_files, "MAX_ROW_CHARS", 100)
+    with pytest.raises(EtudeError, match="line 4 is over the limit"):
+        read(write("a.jsonl", JSONL + json.dumps({"prompt": "x" * 100})))
+
+
+def test_missing_things_suggest_the_nearest():
+    write("train.jsonl", JSONL)
+    with pytest.raises(EtudeError, match=r"Did you mean 'train\.jsonl'"):
+        read("trian.jsonl")
+    with pytest.raises(EtudeError, match="Did you mean 'chains'"):
+        read("chians")
+    with pytest.raises(EtudeError, match="Did you mean 'answer'"):
+        read("train.jsonl", answer="anser")
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"prompt": "Hi", "completion": "So 3.\n#### 3"},
+        {"question": "Hi", "answer": "So 3.\n#### 3"},
+        {"problem": "Hi", "solution": "So 3.\n#### 3", "answer": "3"},
+        {"prompt": CHAT, "completion": [{"role": "assistant", "content": "So 3.\n#### 3"}]},
+        {"messages": [*CHAT, {"role": "assistant", "content": "So 3.\n#### 3"}]},
+    ],
+)
+def test_demonstrations_keep_their_working(row):
+    [(problem, reply)] = load_demonstrations([row], Data(prompt="only_in_the_training_data"), None)
+    assert problem.prompt in ("Hi", CHAT)
+    assert reply == "So 3.\n#### 3"
+
+
+def test_the_real_files_load_as_they_are(shared):
+    gsm8k = read(str(shared / "gsm8k_train.jsonl"))
+    assert len(gsm8k) == 7473
+    assert all(re.fullmatch(r"-?[\d,]+", answer) for _, answer in gsm8k)
+    math, verl = read(str(shared / "math500.jsonl")), read(str(shared / "math500_verl.parquet"))
+    assert len(math) == len(verl) == 500
+    assert verl[0] == ([{"role": "user", "content": math[0][0]}], math[0][1])
+
+
+def test_chains_are_right_and_held_out():
+    held_out = TASKS["chains"].rows("eval")
+    assert held_out == TASKS["chains-wide"].rows("eval")
+    assert {row["level"] for row in held_out} == set(range(1, 11))
+    for row in held_out:
+        value = int(row["prompt"][0])
+        steps = re.findall(r"[-+*]\d", row["prompt"])
+        values = [value := eval(f"{value}{step}") % 10 for step in steps]
+        working = "".join(f"{step}={result}" for step, result in zip(steps, values, strict=True))
+        assert row["answer"] == f"{row['prompt'][0]}{working[:-1]}#{working[-1]}"
+    wide = TASKS["chains-wide"].rows("train")
+    assert {row["level"] for row in wide} == set(range(1, 25))
+    seen = {row["prompt"] for row in wide + TASKS["chains"].rows("train") + TASKS["chains"].rows("demonstrations")}
+    assert not seen & {row["prompt"] for row in held_out}
+
+
+def test_smallest_is_held_out_in_every_order():
+    train, held_out = ({frozenset(row["numbers"]) for row in TASKS["smallest"].rows(s)} for s in ("train", "eval"))
+    assert len(held_out) >= 200
+    assert not train & held_out

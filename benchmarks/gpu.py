@@ -67,7 +67,7 @@ def main() -> None:
     with torch.device("cuda"):
         model = AutoModelForCausalLM.from_config(SHAPE)
     policy = Policy(model, torch.bfloat16, frozenset())
-    cache_tokens, micro_tokens = batch_tokens(policy.device)
+    cache_tokens, micro_tokens = batch_tokens(model)
     engine, scorer, optimizer = make_engine(policy, cache_tokens), Scorer(policy, 1, micro_tokens), Optimizer(policy)
     learner = Learner(policy, OBJECTIVES["dapo"], scorer, optimizer, Schedule(1e-7, 1), args.new)
     rng = random.Random(0)
@@ -102,8 +102,8 @@ def main() -> None:
     }
 
     def their_update():
-        # The same optimiser, and micro-batches that hold at least as many tokens as ours.
-        rows = -(-micro_tokens // args.new)
+        # The same optimiser, and micro-batches as large as ours, as far as their logits fit in memory.
+        rows = min(32, -(-micro_tokens // args.new))
         for start in range(0, len(samples), rows):
             batch = samples[start : start + rows]
             advantages = torch.tensor([sample.advantage for sample in batch], device="cuda")

@@ -77,11 +77,9 @@ def main() -> None:
         their_seconds, our_seconds = (statistics.median(side["seconds"]) for side in (trl, ours))
         speed = their_seconds / our_seconds
         target = f"{workload.target}×" if workload.target else "none"
-        print(
-            f"| {workload.title} | {their_seconds:.1f} | {our_seconds:.1f} | {speed:.1f}× | {target} "
-            f"| {trl['gib']:.1f} | {ours['gib']:.1f} | {ours['shares']['sample']:.0%} | {ours['shares']['update']:.0%} |",
-            flush=True,
-        )
+        cells = [workload.title, f"{their_seconds:.1f}", f"{our_seconds:.1f}", f"{speed:.1f}×", target]
+        cells += [f"{trl['gib']:.1f}", f"{ours['gib']:.1f}", *(f"{share:.0%}" for share in ours["shares"].values())]
+        print("|", " | ".join(cells), "|", flush=True)
         if speed < (workload.target or 0) or ours["gib"] > trl["gib"]:
             missed.append(work)
     print("\nSampling and Update are shares of the machine's matrix-product rate, measured after each workload.")

@@ -45,6 +45,13 @@ def test_every_architecture_samples_from_its_own_distribution(name):
     assert_agree(policy, rollouts)
 
 
+@pytest.mark.parametrize("name", ["llama", "mistral", "gpt2"])
+def test_sampling_without_a_compiler(name, monkeypatch):
+    monkeypatch.setattr("etude.engines.kernels.library", lambda: None)
+    policy = make_policy(name, stop_ids=STOPS)
+    assert_agree(policy, sampled(policy, batch_tokens=200))
+
+
 @pytest.mark.parametrize("name", ["llama", "mistral", "gemma3_text"])
 def test_bf16_sampling_stays_near_a_plain_pass(name):
     policy = make_policy(name, stop_ids=STOPS, dtype=torch.bfloat16)
@@ -138,11 +145,13 @@ def test_each_prompt_runs_once_and_finished_rows_cost_nothing():
         ({"temperature": 0.5}, [1 / 30, 16 / 30, 0, 4 / 30, 9 / 30]),
         ({"top_k": 2}, [0, 4 / 7, 0, 0, 3 / 7]),
         ({"top_p": 0.75}, [0, 4 / 9, 0, 2 / 9, 3 / 9]),
+        ({"top_p": 0.95}, [0.1, 0.4, 0, 0.2, 0.3]),
         ({"top_k": 3, "top_p": 0.75}, [0, 4 / 7, 0, 0, 3 / 7]),
         ({"temperature": 0}, [0, 1, 0, 0, 0]),
     ],
 )
-def test_an_even_grid_of_draws_gives_the_exact_distribution(options, expected):
+def test_an_even_grid_of_draws_gives_the_exact_distribution(options, expected, monkeypatch):
+    monkeypatch.setattr("etude.engines.sampling.NUCLEUS_GUESS", 3)
     count = 2000
     logits = torch.tensor([0.1, 0.4, 0, 0.2, 0.3], device=DEVICE).log()
     draws = torch.arange(1, count + 1, device=DEVICE) / count

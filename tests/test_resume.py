@@ -128,7 +128,7 @@ def test_changed_settings_are_refused_by_name_and_nothing_is_touched(job):
         ({"optim": {"lr": 0.5}, "seed": 1}, "optim.lr was 0.001 and is now 0.5; seed was 0 and is now 1"),
         ({"data": ROWS[:5]}, "data.train has other rows"),
         ({"reward": "exact"}, "reward.use was"),
-        ({"steps": 1}, "can only be raised"),
+        ({"steps": 1}, "already at step 2"),
     ]:
         with pytest.raises(EtudeError, match=re.escape(message)):
             etude.train(job, **settings)

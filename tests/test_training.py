@@ -90,6 +90,20 @@ def test_a_loaded_model_is_trained_in_place_and_saved_for_plain_transformers(nam
     assert AutoTokenizer.from_pretrained(result.model).encode("1+2?") == PROBE[0].tolist()
 
 
+def test_evaluating_a_loaded_model_leaves_it_as_it_was(job):
+    model = tiny_model(0)
+    etude.evaluate(job, model=model, tokenizer="tiny", optim={"dtype": "bfloat16", "lora_rank": 4})
+    assert torch.equal(logits(model), logits(tiny_model(0)))
+    assert all(weight.requires_grad for weight in model.parameters())
+
+
+def test_a_loaded_model_with_lora_can_be_trained_again(job):
+    settings = {"model": AutoModelForCausalLM.from_pretrained(save_base()), "optim": {"lora_rank": 4}}
+    etude.train(job, steps=2, **settings)
+    etude.train(job, **settings)
+    assert outcome("run") == outcome(etude.train(job, out="whole", **settings | {"model": "base"}).path)
+
+
 def test_lora_is_repeatable_loads_in_peft_and_can_be_trained_on(job):
     first, second = (etude.train(job, model=save_base(), optim={"lora_rank": 4}, out=out) for out in "ab")
     assert outcome(first.path) == outcome(second.path)

@@ -41,14 +41,12 @@ def train_job(settings: Settings) -> RunFolder:
         from etude.trainer import Trainer
         from etude.workbench import Workbench
 
-        with folder.claimed(config, digests):
-            bench = Workbench(config, source, grader)
+        with folder.claimed(config, digests), closing(Workbench(config, source, grader)) as bench:
             trainer = Trainer(bench, folder, bank, subset(held_out, config.eval.problems))
             if not trainer.resume() and demonstrations:
                 bench.warm_up(demonstrations, checks)
                 trainer.start_from_here()
             trainer.run()
-            bench.policy.release()
     return folder
 
 
@@ -73,15 +71,12 @@ def evaluate_job(source_name: str | Path | None, changes: Settings) -> dict[str,
         from etude.workbench import Workbench
 
         from_checkpoint = folder is not None and own_weights and not exported
-        loaded = "model" in inputs.objects
-        bench = Workbench(config, source, grader, trainable=bool(demonstrations) or from_checkpoint or loaded)
-        if folder and from_checkpoint:
-            load_checkpoint_weights(bench, folder)
-        elif demonstrations:
-            bench.warm_up(demonstrations, checks)
-        result = bench.evaluate(subset(held_out, config.eval.problems))
-        bench.policy.release()
-    return result
+        with closing(Workbench(config, source, grader, trainable=bool(demonstrations) or from_checkpoint)) as bench:
+            if folder and from_checkpoint:
+                load_checkpoint_weights(bench, folder)
+            elif demonstrations:
+                bench.warm_up(demonstrations, checks)
+            return bench.evaluate(subset(held_out, config.eval.problems))
 
 
 def _warm_start_data(inputs: Inputs, bank: list[Problem] | None) -> tuple[Demonstrations, list[Problem]]:

@@ -47,7 +47,7 @@ class Workbench:
         self.source = source
         self.grader = grader
         self.policy = source.load(trainable)
-        cache_tokens, micro_tokens = batch_tokens(self.policy.device)
+        cache_tokens, micro_tokens = batch_tokens(self.policy.network, holds_logits=bool(self.policy.misfit))
         self.micro_batch_tokens = config.optim.micro_batch_tokens or micro_tokens
         self.engine = make_engine(self.policy, config.rollout.batch_tokens or cache_tokens)
         if self.policy.device.type == "cpu":
@@ -57,6 +57,10 @@ class Workbench:
         note(f"{config.model} on {self.policy.device}, in {str(self.policy.dtype).removeprefix('torch.')}.")
         if self.policy.misfit:
             note(f"This model takes the general path, which is slower, because {self.policy.misfit}.")
+
+    def close(self) -> None:
+        if self.source.is_callers:
+            self.policy.release()
 
     def environment(self, sampling: Sampling, *purpose: int | str) -> QuestionAnswer:
         return QuestionAnswer(self.source.prompter, self.grader, sampling, derive_seed(*purpose))

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
+from etude.engines import kernels
 from etude.models.attention import additive_mask, fits_flash, flash_attention
 from etude.models.packing import Packing, gather_heads, padded
 
@@ -49,13 +50,19 @@ class Prefill(Packing):
 
 
 class Decode:
-    """One new token in each of the first slots. `span` is at least the longest sequence."""
+    """One new token in each of the first slots. `span` is at least the longest sequence.
 
-    def __init__(self, tokens: Tensor, positions: Tensor, cache: Cache, span: int) -> None:
+    `twins_2b` says, for each row, a slot with the same prompt and that prompt's length.
+    """
+
+    def __init__(
+        self, tokens: Tensor, positions: Tensor, cache: Cache, span: int, twins_2b: Tensor | None = None
+    ) -> None:
         self.tokens = tokens
         self.positions = positions
         self._cache = cache
         self._span = span
+        self._rows_3b = None if twins_2b is None else torch.cat([positions[None], twins_2b])
         self._slots = torch.arange(len(tokens), device=tokens.device)
         self._masks: dict[int | None, Tensor] = {}
         self._ragged: dict[tuple[int, int], tuple[Tensor, Tensor, Tensor]] = {}
@@ -69,6 +76,8 @@ class Decode:
         query = query.reshape(rows, key.shape[1], -1, dim)
         if window is not None and window >= self._span:
             window = None
+        if self._rows_3b is not None and kernels.can_attend(query, keys, values):
+            return kernels.attend(query, keys, values, self._rows_3b, scale, window).view(rows, heads, dim)
         if window is None and fits_flash(query, value):
             return self._flash(query, keys[:rows], values[:rows], scale).view(rows, heads, dim)
         if window not in self._masks:

@@ -7,7 +7,7 @@ from peft.tuners.lora import Linear as LoraLinear
 from torch import Tensor, nn
 from torch.nn.functional import linear, silu
 
-from etude.engines.products import project
+from etude.engines.kernels import project
 from etude.models.attention import Layout, hidden_states, rms_norm
 from etude.models.fit import disagree, probe_tokens
 from etude.models.packing import Packing

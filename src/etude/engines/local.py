@@ -11,7 +11,7 @@ from torch import Tensor
 from etude.engines.cache import Cache, Decode, Prefill
 from etude.engines.fused import fuse
 from etude.engines.graphs import DecodeGraphs
-from etude.engines.products import project
+from etude.engines.kernels import project
 from etude.engines.sampling import Job, choose, draws_of, open_jobs, record
 from etude.models.attention import Layout, hidden_states
 from etude.models.packing import packed_batches
@@ -91,12 +91,13 @@ class LocalEngine:
         lengths = [len(job.rollout.prompt) + len(job.rollout.tokens) for job in running]
         tokens = torch.tensor([job.rollout.tokens[-1] for job in running], device=self._device)
         positions = torch.tensor(lengths, device=self._device) - 1
+        twins = _twins(running) if self._device.type == "cpu" else None
         chosen = []
         for step, draws in enumerate(draws_of(running, steps, self._device)):
             if self._graphs:
                 hidden = self._graphs(tokens, positions + step)
             else:
-                hidden = self._forward(Decode(tokens, positions + step, self._cache, max(lengths) + step))
+                hidden = self._forward(Decode(tokens, positions + step, self._cache, max(lengths) + step, twins))
             tokens, logprobs = choose(self._logits(hidden), draws, sampling)
             chosen.append((tokens, logprobs))
         for tokens, logprobs in chosen:
@@ -117,3 +118,10 @@ class LocalEngine:
 
     def _logits(self, hidden: Tensor) -> Tensor:
         return project(hidden, self._head.weight, self._head.bias)
+
+
+def _twins(running: list[Job]) -> Tensor:
+    """For each row, the first slot whose rollout holds the very same prompt, and that prompt's length."""
+    first: dict[int, int] = {}
+    slots = [first.setdefault(id(job.rollout.prompt), slot) for slot, job in enumerate(running)]
+    return torch.tensor([slots, [len(job.rollout.prompt) for job in running]])

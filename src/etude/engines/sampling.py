@@ -11,6 +11,8 @@ from etude.errors import EtudeError
 from etude.models.policy import Policy
 from etude.types import Rollout, Sampling
 
+NUCLEUS_GUESS = 128
+
 
 def choose(logits_bv: Tensor, draws_b: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor]:
     """A token for each row, from a uniform draw in (0, 1], and its log-probability before any cut."""
@@ -22,18 +24,32 @@ def choose(logits_bv: Tensor, draws_b: Tensor, sampling: Sampling) -> tuple[Tens
         return tokens, chance.log()
 
     order = None
-    if 0 < sampling.top_k < probabilities.shape[-1]:
+    cuts_top_k = 0 < sampling.top_k < probabilities.shape[-1]
+    if cuts_top_k:
         probabilities, order = probabilities.topk(sampling.top_k)
     elif sampling.top_p < 1:
-        probabilities, order = probabilities.sort(descending=True)
+        probabilities, order = _likeliest(probabilities, sampling.top_p)
     cumulative = probabilities.cumsum(-1)
     total = cumulative[:, -1:]
     last = cumulative.shape[-1] - 1
     if sampling.top_p < 1:
-        total = cumulative.gather(1, torch.searchsorted(cumulative, total * sampling.top_p).clamp_(max=last))
+        mass = sampling.top_p * (total if cuts_top_k else torch.ones_like(total))
+        total = cumulative.gather(1, torch.searchsorted(cumulative, mass).clamp_(max=last))
     index = torch.searchsorted(cumulative, total * draws_b[:, None]).clamp_(max=last)
     chosen = index if order is None else order.gather(1, index)
     return chosen[:, 0], probabilities.gather(1, index)[:, 0].log()
+
+
+def _likeliest(probabilities: Tensor, mass: float) -> tuple[Tensor, Tensor]:
+    """Enough of each row's tokens to hold `mass`, in falling order. A CPU is slow to sort them all."""
+    count = NUCLEUS_GUESS
+    while probabilities.is_cpu and count < probabilities.shape[-1]:
+        top, order = probabilities.topk(count)
+        if top.sum(-1).min() > mass:
+            return top, order
+        count *= 8
+    top, order = probabilities.sort(descending=True)
+    return top, order
 
 
 class Job:

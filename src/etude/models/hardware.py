@@ -32,12 +32,27 @@ def choose_dtype(name: str, device: torch.device) -> torch.dtype:
     return torch.bfloat16 if name == "bfloat16" else torch.float32
 
 
-def batch_tokens(device: torch.device) -> tuple[int, int]:
-    """How many tokens the sampler's cache holds, and how many a micro-batch of the update."""
-    memory = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else 0
-    if memory > 60 << 30:
-        return 131_072, 8192
-    return (65_536, 2048) if memory > 20 << 30 else (32_768, 1024)
+def batch_tokens(model: Any, holds_logits: bool = False) -> tuple[int, int]:
+    """How many tokens the sampler's cache should hold, and how many a micro-batch of the update.
+
+    Each gets a share of a GPU's memory, or a fixed amount elsewhere, by a rough count of bytes a token.
+    """
+    config, size = model.config.get_text_config(), model.dtype.itemsize
+    vocabulary, width = model.get_input_embeddings().weight.shape
+    layers, heads = (getattr(config, name, None) or 1 for name in ("num_hidden_layers", "num_attention_heads"))
+    key_width = (getattr(config, "num_key_value_heads", None) or heads) * (
+        getattr(config, "head_dim", None) or width // heads
+    )
+    inner = getattr(config, "intermediate_size", None)
+    cached = 2 * layers * key_width * size
+    saved = layers * (10 * width + 4 * (inner if isinstance(inner, int) else 4 * width)) * size
+    saved += 16 * vocabulary * holds_logits
+    if model.device.type == "cuda":
+        memory = torch.cuda.get_device_properties(model.device).total_memory
+        cache_bytes, update_bytes = memory // 8, memory // 3
+    else:
+        cache_bytes, update_bytes = 2 << 30, 1 << 30
+    return max(4096, cache_bytes // cached), min(16_384, max(512, update_bytes // saved))
 
 
 def to_device(values: Any, device: torch.device, dtype: torch.dtype | None = None) -> torch.Tensor:

@@ -25,7 +25,7 @@ def adapter_base(name: str) -> str | None:
     """If `name` is a peft adapter, the model that it adapts."""
     try:
         file = find_adapter_config_file(name)
-        return file and json.loads(Path(file).read_text(encoding="utf-8"))["base_model_name_or_path"]
+        return str(json.loads(Path(file).read_bytes())["base_model_name_or_path"]) if file else None
     except Exception as error:
         raise _unreachable("model", name, error) from error
 

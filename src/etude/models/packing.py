@@ -30,7 +30,7 @@ def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
 
 
 def packed_batches(items: Sequence[Item], tokens: Callable[[Item], list[int]], budget: int) -> Iterator[list[Item]]:
-    """Batches that pack into at most `budget` tokens, unless one sequence or its shared prefix needs more."""
+    """Batches that pack into `budget` tokens besides one shared prefix, unless a sequence or prefix is longer."""
     ordered = sorted(items, key=tokens)
     lengths = [len(tokens(item)) for item in ordered]
     shared = [0, *(shared_length(tokens(before), tokens(item)) for before, item in pairwise(ordered))]
@@ -40,7 +40,7 @@ def packed_batches(items: Sequence[Item], tokens: Callable[[Item], list[int]], b
         while end < len(ordered):
             used += lengths[end] - shared[end] * (1 - SHARED_TOKEN_COST)
             # Memory must hold a long prompt anyway, so it is not run again for each of its replies.
-            if used > max(budget, 2 * shared[end]):
+            if used - shared[end] > max(budget, shared[end]):
                 # What is shared across a cut runs twice, so cut between groups if one ends nearby.
                 end = min(range(end, (start + end) // 2, -1), key=shared.__getitem__)
                 break
@@ -61,7 +61,7 @@ def padded(rows: Sequence[Indices]) -> Indices:
 def gather_heads(states_nhd: Tensor, index_bt: Tensor) -> Tensor:
     """[tokens, heads, dim] to [rows, heads, length, dim]."""
     # The gradient of index_select is deterministic on the CPU; that of plain indexing is not.
-    return states_nhd.index_select(0, index_bt.flatten()).unflatten(0, index_bt.shape).transpose(1, 2)
+    return states_nhd.index_select(0, index_bt.flatten()).view(*index_bt.shape, *states_nhd.shape[1:]).transpose(1, 2)
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,7 @@ class Packing:
         self.device = device
         self.paths: list[Indices] = [np.empty(0, dtype=np.int64)] * len(sequences)
         self._branches: list[Branch] = []
-        self._masks: dict[int | None, list[Tensor]] = {}
+        self._masks: dict[int | None, list[Tensor | None]] = {}
         tokens: list[int] = []
         positions: list[int] = []
         previous: list[int] = []
@@ -109,8 +109,12 @@ class Packing:
             key, value = key.repeat_interleave(repeats, 1), value.repeat_interleave(repeats, 1)
         blocks, unpad = self._blocks
         if window not in self._masks:
+            # For one whole sequence, the plain causal kernel skips half the work.
             self._masks[window] = [
-                additive_mask(self.positions[queries], keys.shape[1], window, query.dtype) for queries, keys in blocks
+                None
+                if window is None and len(queries) == 1 and queries.shape == keys.shape
+                else additive_mask(self.positions[queries], keys.shape[1], window, query.dtype)
+                for queries, keys in blocks
             ]
         outputs = [
             scaled_dot_product_attention(
@@ -118,6 +122,7 @@ class Packing:
                 gather_heads(key, keys),
                 gather_heads(value, keys),
                 attn_mask=mask,
+                is_causal=mask is None,
                 scale=scale,
                 enable_gqa=query.shape[1] != key.shape[1],
             )

@@ -13,7 +13,14 @@ from etude.models.fit import misfit
 class Policy:
     """The model computes in `dtype`. The true value of each trained weight is its fp32 master."""
 
-    def __init__(self, model: Any, dtype: torch.dtype, stop_ids: frozenset[int], context: int | None = None) -> None:
+    def __init__(
+        self,
+        model: Any,
+        dtype: torch.dtype,
+        stop_ids: frozenset[int],
+        context: int | None = None,
+        trainable: bool = True,
+    ) -> None:
         # Dropout stays off: the learner must see the distribution that was sampled from.
         self.model = model.eval()
         self.network = model.get_base_model() if hasattr(model, "get_base_model") else model
@@ -22,15 +29,19 @@ class Policy:
         self.device: torch.device = next(model.parameters()).device
         self.stop_ids = stop_ids
         self.context = context
-        self.trained: dict[str, nn.Parameter] = {n: p for n, p in model.named_parameters() if p.requires_grad}
+        self.trained: dict[str, nn.Parameter] = {
+            name: weight for name, weight in model.named_parameters() if trainable and weight.requires_grad
+        }
         self.masters: dict[str, Tensor] = {
             name: weight if dtype == torch.float32 else weight.detach().to(torch.float32, copy=True)
             for name, weight in self.trained.items()
         }
-        self._given_types = {name: weight.dtype for name, weight in model.named_parameters()}
+        self._originals: dict[str, Tensor] = {}
         # Buffers keep their type: rotary frequencies need fp32.
-        for weight in model.parameters():
-            if weight.is_floating_point():
+        for name, weight in model.named_parameters():
+            if weight.is_floating_point() and weight.dtype != dtype:
+                if name not in self.trained:
+                    self._originals[name] = weight.data.cpu()
                 weight.data = weight.data.to(dtype)
         self.misfit = misfit(self.network)
         """Why this model takes the general path, or None on the fast one."""
@@ -60,6 +71,9 @@ class Policy:
                 weight.data = own[name]
 
     def release(self) -> None:
-        """Put the weights back in the types that they came in, for a caller who goes on using the model."""
+        """Undo the change of type, for a caller who goes on using the model. Trained weights stay in fp32."""
+        # An adapter may differ in type from its base; other weights must all agree.
+        widen = bool(self.trained) and self.model is self.network
         for name, weight in self.model.named_parameters():
-            weight.data = self.masters.get(name, weight).data.to(self._given_types[name])
+            value = self.masters.get(name, self._originals.get(name, weight)).data
+            weight.data = value.to(self.device, torch.float32 if widen and value.is_floating_point() else None)

@@ -23,11 +23,12 @@ class ModelSource:
         if model is None:
             raise EtudeError("No model is set. Add model=NAME, with a hub name or a folder.")
         self._model = model
+        self.is_callers = not isinstance(model, str)
         self._config = config
         self._device = choose_device(config.device)
         trust = config.trust_remote_code
         self._base = None
-        if not isinstance(model, str):
+        if self.is_callers:
             if not hasattr(model, "generate"):
                 raise EtudeError(f"model must be a name or a causal language model, not a {type(model).__name__}.")
             model_config, home = model.config, model.name_or_path
@@ -50,7 +51,7 @@ class ModelSource:
     def load(self, trainable: bool = True) -> Policy:
         config, optim = self._config, self._config.optim
         dtype = choose_dtype(optim.dtype, self._device)
-        if not isinstance(self._model, str):
+        if self.is_callers:
             model = self._model.to(self._device)
         elif self._model == TINY_MODEL:
             model = tiny.tiny_model(config.warm_start.seed).to(self._device)
@@ -65,15 +66,14 @@ class ModelSource:
             rank = getattr(model.active_peft_config, "r", None)
             if optim.lora_rank not in (0, rank):
                 raise EtudeError(f"optim.lora_rank is {optim.lora_rank}, but the model's own adapter has rank {rank}.")
-            model.set_adapter(model.active_adapter)  # One that was loaded for inference is frozen.
-        elif optim.lora_rank:
+            if trainable:
+                model.set_adapter(model.active_adapter)  # One that was loaded for inference is frozen.
+        elif optim.lora_rank and trainable:
             seed = derive_seed(config.seed, "lora")
             model = loading.add_lora(model, optim.lora_rank, optim.lora_alpha, optim.lora_targets, seed)
-        if not trainable:
-            model.requires_grad_(False)
-        elif not any(weight.requires_grad for weight in model.parameters()):
+        if trainable and not any(weight.requires_grad for weight in model.parameters()):
             raise EtudeError("Every weight of the model is frozen. Unfreeze some, or set optim.lora_rank.")
-        return Policy(model, dtype, loading.stop_ids(model, self.prompter.tokenizer), self.context)
+        return Policy(model, dtype, loading.stop_ids(model, self.prompter.tokenizer), self.context, trainable)
 
     def export(self, policy: Policy, folder: Path) -> None:
         """Save the fp32 masters, in a form that plain `transformers` or `peft` loads."""

@@ -55,7 +55,7 @@ def _rounds_to(given: str, expected: Fraction) -> bool:
     match = re.fullmatch(r"-?(\d*)\.(\d+)", _bare(given))
     if match is None or len((match[1] + match[2]).lstrip("0")) < 6 or 10**50 % expected.denominator == 0:
         return False
-    return abs(Fraction(match[0]) - expected) * 10 ** len(match[2]) < 1
+    return abs(Fraction(match[0]) - expected) < Fraction(1, 10 ** len(match[2]))
 
 
 def _equivalent(given: str, gold: str) -> bool:

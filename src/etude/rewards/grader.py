@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from numbers import Real
 from types import ModuleType
 from typing import Any
 
@@ -56,7 +55,7 @@ class Grader:
             correct = False
             if judge and judge.value is not None:
                 accuracy = judge.details.get("acc")  # verl's scorers report it beside a shaped score.
-                correct = bool(accuracy >= 1 if isinstance(accuracy, Real) else judge.value >= self._threshold)
+                correct = bool(accuracy == 1 if accuracy is not None else judge.value >= self._threshold)
             grades.append(Grade(sum(terms) if terms else None, correct, details))
         return grades
 

@@ -16,7 +16,7 @@ from filelock import FileLock, Timeout
 from etude.config import Config, Settings, load_config, read_settings
 from etude.config.sources import PATH_KEYS, flatten
 from etude.errors import EtudeError
-from etude.files import discard, replacing, write_text
+from etude.files import replacing, write_text
 from etude.runs import checkpoints
 from etude.types import Row, State
 
@@ -108,7 +108,7 @@ class RunFolder:
             return
         manifest = self.manifest()
         saved = checkpoints.steps(self.checkpoints)
-        if not any(saved) and not any(row["step"] for row in self.metrics.rows()):
+        if not saved and not any(row["step"] for row in self.metrics.rows()):
             return  # It stopped before its first step, perhaps because of a setting.
         if changes := self._changes(manifest, config, digests):
             raise EtudeError(
@@ -116,7 +116,7 @@ class RunFolder:
                 "Put them back to resume it, or choose another `out`."
             )
         if saved and config.steps < saved[-1]:
-            raise EtudeError(f"steps is {config.steps}, but {self.path} is at step {saved[-1]}. It can only be raised.")
+            raise EtudeError(f"steps is {config.steps}, but {self.path} is already at step {saved[-1]}. Set it higher.")
 
     def _changes(self, manifest: dict[str, Any], config: Config, digests: dict[str, str]) -> list[str]:
         """Against the manifest's copy of the settings, since config.toml may be what was edited."""
@@ -140,9 +140,6 @@ class RunFolder:
             raise EtudeError(f"Another process is training in {self.path}. Stop it, or choose another `out`.") from None
         with lock:
             self.check_can_continue(config, digests)
-            if self._manifest.exists() and self._changes(self.manifest(), config, digests):
-                for stale in filter(Path.exists, (self.checkpoints, self.model)):
-                    discard(stale)
             settings = config.model_dump(exclude_none=True)
             manifest = {"format": FORMAT, "versions": _versions(), "data": digests, "settings": flatten(settings)}
             write_text(self._manifest, json.dumps(manifest, indent=2) + "\n")

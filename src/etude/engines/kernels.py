@@ -1,0 +1,73 @@
+"""Compiles and calls kernels.c. Where that cannot be done, torch does the same work more slowly."""
+
+import ctypes
+import os
+import shutil
+import subprocess
+import tempfile
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import linear
+
+# Past this many rows, or under this many weights, the library's product is as fast.
+MAX_ROWS = 128
+MIN_WEIGHTS = 1 << 16
+TILE, LANES, PANEL = 6, 8, 16  # As in kernels.c.
+FLAGS = ["-O2", "-march=native", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC"]
+
+
+@cache
+def library() -> Any:
+    """The library, compiled for this processor in under a second, or None."""
+    compiler = shutil.which("gcc")
+    # It must share torch's OpenMP threads, and its tiles are sized for AVX2.
+    if not compiler or os.environ.get("ETUDE_NO_KERNEL") or torch.backends.cpu.get_cpu_capability()[:3] != "AVX":
+        return None
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        binary = os.path.join(folder, "kernels.so")
+        source = Path(__file__).with_name("kernels.c")
+        try:
+            subprocess.run([compiler, *FLAGS, source, "-o", binary, "-lm"], check=True, capture_output=True, timeout=60)
+            loaded = ctypes.CDLL(binary)
+        except (OSError, subprocess.SubprocessError):
+            return None
+    pointer, size = ctypes.c_void_p, ctypes.c_int64
+    loaded.few_rows.argtypes = [pointer] * 4 + [size] * 3 + [ctypes.c_int]
+    loaded.attend.argtypes = [pointer] * 8 + [size] * 6 + [ctypes.c_float, ctypes.c_int]
+    return loaded
+
+
+def project(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """`linear`, without gradients."""
+    rows, (outputs, width) = inputs.shape[0], weight.shape
+    fp32_on_cpu = inputs.is_cpu and weight.is_cpu and inputs.dtype == weight.dtype == torch.float32
+    if not fp32_on_cpu or rows > MAX_ROWS or outputs * width < MIN_WEIGHTS:
+        return linear(inputs, weight, bias)
+    inputs = inputs.contiguous()
+    if library() and outputs >= TILE and weight.is_contiguous() and inputs.shape[1] == width:
+        result, panels = inputs.new_empty(rows, outputs), inputs.new_empty(rows + PANEL, width)
+        pointers = (inputs.data_ptr(), weight.data_ptr(), result.data_ptr(), panels.data_ptr())
+        library().few_rows(*pointers, rows, outputs, width, torch.get_num_threads())
+    else:
+        result = torch.mm(weight, inputs.T).T  # BLAS is faster with the weights on the left.
+    return result if bias is None else result.add_(bias)
+
+
+def can_attend(query: Tensor, keys: Tensor, values: Tensor) -> bool:
+    fp32_on_cpu = query.is_cpu and query.dtype == keys.dtype == values.dtype == torch.float32
+    same_width = query.shape[-1] == keys.shape[-1] and keys.shape == values.shape
+    return fp32_on_cpu and same_width and query.shape[-1] % LANES == 0 and library() is not None
+
+
+def attend(query: Tensor, keys: Tensor, values: Tensor, rows_3b: Tensor, scale: float, window: int | None) -> Tensor:
+    """`rows_3b` holds each row's position, its twin's slot, and how many positions the two share."""
+    query, length, threads = query.contiguous(), keys.shape[2], torch.get_num_threads()
+    rows, heads, sharers, dim = query.shape
+    result, scratch = torch.empty_like(query), query.new_empty(threads, length)
+    pointers = [tensor.data_ptr() for tensor in (query, keys, values, result, scratch, *rows_3b.unbind())]
+    library().attend(*pointers, rows, heads, sharers, length, dim, window or length, scale, threads)
+    return result

@@ -1,0 +1,41 @@
+import platform
+import shutil
+
+import pytest
+import torch
+
+from etude.engines import kernels
+
+needs_gcc = pytest.mark.skipif(platform.machine() != "x86_64" or not shutil.which("gcc"), reason="needs gcc on x86-64")
+
+
+@needs_gcc
+@pytest.mark.parametrize("window", [None, 4])
+@pytest.mark.parametrize("dim", [8, 24, 64, 88])
+def test_attention_equals_its_definition(dim, window, monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+    torch.manual_seed(0)
+    query, (keys, values) = torch.randn(4, 2, 3, dim), torch.randn(2, 5, 2, 12, dim)
+    rows = torch.tensor([[0, 11, 7, 9], [0, 1, 2, 1], [0, 8, 3, 8]])
+    keys[3, :, :8], values[3, :, :8] = keys[1, :, :8], values[1, :, :8]
+    assert kernels.can_attend(query, keys, values)
+    result = kernels.attend(query, keys, values, rows, 0.3, window)
+    for row, position in enumerate(rows[0].tolist()):
+        seen = slice(max(0, position + 1 - (window or 12)), position + 1)
+        expected = (0.3 * query[row] @ keys[row, :, seen].mT).softmax(-1) @ values[row, :, seen]
+        torch.testing.assert_close(result[row], expected)
+
+
+@pytest.mark.parametrize("compiled", [True, False])
+@pytest.mark.parametrize("threads", [1, 3])
+def test_every_edge_of_the_tiling_equals_a_plain_product(compiled, threads, monkeypatch):
+    monkeypatch.setattr(kernels, "MIN_WEIGHTS", 0)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    if not compiled:
+        monkeypatch.setattr(kernels, "library", lambda: None)
+    torch.manual_seed(0)
+    for rows in (1, 8, 9, 16, 17, 25, 128, 129):
+        for outputs, width in ((5, 3), (6, 1), (7, 33), (131, 64)):
+            inputs, weight, bias = torch.randn(width, rows).T, torch.randn(outputs, width), torch.randn(outputs)
+            expected = (inputs.double() @ weight.double().T + bias).float()
+            torch.testing.assert_close(kernels.project(inputs, weight, bias), expected, atol=1e-4, rtol=1e-4)

@@ -161,6 +161,7 @@ def test_pass_at_k_grows_with_k(job):
         ({"device": "cuda:99"}, "no such device"),
         ({"data": [ROWS[0], {"prompt": "1" * 512}]}, "row 2 is too long: it has 512 tokens"),
         ({"warm_start": [{"prompt": "1" * 300, "completion": "2" * 300}]}, "row 1 has 601 tokens"),
+        ({"data": [ROWS[0], {"prompt": "\ud83d"}]}, "row 2 holds half of a surrogate pair"),
         ({"data": [{"text": "1"}]}, "has no prompt"),
         ({"reward": lambda completion: {}[completion]}, "KeyError"),
         ({"reward": lambda completion: float("nan")}, "returned NaN"),

@@ -25,6 +25,8 @@ def inspect_rows(settings: Settings) -> Iterator[Row]:
         for index, problem in enumerate(problems)
         if (text := completion_of(problem)) is not None
     }
+    if not inputs.config.reward.use and all(problem.answer is None for problem in problems):
+        attempts = {}  # Demonstrations, with nothing for the default reward to check them against.
     with closing(inputs.grader()) as grader:
         if attempts:
             grader.check([attempt.problem for attempt in attempts.values()])

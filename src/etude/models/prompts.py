@@ -7,6 +7,9 @@ from typing import Any
 from etude.errors import EtudeError, brief
 from etude.types import Problem
 
+# The most that a tokenizer adds around a text.
+ADDED_TOKENS = 4
+
 
 class Prompter:
     def __init__(
@@ -79,9 +82,12 @@ class Prompter:
 
     def overlong(self, problem: Problem, limit: int) -> int | None:
         """The prompt's length in tokens, if that is over `limit`."""
-        size = len(self.render(problem).encode(errors="replace"))
+        try:
+            size = len(self.render(problem).encode())
+        except UnicodeEncodeError:
+            raise EtudeError(f"The prompt of {problem.place} holds half of a surrogate pair, which is not text.") from None
         # No token is shorter than a byte, so most prompts need no tokenising.
-        if size + 4 <= limit:
+        if size + ADDED_TOKENS <= limit:
             return None
         length = len(self.encode(problem))
         return length if length > limit else None

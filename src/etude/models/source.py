@@ -45,6 +45,9 @@ class ModelSource:
         tokenizer = home if tokenizer is None else tokenizer
         if isinstance(tokenizer, str):
             tokenizer = tiny.tiny_tokenizer() if tokenizer == TINY_MODEL else loading.load_tokenizer(tokenizer, trust)
+        known = getattr(model_config.get_text_config(), "vocab_size", None)
+        if known and tokenizer.vocab_size > known:
+            raise EtudeError(f"The tokenizer has {tokenizer.vocab_size} tokens, but the model reads only {known}.")
         self.prompter = Prompter(tokenizer, config.data.system, config.data.chat, config.data.chat_args)
         self.context = loading.context_length(model_config)
 

@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tiny_models import (
     ARCHITECTURES,
+    make_model,
     make_policy,
     make_samples,
     plain_logprobs,
@@ -16,10 +17,12 @@ from tiny_models import (
     take_gradient,
 )
 
+from etude import EtudeError
 from etude.learner import head
 from etude.learner.scoring import Scorer
 from etude.models import packing
 from etude.models.packing import Packing, packed_batches
+from etude.models.policy import Policy
 
 CPU = torch.device("cpu")
 
@@ -69,12 +72,17 @@ def test_bf16_stays_near_fp32(name):
     assert relative_error(results[1][1], results[0][1]) < 0.1
 
 
+def test_an_encoder_is_refused():
+    with pytest.raises(EtudeError, match="not a causal language model"):
+        Policy(make_model("roberta", is_decoder=False), torch.float32, frozenset())
+
+
 def test_a_model_that_ignores_our_positions_is_caught():
     policy = make_policy("gpt2")
     policy.network.base_model.wpe.register_forward_pre_hook(
         lambda _, args: torch.arange(args[0].shape[1], device=args[0].device)[None]
     )
-    assert "other logits" in type(policy)(policy.model, torch.float32, frozenset()).misfit
+    assert "other logits" in Policy(policy.model, torch.float32, frozenset()).misfit
 
 
 @given(st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=6), min_size=1, max_size=8))

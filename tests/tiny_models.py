@@ -36,14 +36,15 @@ ARCHITECTURES = {
     "gemma2": (LLAMA | MIXED | {"head_dim": 8, "attn_implementation": "eager"}, "general"),
     "granite": (LLAMA | {"logits_scaling": 2.0}, "general"),
     "bloom": (SMALL, "general"),
+    "roberta": (SMALL | {"intermediate_size": 48, "is_decoder": True, "pad_token_id": 39}, "general"),
     "mamba": ({"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4, "initializer_range": 0.2}, "general"),
     "lfm2": (LLAMA | {"layer_types": ["conv", "full_attention"]}, "general"),
 }
 
 
-def make_model(name="llama", lora=None):
+def make_model(name="llama", lora=None, **changes):
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(name, **COMMON, **ARCHITECTURES[name][0]))
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(name, **COMMON | ARCHITECTURES[name][0] | changes))
     if lora is not None:
         model = add_lora(model, 4, None, lora, seed=0)
     with torch.no_grad():

@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
 from etude.engines.sampling import Job, choose, open_jobs, record
-from etude.models.fit import disagree, probe_tokens
+from etude.models.fit import plain_logits, probe_tokens
 from etude.models.policy import Policy
 from etude.types import Rollout, Sampling
 
@@ -21,7 +21,10 @@ class GeneralEngine:
         self._policy = policy
         self._batch_tokens = batch_tokens
         self._version = 0
-        self._pads = self._ignores_padding()
+        # In some architectures, padding or the cache changes what `generate` computes.
+        tokens = probe_tokens(policy.network, 12)
+        self._pads = self._agrees([tokens[:3], tokens[3:]])
+        self._caches = self._pads or self._agrees([tokens[:6], tokens[6:]])
 
     def sync(self, version: int) -> None:
         self._version = version
@@ -37,7 +40,7 @@ class GeneralEngine:
         pads = self._pads and longest <= (self._policy.context or longest)
         for alike in [jobs] if pads else [list(same) for _, same in groupby(jobs, lambda job: len(job.sequence))]:
             for start in range(0, len(alike), rows):
-                self._run(alike[start : start + rows], sampling)
+                (self._run if self._caches else self._run_uncached)(alike[start : start + rows], sampling)
 
     def _run(self, jobs: list[Job], sampling: Sampling) -> None:
         model, device = self._policy.network, self._policy.device
@@ -47,9 +50,7 @@ class GeneralEngine:
         mask = torch.tensor([[0] * (width - len(row)) + [1] * len(row) for row in sequences], device=device)
 
         def force_our_choice(_: Tensor, logits: Tensor) -> Tensor:
-            draws = torch.tensor([1.0 if job.done else job.next_draws(1)[0] for job in jobs], dtype=torch.float32)
-            chosen, logprobs = choose(logits, draws.to(device), sampling)
-            record(jobs, chosen, logprobs)
+            chosen = _advance(jobs, logits, sampling)
             return torch.full_like(logits, -torch.inf).scatter_(1, chosen[:, None], 0)
 
         def all_done(*_: Any, **__: Any) -> Tensor:
@@ -68,12 +69,34 @@ class GeneralEngine:
         finally:
             model.generation_config = defaults
 
-    def _ignores_padding(self) -> bool:
-        """Some architectures let padding into their state or their positions."""
-        tokens = probe_tokens(self._policy.network, 12)
-        alone, beside = Rollout(tokens[:3], 0), Rollout(tokens[:3], 0)
-        for rollouts in ([alone], [beside, Rollout(tokens[3:], 0)]):
-            self._run([Job(rollout, self._policy, 3, None) for rollout in rollouts], Sampling(3, temperature=0))
-        return alone.tokens == beside.tokens and not disagree(
-            torch.tensor(beside.logprobs).exp(), torch.tensor(alone.logprobs).exp(), self._policy.dtype
-        )
+    @torch.no_grad()
+    def _run_uncached(self, jobs: list[Job], sampling: Sampling) -> None:
+        while jobs := [job for job in jobs if not job.done]:
+            tokens = torch.tensor([job.sequence for job in jobs], device=self._policy.device)
+            _advance(jobs, plain_logits(self._policy.network, tokens)[:, -1], sampling)
+
+    @torch.no_grad()
+    def _agrees(self, prompts: list[list[int]]) -> bool:
+        """Whether `generate` on this batch gives the log-probabilities of a plain forward pass."""
+        jobs = [Job(Rollout(prompt, seed), self._policy, 4, None) for seed, prompt in enumerate(prompts)]
+        try:
+            self._run(jobs, Sampling(4))
+        except torch.OutOfMemoryError:
+            raise
+        except Exception:  # Any failure in an architecture's own code means the same thing.
+            return False
+        for job in jobs:
+            tokens = torch.tensor([job.sequence], device=self._policy.device)
+            logprobs = plain_logits(self._policy.network, tokens)[0, :-1].float().log_softmax(-1)
+            plain = logprobs.gather(1, tokens[0, 1:, None])[len(job.rollout.prompt) - 1 :, 0].cpu()
+            gap = (plain - torch.tensor(job.rollout.logprobs)).abs().mean()
+            if not gap < (1e-3 if self._policy.dtype == torch.float32 else 0.25):
+                return False
+        return True
+
+
+def _advance(jobs: list[Job], logits: Tensor, sampling: Sampling) -> Tensor:
+    draws = torch.tensor([1.0 if job.done else job.next_draws(1)[0] for job in jobs], dtype=torch.float32)
+    chosen, logprobs = choose(logits, draws.to(logits.device), sampling)
+    record(jobs, chosen, logprobs)
+    return chosen

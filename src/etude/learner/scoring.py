@@ -8,6 +8,7 @@ from torch import Tensor
 
 from etude.learner.head import token_logprobs
 from etude.models.attention import hidden_states
+from etude.models.fit import plain_logits
 from etude.models.packing import Packing, packed_batches
 from etude.models.policy import Policy
 from etude.types import Sample
@@ -57,6 +58,6 @@ class Scorer:
         device = self._policy.device
         tokens = torch.tensor([s.tokens + [0] * (width - len(s.tokens)) for s in batch], device=device)
         trained = torch.tensor([s.mask + [False] * (width - len(s.mask)) for s in batch], device=device)[:, 1:]
-        logits = self._policy.network(input_ids=tokens, attention_mask=torch.ones_like(tokens), use_cache=False).logits
+        logits = plain_logits(self._policy.network, tokens)
         logprobs: Tensor = (logits[:, :-1][trained].float() / self._temperature).log_softmax(-1)
         return logprobs.gather(1, tokens[:, 1:][trained][:, None])[:, 0]

@@ -31,6 +31,20 @@ def probe_tokens(model: Any, count: int) -> list[int]:
     return torch.randint(min(3, size - 1), size, (count,), generator=torch.Generator().manual_seed(0)).tolist()
 
 
+def plain_logits(model: Any, tokens_bt: Tensor) -> Tensor:
+    """The model's own forward pass, which defines what is right."""
+    logits: Tensor = model(input_ids=tokens_bt, attention_mask=torch.ones_like(tokens_bt), use_cache=False).logits
+    return logits
+
+
+@torch.no_grad()
+def looks_ahead(model: Any) -> bool:
+    """Encoders such as BERT load as causal models, but are not."""
+    tokens = probe_tokens(model, 14)
+    first, second = plain_logits(model, torch.tensor([tokens[:8], tokens[:2] + tokens[8:]], device=model.device))
+    return disagree(first[:2], second[:2], model.dtype)
+
+
 @torch.no_grad()
 def misfit(model: Any) -> str | None:
     """Why the fast path does not fit this model, or None if it does."""
@@ -61,7 +75,7 @@ def misfit(model: Any) -> str | None:
     if packing.windows != [(layer, window if LOCAL_LAYERS[kind] else None) for layer, kind in enumerate(kinds)]:
         return "its layers do not attend as its configuration says"
     for sequence, path in zip(sequences, packing.paths, strict=True):
-        theirs = model(input_ids=torch.tensor([sequence], device=ours.device), use_cache=False).logits[0]
+        theirs = plain_logits(model, torch.tensor([sequence], device=ours.device))[0]
         if disagree(ours[path], theirs, head.weight.dtype):
             return "it gives other logits on packed tokens"
     return None

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from etude.models.fit import misfit
+from etude.errors import EtudeError
+from etude.models.fit import looks_ahead, misfit
 
 
 class Policy:
@@ -45,6 +46,8 @@ class Policy:
                 weight.data = weight.data.to(dtype)
         self.misfit = misfit(self.network)
         """Why this model takes the general path, or None on the fast one."""
+        if self.misfit and looks_ahead(self.network):
+            raise EtudeError(f"{type(self.network).__name__} is not a causal language model: it sees later tokens.")
 
     @torch.no_grad()
     def refresh(self) -> None:

@@ -85,7 +85,9 @@ class Prompter:
         try:
             size = len(self.render(problem).encode())
         except UnicodeEncodeError:
-            raise EtudeError(f"The prompt of {problem.place} holds half of a surrogate pair, which is not text.") from None
+            raise EtudeError(
+                f"The prompt of {problem.place} holds half of a surrogate pair, which is not text."
+            ) from None
         # No token is shorter than a byte, so most prompts need no tokenising.
         if size + ADDED_TOKENS <= limit:
             return None

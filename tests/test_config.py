@@ -35,6 +35,10 @@ def test_overrides_read_as_a_shell_leaves_them():
     assert (config.reward.use, config.reward.weights) == (["math", "exact"], [1, 0.5])
 
 
+def test_a_list_of_names_needs_no_brackets():
+    assert configure("reward=math,exact").reward.use == ["math", "exact"]
+
+
 def test_a_file_saved_on_windows_finds_the_data_beside_it():
     Path("job").mkdir()
     Path("job/a.jsonl").touch()
@@ -53,6 +57,8 @@ def test_a_file_saved_on_windows_finds_the_data_beside_it():
     [
         ("rollout.grup=4", "Did you mean 'rollout.group'?"),
         ("lr=1", "Did you mean 'optim.lr'?"),
+        ("num_generations=4", "Did you mean 'rollout.group'?"),
+        ("--model", "Expected key=value"),
         ("stepz=1", "Did you mean 'steps'?"),
         ("steps=many", "steps = 'many'"),
         ("steps=-1", "steps = -1"),

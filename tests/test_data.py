@@ -84,6 +84,15 @@ def test_layouts(row, settings, expected):
     assert read([row], **settings) == [expected]
 
 
+def test_alpaca_keeps_its_input():
+    assert read([{"instruction": "Add.", "input": "3, 4"}]) == [("Add.\n\n3, 4", None)]
+
+
+@pytest.mark.parametrize("cell", [repr(CHAT), json.dumps(CHAT).replace('"', '""')])
+def test_messages_in_a_table_are_messages(cell):
+    assert read(write("a.csv", f'prompt,answer\n"{cell}",2\n')) == [(CHAT, "2")]
+
+
 def test_other_csv_columns_of_plain_numbers_are_numbers():
     [first, second] = load_problems(write("a.csv", "prompt,answer,level,code\np,1,2,007\nq,2,,1\n"), "train", Data())
     assert first.row == {"prompt": "p", "answer": "1", "level": 2, "code": "007"}
@@ -110,6 +119,8 @@ def test_other_csv_columns_of_plain_numbers_are_numbers():
         ("a.csv", CSV + "One, two?,3\n", "line 6 has 3 cells"),
         ("a.csv", CSV + '"open,3\nmore,4\n', "line 6 is not valid CSV"),
         ("a.csv", "prompt,answer,answer\np,1,2", "two columns named 'answer'"),
+        ("a.json", '{"question": {"0": "a?"}}', "is one object, not rows"),
+        ("a.json", '{"data": [{"prompt": "a?"}]}', "is one object, not rows"),
         ("a.xlsx", "", "Cannot tell the format"),
     ],
     ids=lambda value: str(value)[-20:],

@@ -45,6 +45,7 @@ def turns(**contents):
         (TEMPLATE, {"chat_args": {"mood": "!"}}, problem("Hi"), "<s>u:Hi<turn>a:!"),
         (TEMPLATE, {"chat_args": {"mood": "!"}}, problem("Hi", chat_template_kwargs={"mood": "?"}), "<s>u:Hi<turn>a:?"),
         (TEMPLATE, {}, problem(turns(user="Hi", assistant="Well")), "<s>u:Hi<turn>a:Well"),
+        (TEMPLATE, {"system": "Be"}, problem("Hi", system="Own"), "<s>s:Own<turn>u:Hi<turn>a:"),
         (None, {}, problem("Hi"), "<s>Hi"),
         (None, {"system": "Be"}, problem(turns(user="Hi")), "<s>Be\n\nHi"),
     ],

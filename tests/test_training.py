@@ -174,6 +174,11 @@ def test_bad_input_is_refused_before_the_model_loads(job, settings, message, mon
     assert not Path("run").exists()
 
 
+def test_a_mistyped_lora_target_is_named(job):
+    with pytest.raises(EtudeError, match="Did you mean 'v_proj'"):
+        etude.train(job, optim={"lora_rank": 2, "lora_targets": ["q_proj", "vproj"]})
+
+
 def test_long_prompts_can_be_skipped(job, capsys):
     etude.train(job, data={"train": [*ROWS, {"prompt": "1" * 600}], "max_prompt_tokens": 4}, steps=1)
     assert "Skipping 1 of 7" in capsys.readouterr().err

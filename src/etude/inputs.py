@@ -8,6 +8,7 @@ from typing import Any
 
 from etude.config import Config, Settings, load_config
 from etude.config.sources import PATH_KEYS
+from etude.console import note
 from etude.data import load_demonstrations, load_problems
 from etude.errors import EtudeError
 from etude.rewards.functions import function_name
@@ -80,9 +81,11 @@ def try_rewards(grader: Grader, problem: Problem, group: int, reply_ids: Any) ->
     """One made-up group, so that a broken reward shows before the model loads."""
     text = problem.answer or TRIAL_REPLY
     try:
-        grader.grade([Attempt(problem, text, reply_ids(text))] * group)
+        grades = grader.grade([Attempt(problem, text, reply_ids(text))] * group)
     except EtudeError as error:
         raise EtudeError(f"{error} This was a trial on the reply {text!r:.60}; reward.check=false skips it.") from error
+    if grades[0].reward is None:
+        note(f"On a trial with {problem.place}, the rewards returned None. Is a `return` missing?")
     grader.take_metrics()
 
 

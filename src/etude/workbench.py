@@ -55,6 +55,8 @@ class Workbench:
         rollout = config.rollout
         self.sampling = Sampling(rollout.max_tokens, rollout.temperature, rollout.top_p, rollout.top_k)
         note(f"{config.model} on {self.policy.device}, in {str(self.policy.dtype).removeprefix('torch.')}.")
+        if rule := grader.accuracy_rule():
+            note(rule)
         if self.policy.misfit:
             note(f"This model takes the general path, which is slower, because {self.policy.misfit}.")
 

@@ -17,9 +17,11 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-app.command("train")(train.command)
-app.command("eval")(evaluate.command)
-app.command("inspect")(inspect.command)
+# Unknown options reach the settings, whose errors say what to write instead.
+TAKES_SETTINGS = {"ignore_unknown_options": True}
+app.command("train", context_settings=TAKES_SETTINGS)(train.command)
+app.command("eval", context_settings=TAKES_SETTINGS)(evaluate.command)
+app.command("inspect", context_settings=TAKES_SETTINGS)(inspect.command)
 app.command("recipes")(recipes.command)
 
 

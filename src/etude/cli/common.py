@@ -12,7 +12,7 @@ def split_arguments(words: list[str] | None) -> tuple[str | None, dict[str, Any]
     from etude.config.sources import parse_overrides
 
     words = words or []
-    if words and ("=" not in words[0] or os.path.exists(words[0])):
+    if words and (os.path.exists(words[0]) or not ("=" in words[0] or words[0].startswith("-"))):
         return words[0], parse_overrides(words[1:])
     return None, parse_overrides(words)
 

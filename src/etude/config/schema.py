@@ -95,6 +95,13 @@ class Optim(Section):
     lora_targets: list[str] = []
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
 
+    @field_validator("lora_targets", mode="before")
+    @classmethod
+    def _as_list(cls, given: Any) -> Any:
+        if given in ("all-linear", ["all-linear"]):
+            return []
+        return [given] if isinstance(given, str) else given
+
     @model_validator(mode="after")
     def _default_rate(self) -> Self:
         if self.lr is None:

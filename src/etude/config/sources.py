@@ -19,6 +19,21 @@ Settings = dict[str, Any]
 PATH_KEYS = ("model", "tokenizer", "data.train", "data.eval", "warm_start.data", "warm_start.check_data", "reward.use")
 TINY_MODEL = "tiny"
 MAX_FILE_BYTES = 1 << 20
+# What people who come from TRL try first.
+OTHER_NAMES = {
+    "beta": "objective.kl",
+    "eval.data": "data.eval",
+    "eval_dataset": "data.eval",
+    "learning_rate": "optim.lr",
+    "loss_type": "objective.use",
+    "max_completion_length": "rollout.max_tokens",
+    "max_steps": "steps",
+    "num_generations": "rollout.group",
+    "num_iterations": "optim.epochs",
+    "output_dir": "out",
+    "reward_funcs": "reward.use",
+    "train_dataset": "data.train",
+}
 
 
 def flatten(nested: Mapping[str, Any]) -> Settings:
@@ -81,6 +96,8 @@ def load_config(settings: Settings) -> Config:
 
 
 def _nearest(key: str) -> str:
+    if ours := OTHER_NAMES.get(key) or OTHER_NAMES.get(key.rpartition(".")[2]):
+        return f" Did you mean '{ours}'?"
     same_name = [known for known in KEYS if known.rpartition(".")[2] == key.rpartition(".")[2]]
     return suggestion(key, same_name) or (f" Did you mean '{same_name[0]}'?" if same_name else suggestion(key, KEYS))
 
@@ -103,6 +120,7 @@ def _parse(text: str, place: str) -> Settings:
 def _parse_override(text: str) -> tuple[str, Any]:
     """A value is TOML if it reads as TOML, and otherwise text. An empty one restores the default."""
     key, equals, raw = text.partition("=")
+    key = key.removeprefix("--")
     if not equals:
         raise EtudeError(f"Expected key=value, such as steps=100, but got '{text}'.")
     key = SHORTHANDS.get(key, key)
@@ -112,8 +130,8 @@ def _parse_override(text: str) -> tuple[str, Any]:
         value = tomllib.loads(f"value = {raw}")["value"]
     except (ValueError, RecursionError):
         value = {"True": True, "False": False}.get(raw, raw)
-        if key in KEYS and KEYS[key].annotation == list[str] and raw.startswith("[") and raw.endswith("]"):
-            value = [name.strip() for name in raw[1:-1].split(",")]  # The shell took the quotes.
+        if key in KEYS and KEYS[key].annotation == list[str] and not os.path.exists(raw):
+            value = [name.strip() for name in raw.strip("[]").split(",")]  # Names need no quotes.
     is_text = key in KEYS and KEYS[key].annotation in (str, str | None)
     return key, raw if is_text and not isinstance(value, str) else value
 

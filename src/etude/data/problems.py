@@ -69,6 +69,8 @@ def _problem(row: Any, place: str, settings: Data) -> Problem:
     column, prompt = _find(row, names, place)
     if prompt is None:
         raise _missing(row, place, "prompt", "data.prompt", names)
+    if column == "instruction" and not settings.prompt and isinstance(prompt, str) and row.get("input"):
+        prompt = f"{prompt}\n\n{row['input']}"  # Alpaca's layout.
     if isinstance(prompt, list):
         prompt = _messages(prompt, place)
         # A conversation ends with its reply. A prompt that ends with one is to be continued.
@@ -152,6 +154,8 @@ def _final_answer(value: Any) -> str | None:
     """The answer as it was typed, less the working that GSM8K puts before its last line, '#### 18'."""
     if value is None or (isinstance(value, float) and math.isnan(value)):
         return None
+    if isinstance(value, list) and len(value) > 1 and all(isinstance(entry, str) for entry in value):
+        return None  # Alternatives, or one answer in parts? Only the user's own reward can tell.
     text = _as_text(value).strip()
     _, mark, final = text.rpartition("####")
     return (final.strip() if mark and "\n" not in final else text) or None

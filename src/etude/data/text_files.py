@@ -4,12 +4,14 @@ These do not go through `datasets`, whose readers retype values ('025' becomes 2
 and cannot say on which line a fault is.
 """
 
+import ast
 import csv
 import json
 import re
 from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, Self
 
@@ -24,6 +26,7 @@ MAX_JSON_BYTES = 1 << 31
 DELIMITERS = ",;\t|"
 # How far down a file the header is looked for.
 HEADER_LINES = 20
+MESSAGES = re.compile(r"""\[\s*\{\s*["'](role|content)["']\s*:""")
 NUMBER = re.compile(r"-?(0|[1-9]\d{0,15})(\.\d+)?", re.ASCII)
 
 
@@ -70,11 +73,24 @@ def json_rows(path: Path) -> Iterator[Placed]:
     with reading(path), path.open(encoding="utf-8-sig") as file:
         opening = file.read(4096).lstrip()
     if not opening.startswith("[") and opening.partition("\n")[0].strip() != "{":
-        yield from json_lines(path)
-        return
-    whole = _decode(read_text(path, MAX_JSON_BYTES), path, 1)
-    for number, row in enumerate(whole if isinstance(whole, list) else [whole], 1):
-        yield f"{path}, row {number}", row
+        rows = json_lines(path)
+    else:
+        whole = _decode(read_text(path, MAX_JSON_BYTES), path, 1)
+        rows = ((f"{path}, row {n}", row) for n, row in enumerate(whole if isinstance(whole, list) else [whole], 1))
+    first = list(islice(rows, 2))
+    if len(first) == 1 and _is_whole_table(first[0][1]):
+        raise EtudeError(
+            f"{path} is one object, not rows. Save a list of rows, or a row on each line (in pandas, orient='records')."
+        )
+    yield from chain(first, rows)
+
+
+def _is_whole_table(row: Any) -> bool:
+    """Columns or a wrapped list, as opposed to one row whose values happen to be messages."""
+    values = list(row.values()) if isinstance(row, dict) else []
+    first_entries = [value[0] for value in values if isinstance(value, list) and value]
+    has_messages = any(isinstance(entry, dict) and ("role" in entry or "content" in entry) for entry in first_entries)
+    return bool(values) and all(isinstance(value, list | dict) for value in values) and not has_messages
 
 
 def table_rows(path: Path, is_prompt: Callable[[str], bool], keep_text: Collection[str]) -> list[Placed]:
@@ -108,7 +124,19 @@ def table_rows(path: Path, is_prompt: Callable[[str], bool], keep_text: Collecti
         if name and name.lower() not in keep_text and all(NUMBER.fullmatch(row[name] or "0") for _, row in rows):
             for _, row in rows:
                 row[name] = json.loads(row[name] or "null")
+    for place, row in rows:
+        row.update({name: _messages(cell, place) for name, cell in row.items() if is_prompt(name)})
     return list(rows)
+
+
+def _messages(cell: Any, place: str) -> Any:
+    """A table holds a conversation as JSON, or as Python prints it."""
+    if not (isinstance(cell, str) and cell.rstrip().endswith("]") and MESSAGES.match(cell)):
+        return cell
+    for parse in (json.loads, ast.literal_eval):
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            return parse(cell)
+    raise EtudeError(f"{place} seems to hold messages, but they cannot be read. Save the data as JSON Lines.")
 
 
 def _find_header(path: Path, is_prompt: Callable[[str], bool]) -> tuple[int, str]:

@@ -53,10 +53,11 @@ class Scorer:
         return token_logprobs(hidden, model.get_output_embeddings(), states, targets, self._temperature)
 
     def _padded(self, batch: Sequence[Sample]) -> Tensor:
-        # Padding on the right needs no mask: a causal model cannot look ahead.
+        # Padding on the right needs no mask: a causal model cannot look ahead. It repeats a real token,
+        # because a pad token's zero embedding gives some architectures a NaN gradient.
         width = max(len(sample.tokens) for sample in batch)
         device = self._policy.device
-        tokens = torch.tensor([s.tokens + [0] * (width - len(s.tokens)) for s in batch], device=device)
+        tokens = torch.tensor([s.tokens + s.tokens[-1:] * (width - len(s.tokens)) for s in batch], device=device)
         trained = torch.tensor([s.mask + [False] * (width - len(s.mask)) for s in batch], device=device)[:, 1:]
         logits = plain_logits(self._policy.network, tokens)
         logprobs: Tensor = (logits[:, :-1][trained].float() / self._temperature).log_softmax(-1)

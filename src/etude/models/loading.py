@@ -9,7 +9,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from transformers.utils import find_adapter_config_file
 
-from etude.errors import EtudeError, brief
+from etude.errors import EtudeError, brief, suggestion
 
 
 def _unreachable(what: str, name: str, error: Exception) -> EtudeError:
@@ -90,6 +90,11 @@ def load_adapter(model: Any, name: str) -> Any:
 def add_lora(model: Any, rank: int, alpha: float | None, targets: list[str], seed: int) -> Any:
     from peft import LoraConfig, get_peft_model
 
+    names = [name for name, _ in model.named_modules()]
+    for target in targets:
+        if not any(f".{name}".endswith(f".{target}") for name in names):
+            near = suggestion(target, {name.rpartition(".")[2] for name in names})
+            raise EtudeError(f"optim.lora_targets has '{target}', but the model has no such layer.{near}")
     settings = LoraConfig(
         task_type="CAUSAL_LM", r=rank, lora_alpha=alpha or 2 * rank, target_modules=targets or "all-linear"
     )

@@ -27,8 +27,9 @@ class Prompter:
         """The text that the model sees. Without a template, messages are joined by blank lines."""
         prompt = problem.prompt
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        if self._system and messages[0]["role"] != "system":
-            messages = [{"role": "system", "content": self._system}, *messages]
+        system = own if isinstance(own := problem.row.get("system"), str) and own else self._system
+        if system and messages[0]["role"] != "system":
+            messages = [{"role": "system", "content": system}, *messages]
         if not self._templated(problem):
             return "\n\n".join(message["content"] for message in messages)
         continues = messages[-1]["role"] == "assistant"

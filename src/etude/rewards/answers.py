@@ -4,10 +4,14 @@ import re
 from fractions import Fraction
 from typing import Any
 
-from etude.rewards.extraction import DIGITS, PROSE, after_mark, final_answer, last_box
+from etude.rewards.extraction import DIGITS, HEDGED, PROSE, SCALES, after_mark, final_answer, last_box
 
 MAX_ANSWER_CHARS = 1000
-PLAIN_NUMBER = re.compile(rf"(?P<top>[-+]?(?:{DIGITS})(?:[eE][-+]?\d{{1,3}})?)(?:/(?P<bottom>\d+))?")
+PLAIN_NUMBER = re.compile(
+    rf"(?P<sign>[-+]?)(?:(?P<whole>\d+) (?=\d+/))?(?P<top>(?:{DIGITS})(?:[eE][-+]?\d{{1,3}})?)(?:/(?P<bottom>\d+))?"
+    rf"\s*(?P<scale>{'|'.join(SCALES)})?"
+)
+CHOICE = re.compile(r"\(([A-E])\)|^([A-E])(?:[).:]|$)")
 FRACTION = re.compile(r"\\[dt]?frac\{(\d+)\}\{(\d+)\}")
 # A gold answer with more words than this is a worked solution.
 MAX_GOLD_WORDS = 8
@@ -21,14 +25,20 @@ def is_right(completion: str, gold: str, question: str = "") -> bool:
     gold = FRACTION.sub(r"\1/\2", gold) if FRACTION.fullmatch(gold.removeprefix("-")) else gold
     expected = _number(gold)
     given = final_answer(completion, expected is not None, question)
-    if given is None or len(given) > MAX_ANSWER_CHARS:
+    if given is None or given is HEDGED or len(given) > MAX_ANSWER_CHARS:
         return False
     if _bare(given) == _bare(gold):
         return True
     if expected is not None and (number := _number(given)) is not None:
-        return number == expected or _rounds_to(given, expected)
+        # 'How many million?' may be answered with '18 million'.
+        units = [1, *(size for word, size in SCALES.items() if len(word) > 1 and word in given and word in question)]
+        return any(number == expected * unit for unit in units) or _rounds_to(given, expected)
     # After the last verb: 'So the winner is Evelyn.'
     given = re.split(r"\b(?:is|are|was)\b:? ", given)[-1]
+    if (choice := CHOICE.fullmatch(_bare(gold))) and (chosen := CHOICE.findall(_bare(given))):
+        return {"".join(found) for found in chosen} == {choice[1] or choice[2]}
+    if expected is not None and re.search("[²³]", given):
+        return False
     if _is_words(gold):
         return _bare(given).casefold() == _bare(gold).casefold()
     return _equivalent(given, gold)
@@ -47,7 +57,8 @@ def _number(text: str) -> Fraction | None:
     match = PLAIN_NUMBER.fullmatch(re.sub(r"\\?%$", "", _bare(text).replace("{,}", ",")).strip())
     if match is None or len(match[0]) > MAX_ANSWER_CHARS or not int(match["bottom"] or 1):
         return None
-    return Fraction(match["top"].replace(",", "")) / int(match["bottom"] or 1)
+    size = int(match["whole"] or 0) + Fraction(match["top"].replace(",", "")) / int(match["bottom"] or 1)
+    return (-size if match["sign"] == "-" else size) * SCALES.get(match["scale"], 1)
 
 
 def _rounds_to(given: str, expected: Fraction) -> bool:

@@ -38,6 +38,13 @@ class Grader:
         self._threshold = config.eval.threshold
         self.context = Context(steps=config.steps)
 
+    def accuracy_rule(self) -> str | None:
+        """What accuracy counts, unless that goes without saying."""
+        judge = self._judges[0]
+        if self._rewards[judge].verifies:
+            return None
+        return f"Accuracy counts a score of at least {self._threshold:g} from '{judge}' (eval.threshold, eval.reward)."
+
     def check(self, problems: Sequence[Problem]) -> None:
         for reward in self._rewards.values():
             reward.check(problems)

@@ -26,8 +26,8 @@ class Verifier(Reward):
         for problem in problems:
             if problem.answer is None:
                 raise EtudeError(
-                    f"{problem.place} has no answer, which the reward '{self.name}' needs. Its columns are "
-                    f"{', '.join(map(repr, problem.row)):.400}. Name the answer's with data.answer=NAME, "
+                    f"{problem.place} has no answer, which the reward '{self.name}' needs: it is missing, empty or a "
+                    f"list. The columns are {', '.join(map(repr, problem.row)):.400}. Name it with data.answer=NAME, "
                     "or choose another reward with reward.use."
                 )
 

@@ -38,6 +38,7 @@ RIGHT = [
     ("It is 1200", "1,200"),
     ("It falls to \N{MINUS SIGN}3.", "-3"),
     ("25", "025"),
+    ("It is -1234.", "\N{MINUS SIGN}1 234"),
     ("That is 25%.", "25"),
     ("It is 1/2.", "0.5"),
     ("About 0.333333.", r"\frac{1}{3}"),

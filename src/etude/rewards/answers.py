@@ -4,7 +4,17 @@ import re
 from fractions import Fraction
 from typing import Any
 
-from etude.rewards.extraction import DIGITS, HEDGED, PROSE, SCALES, after_mark, final_answer, last_box
+from etude.rewards.extraction import (
+    DIGITS,
+    HEDGED,
+    PROSE,
+    SCALES,
+    THOUSANDS_GAP,
+    after_mark,
+    final_answer,
+    last_box,
+    plain_signs,
+)
 
 MAX_ANSWER_CHARS = 1000
 PLAIN_NUMBER = re.compile(
@@ -19,7 +29,7 @@ MAX_GOLD_WORDS = 8
 
 def is_right(completion: str, gold: str, question: str = "") -> bool:
     """May take for ever on a hostile answer: call it where it can be ended."""
-    gold = last_box(gold) or after_mark(gold) or gold
+    gold = plain_signs(last_box(gold) or after_mark(gold) or gold)
     if len(PROSE.findall(gold)) > MAX_GOLD_WORDS:
         gold = final_answer(gold, True, question) or gold
     gold = FRACTION.sub(r"\1/\2", gold) if FRACTION.fullmatch(gold.removeprefix("-")) else gold
@@ -54,7 +64,7 @@ def _is_words(gold: str) -> bool:
 
 
 def _number(text: str) -> Fraction | None:
-    match = PLAIN_NUMBER.fullmatch(re.sub(r"\\?%$", "", _bare(text).replace("{,}", ",")).strip())
+    match = PLAIN_NUMBER.fullmatch(re.sub(r"\\?%$", "", THOUSANDS_GAP.sub(",", _bare(text))).strip())
     if match is None or len(match[0]) > MAX_ANSWER_CHARS or not int(match["bottom"] or 1):
         return None
     size = int(match["whole"] or 0) + Fraction(match["top"].replace(",", "")) / int(match["bottom"] or 1)

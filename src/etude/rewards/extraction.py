@@ -45,7 +45,7 @@ def final_answer(completion: str, numeric: bool, question: str = "") -> str | No
     text = completion.rpartition("</think>")[2]
     if "<think>" in text:
         return None  # It was cut off while thinking.
-    text = re.sub(r"√\(?(\w+)\)?", r"\\sqrt{\1}", text.replace("\N{MINUS SIGN}", "-").replace("π", r"\pi "))
+    text = plain_signs(text)
     if (boxed := last_box(text)) is not None:
         # Boxes side by side are one answer: '\boxed{17} or \boxed{18}' is not 18.
         before = text[: list(BOX.finditer(text))[-1].start()][-TAIL_CHARS:]
@@ -63,6 +63,11 @@ def final_answer(completion: str, numeric: bool, question: str = "") -> str | No
             if found := _in_phrase(phrase.strip().rstrip("."), numeric, leads, question):
                 return found
     return None
+
+
+def plain_signs(text: str) -> str:
+    text = text.replace("\N{MINUS SIGN}", "-").replace("π", r"\pi ")
+    return re.sub(r"√\(?(\w+)\)?", r"\\sqrt{\1}", text)
 
 
 def _in_phrase(phrase: str, numeric: bool, leads: bool, question: str) -> str | None:

@@ -24,8 +24,8 @@ def chain(rng: random.Random, level: int) -> Row:
 
 def rows(split: Split, top_level: int) -> list[Row]:
     levels = range(1, top_level + 1) if split == "train" else EVAL_LEVELS
-    # Demonstrations lean to the easy levels, which leaves the hard ones for reinforcement learning.
-    weights = [0.6**level for level in levels] if split == "demonstrations" else None
+    # Demonstrations lean to the easy levels. Much steeper, and the hardest are never sampled right, so never learned.
+    weights = [0.8**level for level in levels] if split == "demonstrations" else None
     return generate(
         lambda rng: chain(rng, rng.choices(levels, weights)[0]), operator.itemgetter("prompt"), split, SIZES[split]
     )

@@ -72,6 +72,14 @@ def test_bf16_stays_near_fp32(name):
     assert relative_error(results[1][1], results[0][1]) < 0.1
 
 
+@pytest.mark.parametrize("name", ["llama", "mistral", "qwen2", "qwen3", "phi3"])
+def test_fused_norms_equal_a_plain_pass_and_are_taken_out_again(name, monkeypatch):
+    policy = make_policy(name)
+    monkeypatch.setattr("etude.models.attention.FUSED_NORM_DEVICE", policy.device.type)
+    assert_equals_plain(policy)
+    assert not any("forward" in vars(module) for module in policy.model.modules())
+
+
 def test_an_encoder_is_refused():
     with pytest.raises(EtudeError, match="not a causal language model"):
         Policy(make_model("roberta", is_decoder=False), torch.float32, frozenset())

@@ -12,6 +12,7 @@ IMPLEMENTATION = "etude"
 UNSUPPORTED = ("softcap", "s_aux", "sinks", "position_bias", "alibi", "head_mask", "indices")
 # These compute `rms_norm` in several passes over memory, where CUDA can do it in one.
 PLAIN_NORMS = {"LlamaRMSNorm", "MistralRMSNorm", "Qwen2RMSNorm", "Qwen3RMSNorm", "Phi3RMSNorm"}
+FUSED_NORM_DEVICE = "cuda"
 
 
 class Layout(Protocol):
@@ -32,8 +33,8 @@ def hidden_states(model: Any, layout: Layout) -> Tensor:
     """The last hidden state of each of the layout's tokens."""
     config = model.config
     usual, config._attn_implementation = config._attn_implementation, IMPLEMENTATION
-    trains_on_cuda = layout.tokens.is_cuda and torch.is_grad_enabled()
-    modules = model.modules() if trains_on_cuda else ()
+    fuses_norms = layout.tokens.device.type == FUSED_NORM_DEVICE and torch.is_grad_enabled()
+    modules = model.modules() if fuses_norms else ()
     norms = [module for module in modules if type(module).__name__ in PLAIN_NORMS and "forward" not in vars(module)]
     for norm in norms:
         norm.forward = partial(rms_norm, norm)

@@ -50,4 +50,5 @@ def _chart(title: str, series: dict[str, str], rows: list[Row], first: bool) -> 
         "margin": {"l": 50, "r": 20, "t": 70, "b": 50},
         "height": 320,
     }
-    return str(to_html({"data": traces, "layout": layout}, full_html=False, include_plotlyjs=first, validate=False))
+    figure, config = {"data": traces, "layout": layout}, {"displayModeBar": False}
+    return str(to_html(figure, config, full_html=False, include_plotlyjs=first, validate=False))

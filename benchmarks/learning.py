@@ -43,10 +43,10 @@ def main() -> None:
         runs = list(pool.map(lambda seed: train(args.recipe, seed, args.out, threads), args.seeds))
     before, after = ([rows[index]["eval_accuracy"] for rows in runs] for index in (0, -1))
     tokens, seconds = (statistics.fmean(rows[-1][name] for rows in runs) for name in ("tokens", "seconds"))
-    print("| Recipe | Before, % | After, % | Each seed | Tokens | Training, s | Cores |\n" + "|---" * 7 + "|")
+    print("| Recipe | Before, % | After, % | Each seed | Tokens | Training, s |\n" + "|---" * 6 + "|")
     print(
         f"| `{args.recipe}` | {100 * statistics.fmean(before):.1f} | {summary(after)} "
-        f"| {', '.join(f'{100 * share:.0f}' for share in after)} | {tokens:,.0f} | {seconds:.0f} | {threads} |"
+        f"| {', '.join(f'{100 * share:.0f}' for share in after)} | {tokens:,.0f} | {seconds:.0f} |"
     )
 
 

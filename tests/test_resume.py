@@ -56,7 +56,7 @@ def test_kills_at_random_moments_change_nothing(job):
                 time.sleep(0.002)
             time.sleep(rng.uniform(0, 0.03))
             process.kill()
-        assert process.returncode == -signal.SIGKILL
+        assert process.returncode == -signal.SIGKILL or (rows, process.returncode) == (61, 0)  # It may end first.
     etude.train(job, steps=60, checkpoint={"every": 3})
     assert outcome("run") == outcome("whole")
 

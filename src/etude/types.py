@@ -30,6 +30,11 @@ class Problem:
     place: str
     """Where it came from, for messages: 'train.jsonl, line 3'."""
 
+    @property
+    def messages(self) -> Messages:
+        """The prompt as a conversation: a plain string is one user turn."""
+        return [{"role": "user", "content": self.prompt}] if isinstance(self.prompt, str) else self.prompt
+
 
 @dataclass(frozen=True)
 class Sampling:

@@ -25,8 +25,7 @@ class Prompter:
 
     def render(self, problem: Problem) -> str:
         """The text that the model sees. Without a template, messages are joined by blank lines."""
-        prompt = problem.prompt
-        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        messages = problem.messages
         system = own if isinstance(own := problem.row.get("system"), str) and own else self._system
         if system and messages[0]["role"] != "system":
             messages = [{"role": "system", "content": system}, *messages]

@@ -40,10 +40,9 @@ class RewardModel(Reward):
 
     def _text(self, attempt: Attempt) -> str:
         prompt = attempt.problem.prompt
-        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         if self._tokenizer.chat_template:
             reply = {"role": "assistant", "content": attempt.text}
-            return str(self._tokenizer.apply_chat_template([*messages, reply], tokenize=False))
+            return str(self._tokenizer.apply_chat_template([*attempt.problem.messages, reply], tokenize=False))
         return (prompt if isinstance(prompt, str) else "".join(f"{m['content']}\n\n" for m in prompt)) + attempt.text
 
     @torch.no_grad()

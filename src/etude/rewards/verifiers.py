@@ -39,10 +39,6 @@ class Exact(Verifier):
         return [Score(float(attempt.text.strip() == attempt.problem.answer)) for attempt in attempts]
 
 
-def _question(problem: Problem) -> str:
-    return problem.prompt if isinstance(problem.prompt, str) else str(problem.prompt[-1]["content"])
-
-
 class _Worker:
     def __init__(self, seconds: float) -> None:
         self._seconds = seconds
@@ -92,7 +88,7 @@ class Math(Verifier):
         self._threads = ThreadPoolExecutor(count)
 
     def __call__(self, attempts: Sequence[Attempt], context: Context) -> list[Score]:
-        cases = [(attempt.text, attempt.problem.answer, _question(attempt.problem)) for attempt in attempts]
+        cases = [(a.text, a.problem.answer, a.problem.messages[-1]["content"]) for a in attempts]
         verdicts: dict[Case, bool | None] = {}
         waiting = list(set(cases))
 

@@ -8,9 +8,13 @@ One step:
     curriculum.observe(groups, update)
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, Protocol
+from typing import TYPE_CHECKING, Any, Literal, Protocol
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
 
 Messages = list[dict[str, Any]]
 Row = dict[str, Any]
@@ -63,7 +67,11 @@ class Rollout:
     details: dict[str, Any] = field(default_factory=dict)
     """Each reward function's own score, and whatever else it logged."""
     weight: float = 1.0
-    """One over the probability that it was finished; zero if it was abandoned."""
+    """One over the probability that it was finished, given that its group was kept; zero if it was abandoned."""
+    probability: float = 1.0
+    """The probability that it would be finished, its group's included."""
+    hidden: "NDArray[np.float32] | None" = None
+    """While it is paused, the model's last hidden state: the one that chose its last token, or the prompt's."""
 
 
 @dataclass(slots=True, eq=False)
@@ -73,6 +81,10 @@ class Group:
     problem: Problem
     rollouts: list[Rollout]
     policy: str = ACTOR
+    weight: float = 1.0
+    """Scales all its rollouts, as one over the probability that it was kept does."""
+    dropped: bool = False
+    """It was paid for and is in the metrics, but is no part of the batch."""
 
 
 @dataclass(slots=True, eq=False)
@@ -87,6 +99,8 @@ class Sample:
     """The sampler's, one for each trained token."""
     policy: str = ACTOR
     version: int = 0
+    weight: float = 1.0
+    """Its inclusion weight, for the KL term. The advantage holds it already."""
 
 
 @dataclass(frozen=True)
@@ -104,7 +118,10 @@ class Stateful(Protocol):
 
 class Engine(Protocol):
     def generate(self, rollouts: Sequence[Rollout], sampling: Sampling, pause_at: int | None = None) -> None:
-        """Extend each unfinished rollout until it finishes or holds `pause_at` tokens."""
+        """Extend each unfinished rollout until it finishes or holds `pause_at` tokens.
+
+        The next call can take up the paused ones without running their tokens again.
+        """
 
     def sync(self, version: int) -> None:
         """Sample from this version of the policy's weights from now on."""
@@ -130,6 +147,10 @@ class Allocator(Stateful, Protocol):
     def collect(
         self, draw: Callable[[int], list[Problem]], environment: Environment, engine: Engine
     ) -> list[Group]: ...
+
+    @property
+    def metrics(self) -> Mapping[str, float | None]:
+        """About the last batch."""
 
 
 def rollouts_of(groups: Sequence[Group]) -> list[Rollout]:

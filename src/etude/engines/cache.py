@@ -26,6 +26,16 @@ class Cache:
             ]
         return self._layers[index]
 
+    def read(self, slots: Tensor, positions: Tensor) -> dict[int, list[Tensor]]:
+        """Each layer's keys and values at these places, as [tokens, heads, dim]."""
+        return {index: [store[slots, :, positions] for store in stores] for index, stores in self._layers.items()}
+
+    def write(self, index: int, key: Tensor, value: Tensor, first_slot: int, paths_bt: Tensor) -> None:
+        """Fill a run of slots, each with the tokens on its path."""
+        rows, length = paths_bt.shape
+        for store, states in zip(self.layer(index, key, value), (key, value), strict=True):
+            store[first_slot : first_slot + rows, :, :length] = gather_heads(states, paths_bt)
+
     def move(self, sources: Tensor, targets: Tensor, length: int) -> None:
         for stores in self._layers.values():
             for store in stores:
@@ -39,13 +49,12 @@ class Prefill(Packing):
     def __init__(self, sequences: Sequence[list[int]], device: torch.device, cache: Cache, first_slot: int) -> None:
         super().__init__(sequences, device)
         self._cache = cache
-        self._slots = slice(first_slot, first_slot + len(sequences))
+        self._first_slot = first_slot
         self._paths_bt = torch.as_tensor(padded(self.paths), device=device)
         self.ends = self._paths_bt[:, -1]
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
-        for store, states in zip(self._cache.layer(layer, key, value), (key, value), strict=True):
-            store[self._slots, :, : self._paths_bt.shape[1]] = gather_heads(states, self._paths_bt)
+        self._cache.write(layer, key, value, self._first_slot, self._paths_bt)
         return super().attend(layer, query, key, value, scale, window)
 
 
@@ -60,15 +69,15 @@ class Decode:
     ) -> None:
         self.tokens = tokens
         self.positions = positions
-        self._cache = cache
+        self.cache = cache
         self._span = span
-        self._rows_3b = None if twins_2b is None else torch.cat([positions[None], twins_2b])
+        self.rows_3b = None if twins_2b is None else torch.cat([positions[None], twins_2b])
         self._slots = torch.arange(len(tokens), device=tokens.device)
         self._masks: dict[int | None, Tensor] = {}
         self._ragged: dict[tuple[int, int], tuple[Tensor, Tensor, Tensor]] = {}
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
-        keys, values = self._cache.layer(layer, key, value)
+        keys, values = self.cache.layer(layer, key, value)
         keys[self._slots, :, self.positions] = key
         values[self._slots, :, self.positions] = value
         rows, heads, dim = query.shape
@@ -76,8 +85,8 @@ class Decode:
         query = query.reshape(rows, key.shape[1], -1, dim)
         if window is not None and window >= self._span:
             window = None
-        if self._rows_3b is not None and kernels.can_attend(query, keys, values):
-            return kernels.attend(query, keys, values, self._rows_3b, scale, window).view(rows, heads, dim)
+        if self.rows_3b is not None and kernels.can_attend(query, keys, values):
+            return kernels.attend(query, keys, values, self.rows_3b, scale, window).view(rows, heads, dim)
         if window is None and fits_flash(query, value):
             return self._flash(query, keys[:rows], values[:rows], scale).view(rows, heads, dim)
         if window not in self._masks:
@@ -93,8 +102,8 @@ class Decode:
         if (heads, sharers) not in self._ragged:
             starts = torch.arange(rows * heads + 1, dtype=torch.int32, device=query.device)
             used = (self.positions + 1).int()[:, None].expand(rows, heads).flatten()
-            self._ragged[heads, sharers] = starts * sharers, starts * self._cache.length, used.contiguous()
+            self._ragged[heads, sharers] = starts * sharers, starts * self.cache.length, used.contiguous()
         query_starts, key_starts, used = self._ragged[heads, sharers]
         query, keys, values = (states.reshape(-1, 1, dim) for states in (query, keys, values))
-        longest = sharers, self._cache.length
+        longest = sharers, self.cache.length
         return flash_attention(query, keys, values, query_starts, key_starts, longest, scale, keys_used=used)

@@ -88,24 +88,27 @@ def _linears(layer: Any) -> list[tuple[Any, ...]]:
 
 class FusedStack:
     def __init__(self, model: Any) -> None:
-        self._base = model.base_model
-        self._config = model.config
-        self._layers = [(layer, [Projection(*same) for same in _linears(layer)]) for layer in self._base.layers]
+        self.base = model.base_model
+        self.config = model.config
+        self.layers = [(layer, [Projection(*same) for same in _linears(layer)]) for layer in self.base.layers]
+
+    def window(self, attention: Any) -> int | None:
+        model_window = self.config.sliding_window if self.config.model_type == "mistral" else None
+        return getattr(attention, "sliding_window", model_window)
 
     def sync(self) -> None:
-        for _, projections in self._layers:
+        for _, projections in self.layers:
             for projection in projections:
                 projection.sync()
 
     def __call__(self, layout: Layout) -> Tensor:
-        config = self._config
+        config = self.config
         heads, key_heads = config.num_attention_heads, config.num_key_value_heads
-        hidden: Tensor = self._base.embed_tokens(layout.tokens)
-        cos, sin = (part[0, :, None] for part in self._base.rotary_emb(hidden, layout.positions[None]))
+        hidden: Tensor = self.base.embed_tokens(layout.tokens)
+        cos, sin = (part[0, :, None] for part in self.base.rotary_emb(hidden, layout.positions[None]))
         half = sin.shape[-1] // 2
         sin = torch.cat([-sin[..., :half], sin[..., half:]], -1)
-        model_window = config.sliding_window if config.model_type == "mistral" else None
-        for index, (layer, (qkv, out, gate_up, down)) in enumerate(self._layers):
+        for index, (layer, (qkv, out, gate_up, down)) in enumerate(self.layers):
             attention = layer.self_attn
             states = qkv(rms_norm(layer.input_layernorm, hidden)).contiguous().view(len(hidden), -1, 2 * half)
             rotated, value = states[:, :-key_heads], states[:, -key_heads:]
@@ -113,12 +116,12 @@ class FusedStack:
                 query, key = rotated[:, :heads], rotated[:, heads:]
                 rotated = torch.cat([rms_norm(attention.q_norm, query), rms_norm(attention.k_norm, key)], 1)
             rotated = torch.addcmul(rotated * cos, rotated.roll(half, -1), sin)
-            window = getattr(attention, "sliding_window", model_window)
+            window = self.window(attention)
             mixed = layout.attend(index, rotated[:, :heads], rotated[:, heads:], value, attention.scaling, window)
             hidden += out(mixed.flatten(1))
             gate, up = gate_up(rms_norm(layer.post_attention_layernorm, hidden)).chunk(2, -1)
             hidden += down(silu(gate).mul_(up))
-        return rms_norm(self._base.norm, hidden)
+        return rms_norm(self.base.norm, hidden)
 
 
 @torch.no_grad()

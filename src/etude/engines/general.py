@@ -1,14 +1,15 @@
 """Sampling through `transformers`' own `generate`, for models that the fast path does not fit."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from itertools import groupby
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
-from etude.engines.sampling import Job, choose, open_jobs, record
+from etude.engines.sampling import Job, choose, keep_hidden, open_jobs, record
 from etude.models.fit import plain_logits, probe_tokens
 from etude.models.policy import Policy
 from etude.types import Rollout, Sampling
@@ -21,6 +22,7 @@ class GeneralEngine:
         self._policy = policy
         self._batch_tokens = batch_tokens
         self._version = 0
+        self._hidden: Tensor | None = None
         # In some architectures, padding or the cache changes what `generate` computes.
         tokens = probe_tokens(policy.network, 12)
         self._pads = self._agrees([tokens[:3], tokens[3:]])
@@ -38,9 +40,26 @@ class GeneralEngine:
         rows = max(1, min(MAX_ROWS, self._batch_tokens // longest))
         # With padding, one row's reply could carry another row past the model's last position.
         pads = self._pads and longest <= (self._policy.context or longest)
-        for alike in [jobs] if pads else [list(same) for _, same in groupby(jobs, lambda job: len(job.sequence))]:
-            for start in range(0, len(alike), rows):
-                (self._run if self._caches else self._run_uncached)(alike[start : start + rows], sampling)
+        with self._watching_head():
+            for alike in [jobs] if pads else [list(same) for _, same in groupby(jobs, lambda job: job.length)]:
+                for start in range(0, len(alike), rows):
+                    (self._run if self._caches else self._run_uncached)(alike[start : start + rows], sampling)
+
+    @contextmanager
+    def _watching_head(self) -> Iterator[None]:
+        """Note what the output layer reads. A model that never calls that layer shows no hidden state."""
+        head = self._policy.network.get_output_embeddings() or nn.Identity()
+        with head.register_forward_pre_hook(lambda _, inputs: setattr(self, "_hidden", inputs[0][:, -1])):
+            yield
+        self._hidden = None
+
+    def _advance(self, jobs: list[Job], logits: Tensor, sampling: Sampling) -> Tensor:
+        draws = torch.tensor([1.0 if job.done else job.next_draws(1)[0] for job in jobs], dtype=torch.float32)
+        chosen, logprobs = choose(logits, draws.to(logits.device), sampling)
+        record(jobs, chosen, logprobs)
+        if self._hidden is not None:
+            keep_hidden(jobs, self._hidden)
+        return chosen
 
     def _run(self, jobs: list[Job], sampling: Sampling) -> None:
         model, device = self._policy.network, self._policy.device
@@ -50,7 +69,7 @@ class GeneralEngine:
         mask = torch.tensor([[0] * (width - len(row)) + [1] * len(row) for row in sequences], device=device)
 
         def force_our_choice(_: Tensor, logits: Tensor) -> Tensor:
-            chosen = _advance(jobs, logits, sampling)
+            chosen = self._advance(jobs, logits, sampling)
             return torch.full_like(logits, -torch.inf).scatter_(1, chosen[:, None], 0)
 
         def all_done(*_: Any, **__: Any) -> Tensor:
@@ -62,7 +81,7 @@ class GeneralEngine:
             model.generate(
                 input_ids=tokens,
                 attention_mask=mask,
-                max_new_tokens=max(job.room for job in jobs),
+                max_new_tokens=max(1, *(job.room for job in jobs)),
                 logits_processor=LogitsProcessorList([force_our_choice]),
                 stopping_criteria=StoppingCriteriaList([all_done]),
             )
@@ -73,7 +92,7 @@ class GeneralEngine:
     def _run_uncached(self, jobs: list[Job], sampling: Sampling) -> None:
         while jobs := [job for job in jobs if not job.done]:
             tokens = torch.tensor([job.sequence for job in jobs], device=self._policy.device)
-            _advance(jobs, plain_logits(self._policy.network, tokens)[:, -1], sampling)
+            self._advance(jobs, plain_logits(self._policy.network, tokens)[:, -1], sampling)
 
     @torch.no_grad()
     def _agrees(self, prompts: list[list[int]]) -> bool:
@@ -93,10 +112,3 @@ class GeneralEngine:
             if not gap < (1e-3 if self._policy.dtype == torch.float32 else 0.25):
                 return False
         return True
-
-
-def _advance(jobs: list[Job], logits: Tensor, sampling: Sampling) -> Tensor:
-    draws = torch.tensor([1.0 if job.done else job.next_draws(1)[0] for job in jobs], dtype=torch.float32)
-    chosen, logprobs = choose(logits, draws.to(logits.device), sampling)
-    record(jobs, chosen, logprobs)
-    return chosen

@@ -22,7 +22,7 @@ FLAGS = ["-O2", "-march=native", "-ffp-contract=fast", "-fopenmp", "-shared", "-
 
 @cache
 def library() -> Any:
-    """The library, compiled for this processor in under a second, or None."""
+    """The library, compiled for this processor in about a second, or None."""
     compiler = shutil.which("gcc")
     # It must share torch's OpenMP threads, and its tiles are sized for AVX2.
     if not compiler or os.environ.get("ETUDE_NO_KERNEL") or torch.backends.cpu.get_cpu_capability()[:3] != "AVX":
@@ -38,6 +38,7 @@ def library() -> Any:
     pointer, size = ctypes.c_void_p, ctypes.c_int64
     loaded.few_rows.argtypes = [pointer] * 4 + [size] * 3 + [ctypes.c_int]
     loaded.attend.argtypes = [pointer] * 8 + [size] * 6 + [ctypes.c_float, ctypes.c_int]
+    loaded.decode.argtypes = [pointer, size] + [pointer] * 6 + [size, pointer, size, ctypes.c_int]
     return loaded
 
 
@@ -67,7 +68,7 @@ def attend(query: Tensor, keys: Tensor, values: Tensor, rows_3b: Tensor, scale: 
     """`rows_3b` holds each row's position, its twin's slot, and how many positions the two share."""
     query, length, threads = query.contiguous(), keys.shape[2], torch.get_num_threads()
     rows, heads, sharers, dim = query.shape
-    result, scratch = torch.empty_like(query), query.new_empty(threads, length)
+    result, scratch = torch.empty_like(query), query.new_empty(threads, length + LANES)
     pointers = [tensor.data_ptr() for tensor in (query, keys, values, result, scratch, *rows_3b.unbind())]
     library().attend(*pointers, rows, heads, sharers, length, dim, window or length, scale, threads)
     return result

@@ -5,14 +5,17 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import groupby
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from etude.engines.cache import Cache, Decode, Prefill
+from etude.engines.compiled import CompiledStack
 from etude.engines.fused import fuse
 from etude.engines.graphs import DecodeGraphs
 from etude.engines.kernels import project
-from etude.engines.sampling import Job, choose, draws_of, open_jobs, record
+from etude.engines.parking import Parking
+from etude.engines.sampling import Job, choose, draws_of, keep_hidden, open_jobs, record
 from etude.models.attention import Layout, hidden_states
 from etude.models.packing import packed_batches
 from etude.models.policy import Policy
@@ -36,19 +39,23 @@ class LocalEngine:
         self._version = 0
         self._cache = Cache(0, 0)
         self._graphs: DecodeGraphs | None = None
+        self._compiled = CompiledStack(self.fused) if self.fused and CompiledStack.fits(self.fused) else None
+        self._parked = Parking(batch_tokens)
 
     @torch.no_grad()
     def sync(self, version: int) -> None:
         self._version = version
+        self._parked = Parking(self._batch_tokens)
         if self.fused:
             self.fused.sync()
 
     @torch.no_grad()
     def generate(self, rollouts: Sequence[Rollout], sampling: Sampling, pause_at: int | None = None) -> None:
         jobs = open_jobs(rollouts, self._policy, sampling, pause_at, self._version)
+        parked, self._parked = self._parked, Parking(self._batch_tokens)
         if not jobs:
             return
-        self._reserve(len(jobs), max(job.reach for job in jobs))
+        self._reserve(jobs)
         slots = self._cache.slots
         groups = [list(same) for _, same in groupby(jobs, lambda job: job.rollout.prompt)]
         waiting = deque(group[start : start + slots] for group in groups for start in range(0, len(group), slots))
@@ -57,7 +64,7 @@ class LocalEngine:
             while running or waiting:
                 # A pass for a prompt or two would cost as much as a pass for the whole batch.
                 if waiting and slots - len(running) >= max(len(waiting[0]), slots // 8):
-                    self._admit(waiting, running, sampling)
+                    self._admit(waiting, running, parked, sampling)
                 else:
                     self._decode(running, sampling)
                 self._retire(running)
@@ -65,51 +72,62 @@ class LocalEngine:
             if self._graphs is None:
                 self._cache = Cache(0, 0)  # The update needs the memory.
 
-    def _reserve(self, rows: int, length: int) -> None:
+    def _reserve(self, jobs: list[Job]) -> None:
         graphed = self.fused is not None and self._device.type == "cuda"
+        rows, length = len(jobs), max(job.reach for job in jobs)
         if graphed:
-            length = -(-length // 64) * 64
+            # Room to finish, even before a pause, so that one set of graphs serves both calls.
+            length = -(-max(len(job.rollout.prompt) + job.limit for job in jobs) // 64) * 64
         slots = max(1, min(rows, MAX_ROWS, self._batch_tokens // length))
         if self._cache.length >= length and self._cache.slots >= slots:
             return
         self._cache = Cache(slots, length)
         self._graphs = DecodeGraphs(self._forward, self._cache, self._device) if graphed else None
 
-    def _admit(self, waiting: deque[list[Job]], running: list[Job], sampling: Sampling) -> None:
+    def _admit(self, waiting: deque[list[Job]], running: list[Job], parked: Parking, sampling: Sampling) -> None:
         """Groups enter whole, so that each prompt runs once."""
         entering: list[Job] = []
         while waiting and len(running) + len(entering) + len(waiting[0]) <= self._cache.slots:
             entering += waiting.popleft()
-        for jobs in packed_batches(entering, lambda job: job.sequence, self._prefill_tokens):
+        running += parked.restore(entering, self._cache, len(running))
+        fresh = [job for job in entering if job not in parked]
+        for jobs in packed_batches(fresh, lambda job: job.sequence, self._prefill_tokens):
             prefill = Prefill([job.sequence for job in jobs], self._device, self._cache, len(running))
-            logits = self._logits(self._forward(prefill)[prefill.ends])
-            record(jobs, *choose(logits, draws_of(jobs, 1, self._device)[0], sampling))
+            hidden = self._forward(prefill)[prefill.ends]
+            record(jobs, *choose(self._logits(hidden), draws_of(jobs, 1, self._device)[0], sampling))
+            keep_hidden(jobs, hidden)
             running += jobs
 
     def _decode(self, running: list[Job], sampling: Sampling) -> None:
         steps = 1 if self._device.type == "cpu" else min(BURST, *(job.room for job in running))
-        lengths = [len(job.rollout.prompt) + len(job.rollout.tokens) for job in running]
-        tokens = torch.tensor([job.rollout.tokens[-1] for job in running], device=self._device)
-        positions = torch.tensor(lengths, device=self._device) - 1
+        lengths = [job.length for job in running]
+        last = [(job.rollout.tokens or job.rollout.prompt)[-1] for job in running]
+        tokens, ends = torch.as_tensor(np.array([last, lengths]), device=self._device)
+        positions = ends - 1
         twins = _twins(running) if self._device.type == "cpu" else None
         chosen = []
         for step, draws in enumerate(draws_of(running, steps, self._device)):
             if self._graphs:
                 hidden = self._graphs(tokens, positions + step)
             else:
-                hidden = self._forward(Decode(tokens, positions + step, self._cache, max(lengths) + step, twins))
+                layout = Decode(tokens, positions + step, self._cache, max(lengths) + step, twins)
+                hidden = self._compiled(layout) if self._compiled else self._forward(layout)
             tokens, logprobs = choose(self._logits(hidden), draws, sampling)
             chosen.append((tokens, logprobs))
         for tokens, logprobs in chosen:
             record(running, tokens, logprobs)
+        keep_hidden(running, hidden)
 
     def _retire(self, running: list[Job]) -> None:
         """Fill each finished row's slot from the end, so that the running rows stay the first ones."""
         alive = [slot for slot, job in enumerate(running) if not job.done]
+        if len(alive) == len(running):
+            return
+        self._parked.keep({slot: job for slot, job in enumerate(running) if job.paused}, self._cache, self._device)
         holes = [slot for slot, job in enumerate(running[: len(alive)]) if job.done]
         if holes:
             movers = alive[-len(holes) :]
-            length = max(len(running[slot].sequence) for slot in movers)
+            length = max(running[slot].length for slot in movers)
             sources, targets = torch.tensor([movers, holes], device=self._device)
             self._cache.move(sources, targets, length)
             for mover, hole in zip(movers, holes, strict=True):
@@ -124,4 +142,4 @@ def _twins(running: list[Job]) -> Tensor:
     """For each row, the first slot whose rollout holds the very same prompt, and that prompt's length."""
     first: dict[int, int] = {}
     slots = [first.setdefault(id(job.rollout.prompt), slot) for slot, job in enumerate(running)]
-    return torch.tensor([slots, [len(job.rollout.prompt) for job in running]])
+    return torch.as_tensor(np.array([slots, [len(job.rollout.prompt) for job in running]]))

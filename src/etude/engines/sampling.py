@@ -62,14 +62,23 @@ class Job:
         self.stop_ids = policy.stop_ids
         self.limit = min(max_tokens, policy.context - len(rollout.prompt)) if policy.context else max_tokens
         self.until = self.limit if pause_at is None else min(self.limit, pause_at)
-        self.draws = 1 - np.random.default_rng(rollout.seed).random(max(self.until, 0), dtype=np.float32)
-        self.done = len(rollout.tokens) >= self.until
+        self.draws = 1 - np.random.default_rng(rollout.seed).random(max(self.until, 1), dtype=np.float32)
         if len(rollout.tokens) >= self.limit:
             rollout.finish = "length"
+        # A pause before the first token still runs the prompt, for its hidden state.
+        self.done = rollout.finish is not None or (bool(rollout.tokens) and self.room <= 0)
 
     @property
     def sequence(self) -> list[int]:
         return self.rollout.prompt + self.rollout.tokens
+
+    @property
+    def length(self) -> int:
+        return len(self.rollout.prompt) + len(self.rollout.tokens)
+
+    @property
+    def paused(self) -> bool:
+        return self.done and self.rollout.finish is None
 
     @property
     def room(self) -> int:
@@ -85,7 +94,8 @@ class Job:
         return self.draws[start : start + count]
 
     def append(self, token: int, logprob: float) -> None:
-        if self.done:
+        if self.done or not self.until:
+            self.done = True
             return
         if math.isnan(logprob):
             raise EtudeError("The model's output is NaN. If training made it so, start again with a lower optim.lr.")
@@ -105,12 +115,21 @@ def open_jobs(
     jobs = [Job(rollout, policy, sampling.max_tokens, pause_at) for rollout in rollouts if rollout.finish is None]
     for job in jobs:
         job.rollout.version = version
+        if not job.done:
+            job.rollout.hidden = None
     return [job for job in jobs if not job.done]
 
 
 def draws_of(jobs: Sequence[Job], count: int, device: torch.device) -> Tensor:
     """The next draws, as [count, jobs]."""
     return torch.as_tensor(np.array([job.next_draws(count) for job in jobs]).T, device=device)
+
+
+def keep_hidden(jobs: Sequence[Job], hidden_bd: Tensor) -> None:
+    """Give each rollout that has just paused the state that its last token was chosen from."""
+    if rows := [row for row, job in enumerate(jobs) if job.paused and job.rollout.hidden is None]:
+        for row, state in zip(rows, hidden_bd[rows].float().cpu().numpy(), strict=True):
+            jobs[row].rollout.hidden = state
 
 
 def record(jobs: Sequence[Job], tokens: Tensor, logprobs: Tensor) -> None:

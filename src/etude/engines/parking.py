@@ -1,0 +1,63 @@
+"""Holds paused rollouts' keys and values while they have no slot."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import groupby
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from etude.engines.cache import Cache
+from etude.engines.sampling import Job
+from etude.models.packing import Indices, padded
+from etude.types import Rollout
+
+
+@dataclass(frozen=True, eq=False)
+class Block:
+    """What left the cache at one time: each layer's keys and values, as [tokens, heads, dim]."""
+
+    layers: dict[int, list[Tensor]]
+    device: torch.device
+
+
+class Parking:
+    """A group's prompt is held once. Rollouts that do not fit in `room` tokens are left out, to be run again."""
+
+    def __init__(self, room: int) -> None:
+        self._room = room
+        self._places: dict[Rollout, tuple[Block, Indices]] = {}
+
+    def __contains__(self, job: Job) -> bool:
+        return job.rollout in self._places
+
+    def keep(self, jobs: dict[int, Job], cache: Cache, device: torch.device) -> None:
+        """`jobs` goes by slot. Each one's last token is left for the decoding step that takes it up."""
+        slots: list[int] = []
+        positions: list[int] = []
+        prompts: dict[int, Indices] = {}
+        paths: dict[Rollout, Indices] = {}
+        for slot, job in jobs.items():
+            prompt = job.rollout.prompt
+            shared = prompts.get(id(prompt), np.empty(0, dtype=np.int64))[: job.length - 1]
+            own = range(len(shared), job.length - 1)
+            if job.length > 1 and len(own) <= self._room:
+                paths[job.rollout] = np.concatenate([shared, len(slots) + np.arange(len(own))])
+                prompts.setdefault(id(prompt), paths[job.rollout][: len(prompt)])
+                slots += [slot] * len(own)
+                positions += own
+                self._room -= len(own)
+        if paths:
+            block = Block(cache.read(*torch.tensor([slots, positions], device=device)), device)
+            self._places |= {rollout: (block, path) for rollout, path in paths.items()}
+
+    def restore(self, jobs: Sequence[Job], cache: Cache, first_slot: int) -> list[Job]:
+        """Put those of the jobs that are held here in the slots from `first_slot` on, and return them in that order."""
+        held = [job for job in jobs if job in self]
+        for block, same in groupby((self._places[job.rollout] for job in held), lambda place: place[0]):
+            paths_bt = torch.as_tensor(padded([path for _, path in same]), device=block.device)
+            for index, (key, value) in block.layers.items():
+                cache.write(index, key, value, first_slot, paths_bt)
+            first_slot += len(paths_bt)
+        return held

@@ -33,19 +33,21 @@ def advantages(rollouts: Sequence[Rollout], baseline: str = "leave-one-out") -> 
 
 
 def credit(groups: Sequence[Group], baseline: str, mask_truncated: bool = False) -> list[Sample]:
-    """A sample for every rollout, in order. Those that teach nothing still count in the loss's denominator."""
+    """A sample for every rollout of the batch, in order. Those that teach nothing count in the loss's denominator."""
     samples = []
-    for group in groups:
+    for group in (group for group in groups if not group.dropped):
         for rollout, advantage in zip(group.rollouts, advantages(group.rollouts, baseline), strict=True):
-            trained = rollout.finish == "stop" or (rollout.finish == "length" and not mask_truncated)
+            weight = group.weight * rollout.weight
+            trained = weight > 0 and (rollout.finish == "stop" or (rollout.finish == "length" and not mask_truncated))
             samples.append(
                 Sample(
                     tokens=rollout.prompt + rollout.tokens,
                     mask=[False] * len(rollout.prompt) + [trained] * len(rollout.tokens),
-                    advantage=advantage,
+                    advantage=group.weight * advantage,
                     logprobs=rollout.logprobs if trained else [],
                     policy=group.policy,
                     version=rollout.version,
+                    weight=weight,
                 )
             )
     return samples

@@ -5,7 +5,6 @@ from dataclasses import asdict, dataclass, replace
 
 from transformers import set_seed
 
-from etude.allocation.full import Full
 from etude.console import note
 from etude.credit import credit
 from etude.curricula.uniform import Uniform
@@ -15,13 +14,14 @@ from etude.learner.learner import Learner, saved_weights
 from etude.learner.objectives import OBJECTIVES
 from etude.learner.optimizer import Optimizer, Schedule
 from etude.learner.scoring import Scorer
+from etude.methods import make_allocator
 from etude.runs import checkpoints
 from etude.runs.folder import RunFolder
 from etude.runs.metrics import SignalWatch, batch_metrics, sample_rows
 from etude.runs.progress import Progress
 from etude.runs.report import write_report
 from etude.seeds import derive_seed
-from etude.types import ACTOR, Allocator, Curriculum, Problem, Row, State, Stateful, rollouts_of
+from etude.types import ACTOR, Curriculum, Problem, Row, State, Stateful, rollouts_of
 from etude.workbench import Workbench
 
 LEARNER = f"learner.{ACTOR}"
@@ -48,7 +48,7 @@ class Trainer:
             **config.objective.model_dump(include={"kl", "clip_low", "clip_high"}, exclude_none=True),
         )
         self._curriculum: Curriculum = Uniform(bank, config.seed)
-        self._allocator: Allocator = Full(config.rollout.problems, config.rollout.group)
+        self._allocator = make_allocator(config)
         self._environment = bench.environment(bench.sampling, config.seed, "train")
         self._learner = self._make_learner()
         self._watch = SignalWatch()
@@ -87,6 +87,7 @@ class Trainer:
                 {"step": tally.step, "tokens": tally.tokens, "seconds": tally.seconds}
                 | batch_metrics(groups)
                 | update.metrics
+                | dict(self._allocator.metrics)
                 | self._bench.grader.take_metrics()
                 | {"sample_seconds": collected - started, "update_seconds": ended - collected}
             )
@@ -99,7 +100,7 @@ class Trainer:
         try:
             with Progress("step", tally.step, config.steps) as progress:
                 self._close_step(progress)
-                while tally.step < config.steps:
+                while not config.is_over(tally.step, tally.tokens):
                     self._step()
                     self._close_step(progress)
         except (KeyboardInterrupt, EtudeError, MemoryError, RuntimeError):
@@ -119,7 +120,8 @@ class Trainer:
         config, tally = self._config, self._tally
         if (row := tally.unwritten) is None:
             return
-        if self._held_out and (tally.step in (0, config.steps) or _due(tally.step, config.eval.every)):
+        first_or_last = tally.step == 0 or config.is_over(tally.step, tally.tokens)
+        if self._held_out and (first_or_last or _due(tally.step, config.eval.every)):
             set_seed(derive_seed(config.seed, "eval", tally.step) % 2**32)
             result = self._bench.evaluate(self._held_out)
             wanted = [name for name in result if name not in ("problems", "samples", "temperature", "pass@1")]
@@ -142,10 +144,12 @@ class Trainer:
         self._bench.engine.sync(self._learner.version)
         self._tally = Tally(**states["tally"])
         self._saved, self._whole = replace(self._tally), self._states()
-        if self._tally.step < self._config.steps:
-            note(f"Resuming from step {self._tally.step}.")
-        else:
+        if self._tally.step >= self._config.steps:
             note("This run has done all its steps. Raise `steps` to extend it.")
+        elif self._config.is_over(self._tally.step, self._tally.tokens):
+            note("This run has generated all its tokens. Raise `token_limit` to extend it.")
+        else:
+            note(f"Resuming from step {self._tally.step}.")
         return True
 
     def start_from_here(self) -> None:

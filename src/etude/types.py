@@ -149,7 +149,7 @@ class Allocator(Stateful, Protocol):
     ) -> list[Group]: ...
 
     @property
-    def metrics(self) -> Mapping[str, float | None]:
+    def metrics(self) -> Mapping[str, float]:
         """About the last batch."""
 
 

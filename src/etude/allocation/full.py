@@ -9,6 +9,7 @@ class Full:
     def __init__(self, problems: int, group: int) -> None:
         self._problems = problems
         self._group = group
+        self.metrics: dict[str, float] = {}
 
     def collect(self, draw: Callable[[int], list[Problem]], environment: Environment, engine: Engine) -> list[Group]:
         groups = environment.open(draw(self._problems), self._group)

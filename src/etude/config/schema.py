@@ -1,5 +1,6 @@
 """Every setting, with its type and default. docs/settings.md says what each does."""
 
+import math
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
@@ -144,7 +145,31 @@ class Curriculum(Section):
 
 
 class Allocation(Section):
-    use: Literal["full"] = "full"
+    use: Literal["full", "pair", "two-level", "dynamic", "vip"] = "full"
+    budget: Share | Literal["auto"] = 0.5
+    floor: Annotated[float, Field(ge=0.001, le=1)] = 0.05
+    prefix: Annotated[int, Field(ge=0, le=1_000_000)] | None = None
+    warmup_steps: Positive = 2
+    max_batches: Annotated[int, Field(ge=1, le=100)] = 8
+
+    @field_validator("budget", mode="before")
+    @classmethod
+    def _share_or_auto(cls, given: Any) -> Any:
+        if given != "auto" and not (type(given) in (int, float) and 0 < given <= 1):
+            raise ValueError('it must be a share of the tokens, above 0 and at most 1, or "auto"')
+        return given
+
+    def check_budget(self, rollout: Rollout) -> None:
+        """Even if every reply is as long as it may be, prefixes and the floor must leave something to choose."""
+        prefix = min(1.0, (self.prefix or 0) / rollout.max_tokens)
+        least = prefix + self.floor * (1 - prefix)
+        if self.budget != "auto" and self.budget < least:
+            causes = f"allocation.floor = {self.floor:g}"
+            causes += f" with allocation.prefix = {self.prefix}" if prefix else ""
+            raise ValueError(
+                f"allocation.budget = {self.budget:g} is impossible, since {causes} takes at least {least:.3g} of "
+                "the tokens. Raise the budget, or lower that"
+            )
 
 
 class Config(Section):
@@ -154,6 +179,7 @@ class Config(Section):
     device: Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")] = "auto"
     out: Annotated[str, Field(min_length=1)] = "runs/etude"
     steps: Count = 200
+    token_limit: Positive | None = None
     seed: Count = 0
     data: Data = Data()
     reward: Reward = Reward()
@@ -166,10 +192,21 @@ class Config(Section):
     curriculum: Curriculum = Curriculum()
     allocation: Allocation = Allocation()
 
+    def is_over(self, step: int, tokens: int) -> bool:
+        return step >= self.steps or tokens >= (self.token_limit or math.inf)
+
     @model_validator(mode="after")
     def _parts_fit(self) -> Self:
         if self.optim.minibatches > self.rollout.problems * self.rollout.group:
             raise ValueError("optim.minibatches is more than the rollouts in a step (rollout.problems × rollout.group)")
+        allocation = self.allocation
+        if allocation.use in ("pair", "two-level"):
+            allocation.check_budget(self.rollout)
+        if allocation.use == "vip" and (allocation.budget == "auto" or allocation.budget * self.rollout.group < 2):
+            least = 2 / self.rollout.group
+            raise ValueError(
+                f"vip gives each problem 2 rollouts or more, so allocation.budget must be {least:.3g} to 1"
+            )
         return self
 
 

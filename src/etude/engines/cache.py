@@ -12,7 +12,9 @@ from etude.models.packing import Packing, gather_heads, padded
 
 
 class Cache:
-    def __init__(self, slots: int, length: int) -> None:
+    def __init__(self, slots: int, length: int, masked: bool = True) -> None:
+        """`masked` says that attention reads the unfilled part too, where a NaN would spoil its sum."""
+        self._allocate = Tensor.new_zeros if masked else Tensor.new_empty
         self.slots = slots
         self.length = length
         self._layers: dict[int, list[Tensor]] = {}
@@ -20,9 +22,8 @@ class Cache:
     def layer(self, index: int, key: Tensor, value: Tensor) -> list[Tensor]:
         """Keys and values as [slots, heads, length, dim], shaped after the first that come."""
         if index not in self._layers:
-            # Zeros, because a masked NaN would still spoil the sum.
             self._layers[index] = [
-                like.new_zeros(self.slots, like.shape[1], self.length, like.shape[2]) for like in (key, value)
+                self._allocate(like, self.slots, like.shape[1], self.length, like.shape[2]) for like in (key, value)
             ]
         return self._layers[index]
 

@@ -54,8 +54,8 @@ class GeneralEngine:
         self._hidden = None
 
     def _advance(self, jobs: list[Job], logits: Tensor, sampling: Sampling) -> Tensor:
-        draws = torch.tensor([1.0 if job.done else job.next_draws(1)[0] for job in jobs], dtype=torch.float32)
-        chosen, logprobs = choose(logits, draws.to(logits.device), sampling)
+        draws = torch.tensor([1.0 if job.done else job.draws[len(job.rollout.tokens)] for job in jobs])
+        chosen, logprobs = choose(logits, draws.to(logits.device, torch.float32), sampling)
         record(jobs, chosen, logprobs)
         if self._hidden is not None:
             keep_hidden(jobs, self._hidden)

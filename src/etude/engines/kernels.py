@@ -38,7 +38,7 @@ def library() -> Any:
     pointer, size = ctypes.c_void_p, ctypes.c_int64
     loaded.few_rows.argtypes = [pointer] * 4 + [size] * 3 + [ctypes.c_int]
     loaded.attend.argtypes = [pointer] * 8 + [size] * 6 + [ctypes.c_float, ctypes.c_int]
-    loaded.decode.argtypes = [pointer, size] + [pointer] * 6 + [size, pointer, size, ctypes.c_int]
+    loaded.decode.argtypes = [pointer, size, *[pointer] * 6, size, pointer, size, ctypes.c_int]
     return loaded
 
 

@@ -81,7 +81,7 @@ class LocalEngine:
         slots = max(1, min(rows, MAX_ROWS, self._batch_tokens // length))
         if self._cache.length >= length and self._cache.slots >= slots:
             return
-        self._cache = Cache(slots, length)
+        self._cache = Cache(slots, length, masked=self._compiled is None)
         self._graphs = DecodeGraphs(self._forward, self._cache, self._device) if graphed else None
 
     def _admit(self, waiting: deque[list[Job]], running: list[Job], parked: Parking, sampling: Sampling) -> None:
@@ -120,9 +120,9 @@ class LocalEngine:
 
     def _retire(self, running: list[Job]) -> None:
         """Fill each finished row's slot from the end, so that the running rows stay the first ones."""
-        alive = [slot for slot, job in enumerate(running) if not job.done]
-        if len(alive) == len(running):
+        if not any(job.done for job in running):
             return
+        alive = [slot for slot, job in enumerate(running) if not job.done]
         self._parked.keep({slot: job for slot, job in enumerate(running) if job.paused}, self._cache, self._device)
         holes = [slot for slot, job in enumerate(running[: len(alive)]) if job.done]
         if holes:

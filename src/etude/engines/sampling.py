@@ -1,6 +1,7 @@
 """Choosing tokens, and keeping a rollout's books. Every in-process engine does these alike."""
 
 import math
+from array import array
 from collections.abc import Sequence
 
 import numpy as np
@@ -55,18 +56,20 @@ def _likeliest(probabilities: Tensor, mass: float) -> tuple[Tensor, Tensor]:
 class Job:
     """A rollout that is being extended. Its draws depend on its seed alone, not on batching or pauses."""
 
-    __slots__ = ("done", "draws", "limit", "rollout", "stop_ids", "until")
+    __slots__ = ("done", "draws", "limit", "paused", "rollout", "stop_ids", "until")
 
     def __init__(self, rollout: Rollout, policy: Policy, max_tokens: int, pause_at: int | None) -> None:
         self.rollout = rollout
         self.stop_ids = policy.stop_ids
         self.limit = min(max_tokens, policy.context - len(rollout.prompt)) if policy.context else max_tokens
         self.until = self.limit if pause_at is None else min(self.limit, pause_at)
-        self.draws = 1 - np.random.default_rng(rollout.seed).random(max(self.until, 1), dtype=np.float32)
+        draws = 1 - np.random.default_rng(rollout.seed).random(max(self.until, 1), dtype=np.float32)
+        self.draws = array("f", draws.tobytes())  # Quicker than numpy to read one at a time.
         if len(rollout.tokens) >= self.limit:
             rollout.finish = "length"
         # A pause before the first token still runs the prompt, for its hidden state.
         self.done = rollout.finish is not None or (bool(rollout.tokens) and self.room <= 0)
+        self.paused = False
 
     @property
     def sequence(self) -> list[int]:
@@ -77,10 +80,6 @@ class Job:
         return len(self.rollout.prompt) + len(self.rollout.tokens)
 
     @property
-    def paused(self) -> bool:
-        return self.done and self.rollout.finish is None
-
-    @property
     def room(self) -> int:
         return self.until - len(self.rollout.tokens)
 
@@ -89,13 +88,11 @@ class Job:
         """The longest that the sequence can get."""
         return len(self.rollout.prompt) + self.until
 
-    def next_draws(self, count: int) -> np.ndarray:
-        start = len(self.rollout.tokens)
-        return self.draws[start : start + count]
-
     def append(self, token: int, logprob: float) -> None:
-        if self.done or not self.until:
-            self.done = True
+        if self.done:
+            return
+        if not self.until:
+            self.done = self.paused = True
             return
         if math.isnan(logprob):
             raise EtudeError("The model's output is NaN. If training made it so, start again with a lower optim.lr.")
@@ -106,7 +103,8 @@ class Job:
             rollout.finish = "stop"
         elif len(rollout.tokens) == self.limit:
             rollout.finish = "length"
-        self.done = rollout.finish is not None or len(rollout.tokens) == self.until
+        self.paused = rollout.finish is None and len(rollout.tokens) == self.until
+        self.done = self.paused or rollout.finish is not None
 
 
 def open_jobs(
@@ -122,7 +120,8 @@ def open_jobs(
 
 def draws_of(jobs: Sequence[Job], count: int, device: torch.device) -> Tensor:
     """The next draws, as [count, jobs]."""
-    return torch.as_tensor(np.array([job.next_draws(count) for job in jobs]).T, device=device)
+    draws = [[job.draws[len(job.rollout.tokens) + ahead] for job in jobs] for ahead in range(count)]
+    return torch.as_tensor(np.array(draws, dtype=np.float32), device=device)
 
 
 def keep_hidden(jobs: Sequence[Job], hidden_bd: Tensor) -> None:

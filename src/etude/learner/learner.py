@@ -94,7 +94,8 @@ class Learner:
             loss, clipped = objective.loss(logprobs, old, advantages_s, weights_s, lengths_s)
             if objective.kl:
                 kl = kl_estimate(logprobs, torch.cat([references[sample] for sample in batch]))
-                loss = loss + objective.kl * (kl * weights_s.repeat_interleave(lengths_s, output_size=len(kl))).sum()
+                kl_weights_s = weights_s * to_device([sample.weight for sample in batch], device)
+                loss = loss + objective.kl * (kl * kl_weights_s.repeat_interleave(lengths_s, output_size=len(kl))).sum()
                 sums["kl"] += kl.detach().sum()
             if on_policy:
                 sums["sampler_gap"] += (old - sampled).abs().sum()

@@ -22,8 +22,16 @@ from etude.types import Row, State
 
 FORMAT = 1
 LIBRARIES = ("etude-rl", "torch", "transformers", "peft", "datasets", "math-verify")
-# Limits of the machine, which an error may ask for and which change nothing that is learned.
-MAY_CHANGE = {"steps", "out", "reward.timeout", "reward.check", "rollout.batch_tokens", "optim.micro_batch_tokens"}
+# Where a run ends, and limits of the machine, which an error may ask for and which change nothing that is learned.
+MAY_CHANGE = {
+    "steps",
+    "token_limit",
+    "out",
+    "reward.timeout",
+    "reward.check",
+    "rollout.batch_tokens",
+    "optim.micro_batch_tokens",
+}
 MODEL_STEP = "etude.json"
 
 

@@ -1,13 +1,14 @@
 """What is recorded about a batch, and what is said when it teaches nothing."""
 
 import statistics
-from collections import defaultdict
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import islice
+from typing import Any
 
 from etude.console import note
 from etude.credit import advantages
-from etude.types import Group, Rollout, Row, State, rollouts_of
+from etude.types import Group, Rollout, Row, State
 
 # Steps in a row without signal before the hint, and between repeats of it.
 HINT_AFTER = 5
@@ -16,26 +17,27 @@ HINT_EVERY = 50
 
 def batch_metrics(groups: Sequence[Group]) -> Row:
     """Means over finished rollouts, weighted by inclusion."""
-    finished = [rollout for rollout in rollouts_of(groups) if rollout.finish]
+    weights = {r: group.weight * r.weight for group in groups for r in group.rollouts if r.finish and r.weight}
 
-    def mean(value: Callable[[Rollout], float | None]) -> float | None:
-        pairs = [(number, rollout.weight) for rollout in finished if (number := value(rollout)) is not None]
+    def mean(value: Callable[[Rollout], Any]) -> float | None:
+        pairs = [(number, weight) for r, weight in weights.items() if isinstance(number := value(r), int | float)]
         return statistics.fmean(*zip(*pairs, strict=True)) if pairs else None
 
-    scores: dict[str, list[float]] = defaultdict(list)
-    for rollout in finished:
-        for name, value in rollout.details.items():
-            if isinstance(value, int | float):
-                scores[name].append(value)
-    logprobs = [value for rollout in finished for value in rollout.logprobs]
+    names = {name: None for r in weights for name, value in r.details.items() if isinstance(value, int | float)}
+    length, surprise = mean(lambda rollout: len(rollout.tokens)), mean(lambda rollout: -sum(rollout.logprobs))
+    informative = sum(group.weight for group in groups if any(advantages(group.rollouts)))
     return {
         "reward": mean(lambda rollout: rollout.reward),
         "accuracy": mean(lambda rollout: rollout.correct),
-        "length": mean(lambda rollout: len(rollout.tokens)),
+        "length": length,
         "truncated": mean(lambda rollout: rollout.finish == "length"),
-        "entropy": -statistics.fmean(logprobs) if logprobs else None,
-        "informative": statistics.fmean(any(advantages(group.rollouts)) for group in groups),
-    } | {f"reward/{name}": statistics.fmean(values) for name, values in scores.items()}
+        "entropy": surprise / length if length and surprise is not None else None,
+        "informative": informative / (sum(group.weight for group in groups) or 1),
+    } | {f"reward/{name}": mean(partial(_detail, name)) for name in names}
+
+
+def _detail(name: str, rollout: Rollout) -> Any:
+    return rollout.details.get(name)
 
 
 def sample_rows(step: int, groups: Sequence[Group], count: int) -> list[Row]:
@@ -50,9 +52,11 @@ def sample_rows(step: int, groups: Sequence[Group], count: int) -> list[Row]:
             "correct": rollout.correct,
             "finish": rollout.finish,
             "details": rollout.details,
+            "probability": rollout.probability,
         }
         for number, group in enumerate(groups)
         for rollout in group.rollouts
+        if rollout.weight
     )
     return list(islice(rows, count))
 
@@ -78,6 +82,8 @@ class SignalWatch:
 
 
 def _hint(row: Row) -> str:
+    if row["length"] is None:
+        return "No rollout was finished. Raise allocation.budget or rollout.problems."
     if row["reward"] is None:
         return "The rewards return None for every completion. Try them with `etude inspect`."
     if row["accuracy"] == 1:

@@ -1,0 +1,47 @@
+"""PAIR's advantages, on tensors."""
+
+import torch
+from torch import Tensor
+
+from etude.errors import EtudeError
+
+
+def pair_advantages(rewards: Tensor, finished: Tensor, probabilities: Tensor) -> Tensor:
+    """Leave-one-out advantages from the finished rollouts alone, unbiased over which ones were finished.
+
+    The last axis is the group, and the three tensors broadcast. With w = finished / probabilities,
+    A_i = w_i · Σ_j w_j (r_i - r_j) / (G - 1). Rollouts must have been drawn independently within a group, and the
+    loss must be divided by all G of them. An unfinished rollout gets zero, whatever its reward or probability.
+    """
+    rewards = torch.as_tensor(rewards)
+    exact = torch.promote_types(rewards.dtype, torch.float32)
+    given = (
+        rewards.to(exact),
+        torch.as_tensor(finished, device=rewards.device).bool(),
+        torch.as_tensor(probabilities, dtype=exact, device=rewards.device),
+    )
+    try:
+        rewards, finished, probabilities = torch.broadcast_tensors(*given)
+    except RuntimeError:
+        shapes = ", ".join(str(tuple(tensor.shape)) for tensor in given)
+        raise BadArgument(f"rewards, finished and probabilities have shapes that do not broadcast: {shapes}.") from None
+    if rewards.ndim == 0 or rewards.shape[-1] < 2:
+        raise BadArgument(f"A group needs at least 2 rollouts, but the last axis of {tuple(rewards.shape)} has fewer.")
+    for valid, fault in (
+        ((probabilities > 0) & (probabilities <= 1), "a probability outside (0, 1]"),
+        (rewards.isfinite(), "a reward that is not finite"),
+    ):
+        if len(places := (finished & ~valid).nonzero()):
+            raise BadArgument(f"The finished rollout at {places[0].tolist()} has {fault}.")
+
+    weights = finished / probabilities.where(finished, 1)
+    # Measured from one of them, equal rewards cancel exactly.
+    origin = rewards.gather(-1, weights.argmax(-1, keepdim=True))
+    gaps = (rewards - origin).where(finished, 0)
+    pairs = weights.sum(-1, keepdim=True) * gaps - (weights * gaps).sum(-1, keepdim=True)
+    advantages: Tensor = (weights * pairs).where(finished, 0) / (rewards.shape[-1] - 1)
+    return advantages
+
+
+class BadArgument(EtudeError, ValueError):
+    """Callers of a tensor function expect a ValueError."""

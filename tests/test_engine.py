@@ -99,6 +99,45 @@ def test_tokens_depend_on_the_seed_and_not_on_batching_or_pauses(name):
     assert_agree(policy, paused)
 
 
+@pytest.mark.parametrize("name", ["llama", "qwen3", "gpt2", "bloom", "mamba"])
+@pytest.mark.parametrize("batch_tokens", [30, 100, 10_000])  # Room for few, some or all of the paused rollouts.
+def test_paused_rollouts_show_their_hidden_state_and_any_of_them_can_go_on(name, batch_tokens):
+    policy = make_policy(name, stop_ids=STOPS)
+    whole, rollouts, engine = sampled(policy), make_rollouts(), make_engine(policy, batch_tokens)
+    for pause_at in (0, 1, 4):
+        engine.generate(rollouts, SAMPLING, pause_at)
+        assert [r.tokens for r in rollouts] == [r.tokens[:pause_at] for r in whole]
+        for rollout in (rollout for rollout in rollouts if rollout.finish is None):
+            read = torch.tensor([rollout.prompt + rollout.tokens[:-1]], device=DEVICE)
+            plain = policy.network.base_model(input_ids=read)[0][0, -1]
+            assert rollout.hidden == pytest.approx(plain.tolist(), abs=2e-4)
+    engine.generate(rollouts[1::2], SAMPLING)
+    assert [r.tokens for r in rollouts[1::2]] == [r.tokens for r in whole[1::2]]
+    assert all(len(rollout.tokens) <= 4 for rollout in rollouts[::2])
+    assert_agree(policy, rollouts)
+
+
+@pytest.mark.skipif(DEVICE != "cpu", reason="an accelerator looks for finished rows only every few tokens")
+def test_finishing_runs_no_token_twice_and_abandoned_rollouts_cost_nothing():
+    policy = make_policy("gpt2", stop_ids=STOPS)
+    rollouts, engine, seen = make_rollouts(), make_engine(policy, 10_000), []
+    engine.generate(rollouts, SAMPLING, pause_at=3)
+    policy.network.get_input_embeddings().register_forward_hook(lambda _, args, __: seen.append(args[0].numel()))
+    before = sum(len(rollout.tokens) for rollout in rollouts)
+    engine.generate(rollouts[::2], SAMPLING)
+    assert sum(seen) == sum(len(rollout.tokens) for rollout in rollouts) - before > 0
+
+
+def test_a_pause_does_not_keep_the_cache_of_old_weights():
+    policy = make_policy()
+    rollouts, engine = make_rollouts(), make_engine(policy, 10_000)
+    engine.generate(rollouts, SAMPLING, pause_at=0)
+    make_learner(policy, lr=0.05).update(make_samples())
+    engine.sync(1)
+    engine.generate(rollouts, SAMPLING)
+    assert_agree(policy, rollouts)
+
+
 @pytest.mark.parametrize("lora", [None, [], ["gate_proj", "up_proj"], ["up_proj", "v_proj"]])
 def test_after_a_sync_the_same_prompt_is_sampled_from_the_new_weights(lora):
     policy = make_policy("qwen2", lora=lora, stop_ids=STOPS)

@@ -3,8 +3,14 @@ import shutil
 
 import pytest
 import torch
+from test_engine import assert_agree
+from tiny_models import make_model
 
-from etude.engines import kernels
+from etude.engines import kernels, make_engine
+from etude.engines.compiled import CompiledStack
+from etude.models.loading import add_lora
+from etude.models.policy import Policy
+from etude.types import Rollout, Sampling
 
 needs_gcc = pytest.mark.skipif(platform.machine() != "x86_64" or not shutil.which("gcc"), reason="needs gcc on x86-64")
 
@@ -24,6 +30,26 @@ def test_attention_equals_its_definition(dim, window, monkeypatch):
         seen = slice(max(0, position + 1 - (window or 12)), position + 1)
         expected = (0.3 * query[row] @ keys[row, :, seen].mT).softmax(-1) @ values[row, :, seen]
         torch.testing.assert_close(result[row], expected)
+
+
+@needs_gcc
+@pytest.mark.parametrize("name", ["llama", "mistral", "qwen2", "qwen3"])
+@pytest.mark.parametrize(("rank", "threads"), [(0, 1), (7, 3), (100, 1)])
+def test_the_compiled_stack_equals_a_plain_pass(name, rank, threads, monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    model = make_model(name).cpu()
+    if rank:
+        model = add_lora(model, rank, None, [], seed=0)
+        for key, weight in model.named_parameters():
+            if "lora_B" in key:
+                weight.data.normal_(std=0.05)
+    policy = Policy(model, torch.float32, frozenset([3]))
+    engine = make_engine(policy, 10_000)
+    assert CompiledStack.fits(engine.fused)
+    prompts = [list(range(5, 6 + length)) for length in range(20)]
+    rollouts = [Rollout(prompts[seed // 7], seed) for seed in range(140)]  # More rows than one product takes.
+    engine.generate(rollouts, Sampling(12))
+    assert_agree(policy, rollouts[::9], temperature=1)
 
 
 @pytest.mark.parametrize("compiled", [True, False])

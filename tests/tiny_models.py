@@ -66,9 +66,9 @@ def make_learner(policy, objective=OBJECTIVES["rloo"], lr=1e-2, temperature=1.0,
 
 def plain_logprobs(model, tokens, mask, temperature=1.0):
     """One sequence, alone, through the model's own forward pass."""
-    ids = torch.tensor(tokens, device=DEVICE)
+    ids = torch.tensor(tokens, device=model.device)
     logits = model(input_ids=ids[None], use_cache=False).logits[0, :-1].float() / temperature
-    return logits.log_softmax(-1).gather(1, ids[1:, None])[:, 0][torch.tensor(mask[1:], device=DEVICE)]
+    return logits.log_softmax(-1).gather(1, ids[1:, None])[:, 0][torch.tensor(mask[1:], device=model.device)]
 
 
 def random_tokens(rng, low, high):

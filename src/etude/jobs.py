@@ -1,11 +1,12 @@
 """From settings to a finished job. The quickest checks come first, and the model loads last."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from etude.config import Settings, read_settings
+from etude.config import Config, Settings, read_settings
 from etude.config.sources import override
 from etude.errors import EtudeError, brief
 from etude.evaluation import subset
@@ -17,26 +18,40 @@ from etude.types import Problem
 
 if TYPE_CHECKING:
     from etude.models.source import ModelSource
+    from etude.workbench import Workbench
 
 Demonstrations = list[tuple[Problem, str]]
 
 
+@dataclass(frozen=True)
+class TrainingData:
+    bank: list[Problem]
+    held_out: list[Problem]
+    demonstrations: Demonstrations
+    checks: list[Problem]
+
+    def digests(self) -> dict[str, str]:
+        return {
+            "data.train": digest(self.bank),
+            "data.eval": digest(self.held_out),
+            "warm_start.data": digest([problem for problem, _ in self.demonstrations]),
+        }
+
+
+def read_training_data(inputs: Inputs) -> TrainingData:
+    bank = _required(inputs, "data.train")
+    return TrainingData(bank, inputs.problems("data.eval", "eval"), *_warm_start_data(inputs, bank))
+
+
 def train_job(settings: Settings) -> RunFolder:
     inputs = read_inputs(settings)
-    config = inputs.config
-    if config.data.train is None:
-        raise EtudeError("No training data is set. Add data.train=FILE, or name a recipe from `etude recipes`.")
-    bank, held_out = inputs.problems("data.train", "train"), inputs.problems("data.eval", "eval")
-    demonstrations, checks = _warm_start_data(inputs, bank)
-    digests = {
-        "data.train": digest(bank),
-        "data.eval": digest(held_out),
-        "warm_start.data": digest([problem for problem, _ in demonstrations]),
-    }
+    config, data = inputs.config, read_training_data(inputs)
+    demonstrations, digests = data.demonstrations, data.digests()
     folder = RunFolder(Path(config.out))
-    with _explained(), interruptible(), closing(inputs.grader()) as grader:
+    with explained(), interruptible(), closing(inputs.grader()) as grader:
         folder.check_can_continue(config, digests)
-        source, (bank, held_out, checks) = _preflight(inputs, grader, demonstrations, bank, held_out, checks)
+        sets = data.bank, data.held_out, data.checks
+        source, (bank, held_out, checks) = _preflight(inputs, grader, demonstrations, *sets)
 
         from etude.trainer import Trainer
         from etude.workbench import Workbench
@@ -51,32 +66,65 @@ def train_job(settings: Settings) -> RunFolder:
 
 
 def evaluate_job(source_name: str | Path | None, changes: Settings) -> dict[str, Any]:
-    """A run folder is evaluated at its last checkpoint, and a configuration at its step 0."""
+    with _frozen(source_name, changes, "data.eval") as (bench, held_out):
+        return bench.evaluate(subset(held_out, bench.config.eval.problems))
+
+
+def audit_job(source_name: str | None, changes: Settings, practice: int, batches: int, replays: int) -> dict[str, Any]:
+    def check(config: Config) -> None:
+        config.allocation.check_budget(config.rollout)
+        if config.rollout.problems < 2:
+            raise EtudeError("An audit compares the groups of a batch, so rollout.problems must be at least 2.")
+
+    with _frozen(source_name, changes, "data.train", check) as (bench, bank):
+        from etude.auditing import run_audit
+
+        return run_audit(bench, bank, practice, batches, replays)
+
+
+@contextmanager
+def _frozen(
+    source_name: str | Path | None, changes: Settings, key: str, check: Callable[[Config], None] | None = None
+) -> Iterator[tuple["Workbench", list[Problem]]]:
+    """A run folder's model at its last checkpoint, or a configuration's at step 0, and the problems that `key` names.
+
+    With the training data, the model is ready for gradients.
+    """
+    gradients = key == "data.train"
     folder = RunFolder(Path(source_name)) if source_name and Path(source_name).is_dir() else None
     settings = folder.settings() if folder else read_settings(source_name)
     own_weights = folder is not None and "model" not in changes
-    exported = folder is not None and own_weights and folder.model_is_current()
+    exported = folder is not None and own_weights and not gradients and folder.model_is_current()
     if folder and exported:
         settings |= {"model": str(folder.model), "tokenizer": None, "optim.lora_rank": 0}
     inputs = read_inputs(override(settings, changes))
     config = inputs.config
-    if config.data.eval is None:
-        raise EtudeError("No held-out data is set. Add data.eval=FILE.")
-    held_out = inputs.problems("data.eval", "eval")
+    if check:
+        check(config)
+    problems = _required(inputs, key)
     demonstrations, checks = ([], []) if folder or "model" in changes else _warm_start_data(inputs, None)
-    with _explained(), closing(inputs.grader()) as grader:
-        source, (held_out, checks) = _preflight(inputs, grader, demonstrations, held_out, checks)
+    with explained(), closing(inputs.grader()) as grader:
+        source, (problems, checks) = _preflight(inputs, grader, demonstrations, problems, checks)
 
         from etude.trainer import load_checkpoint_weights
         from etude.workbench import Workbench
 
         from_checkpoint = folder is not None and own_weights and not exported
-        with closing(Workbench(config, source, grader, trainable=bool(demonstrations) or from_checkpoint)) as bench:
+        trainable = gradients or from_checkpoint or bool(demonstrations)
+        with closing(Workbench(config, source, grader, trainable)) as bench:
             if folder and from_checkpoint:
                 load_checkpoint_weights(bench, folder)
             elif demonstrations:
                 bench.warm_up(demonstrations, checks)
-            return bench.evaluate(subset(held_out, config.eval.problems))
+            yield bench, problems
+
+
+def _required(inputs: Inputs, key: str) -> list[Problem]:
+    if inputs.source(key) is not None:
+        return inputs.problems(key, "train" if key == "data.train" else "eval")
+    if key == "data.train":
+        raise EtudeError("No training data is set. Add data.train=FILE, or name a recipe from `etude recipes`.")
+    raise EtudeError("No held-out data is set. Add data.eval=FILE.")
 
 
 def _warm_start_data(inputs: Inputs, bank: list[Problem] | None) -> tuple[Demonstrations, list[Problem]]:
@@ -115,7 +163,7 @@ def _preflight(
 
 
 @contextmanager
-def _explained() -> Iterator[None]:
+def explained() -> Iterator[None]:
     """The machine's limits, as messages."""
     try:
         yield

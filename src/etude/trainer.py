@@ -189,7 +189,7 @@ def load_checkpoint_weights(bench: Workbench, folder: RunFolder) -> None:
         raise EtudeError(f"{folder.path} has no checkpoint yet.")
     bench.policy.load(saved_weights(states[LEARNER]))
     bench.engine.sync(states[LEARNER]["version"])
-    note(f"Evaluating the checkpoint of step {states['tally']['step']}.")
+    note(f"Using the checkpoint of step {states['tally']['step']}.")
 
 
 def _due(step: int, every: int) -> bool:

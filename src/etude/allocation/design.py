@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 Floats = NDArray[np.float64]
+Flags = NDArray[np.bool_]
 
 # The price of a token is sought within e^±this of the average one.
 PRICE_RANGE = 16.0
@@ -47,17 +48,17 @@ class Design:
     def spend(self, cost: Floats) -> float:
         return float((self.keep * self.finish * cost).sum())
 
-    def draw(self, cost: Floats, rng: np.random.Generator) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
-        """Which groups are kept, and which rollouts are finished.
+    def draw(self, cost: Floats, rng: np.random.Generator, times: int) -> tuple[Flags, Flags]:
+        """Which groups are kept, and which rollouts are finished, with a first axis of `times`.
 
         Groups are drawn systematically in order of cost, which keeps the spending tight. Rollouts must be
         independent, for a pair's probability to be a product.
         """
         order = np.lexsort((rng.random(len(cost)), (self.finish * cost).sum(1)))
-        ends = rng.random() + np.concatenate([[0], self.keep[order, 0].cumsum()])
-        kept = np.empty_like(self.keep, dtype=bool)
-        kept[order, 0] = np.diff(np.floor(ends)) > 0
-        return kept, kept & (rng.random(cost.shape) < self.finish)
+        ends = rng.random((times, 1)) + np.concatenate([[0], self.keep[order, 0].cumsum()])
+        kept = np.empty((times, *self.keep.shape), dtype=bool)
+        kept[:, order, 0] = np.diff(np.floor(ends)) > 0
+        return kept, kept & (rng.random((times, *cost.shape)) < self.finish)
 
 
 class SecondMoment:

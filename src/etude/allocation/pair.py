@@ -96,14 +96,15 @@ class Pair:
 
     def _choose(self, groups: list[Group], design: Design, cost: Floats) -> Floats:
         """Draw, and write the probabilities down before any reward is known. Returns each rollout's whole weight."""
-        kept, finished = design.draw(cost, np.random.default_rng(derive_seed(self._seed, "allocation", self._steps)))
+        rng = np.random.default_rng(derive_seed(self._seed, "allocation", self._steps))
+        [kept], [finished] = design.draw(cost, rng, times=1)
         chances = design.keep * design.finish
         for row, group in enumerate(groups):
             group.weight = float(kept[row, 0] / design.keep[row, 0])
             for column, rollout in enumerate(group.rollouts):
                 rollout.weight = float(finished[row, column] / design.finish[row, column])
                 rollout.probability = float(chances[row, column])
-        return finished / chances
+        return np.divide(finished, chances, dtype=np.float64)
 
     def _check_budget(self, prefixes: float, full: float) -> None:
         plan = self._plan

@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from etude.cli import evaluate, inspect, recipes, train
+from etude.cli import audit, compare, evaluate, inspect, recipes, train
 from etude.console import note
 from etude.errors import EtudeError
 
@@ -22,6 +22,8 @@ TAKES_SETTINGS = {"ignore_unknown_options": True}
 app.command("train", context_settings=TAKES_SETTINGS)(train.command)
 app.command("eval", context_settings=TAKES_SETTINGS)(evaluate.command)
 app.command("inspect", context_settings=TAKES_SETTINGS)(inspect.command)
+app.command("compare", context_settings=TAKES_SETTINGS)(compare.command)
+app.command("audit", context_settings=TAKES_SETTINGS)(audit.command)
 app.command("recipes")(recipes.command)
 
 

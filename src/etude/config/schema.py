@@ -5,6 +5,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
+from etude.errors import EtudeError
+
 Positive = Annotated[int, Field(ge=1)]
 Count = Annotated[int, Field(ge=0)]
 Amount = Annotated[float, Field(ge=0)]
@@ -166,9 +168,9 @@ class Allocation(Section):
         if self.budget != "auto" and self.budget < least:
             causes = f"allocation.floor = {self.floor:g}"
             causes += f" with allocation.prefix = {self.prefix}" if prefix else ""
-            raise ValueError(
+            raise EtudeError(
                 f"allocation.budget = {self.budget:g} is impossible, since {causes} takes at least {least:.3g} of "
-                "the tokens. Raise the budget, or lower that"
+                "the tokens. Raise the budget, or lower that."
             )
 
 

@@ -1,11 +1,14 @@
-"""report.html: one offline page with the run's curves and its last samples."""
+"""report.html: one offline page for a run, or for a comparison."""
 
+import html
 from collections import deque
-from importlib.resources import files
+from pathlib import Path
+from typing import Any
 
-from jinja2 import Template
+from jinja2 import Environment, PackageLoader
 
 from etude.files import write_text
+from etude.runs.comparison import AXES, Curves, comparison_legend, comparison_rows, mean_curve
 from etude.runs.folder import RunFolder
 from etude.types import Row
 
@@ -15,40 +18,73 @@ CHARTS = {
     "Reward": {"reward": "training batch", "eval_reward": "held out"},
     "Tokens in a completion": {"length": "training batch", "eval_length": "held out"},
     "Share of groups whose rewards differ": {"informative": "training batch"},
+    "Share of tokens spent": {"allocation/spent": "in the step", "allocation/spent_so_far": "so far"},
+    "The allocator's predictor": {"predictor/skill": "skill", "predictor/calibration_error": "calibration error"},
 }
+
+Chart = tuple[str, str, list[Row]]
+"""A title, what the x axis shows, and plotly's traces."""
 
 
 def write_report(folder: RunFolder) -> None:
     rows = folder.read_metrics()
-    page = Template((files("etude.runs") / "report.html.jinja").read_text(encoding="utf-8"), autoescape=True)
-    write_text(
+    _write_page(
         folder.report,
-        page.render(
-            name=folder.path.name,
-            last=rows[-1] if rows else None,
-            evaluated=[row for row in rows if "eval_accuracy" in row],
-            charts=[
-                _chart(title, series, rows, first=index == 0) for index, (title, series) in enumerate(CHARTS.items())
-            ],
-            samples=deque(folder.samples.rows(), SAMPLES_SHOWN),
-        ),
+        "run",
+        [(title, "step", traces) for title, series in CHARTS.items() if (traces := _lines(series, rows))],
+        last=rows[-1] if rows else None,
+        evaluated=[row for row in rows if "eval_accuracy" in row],
+        samples=deque(folder.samples.rows(), SAMPLES_SHOWN),
     )
 
 
-def _chart(title: str, series: dict[str, str], rows: list[Row], first: bool) -> str:
-    from plotly.io import to_html
+def write_comparison(path: Path, result: Row, curves: Curves) -> None:
+    charts = [(f"Held-out accuracy by {axis}", axis, _bands(curves, axis)) for axis in AXES]
+    _write_page(path, "comparison", charts, height=460, rows=comparison_rows(result), legend=comparison_legend(result))
 
+
+def _lines(series: dict[str, str], rows: list[Row]) -> list[Row]:
     traces = []
     for key, label in series.items():
         if known := [row for row in rows if row.get(key) is not None]:
             mode = "lines+markers" if key.startswith("eval_") else "lines"
             traces.append({"x": [r["step"] for r in known], "y": [r[key] for r in known], "name": label, "mode": mode})
-    layout = {
-        "title": {"text": title},
-        "xaxis": {"title": {"text": "step"}},
-        "legend": {"orientation": "h", "y": 1.12},
-        "margin": {"l": 50, "r": 20, "t": 70, "b": 50},
-        "height": 320,
-    }
-    figure, config = {"data": traces, "layout": layout}, {"displayModeBar": False}
-    return str(to_html(figure, config, full_html=False, include_plotlyjs=first, validate=False))
+    return traces
+
+
+def _bands(curves: Curves, axis: str) -> list[Row]:
+    """Each arm's mean, over its interval."""
+    from plotly.colors import qualitative
+
+    traces = []
+    for number, (name, runs) in enumerate(curves.items()):
+        colour = qualitative.D3[number % len(qualitative.D3)]
+        places, points = mean_curve(runs, axis)
+        low, middle, high = (
+            [min(1, max(0, point["mean"] + side * (point["margin"] or 0))) for point in points] for side in (-1, 0, 1)
+        )
+        line = {"name": name, "legendgroup": str(number), "mode": "lines"}
+        band = {"fill": "toself", "fillcolor": colour, "opacity": 0.12, "showlegend": False, "hoverinfo": "skip"}
+        traces.append(line | band | {"x": places + places[::-1], "y": low + high[::-1], "line": {"width": 0}})
+        traces.append(line | {"x": places, "y": middle, "line": {"color": colour}})
+    return traces
+
+
+def _write_page(path: Path, kind: str, charts: list[Chart], height: int = 320, **values: Any) -> None:
+    from plotly.io import to_html
+
+    drawn: list[str] = []
+    for title, axis, traces in charts:
+        layout = {
+            "title": {"text": html.escape(title, quote=False)},
+            "xaxis": {"title": {"text": axis}},
+            "legend": {"orientation": "h", "yanchor": "top", "y": -0.25},
+            "margin": {"l": 50, "r": 20, "t": 50, "b": 50},
+            "height": height,
+        }
+        # Plotly reads tags in a name.
+        data = [trace | {"name": html.escape(trace["name"], quote=False)} for trace in traces]
+        figure, config = {"data": data, "layout": layout}, {"displayModeBar": False}
+        drawn.append(to_html(figure, config, full_html=False, include_plotlyjs=not drawn, validate=False))
+    page = Environment(loader=PackageLoader("etude.runs", "pages"), autoescape=True).get_template(f"{kind}.html.jinja")
+    write_text(path, page.render(name=path.parent.name, charts=drawn, **values))

@@ -1,0 +1,114 @@
+"""`etude compare`: a run for each arm and seed, in a folder of its own."""
+
+import json
+import math
+import re
+import shlex
+from collections.abc import Sequence
+from itertools import product
+from pathlib import Path
+
+from etude.config import Settings, load_config, read_settings
+from etude.config.sources import override, parse_overrides
+from etude.console import note
+from etude.errors import EtudeError
+from etude.files import write_text
+from etude.inputs import read_inputs
+from etude.jobs import explained, read_training_data
+from etude.parallel import train_all
+from etude.runs.comparison import summarise
+from etude.runs.folder import RunFolder
+from etude.runs.report import write_comparison
+from etude.types import Row
+
+MAX_RUNS = 10_000
+
+
+def make_arms(named: Sequence[str], varied: Sequence[str]) -> dict[str, Settings]:
+    """Each `--arm`, with each combination of `--vary`'s values."""
+    axes = [[_named_arm(text) for text in named]] if named else []
+    for text in varied:
+        key, equals, values = text.partition("=")
+        if not equals:
+            raise EtudeError(f"--vary needs a setting and its values, as in allocation.use=full,pair, not '{text}'.")
+        words = [f"{key.strip()}={value.strip()}" for value in values.split(",")]
+        axes.append([(word, parse_overrides([word])) for word in words])
+    if math.prod(map(len, axes)) > MAX_RUNS:
+        raise EtudeError(f"That is more than {MAX_RUNS} arms, which is the limit.")
+    arms: dict[str, Settings] = {}
+    folders: dict[str, str] = {}
+    for combination in product(*axes):
+        name = " ".join(name for name, _ in combination) or "base"
+        keys = [key for _, settings in combination for key in settings]
+        if repeated := [key for key in keys if keys.count(key) > 1]:
+            raise EtudeError(f"The arm '{name}' sets {repeated[0]} twice.")
+        if {"seed", "out"} & set(keys):
+            raise EtudeError(f"The arm '{name}' sets seed or out. Use --seeds, and one `out` for the whole comparison.")
+        if (folder := _folder_name(name).lower()) in folders:
+            raise EtudeError(f"The arms '{folders[folder]}' and '{name}' would share a folder. Name them with --arm.")
+        folders[folder] = name
+        arms[name] = {key: value for _, settings in combination for key, value in settings.items()}
+    return arms
+
+
+def _named_arm(text: str) -> tuple[str, Settings]:
+    name, colon, rest = text.partition(":")
+    if not colon or "=" in name:
+        name, rest = text, text if "=" in text else ""
+    try:
+        return " ".join(name.split()) or "base", parse_overrides(shlex.split(rest))
+    except ValueError as error:
+        raise EtudeError(f"Cannot read --arm '{text}': {str(error).lower()}.") from None
+
+
+def _folder_name(arm: str) -> str:
+    return re.sub(r"[^\w.=+]+", "-", arm)[-120:].strip("-.") or "arm"
+
+
+def compare_job(
+    source: str | None, changes: Settings, arms: dict[str, Settings], seeds: list[int], processes: int | None
+) -> Row:
+    if "seed" in changes:
+        raise EtudeError("Give a comparison's seeds with --seeds, as in --seeds 0,1,2.")
+    if len(arms) * len(seeds) > MAX_RUNS:
+        raise EtudeError(f"That is {len(arms) * len(seeds)} runs, and the limit is {MAX_RUNS}.")
+    base = override(read_settings(source), changes)
+    out = Path(changes.get("out") or f"{base.get('out') or 'runs/etude'}-compare").expanduser().absolute()
+    # Seed by seed, so that a comparison that is stopped early has every arm.
+    runs: dict[tuple[str, int], Settings] = {
+        (name, seed): override(base, own) | {"seed": seed, "out": str(out / _folder_name(name) / f"seed-{seed}")}
+        for seed in seeds
+        for name, own in arms.items()
+    }
+    with explained():
+        digests: dict[str, dict[str, str]] = {}
+        waiting = {
+            f"{name}, seed {seed}": settings
+            for (name, seed), settings in runs.items()
+            if not _is_finished(name, settings, digests)
+        }
+        note(f"{len(waiting)} of {len(runs)} runs to train, in {out}.")
+        train_all(waiting, processes)
+        curves = {name: [RunFolder(Path(runs[name, seed]["out"])).read_metrics() for seed in seeds] for name in arms}
+        result = summarise(curves, seeds)
+        write_text(out / "comparison.json", json.dumps(result, indent=2) + "\n")
+        write_comparison(out / "report.html", result, curves)
+    note(f"The plots are in {out / 'report.html'}.")
+    return result
+
+
+def _is_finished(name: str, settings: Settings, digests: dict[str, dict[str, str]]) -> bool:
+    """Also checks the run's settings and data, so that a fault in the last arm does not wait for the first."""
+    try:
+        config = load_config(settings)
+        if config.data.eval is None:
+            raise EtudeError("No held-out data is set, so there is no accuracy to compare. Add data.eval=FILE.")
+        data = repr((config.data, config.warm_start))
+        if data not in digests:
+            digests[data] = read_training_data(read_inputs(settings)).digests()
+    except EtudeError as error:
+        raise EtudeError(f"In the arm '{name}': {error}") from error
+    folder = RunFolder(Path(config.out))
+    folder.check_can_continue(config, digests[data])
+    rows = folder.read_metrics() if folder.model_is_current() and folder.report.exists() else []
+    return bool(rows) and "eval_accuracy" in rows[-1] and config.is_over(rows[-1]["step"], rows[-1]["tokens"])

@@ -1,0 +1,10 @@
+"""Tables that read well in a terminal and paste as Markdown."""
+
+from collections.abc import Mapping, Sequence
+
+
+def text_table(rows: Sequence[Mapping[str, str]]) -> str:
+    lines = [list(rows[0]), *([cell.replace("|", r"\|") for cell in row.values()] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    lines.insert(1, ["-" * width for width in widths])
+    return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)

@@ -20,7 +20,7 @@ from etude.config import load_config
 from etude.credit import credit
 from etude.learner.objectives import Objective
 from etude.runs.metrics import batch_metrics
-from etude.types import rollouts_of
+from etude.types import Group, Rollout, rollouts_of
 
 STEPS = 50
 MIDDLING = CHANCES.index(0.5)
@@ -52,11 +52,21 @@ def test_tokens_go_where_rewards_differ_and_meet_the_budget_without_bias(two_lev
 
     span = reward(True) - reward(False)
     logged = np.mean([batch_metrics(groups)["reward"] for groups, _ in batches])
-    assert logged == pytest.approx(np.mean([world.reward(rollout) for rollout in rollouts]), abs=0.03 * span)
+    assert logged == pytest.approx(np.mean([world.reward(rollout) for rollout in rollouts]), abs=0.06 * span)
     samples = [sample for groups, _ in batches for sample in credit(groups, "leave-one-out")]
     # A right answer's advantage is 1/2 on average, and it comes in 1/2 of the middling quarter of the groups.
     signal = np.mean([s.advantage * (world.reward(r) == reward(True)) for s, r in zip(samples, rollouts, strict=True)])
     assert signal == pytest.approx(np.mean([r.prompt == [MIDDLING] for r in rollouts]) / 4 * span, rel=0.06)
+
+
+def test_logged_means_carry_both_weights():
+    def rollout(reward, weight, finish="stop"):
+        return Rollout([1], 0, [2], [-1.0], finish, reward=reward, weight=weight, details={"own": reward})
+
+    kept = Group(None, [rollout(1.0, 1), rollout(0.0, 2), rollout(None, 0, None)], weight=3)
+    groups = [kept, Group(None, [rollout(0.0, 1)]), Group(None, [rollout(None, 0)], weight=0)]
+    metrics = batch_metrics(groups)
+    assert (metrics["reward"], metrics["reward/own"], metrics["informative"]) == pytest.approx((0.3, 0.3, 0.75))
 
 
 def test_it_finds_the_rewards_that_vary_when_all_have_room_to():

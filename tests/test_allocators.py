@@ -183,6 +183,13 @@ def test_a_biased_objective_is_pointed_out(capsys):
     assert "pair's gradient is biased" in capsys.readouterr().err
 
 
+def test_a_budget_without_an_allocator_and_one_that_starves_the_batch_are_pointed_out(capsys):
+    etude.train(lay_out(), steps=0, out="idle", allocation={"budget": 0.3})
+    assert "allocation.budget has no effect" in capsys.readouterr().err
+    etude.train("job.toml", allocation={"use": "pair", "budget": 0.06, "prefix": 0})
+    assert "of rollouts that allocation.budget let finish" in capsys.readouterr().err
+
+
 def test_a_token_limit_ends_a_run_with_an_evaluation_and_can_be_raised():
     job = lay_out()
     rows = etude.train(job, token_limit=150, eval={"every": 0}).metrics
@@ -196,9 +203,10 @@ def test_a_token_limit_ends_a_run_with_an_evaluation_and_can_be_raised():
     [
         ({"use": "pair", "budget": 0.1, "floor": 0.2}, "budget = 0.1 is impossible, since allocation.floor = 0.2"),
         ({"use": "two-level", "budget": 0.01}, "budget = 0.01 is impossible"),
-        ({"use": "pair", "prefix": 128}, "with allocation.prefix = 128 takes at least 0.525"),
+        ({"use": "pair", "prefix": 128}, "with allocation.prefix = 128 takes at least 52.5%"),
         ({"use": "vip", "budget": 0.2}, "must be 0.25 to 1"),
-        ({"use": "vip", "budget": "auto"}, "must be 0.25 to 1"),
+        ({"use": "vip", "budget": "auto"}, "Only pair and two-level take 'auto'"),
+        ({"prefix": 0.1}, "tokens, not a share"),
         ({"budget": 50}, 'at most 1, or "auto"'),
         ({"budget": True}, 'at most 1, or "auto"'),
         ({"floor": 0}, "allocation.floor = 0"),

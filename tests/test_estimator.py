@@ -56,6 +56,11 @@ def test_equal_rewards_and_lone_survivors_give_exactly_zero(finished):
     assert found.tolist() == [0] * 8
 
 
+def test_swapped_arguments_are_caught():
+    with pytest.raises(EtudeError, match="The order is rewards, finished, probabilities"):
+        pair_advantages(torch.ones(2), torch.tensor([0.5, 1]), torch.tensor([True, True]))
+
+
 def test_whatever_is_unfinished_is_ignored():
     rewards = torch.tensor([[[math.inf, 1, math.nan, 0]], [[math.nan] * 4]])
     finished = torch.tensor([[[0, 1, 0, 1]], [[0] * 4]])

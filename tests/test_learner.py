@@ -186,13 +186,19 @@ def test_several_updates_equal_a_plain_training_loop():
     assert update.metrics["grad_norm"] > 1  # So clipping was needed.
 
 
-def test_rescoring_sees_the_updated_weights():
-    policy, samples = make_policy(), make_samples()
-    empty = Sample([1, 2], [False, False], 0.0)
-    *rescored, nothing = make_learner(policy).update(samples).rescore([*samples, empty])
-    assert nothing == []
-    for sample, values in zip(samples, rescored, strict=True):
-        assert values == pytest.approx(plain_logprobs(policy.model, sample.tokens, sample.mask).tolist(), abs=1e-4)
+@pytest.mark.parametrize("options", [{}, {"epochs": 2}, {"minibatches": 3}])
+def test_log_ratios_span_the_whole_update_whatever_the_sampler_recorded(options):
+    policy, samples = make_policy(), [*make_samples(), Sample([1, 2], [False, False], 1.0)]
+    for sample in samples:
+        sample.rollout = Rollout([], 0)
+
+    def totals():
+        return torch.stack([plain_logprobs(policy.model, s.tokens, s.mask).sum() for s in samples]).detach()
+
+    before = totals()
+    update = make_learner(policy, measures_change=True, **options).update(samples)
+    found = update.log_ratios([sample.rollout for sample in samples[::-2]])
+    assert found == pytest.approx((totals() - before).tolist()[::-2], abs=1e-3)
 
 
 def test_a_nan_gradient_is_refused_and_leaves_the_weights():

@@ -190,3 +190,9 @@ def test_no_signal_is_reported_with_a_hint_and_changes_nothing(job, capsys):
     assert "Step 1 has no signal" in said
     assert "No signal for 5 steps" in said
     assert torch.equal(logits(AutoModelForCausalLM.from_pretrained(result.model)), logits(tiny_model(0)))
+
+
+def test_a_warm_start_that_no_reward_can_end_is_an_error():
+    warm_start = {"data": ROWS, "until": 0.5, "check_every": 1}
+    with pytest.raises(EtudeError, match="until can never be reached"):
+        etude.train(lay_out(), warm_start=warm_start, reward=lambda completion, **_: None)

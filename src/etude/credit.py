@@ -48,6 +48,7 @@ def credit(groups: Sequence[Group], baseline: str, mask_truncated: bool = False)
                     policy=group.policy,
                     version=rollout.version,
                     weight=weight,
+                    rollout=rollout,
                 )
             )
     return samples

@@ -1,6 +1,7 @@
 """The small network that methods train on a model's hidden states. It lives on the CPU."""
 
 import math
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
@@ -28,10 +29,14 @@ class Head:
         self._weights: dict[str, Tensor] = {}
         self._centre = self._spread = torch.empty(0)
 
+    @property
+    def built(self) -> bool:
+        return bool(self._weights)
+
     def standardise(self, inputs_nd: Tensor) -> None:
         """From now on, measure inputs against these. It must be called before any other use."""
         self._centre, self._spread = inputs_nd.mean(0), inputs_nd.std(0, correction=0) + 1e-3
-        if not self._weights:
+        if not self.built:
             self._build(inputs_nd.shape[1])
 
     def __call__(self, inputs_nd: Tensor) -> Tensor:
@@ -61,18 +66,28 @@ class Head:
     def state(self) -> State:
         """Copies, since it may train again before they are saved."""
         state = {"head/centre": self._centre, "head/spread": self._spread}
-        for name, weight in self._weights.items():
-            tensors = {"weight": weight.detach(), **self._adam.state.get(weight, {})}
-            state |= {f"head/{kind}/{name}": tensor for kind, tensor in tensors.items()}
+        state |= adam_state(self._adam, self._weights, "head") if self.built else {}
         return {key: tensor.clone() for key, tensor in state.items()}
 
-    @torch.no_grad()
     def restore(self, state: State) -> None:
         self._centre, self._spread = state["head/centre"].clone(), state["head/spread"].clone()
         if len(self._centre):
             self._build(len(self._centre))
-        for name, weight in self._weights.items():
-            weight.copy_(state[f"head/weight/{name}"])
-            if f"head/step/{name}" in state:
-                kinds = ("step", "exp_avg", "exp_avg_sq")
-                self._adam.state[weight] = {kind: state[f"head/{kind}/{name}"].clone() for kind in kinds}
+            restore_adam(self._adam, self._weights, "head", state)
+
+
+def adam_state(adam: torch.optim.AdamW, weights: Mapping[str, Tensor], prefix: str) -> State:
+    return {
+        f"{prefix}/{kind}/{name}": tensor
+        for name, weight in weights.items()
+        for kind, tensor in {"weight": weight.detach(), **adam.state.get(weight, {})}.items()
+    }
+
+
+@torch.no_grad()
+def restore_adam(adam: torch.optim.AdamW, weights: Mapping[str, Tensor], prefix: str, state: State) -> None:
+    for name, weight in weights.items():
+        weight.copy_(state[f"{prefix}/weight/{name}"])
+        if f"{prefix}/step/{name}" in state:
+            kinds = ("step", "exp_avg", "exp_avg_sq")
+            adam.state[weight] = {kind: state[f"{prefix}/{kind}/{name}"].to(weight.device, copy=True) for kind in kinds}

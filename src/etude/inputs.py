@@ -2,7 +2,8 @@
 
 import hashlib
 import json
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -91,7 +92,13 @@ def try_rewards(grader: Grader, problem: Problem, group: int, reply_ids: Any) ->
 
 def digest(problems: Sequence[Problem]) -> str:
     """Depends on what the rows say, not on where or how they were saved."""
-    total = hashlib.sha256()
+    return deque(running_digests(problems), maxlen=1)[0]
+
+
+def running_digests(problems: Sequence[Problem]) -> Iterator[str]:
+    """Of no rows, of the first, of the first two, and so on."""
+    total, encoder = hashlib.sha256(), json.JSONEncoder(default=lambda value: type(value).__name__)
+    yield total.hexdigest()
     for problem in problems:
-        total.update(json.dumps(problem.row, default=lambda value: type(value).__name__).encode())
-    return total.hexdigest()
+        total.update(encoder.encode(problem.row).encode())
+        yield total.hexdigest()

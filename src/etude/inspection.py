@@ -1,12 +1,16 @@
-"""Rows as the trainer reads and scores them, without a model."""
+"""Rows as the trainer reads them and as a curator rates them, without loading the policy."""
 
 from collections.abc import Iterator
 from contextlib import closing
+from pathlib import Path
 
 from etude.config import Settings
 from etude.data.problems import completion_of
+from etude.errors import EtudeError
 from etude.inputs import read_inputs
 from etude.rewards.types import Attempt
+from etude.runs import checkpoints
+from etude.runs.folder import RunFolder
 from etude.types import Row
 
 BATCH = 256
@@ -42,3 +46,31 @@ def inspect_rows(settings: Settings) -> Iterator[Row]:
                 if index in grades:
                     row |= {"completion": attempts[index].text, "reward": grades[index].reward}
                 yield row
+
+
+def score_rows(run: Path, changes: Settings) -> Iterator[Row]:
+    folder = RunFolder(run)
+    if fixed := [key for key in changes if key != "device" and not key.startswith("data.")]:
+        raise EtudeError(f"{fixed[0]} cannot change here: only device and the data's settings can.")
+    inputs = read_inputs(folder.settings() | {"data.answer": None} | changes)
+    config = inputs.config
+    if config.curriculum.use != "curator":
+        raise EtudeError(f"{run} has no curator: its curriculum.use is '{config.curriculum.use}'.")
+    problems = inputs.problems("data.train", "train")
+    states = checkpoints.load_latest(folder.checkpoints)
+    if states is None or states["tally"]["step"] <= config.curriculum.dormant_steps:
+        raise EtudeError(f"{run} has no checkpoint of a trained curator yet.")
+
+    import torch
+
+    from etude.curricula.curator import mixed
+    from etude.curricula.networks import text_of
+    from etude.methods import make_curator
+
+    curator = make_curator(config, problems)
+    curator.restore(states["curriculum"])
+    chunks = (problems[start : start + BATCH] for start in range(0, len(problems), BATCH))
+    logits = torch.cat([curator.logits([text_of(problem) for problem in chunk]) for chunk in chunks])
+    weights = mixed(logits, config.curriculum.floor) * len(problems)
+    for problem, logit, weight in zip(problems, logits.tolist(), weights.tolist(), strict=True):
+        yield {"place": problem.place, "prompt": problem.prompt, "score": logit, "weight": weight}

@@ -10,7 +10,7 @@ from etude.config import Config, Settings, read_settings
 from etude.config.sources import override
 from etude.errors import EtudeError, brief
 from etude.evaluation import subset
-from etude.inputs import Inputs, digest, read_inputs, try_rewards
+from etude.inputs import Inputs, digest, read_inputs, running_digests, try_rewards
 from etude.interrupts import interruptible
 from etude.rewards.grader import Grader
 from etude.runs.folder import RunFolder
@@ -37,6 +37,9 @@ class TrainingData:
             "warm_start.data": digest([problem for problem, _ in self.demonstrations]),
         }
 
+    def began_as(self, earlier: str) -> bool:
+        return earlier in running_digests(self.bank)
+
 
 def read_training_data(inputs: Inputs) -> TrainingData:
     bank = _required(inputs, "data.train")
@@ -49,15 +52,17 @@ def train_job(settings: Settings) -> RunFolder:
     demonstrations, digests = data.demonstrations, data.digests()
     folder = RunFolder(Path(config.out))
     with explained(), interruptible(), closing(inputs.grader()) as grader:
-        folder.check_can_continue(config, digests)
+        folder.check_can_continue(config, digests, data.began_as)
         sets = data.bank, data.held_out, data.checks
         source, (bank, held_out, checks) = _preflight(inputs, grader, demonstrations, *sets)
 
+        from etude.methods import make_curriculum
         from etude.trainer import Trainer
         from etude.workbench import Workbench
 
-        with folder.claimed(config, digests), closing(Workbench(config, source, grader)) as bench:
-            trainer = Trainer(bench, folder, bank, subset(held_out, config.eval.problems))
+        curriculum = make_curriculum(config, bank)
+        with folder.claimed(config, digests, data.began_as), closing(Workbench(config, source, grader)) as bench:
+            trainer = Trainer(bench, folder, curriculum, len(bank), subset(held_out, config.eval.problems))
             if not trainer.resume() and demonstrations:
                 bench.warm_up(demonstrations, checks)
                 trainer.start_from_here()

@@ -1,14 +1,37 @@
 """The methods that the settings name."""
 
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+
 from etude.allocation.dynamic import Dynamic
 from etude.allocation.full import Full
 from etude.allocation.pair import Pair, Plan
 from etude.allocation.vip import Vip
 from etude.config import Config
+from etude.config.schema import Allocation
+from etude.config.sources import TINY_MODEL
 from etude.console import note
-from etude.types import Allocator
+from etude.curricula.curator import Curator, Rules
+from etude.curricula.networks import EmbeddingHead, Network, Reader, WholeModel, hashed_counts
+from etude.curricula.payoff import Improvement
+from etude.curricula.pcl import Pcl
+from etude.curricula.sec import Sec
+from etude.curricula.shortest import Shortest
+from etude.curricula.uniform import Uniform
+from etude.errors import EtudeError, suggestion
+from etude.models import loading, tiny
+from etude.models.hardware import choose_device
+from etude.runs.choices import labels
+from etude.seeds import derive_seed
+from etude.types import Allocator, Curriculum, Problem
 
 UNBIASED_OBJECTIVES = ("rloo", "dr-grpo")
+# Candidates for each problem of the batch, as in each method's paper.
+CANDIDATES = {"curator": 8, "shortest": 8, "pcl": 4}
+# The learning rate and the steps on each batch, for each network.
+TRAINING = {"head": (3e-3, 4), "whole": (1e-5, 1)}
 
 
 def make_plan(config: Config) -> Plan:
@@ -18,6 +41,8 @@ def make_plan(config: Config) -> Plan:
 
 def make_allocator(config: Config) -> Allocator:
     settings, problems, group = config.allocation, config.rollout.problems, config.rollout.group
+    if settings.use in ("full", "dynamic") and settings.budget != Allocation().budget:
+        note(f"allocation.budget has no effect with allocation.use={settings.use}. Try allocation.use=two-level.")
     if settings.use == "full":
         return Full(problems, group)
     if settings.use == "dynamic":
@@ -30,3 +55,70 @@ def make_allocator(config: Config) -> Allocator:
             "by the spread of the rewards that happened to be seen. rloo, the default, and dr-grpo are unbiased."
         )
     return Pair(problems, group, make_plan(config), config.seed)
+
+
+def needs_log_ratios(config: Config) -> bool:
+    return config.curriculum.use == "curator" and config.curriculum.payoff == "improvement"
+
+
+def make_curriculum(config: Config, bank: Sequence[Problem]) -> Curriculum:
+    settings, seed = config.curriculum, config.seed
+    if settings.use == "uniform":
+        return Uniform(bank, seed)
+    if settings.use == "sec":
+        return Sec(bank, partial(_label, settings.column), settings.temperature, settings.rate, seed)
+    if settings.use == "shortest":
+        return Shortest(bank, _candidates(config), settings.ramp_steps or config.steps, seed)
+    if settings.use == "pcl":
+        waits = settings.dormant_steps + settings.warmup_steps
+        return Pcl(bank, _make_network(config), _candidates(config), waits, _epochs(config), seed)
+    return make_curator(config, bank)
+
+
+def make_curator(config: Config, bank: Sequence[Problem]) -> Curator:
+    settings = config.curriculum
+    rules = Rules(
+        _candidates(config),
+        **settings.model_dump(include={"dormant_steps", "warmup_steps", "floor", "clip", "entropy"}),
+        epochs=_epochs(config),
+        regression_temperature=settings.temperature if settings.update == "regression" else None,
+    )
+    improvement = (
+        Improvement(settings.ratio == "geometric-mean", settings.rescore) if needs_log_ratios(config) else None
+    )
+    return Curator(bank, _make_network(config), rules, improvement, config.seed)
+
+
+def _candidates(config: Config) -> int:
+    return config.curriculum.candidates or CANDIDATES[config.curriculum.use] * config.rollout.problems
+
+
+def _epochs(config: Config) -> int:
+    return config.curriculum.epochs or TRAINING[config.curriculum.network][1]
+
+
+def _label(column: str, problem: Problem) -> str:
+    known = labels(problem.row)
+    if column not in known:
+        raise EtudeError(
+            f"sec draws by category, but {problem.place} has no short value in '{column}'."
+            f"{suggestion(column, known)} Name the column with curriculum.column=NAME, or use the curator."
+        )
+    return str(known[column])
+
+
+def _make_network(config: Config) -> Network:
+    settings, seed = config.curriculum, derive_seed(config.seed, "curriculum")
+    rate = settings.lr or TRAINING[settings.network][0]
+    if not settings.model:
+        return EmbeddingHead(hashed_counts, rate, seed)
+    name, trust, device = settings.model, config.trust_remote_code, choose_device(config.device)
+    torch.manual_seed(seed)  # For any weight that the model's files lack.
+    if name == TINY_MODEL:
+        body, tokenizer = tiny.tiny_model(seed).base_model.to(device), tiny.tiny_tokenizer()
+    elif loading.load_model_config(name, trust, "curriculum.model").is_encoder_decoder:
+        raise EtudeError(f"curriculum.model is '{name}', an encoder-decoder. Name an encoder or a causal model.")
+    else:
+        body, tokenizer = loading.load_body(name, device, trust), loading.load_tokenizer(name, trust)
+    reader = Reader(body, tokenizer, loading.context_length(body.config))
+    return WholeModel(reader, rate) if settings.network == "whole" else EmbeddingHead(reader.embed, rate, seed)

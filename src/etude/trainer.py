@@ -7,17 +7,17 @@ from transformers import set_seed
 
 from etude.console import note
 from etude.credit import credit
-from etude.curricula.uniform import Uniform
 from etude.errors import EtudeError
 from etude.interrupts import uninterrupted
 from etude.learner.learner import Learner, saved_weights
 from etude.learner.objectives import OBJECTIVES
 from etude.learner.optimizer import Optimizer, Schedule
 from etude.learner.scoring import Scorer
-from etude.methods import make_allocator
+from etude.methods import make_allocator, needs_log_ratios
 from etude.runs import checkpoints
+from etude.runs.choices import choice_rows
 from etude.runs.folder import RunFolder
-from etude.runs.metrics import SignalWatch, batch_metrics, sample_rows
+from etude.runs.metrics import SignalWatch, Timed, batch_metrics, sample_rows
 from etude.runs.progress import Progress
 from etude.runs.report import write_report
 from etude.seeds import derive_seed
@@ -37,17 +37,19 @@ class Tally:
 
 
 class Trainer:
-    def __init__(self, bench: Workbench, folder: RunFolder, bank: list[Problem], held_out: list[Problem]) -> None:
+    def __init__(
+        self, bench: Workbench, folder: RunFolder, curriculum: Curriculum, bank_size: int, held_out: list[Problem]
+    ) -> None:
         config = self._config = bench.config
         self._bench = bench
         self._folder = folder
-        self._bank_size = len(bank)
+        self._bank_size = bank_size
         self._held_out = held_out
         self._objective = replace(
             OBJECTIVES[config.objective.use],
             **config.objective.model_dump(include={"kl", "clip_low", "clip_high"}, exclude_none=True),
         )
-        self._curriculum: Curriculum = Uniform(bank, config.seed)
+        self._curriculum = curriculum
         self._allocator = make_allocator(config)
         self._environment = bench.environment(bench.sampling, config.seed, "train")
         self._learner = self._make_learner()
@@ -71,13 +73,14 @@ class Trainer:
         context.step, context.epoch = tally.step, self._environment.opened / self._bank_size
         started = time.perf_counter()
 
-        groups = self._allocator.collect(self._curriculum.draw, self._environment, engine)
+        draw, observe = Timed(self._curriculum.draw), Timed(self._curriculum.observe)
+        groups = self._allocator.collect(draw, self._environment, engine)
         collected = time.perf_counter()
         with uninterrupted():
             self._whole = None
             update = self._learner.update(credit(groups, self._objective.baseline, config.objective.mask_truncated))
             engine.sync(self._learner.version)
-            self._curriculum.observe(groups, update)
+            observe(groups, update)
 
             ended = time.perf_counter()
             tally.step += 1
@@ -87,11 +90,13 @@ class Trainer:
                 {"step": tally.step, "tokens": tally.tokens, "seconds": tally.seconds}
                 | batch_metrics(groups)
                 | update.metrics
-                | dict(self._allocator.metrics)
+                | {**self._allocator.metrics, **self._curriculum.metrics}
                 | self._bench.grader.take_metrics()
                 | {"sample_seconds": collected - started, "update_seconds": ended - collected}
+                | {"curriculum/seconds": draw.seconds + observe.seconds}
             )
             self._folder.samples.append(sample_rows(tally.step, groups, config.checkpoint.samples))
+            self._folder.choices.append(choice_rows(tally.step, groups))
             self._watch.observe(tally.unwritten, config.objective.mask_truncated)
             self._whole = self._states()
 
@@ -180,6 +185,7 @@ class Trainer:
             bench.sampling.max_tokens,
             optim.epochs,
             optim.minibatches,
+            measures_change=needs_log_ratios(self._config),
         )
 
 

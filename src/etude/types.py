@@ -33,6 +33,8 @@ class Problem:
     """Every column, as the user's reward functions expect it."""
     place: str
     """Where it came from, for messages: 'train.jsonl, line 3'."""
+    checker: str | None = None
+    """For a puzzle whose prompt Etude wrote, the built-in reward that checks it."""
 
     @property
     def messages(self) -> Messages:
@@ -101,13 +103,14 @@ class Sample:
     version: int = 0
     weight: float = 1.0
     """Its inclusion weight, for the KL term. The advantage holds it already."""
+    rollout: Rollout | None = None
 
 
 @dataclass(frozen=True)
 class Update:
     metrics: dict[str, float]
-    rescore: Callable[[Sequence[Sample]], list[list[float]]]
-    """The log-probabilities of samples' trained tokens under the updated weights."""
+    log_ratios: Callable[[Sequence[Rollout]], list[float]]
+    """For rollouts that have an advantage, log(π after the update / π before it). It costs a forward pass."""
 
 
 class Stateful(Protocol):
@@ -140,7 +143,12 @@ class Environment(Protocol):
 class Curriculum(Stateful, Protocol):
     def draw(self, count: int) -> list[Problem]: ...
 
-    def observe(self, groups: Sequence[Group], update: Update) -> None: ...
+    def observe(self, groups: Sequence[Group], update: Update) -> None:
+        """There is a group for each problem drawn since the last call, in order."""
+
+    @property
+    def metrics(self) -> Mapping[str, float]:
+        """About the last batch."""
 
 
 class Allocator(Stateful, Protocol):

@@ -81,6 +81,7 @@ def cached(policy: Policy, recipe: str, train: Callable[[], None]) -> None:
             policy.load(load_file(file))
             note("Warm start: loaded from the cache.")
         except (FileNotFoundError, SafetensorError):
+            note("Warm start: nothing is cached for this model, data, reward and sampling, so it is trained now.")
             train()
             with replacing(file) as partial:
                 save_file({name: master.detach() for name, master in policy.masters.items()}, partial)

@@ -89,7 +89,13 @@ class Workbench:
         def accuracy() -> float:
             self.engine.sync(0)
             environment = self.environment(self.sampling, settings.seed, "warm start")
-            return float(measure(checks, 1, environment, self.engine)["accuracy"])
+            result = measure(checks, 1, environment, self.engine)
+            if result["reward"] is None:
+                raise EtudeError(
+                    "warm_start.until can never be reached: the rewards return None for every answer. "
+                    "Try them with `etude inspect`."
+                )
+            return float(result["accuracy"])
 
         def train() -> None:
             warm_start.imitate(self.policy, len(demonstrations), sample, settings, self.micro_batch_tokens, accuracy)

@@ -15,9 +15,12 @@ def pair_advantages(rewards: Tensor, finished: Tensor, probabilities: Tensor) ->
     """
     rewards = torch.as_tensor(rewards)
     exact = torch.promote_types(rewards.dtype, torch.float32)
+    finished = torch.as_tensor(finished, device=rewards.device)
+    if ((finished != 0) & (finished != 1)).any():
+        raise BadArgument("finished must hold only True and False. The order is rewards, finished, probabilities.")
     given = (
         rewards.to(exact),
-        torch.as_tensor(finished, device=rewards.device).bool(),
+        finished.bool(),
         torch.as_tensor(probabilities, dtype=exact, device=rewards.device),
     )
     try:

@@ -104,7 +104,7 @@ class Pair:
             for column, rollout in enumerate(group.rollouts):
                 rollout.weight = float(finished[row, column] / design.finish[row, column])
                 rollout.probability = float(chances[row, column])
-        return np.divide(finished, chances, dtype=np.float64)
+        return np.where(finished, 1 / chances, 0.0)
 
     def _check_budget(self, prefixes: float, full: float) -> None:
         plan = self._plan

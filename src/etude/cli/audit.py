@@ -20,7 +20,7 @@ def command(
     replays: Annotated[int, typer.Option(min=100, max=1_000_000, help="Draws of each design on each batch.")] = 20_000,
     as_json: AsJson = False,
 ) -> None:
-    """Measure each allocator's bias and noise on your model's own gradients, and say whether one would pay.
+    """Measure the bias and noise of pair and two-level on your model's own gradients, and say whether they would pay.
 
     It trains and writes nothing. It costs about as much as --practice + 3 × --batches training steps.
     """
@@ -40,7 +40,7 @@ def _text(result: Row) -> str:
             "Standard error": f"{row['bias_standard_error']:.4f}",
             "Biased": "yes" if row["biased"] else "no",
             "Mean squared error": f"{row['mse']:.3f}",
-            "Efficiency": "" if row["biased"] else f"{row['efficiency']:.2f}",
+            "Efficiency": "(biased)" if row["biased"] else f"{row['efficiency']:.2f}",
         }
         for row in result["designs"]
     ]
@@ -48,6 +48,9 @@ def _text(result: Row) -> str:
         f"Rewards differ in {result['informative_groups']} of {result['groups']} groups. "
         f"The predictor's skill is {result['predictor_skill']:.2f}, where 0 is none and 1 is perfect."
     )
-    if result["designs"][2]["mse"] < 1e-9:
-        facts += "\nThe adaptive designs finished every rollout of those groups, so their rows have no error."
+    if not all(row["biased"] for row in result["designs"][2:4]):
+        facts += (
+            "\nA design without pair weights shows no bias when few of those groups' rollouts are abandoned, "
+            "as here. A lower allocation.budget brings it out."
+        )
     return "\n\n".join([text_table(rows), LEGEND, f"{facts}\n{result['verdict']}"])

@@ -143,7 +143,31 @@ class WarmStart(Section):
 
 
 class Curriculum(Section):
-    use: Literal["uniform"] = "uniform"
+    use: Literal["uniform", "curator", "pcl", "sec", "shortest"] = "uniform"
+    candidates: Annotated[int, Field(ge=1, le=1_000_000)] | None = None
+    network: Literal["head", "whole"] = "head"
+    model: str | None = None
+    lr: Annotated[float, Field(gt=0, le=1)] | None = None
+    epochs: Annotated[int, Field(ge=1, le=100)] | None = None
+    dormant_steps: Count = 0
+    warmup_steps: Count = 5
+    floor: Annotated[float, Field(ge=0.001, le=1)] = 0.1
+    clip: Annotated[float, Field(gt=0)] = 0.2
+    entropy: Amount = 0.1
+    payoff: Literal["improvement", "advantage"] = "improvement"
+    ratio: Literal["sequence", "geometric-mean"] = "geometric-mean"
+    update: Literal["osmd", "regression"] = "osmd"
+    rescore: Share = 0.06
+    temperature: Annotated[float, Field(ge=1e-6)] = 0.2
+    column: str = "level"
+    rate: Share = 0.5
+    ramp_steps: Positive | None = None
+
+    @model_validator(mode="after")
+    def _has_its_model(self) -> Self:
+        if self.network == "whole" and self.use in ("curator", "pcl") and not self.model:
+            raise ValueError("curriculum.network = 'whole' trains a language model. Name one in curriculum.model")
+        return self
 
 
 class Allocation(Section):
@@ -161,6 +185,13 @@ class Allocation(Section):
             raise ValueError('it must be a share of the tokens, above 0 and at most 1, or "auto"')
         return given
 
+    @field_validator("prefix", mode="before")
+    @classmethod
+    def _counts_tokens(cls, given: Any) -> Any:
+        if isinstance(given, float):
+            raise ValueError("it is a whole number of tokens, not a share")
+        return given
+
     def check_budget(self, rollout: Rollout) -> None:
         """Even if every reply is as long as it may be, prefixes and the floor must leave something to choose."""
         prefix = min(1.0, (self.prefix or 0) / rollout.max_tokens)
@@ -169,8 +200,8 @@ class Allocation(Section):
             causes = f"allocation.floor = {self.floor:g}"
             causes += f" with allocation.prefix = {self.prefix}" if prefix else ""
             raise EtudeError(
-                f"allocation.budget = {self.budget:g} is impossible, since {causes} takes at least {least:.3g} of "
-                "the tokens. Raise the budget, or lower that."
+                f"allocation.budget = {self.budget:g} is impossible, since {causes} takes at least {least:.1%} of "
+                f"the tokens. Raise the budget, or lower the floor{' or the prefix' if prefix else ''}."
             )
 
 
@@ -201,10 +232,14 @@ class Config(Section):
     def _parts_fit(self) -> Self:
         if self.optim.minibatches > self.rollout.problems * self.rollout.group:
             raise ValueError("optim.minibatches is more than the rollouts in a step (rollout.problems × rollout.group)")
+        if self.curriculum.use != "uniform" and (self.curriculum.candidates or math.inf) < self.rollout.problems:
+            raise ValueError("curriculum.candidates is fewer than rollout.problems, which are drawn from them")
         allocation = self.allocation
         if allocation.use in ("pair", "two-level"):
             allocation.check_budget(self.rollout)
-        if allocation.use == "vip" and (allocation.budget == "auto" or allocation.budget * self.rollout.group < 2):
+        if allocation.use == "vip" and allocation.budget == "auto":
+            raise ValueError("vip needs a share in allocation.budget. Only pair and two-level take 'auto'")
+        if allocation.use == "vip" and float(allocation.budget) * self.rollout.group < 2:
             least = 2 / self.rollout.group
             raise ValueError(
                 f"vip gives each problem 2 rollouts or more, so allocation.budget must be {least:.3g} to 1"

@@ -8,7 +8,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from etude import recipes, tasks
+from etude import recipes
 from etude.config.schema import KEYS, SECTIONS, SHORTHANDS, Config
 from etude.errors import EtudeError, suggestion
 from etude.files import read_text
@@ -16,7 +16,18 @@ from etude.files import read_text
 Settings = dict[str, Any]
 """Values by dotted key."""
 
-PATH_KEYS = ("model", "tokenizer", "data.train", "data.eval", "warm_start.data", "warm_start.check_data", "reward.use")
+PATH_KEYS = (
+    "model",
+    "tokenizer",
+    "data.train",
+    "data.eval",
+    "warm_start.data",
+    "warm_start.check_data",
+    "reward.use",
+    "curriculum.model",
+)
+# Names that are built in even where a file or folder has them. Those that came later give way to one.
+RESERVED = ("", "tiny", "math", "exact", "chains", "chains-wide", "smallest")
 TINY_MODEL = "tiny"
 MAX_FILE_BYTES = 1 << 20
 # What people who come from TRL try first.
@@ -144,7 +155,7 @@ def _anchored(settings: Settings, folder: Path) -> Settings:
             return [anchor(entry) for entry in value]
         if isinstance(value, dict):
             return {key: anchor(entry) for key, entry in value.items()}
-        if not isinstance(value, str) or value in ("", TINY_MODEL, "math", "exact", *tasks.TASKS):
+        if not isinstance(value, str) or value in RESERVED:
             return value
         # What follows a path: a function's name, or a data set's subset or split.
         for path in (value, value.rpartition(":")[0], value.rpartition("@")[0]):

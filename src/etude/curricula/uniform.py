@@ -12,6 +12,7 @@ class Uniform:
     def __init__(self, bank: Sequence[Problem], seed: int) -> None:
         self._bank = bank
         self._seed = seed
+        self.metrics: dict[str, float] = {}
         self.restore({"passes": 0, "position": 0})
 
     def draw(self, count: int) -> list[Problem]:

@@ -4,12 +4,14 @@ import json
 import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from etude.config.schema import Data
 from etude.data.sources import read_rows
 from etude.errors import EtudeError, suggestion
 from etude.tasks import Split
+from etude.tasks.layouts import completed
 from etude.types import Messages, Problem, Row
 
 # In order of preference, and in any case.
@@ -67,6 +69,8 @@ def _problem(row: Any, place: str, settings: Data) -> Problem:
         raise EtudeError(f"{place} is nested more than {MAX_NESTING} deep, which is the limit.")
     names = [settings.prompt] if settings.prompt else PROMPT_COLUMNS
     column, prompt = _find(row, names, place)
+    if prompt is None and not settings.prompt and (puzzle := completed(row)):
+        return replace(_problem(puzzle[0], place, settings), checker=puzzle[1])
     if prompt is None:
         raise _missing(row, place, "prompt", "data.prompt", names)
     if column == "instruction" and not settings.prompt and isinstance(prompt, str) and row.get("input"):

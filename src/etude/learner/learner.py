@@ -11,7 +11,7 @@ from etude.learner.optimizer import Optimizer, Schedule
 from etude.learner.scoring import Scorer
 from etude.models.hardware import to_device
 from etude.models.policy import Policy
-from etude.types import Sample, State, Update
+from etude.types import Rollout, Sample, State, Update
 
 
 def saved_weights(state: State, kind: str = "weight") -> dict[str, Tensor]:
@@ -31,7 +31,9 @@ class Learner:
         max_tokens: int,
         epochs: int = 1,
         minibatches: int = 1,
+        measures_change: bool = False,
     ) -> None:
+        """`measures_change` makes `Update.log_ratios` work, which with minibatches costs a forward pass."""
         self._policy = policy
         self._objective = objective
         self._scorer = scorer
@@ -40,6 +42,9 @@ class Learner:
         self._max_tokens = max_tokens
         self._epochs = epochs
         self._minibatches = minibatches
+        self._measures_change = measures_change
+        self._before: dict[Sample, Tensor] = {}
+        """The last batch's log-probabilities under the weights that it began with."""
         self.version = 0
         """How many batches it has been given."""
         self.anchor()
@@ -55,6 +60,10 @@ class Learner:
         if self._reference:
             with self._policy.wearing(self._reference):
                 references = dict(zip(samples, self._scorer.each(samples), strict=True))
+        self._before = {}
+        if self._measures_change and self._minibatches > 1:
+            useful = [sample for sample in samples if sample.advantage]
+            self._before = dict(zip(useful, self._scorer.each(useful), strict=True))
         cuts = [len(samples) * part // self._minibatches for part in range(self._minibatches + 1)]
         parts = [samples[cuts[index] : cuts[index + 1]] for index in range(self._minibatches)]
         reports: list[dict[str, float]] = []
@@ -67,7 +76,16 @@ class Learner:
         for name in reports[0] if reports else ():
             values = [report[name] for report in reports if name in report]
             metrics[name] = sum(values) / len(values)
-        return Update(metrics, lambda chosen: [scores.tolist() for scores in self._scorer.each(chosen)])
+        return Update(metrics, self._log_ratios)
+
+    def _log_ratios(self, rollouts: Sequence[Rollout]) -> list[float]:
+        """Against the learner's own pass, since the sampler's rounding can be larger than an update."""
+        assert self._measures_change
+        wanted = set(rollouts)
+        samples = [sample for sample in self._before if sample.rollout in wanted and any(sample.mask)]
+        after = zip(samples, self._scorer.each(samples), strict=True)
+        changes = {sample.rollout: (logprobs - self._before[sample]).sum() for sample, logprobs in after}
+        return [float(changes.get(rollout, 0.0)) for rollout in rollouts]
 
     def accumulate(
         self, samples: Sequence[Sample], references: dict[Sample, Tensor], moved: bool = False
@@ -88,6 +106,8 @@ class Learner:
             advantages_s = to_device([float(sample.advantage) for sample in batch], device)
             sampled = to_device([value for sample in batch for value in sample.logprobs], device)
             logprobs = self._scorer(batch)
+            if self._measures_change and not moved:
+                self._before.update(zip(batch, logprobs.detach().split([lengths[s] for s in batch]), strict=True))
             on_policy = not moved and all(sample.version == self.version for sample in batch)
             # On-policy, the ratio is exactly 1, whatever the sampler's rounding was.
             old = logprobs.detach() if on_policy else sampled

@@ -49,7 +49,7 @@ class Scorer:
         trained = np.concatenate([sample.mask[1:] for sample in batch])
         states = np.concatenate(packing.paths)[trained]
         targets = np.concatenate([sample.tokens[1:] for sample in batch])[trained]
-        hidden = hidden_states(model, packing)
+        hidden = hidden_states(model, packing, fuse_norms=True)
         return token_logprobs(hidden, model.get_output_embeddings(), states, targets, self._temperature)
 
     def _padded(self, batch: Sequence[Sample]) -> Tensor:

@@ -29,12 +29,11 @@ def rms_norm(module: Any, states: Tensor) -> Tensor:
     return nn.functional.rms_norm(states, states.shape[-1:], module.weight, module.variance_epsilon)
 
 
-def hidden_states(model: Any, layout: Layout) -> Tensor:
+def hidden_states(model: Any, layout: Layout, fuse_norms: bool = False) -> Tensor:
     """The last hidden state of each of the layout's tokens."""
     config = model.config
     usual, config._attn_implementation = config._attn_implementation, IMPLEMENTATION
-    fuses_norms = layout.tokens.device.type == FUSED_NORM_DEVICE and torch.is_grad_enabled()
-    modules = model.modules() if fuses_norms else ()
+    modules = model.modules() if fuse_norms and layout.tokens.device.type == FUSED_NORM_DEVICE else ()
     norms = [module for module in modules if type(module).__name__ in PLAIN_NORMS and "forward" not in vars(module)]
     for norm in norms:
         norm.forward = partial(rms_norm, norm)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoTokenizer
 from transformers.utils import find_adapter_config_file
 
 from etude.errors import EtudeError, brief, suggestion
@@ -76,6 +76,18 @@ def load_model(name: str, dtype: torch.dtype, device: torch.device, trust_remote
     if missing := sorted(report["missing_keys"]):
         raise EtudeError(f"'{name}' is not a whole causal language model: it has no weights for {missing[0]}.")
     return model
+
+
+def load_body(name: str, device: torch.device, trust_remote_code: bool) -> Any:
+    """An encoder or a decoder, without its output layer."""
+    try:
+        return AutoModel.from_pretrained(
+            name, dtype=torch.float32, device_map=device, trust_remote_code=trust_remote_code
+        )
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:
+        raise EtudeError(f"Cannot load '{name}' as a language model ({brief(error)})") from error
 
 
 def load_adapter(model: Any, name: str) -> Any:

@@ -11,10 +11,12 @@ from typing import Any
 from etude.config import Config
 from etude.errors import EtudeError, brief, suggestion
 from etude.rewards.functions import adapt
+from etude.rewards.puzzles import Arc, Countdown, Zebra
 from etude.rewards.types import Reward
 from etude.rewards.verifiers import Exact, Math
 
-BUILT_IN = ("exact", "math")
+PUZZLES = {"arc": Arc, "countdown": Countdown, "zebra": Zebra}
+BUILT_IN = ("exact", "math", *PUZZLES)
 # What verl calls, when only a file is named.
 DEFAULT_FUNCTION = "compute_score"
 
@@ -26,6 +28,8 @@ def resolve(entry: Any, config: Config, modules: dict[str, ModuleType]) -> Rewar
         if hasattr(entry, "save_pretrained"):
             raise EtudeError("Give a reward model by its name or folder, or call it from a reward function.")
         return adapt(entry, timeout)
+    if entry in PUZZLES:
+        return PUZZLES[entry]()
     if entry in BUILT_IN:
         return Math(timeout) if entry == "math" else Exact()
     source, colon, name = (
@@ -44,8 +48,8 @@ def resolve(entry: Any, config: Config, modules: dict[str, ModuleType]) -> Rewar
 
         return RewardModel(entry, config.device, config.trust_remote_code)
     raise EtudeError(
-        f"Unknown reward '{entry}'.{suggestion(entry, BUILT_IN)} Use 'math', 'exact', 'file.py:function', "
-        "'package.module:function', or a reward model's hub name or folder."
+        f"Unknown reward '{entry}'.{suggestion(entry, BUILT_IN)} Use {', '.join(map(repr, BUILT_IN))}, "
+        "'file.py:function', 'package.module:function', or a reward model's hub name or folder."
     )
 
 

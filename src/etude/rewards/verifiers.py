@@ -87,6 +87,13 @@ class Math(Verifier):
         self._workers = [_Worker(timeout or MATH_SECONDS) for _ in range(count)]
         self._threads = ThreadPoolExecutor(count)
 
+    def check(self, problems: Sequence[Problem]) -> None:
+        if problems[0].checker:
+            raise EtudeError(
+                f"{problems[0].place} is a puzzle that 'math' cannot check. Set reward.use={problems[0].checker}."
+            )
+        super().check(problems)
+
     def __call__(self, attempts: Sequence[Attempt], context: Context) -> list[Score]:
         cases = [(a.text, a.problem.answer, a.problem.messages[-1]["content"]) for a in attempts]
         verdicts: dict[Case, bool | None] = {}

@@ -18,6 +18,7 @@ from etude.config.sources import PATH_KEYS, flatten
 from etude.errors import EtudeError
 from etude.files import replacing, write_text
 from etude.runs import checkpoints
+from etude.runs.choices import Choices
 from etude.types import Row, State
 
 FORMAT = 1
@@ -33,6 +34,9 @@ MAY_CHANGE = {
     "optim.micro_batch_tokens",
 }
 MODEL_STEP = "etude.json"
+
+BeganAs = Callable[[str], bool]
+"""Whether the first rows of the training data have this digest."""
 
 
 def _jsonable(value: Any) -> Any:
@@ -82,6 +86,8 @@ class RunFolder:
         self.path = path.absolute()
         self.metrics = Log(self.path / "metrics.jsonl")
         self.samples = Log(self.path / "samples.jsonl")
+        self.choices = Log(self.path / "choices.jsonl")
+        self._logs = self.metrics, self.samples, self.choices
         self.checkpoints = self.path / "checkpoints"
         self.model = self.path / "model"
         self.report = self.path / "report.html"
@@ -107,10 +113,14 @@ class RunFolder:
     def read_metrics(self) -> list[Row]:
         return list(self.metrics.rows())
 
-    def check_can_continue(self, config: Config, digests: dict[str, str]) -> None:
-        """Refuse to write over anything but this same run."""
+    def read_choices(self, periods: int) -> Choices:
+        steps = max((row["step"] for row in self.metrics.rows()), default=0)
+        return Choices(self.choices.rows(), steps, periods)
+
+    def check_can_continue(self, config: Config, digests: dict[str, str], began_as: BeganAs | None = None) -> None:
+        """Refuse to write over anything but this same run. With `began_as`, its training data may have grown."""
         if not self._manifest.exists():
-            ours = (self._config, self.metrics.path, self.samples.path, self.checkpoints, self.model, self.report)
+            ours = (self._config, *(log.path for log in self._logs), self.checkpoints, self.model, self.report)
             if taken := [path.name for path in ours if path.exists()]:
                 raise EtudeError(f"{self.path} is not a run, and its {taken[0]} would be lost. Choose another `out`.")
             return
@@ -118,6 +128,9 @@ class RunFolder:
         saved = checkpoints.steps(self.checkpoints)
         if not saved and not any(row["step"] for row in self.metrics.rows()):
             return  # It stopped before its first step, perhaps because of a setting.
+        earlier = manifest["data"]["data.train"]
+        if began_as and earlier != digests["data.train"] and began_as(earlier):
+            digests = digests | {"data.train": earlier}
         if changes := self._changes(manifest, config, digests):
             raise EtudeError(
                 f"{self.path} holds a run with other settings: {'; '.join(changes)}. "
@@ -139,7 +152,7 @@ class RunFolder:
         return sorted(changes)
 
     @contextmanager
-    def claimed(self, config: Config, digests: dict[str, str]) -> Iterator[None]:
+    def claimed(self, config: Config, digests: dict[str, str], began_as: BeganAs) -> Iterator[None]:
         """Hold the folder against other processes, and record the settings."""
         self.path.mkdir(parents=True, exist_ok=True)
         try:
@@ -147,7 +160,7 @@ class RunFolder:
         except Timeout:
             raise EtudeError(f"Another process is training in {self.path}. Stop it, or choose another `out`.") from None
         with lock:
-            self.check_can_continue(config, digests)
+            self.check_can_continue(config, digests, began_as)
             settings = config.model_dump(exclude_none=True)
             manifest = {"format": FORMAT, "versions": _versions(), "data": digests, "settings": flatten(settings)}
             write_text(self._manifest, json.dumps(manifest, indent=2) + "\n")
@@ -155,10 +168,10 @@ class RunFolder:
             yield
 
     def flush(self) -> State:
-        return {log.path.name: log.flush() for log in (self.metrics, self.samples)}
+        return {log.path.name: log.flush() for log in self._logs}
 
     def rewind(self, sizes: State) -> None:
-        for log in (self.metrics, self.samples):
+        for log in self._logs:
             log.rewind(sizes.get(log.path.name, 0))
 
     def write_model(self, step: int, export: Callable[[Path], None]) -> None:

@@ -1,10 +1,11 @@
 """What is recorded about a batch, and what is said when it teaches nothing."""
 
 import statistics
+import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import islice
-from typing import Any
+from typing import Any, Generic, ParamSpec, TypeVar
 
 from etude.console import note
 from etude.credit import advantages
@@ -13,6 +14,10 @@ from etude.types import Group, Rollout, Row, State
 # Steps in a row without signal before the hint, and between repeats of it.
 HINT_AFTER = 5
 HINT_EVERY = 50
+FEW_FINISHED = 0.25
+
+Parameters = ParamSpec("Parameters")
+Result = TypeVar("Result")
 
 
 def batch_metrics(groups: Sequence[Group]) -> Row:
@@ -61,6 +66,20 @@ def sample_rows(step: int, groups: Sequence[Group], count: int) -> list[Row]:
     return list(islice(rows, count))
 
 
+class Timed(Generic[Parameters, Result]):
+    """A function that adds up the time spent in it."""
+
+    def __init__(self, function: Callable[Parameters, Result]) -> None:
+        self._function = function
+        self.seconds = 0.0
+
+    def __call__(self, *args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
+        started = time.perf_counter()
+        result = self._function(*args, **kwargs)
+        self.seconds += time.perf_counter() - started
+        return result
+
+
 class SignalWatch:
     def __init__(self) -> None:
         self._streak = 0
@@ -70,6 +89,8 @@ class SignalWatch:
         self._streak = 0 if row["informative"] and not all_masked else self._streak + 1
         if self._streak == 1:
             cause = "every completion was cut off and masked" if all_masked else "no group's rewards differ"
+            if _thinned(row) and not all_masked:
+                cause += f" among the {row['allocation/finished']:.0%} of rollouts that allocation.budget let finish"
             note(f"Step {row['step']} has no signal: {cause}.")
         elif self._streak % HINT_EVERY == HINT_AFTER:
             note(f"No signal for {self._streak} steps. {_hint(row)}")
@@ -81,9 +102,13 @@ class SignalWatch:
         self._streak = state["streak"]
 
 
+def _thinned(row: Row) -> bool:
+    return bool(row.get("allocation/finished", 1) < FEW_FINISHED)
+
+
 def _hint(row: Row) -> str:
-    if row["length"] is None:
-        return "No rollout was finished. Raise allocation.budget or rollout.problems."
+    if _thinned(row):
+        return "Few rollouts are finished. Raise allocation.budget or rollout.problems."
     if row["reward"] is None:
         return "The rewards return None for every completion. Try them with `etude inspect`."
     if row["accuracy"] == 1:

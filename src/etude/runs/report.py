@@ -13,11 +13,14 @@ from etude.runs.folder import RunFolder
 from etude.types import Row
 
 SAMPLES_SHOWN = 16
+HEAT_MAPS = 4
+PERIODS = 20
 CHARTS = {
     "Accuracy": {"accuracy": "training batch", "eval_accuracy": "held out"},
     "Reward": {"reward": "training batch", "eval_reward": "held out"},
     "Tokens in a completion": {"length": "training batch", "eval_length": "held out"},
     "Share of groups whose rewards differ": {"informative": "training batch"},
+    "The actor's gradient norm": {"grad_norm": "before clipping"},
     "Share of tokens spent": {"allocation/spent": "in the step", "allocation/spent_so_far": "so far"},
     "The allocator's predictor": {"predictor/skill": "skill", "predictor/calibration_error": "calibration error"},
 }
@@ -31,7 +34,8 @@ def write_report(folder: RunFolder) -> None:
     _write_page(
         folder.report,
         "run",
-        [(title, "step", traces) for title, series in CHARTS.items() if (traces := _lines(series, rows))],
+        [(title, "step", traces) for title, series in CHARTS.items() if (traces := _lines(series, rows))]
+        + _heat_maps(folder),
         last=rows[-1] if rows else None,
         evaluated=[row for row in rows if "eval_accuracy" in row],
         samples=deque(folder.samples.rows(), SAMPLES_SHOWN),
@@ -50,6 +54,22 @@ def _lines(series: dict[str, str], rows: list[Row]) -> list[Row]:
             mode = "lines+markers" if key.startswith("eval_") else "lines"
             traces.append({"x": [r["step"] for r in known], "y": [r[key] for r in known], "name": label, "mode": mode})
     return traces
+
+
+def _heat_maps(folder: RunFolder) -> list[Chart]:
+    """What a curriculum drew, by the column that the settings name and by others that sort the problems."""
+    settings = folder.settings()
+    if settings.get("curriculum.use", "uniform") == "uniform":
+        return []
+    choices, named = folder.read_choices(PERIODS), settings["curriculum.column"]
+    charts: list[Chart] = []
+    for column in sorted(choices.columns(), key=lambda column: column != named):
+        timeline = choices.timeline(column)
+        if len(charts) < HEAT_MAPS and len(timeline.values) > 1 and (column == named or not timeline.grouped):
+            values = [html.escape(value, quote=False) for value in timeline.values]
+            heat = {"type": "heatmap", "name": "share", "x": timeline.periods, "y": values, "z": timeline.shares}
+            charts.append((f"Problems drawn, by {column}", "steps", [heat | {"colorscale": "Viridis"}]))
+    return charts
 
 
 def _bands(curves: Curves, axis: str) -> list[Row]:
@@ -75,9 +95,11 @@ def _write_page(path: Path, kind: str, charts: list[Chart], height: int = 320, *
 
     drawn: list[str] = []
     for title, axis, traces in charts:
+        kind_of_axis = "category" if traces[0].get("type") == "heatmap" else "linear"
         layout = {
             "title": {"text": html.escape(title, quote=False)},
-            "xaxis": {"title": {"text": axis}},
+            "xaxis": {"title": {"text": axis}, "type": kind_of_axis, "automargin": True},
+            "yaxis": {"type": kind_of_axis, "automargin": True},
             "legend": {"orientation": "h", "yanchor": "top", "y": -0.25},
             "margin": {"l": 50, "r": 20, "t": 50, "b": 50},
             "height": height,

@@ -2,13 +2,18 @@
 
 from functools import partial
 
-from etude.tasks import chains, smallest
+from etude.tasks import arc, chains, countdown, smallest, zebra
 from etude.tasks.task import Split, Task
 
 TASKS = {
     "chains": Task(partial(chains.rows, top_level=10), reward="exact"),
-    "chains-wide": Task(partial(chains.rows, top_level=24), reward="exact"),
+    "chains-wide": Task(partial(chains.rows, top_level=chains.WIDE_LEVELS), reward="exact"),
+    "chains-padded": Task(chains.padded_rows, reward="exact"),
+    "arc-tiny": Task(arc.tiny_rows, reward="exact"),
     "smallest": Task(smallest.rows, reward="math"),
 }
+for name, puzzle in {"countdown": countdown, "zebra": zebra, "arc": arc}.items():
+    TASKS[name] = Task(partial(puzzle.rows, levels=(1, 2, 3)), reward=name)
+    TASKS[f"{name}-hard"] = Task(partial(puzzle.rows, levels=(4,)), reward=name)
 
 __all__ = ["TASKS", "Split", "Task"]

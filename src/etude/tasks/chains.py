@@ -8,6 +8,8 @@ from etude.types import Row
 
 OPERATIONS = {"+": operator.add, "-": operator.sub, "*": operator.mul}
 EVAL_LEVELS = range(1, 11)
+WIDE_LEVELS = 24
+PADDED_LENGTH = 2 * WIDE_LEVELS + 2
 SIZES = {"train": 20_000, "eval": 500, "demonstrations": 30_000}
 
 
@@ -20,6 +22,15 @@ def chain(rng: random.Random, level: int) -> Row:
         prompt += f"{sign}{operand}"
         answer += f"{sign}{operand}={'#' if done == level else ''}{value}"
     return {"prompt": f"{prompt}?", "answer": answer, "level": level}
+
+
+def padded_rows(split: Split) -> list[Row]:
+    """`chains-wide`, with every prompt filled to one length by characters that mean nothing."""
+    rng = random.Random(split)
+    return [
+        row | {"prompt": "".join(rng.choices("._", k=PADDED_LENGTH - len(row["prompt"]))) + row["prompt"]}
+        for row in rows(split, WIDE_LEVELS)
+    ]
 
 
 def rows(split: Split, top_level: int) -> list[Row]:

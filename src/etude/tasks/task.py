@@ -29,3 +29,10 @@ def generate(
         if (zlib.crc32(identity(row).encode()) % 8 == 0) == (split == "eval"):
             rows.append(row)
     return rows
+
+
+def boxed_demonstrations(rows: list[Row], split: Split) -> list[Row]:
+    """Demonstrations answer in the form that the prompt asks for."""
+    if split != "demonstrations":
+        return rows
+    return [row | {"completion": f"\\boxed{{{row['answer']}}}"} for row in rows]

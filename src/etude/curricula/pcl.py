@@ -1,0 +1,58 @@
+"""PCL (arXiv 2510.01135): predict each candidate's mean reward from its text, and take the most middling."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from etude.curricula.networks import Network, text_of
+from etude.curricula.selection import draw_candidates
+from etude.seeds import derive_seed
+from etude.types import Group, Problem, State, Update
+
+
+class Pcl:
+    def __init__(
+        self, bank: Sequence[Problem], network: Network, candidates: int, warmup_steps: int, epochs: int, seed: int
+    ) -> None:
+        self._bank = bank
+        self._network = network
+        self._candidates = candidates
+        self._warmup_steps = warmup_steps
+        self._epochs = epochs
+        self._seed = seed
+        self._steps = self._draws = 0
+        self._seen: list[float] = []
+        """The lowest and highest reward so far, which stand for 0 and 1."""
+        self.metrics: dict[str, float] = {}
+
+    def draw(self, count: int) -> list[Problem]:
+        rng = np.random.default_rng(derive_seed(self._seed, "pcl", self._draws))
+        self._draws += 1
+        places = rng.permutation(draw_candidates(len(self._bank), self._candidates, count, rng))
+        candidates = [self._bank[place] for place in places]
+        if self._steps < self._warmup_steps:
+            return candidates[:count]
+        # A logit of zero is a reward halfway between the lowest and the highest.
+        order = self._network.scores([text_of(problem) for problem in candidates]).abs().argsort(stable=True)
+        return [candidates[place] for place in order[:count]]
+
+    def observe(self, groups: Sequence[Group], update: Update) -> None:
+        self._steps += 1
+        texts, means = [], []
+        for group in groups:
+            if scored := [(r.reward, r.weight) for r in group.rollouts if r.weight and r.reward is not None]:
+                rewards, weights = zip(*scored, strict=True)
+                self._seen = [min(*rewards, *self._seen, rewards[0]), max(*rewards, *self._seen, rewards[0])]
+                texts.append(text_of(group.problem))
+                means.append(np.average(rewards, weights=weights))
+        if texts and self._seen[0] < self._seen[1]:
+            targets = (torch.tensor(means, dtype=torch.float32) - self._seen[0]) / (self._seen[1] - self._seen[0])
+            self._network.train(texts, [lambda scores: (scores.sigmoid() - targets).square().mean()] * self._epochs)
+
+    def state(self) -> State:
+        return self._network.state() | {"steps": self._steps, "draws": self._draws, "seen": self._seen}
+
+    def restore(self, state: State) -> None:
+        self._network.restore(state)
+        self._steps, self._draws, self._seen = state["steps"], state["draws"], state["seen"]

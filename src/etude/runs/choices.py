@@ -1,0 +1,95 @@
+"""choices.jsonl: the problems that each step drew, and how they spread over a column's values."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from etude.types import Group, Row
+
+# Longer values are prompts and solutions, not labels.
+MAX_LABEL_CHARS = 80
+MAX_COLUMNS = 64
+MAX_VALUES = 24
+OTHER, ABSENT = "(others)", "(none)"
+
+
+def labels(row: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """A row's short values. Those inside a column get dotted names."""
+    found: dict[str, Any] = {}
+    for name, value in row.items():
+        if isinstance(value, Mapping):
+            found |= labels(value, f"{prefix}{name}.")
+        elif isinstance(value, int | float) or (isinstance(value, str) and len(value) <= MAX_LABEL_CHARS):
+            found[f"{prefix}{name}"] = value
+    return found
+
+
+def choice_rows(step: int, groups: Sequence[Group]) -> list[Row]:
+    rows = []
+    for group in groups:
+        own = {"prompt_length": sum(len(message["content"]) for message in group.problem.messages)}
+        columns = own | dict(list(labels(group.problem.row).items())[:MAX_COLUMNS])
+        rows.append({"step": step, "place": group.problem.place, "columns": columns})
+    return rows
+
+
+@dataclass(frozen=True)
+class Timeline:
+    periods: list[str]
+    values: list[str]
+    shares: list[list[float]]
+    """For each value, its share of each period's problems."""
+    grouped: bool
+    """Whether rare values were put together."""
+
+
+class Choices:
+    def __init__(self, rows: Iterable[Row], steps: int, periods: int) -> None:
+        self._steps = steps
+        self._width = max(1, math.ceil(steps / periods))
+        self._totals: Counter[int] = Counter()
+        self._counts: dict[str, Counter[tuple[int, Any]]] = defaultdict(Counter)
+        for row in rows:
+            if row["step"] <= steps:
+                period = (row["step"] - 1) // self._width
+                self._totals[period] += 1
+                for name, value in row["columns"].items():
+                    self._counts[name][period, str(value) if isinstance(value, bool) else value] += 1
+
+    def columns(self) -> list[str]:
+        return list(self._counts)
+
+    def timeline(self, column: str) -> Timeline:
+        counts, periods = self._counts[column], sorted(self._totals)
+        overall: Counter[Any] = Counter()
+        for (_, value), count in counts.items():
+            if value is not None:
+                overall[value] += count
+        names = _names(overall)
+        table = {name: dict.fromkeys(periods, 0) for name in [*names.values(), ABSENT]}
+        table[ABSENT] |= self._totals
+        for (period, value), count in counts.items():
+            if value is not None:
+                table[names[value]][period] += count
+                table[ABSENT][period] -= count
+        shares = {name: [own[p] / self._totals[p] for p in periods] for name, own in table.items() if any(own.values())}
+        spans = [(period * self._width + 1, min(self._steps, (period + 1) * self._width)) for period in periods]
+        spelled = [f"{first}-{last}" if first < last else str(first) for first, last in spans]
+        return Timeline(spelled, list(shares), list(shares.values()), OTHER in shares)
+
+
+def _names(counts: Counter[Any]) -> dict[Any, str]:
+    """What each value is shown as, in order. Many numbers become ranges, and rare texts are put together."""
+    if all(isinstance(value, int | float) for value in counts):
+        ordered = sorted(counts)
+        if len(ordered) <= MAX_VALUES:
+            return {value: str(value) for value in ordered}
+        bins = np.array_split(np.array(ordered, dtype=object), MAX_VALUES // 2)
+        return {value: f"{part[0]:g} to {part[-1]:g}" for part in bins for value in part}
+    common = sorted((value for value, _ in counts.most_common(MAX_VALUES)), key=lambda v: (len(str(v)), str(v)))
+    names = {value: str(value) for value in common}
+    return names | {value: OTHER for value in counts if value not in names}

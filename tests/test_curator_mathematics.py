@@ -1,0 +1,185 @@
+"""Two-stage sampling, the payoff and the OSMD update, against enumeration and tables."""
+
+import itertools
+import math
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from etude.curricula.curator import Curator, Draw, Rules, mixed, osmd_loss
+from etude.curricula.payoff import Improvement
+from etude.curricula.selection import draw_candidates, draw_exactly, inclusion
+from etude.types import Group, Problem, Rollout, Update
+
+ALL = Improvement(per_token=False, overhead=1)
+
+
+class Table:
+    """A network that is a table, moved by plain gradient steps."""
+
+    def __init__(self, logits, rate=0.0):
+        self.logits, self._rate = torch.tensor(logits).requires_grad_(), rate
+
+    def scores(self, texts):
+        return self.logits.detach()[[int(text) for text in texts]]
+
+    def train(self, texts, losses):
+        for loss in losses:
+            [slope] = torch.autograd.grad(loss(self.logits[[int(text) for text in texts]]), self.logits)
+            self.logits.data -= self._rate * slope
+
+
+class Grid:
+    """Stands in for a generator, so that an even grid of offsets gives exact probabilities."""
+
+    def __init__(self, offset):
+        self.random = lambda: offset
+        self.permutation = np.arange
+
+
+def bank(size):
+    return [Problem(str(place), None, {}, "") for place in range(size)]
+
+
+def rollout(token, reward, weight=1.0):
+    return Rollout([0], 0, [token], [0.0], "stop", reward=reward if weight else None, weight=weight)
+
+
+@given(st.lists(st.floats(1e-6, 1), min_size=1, max_size=12), st.data())
+def test_inclusion_is_proportional_up_to_certainty(chances, data):
+    count = data.draw(st.integers(1, len(chances)))
+    found = inclusion(np.array(chances), count)
+    low, high = 0, 1e7
+    for _ in range(100):
+        scale = (low + high) / 2
+        low, high = (scale, high) if sum(min(1, scale * chance) for chance in chances) < count else (low, scale)
+    assert found == pytest.approx([min(1, high * chance) for chance in chances], rel=1e-6)
+    drawn = draw_exactly(found, np.random.default_rng(count))
+    assert len(drawn) == len(set(drawn)) == count
+
+
+def test_the_payoff_estimate_is_unbiased_over_every_set_of_candidates_and_every_draw():
+    logits, gains = torch.tensor([3.0, 0.0, -1.0, 0.5, -4.0]).double(), np.array([0.3, -0.2, 0.7, 0.0, 1.1])
+    subsets, offsets, mean = list(itertools.combinations(range(5), 3)), (np.arange(1500) + 0.5) / 1500, np.zeros(5)
+    for subset in map(np.array, subsets):
+        probabilities = inclusion(mixed(logits[subset], 0.3).numpy(), 2)
+        for drawn, times in Counter(tuple(draw_exactly(probabilities, Grid(offset))) for offset in offsets).items():
+            drawn = np.array(drawn)
+            estimates = Draw([], drawn, probabilities[drawn], 3 / 5).estimate(gains[subset[drawn]], 5)
+            mean[subset[drawn]] += estimates * times / len(offsets) / len(subsets)
+    assert mean == pytest.approx(gains / 5, rel=0.005)
+
+
+@pytest.mark.parametrize(("size", "warmup_steps"), [(6, 0), (6, 1), (2, 0)])
+def test_the_curators_own_draws_are_unbiased_too(size, warmup_steps):
+    curator = Curator(bank(size), Table([2.0, 0, -1, 0.5, -3, 1]), Rules(4, 0, warmup_steps, floor=0.4), None, seed=0)
+    mean = np.zeros(size)
+    for _ in range(2500):
+        places = [int(problem.prompt) for problem in curator.draw(3)]
+        np.add.at(mean, places, curator._draws[-1].estimate(np.ones(3), size) / 2500)
+    assert mean == pytest.approx(1 / size, rel=0.08)
+
+
+@pytest.mark.parametrize("finish", [(1.0, 1.0, 1.0), (1.0, 0.5, 0.3)], ids=["full", "pair"])
+def test_payoffs_sum_to_the_true_improvement(finish):
+    """Three problems, three possible replies, groups of three: every group and inclusion pattern is enumerated."""
+    rng = np.random.default_rng(0)
+    before, rewards = rng.dirichlet([4] * 3, 3), rng.uniform(-1, 2, (3, 3))
+    after = (shifted := before * np.exp(rng.normal(0, 0.4, (3, 3)))) / shifted.sum(1, keepdims=True)
+    total = 0.0
+    for x, replies, kept in itertools.product(
+        range(3), itertools.product(range(3), repeat=3), itertools.product([1, 0], repeat=3)
+    ):
+        chance = before[x, replies].prod() * math.prod(p if k else 1 - p for p, k in zip(finish, kept, strict=True))
+        if chance:
+            group = Group(
+                None, [rollout(y, rewards[x, y], k / p) for y, k, p in zip(replies, kept, finish, strict=True)]
+            )
+            update = Update(
+                {}, lambda rollouts, x=x: [math.log(after[x, r.tokens[0]] / before[x, r.tokens[0]]) for r in rollouts]
+            )
+            total += chance * ALL([group], update, rng)[0] / 3
+    assert total == pytest.approx(((after - before) * rewards).sum() / 3)
+
+
+def test_rescoring_a_subset_costs_what_was_allowed_and_is_unbiased():
+    groups = [Group(None, [rollout(n, 1.0), rollout(n + 10, float(n < 2)), rollout(n + 20, n / 9)]) for n in range(10)]
+    groups.append(Group(None, [rollout(0, 1.0) for _ in range(3)]))
+    asked = []
+
+    def log_ratios(rollouts):
+        asked.extend(rollouts)
+        return [math.sin(rollout.tokens[0]) / 10 for rollout in rollouts]
+
+    rng, partial = np.random.default_rng(0), Improvement(per_token=False, overhead=0.06)
+    exact = ALL(groups, Update({}, log_ratios), rng)
+    assert len(asked) == 30  # Not the group with equal rewards.
+    asked.clear()
+    mean = np.mean([partial(groups, Update({}, log_ratios), rng) for _ in range(2000)], 0)
+    assert len(asked) / 2000 == pytest.approx(0.06 * (1.5 * 33 + 3 * 30), rel=0.02)
+    assert mean == pytest.approx(exact, abs=0.12 * np.abs(exact).max())
+
+
+def test_a_tiny_change_keeps_its_digits_and_the_geometric_mean_divides_by_length():
+    long, short = Rollout([0], 0, [1] * 4, finish="stop", reward=1.0), rollout(1, 0.0)
+    update, rng = Update({}, lambda _: [4e-14, -1e-14]), np.random.default_rng(0)
+    assert ALL([Group(None, [long, short])], update, rng)[0] / 1e-14 == pytest.approx(2.5)
+    assert Improvement(True, 1)([Group(None, [long, short])], update, rng)[0] / 1e-14 == pytest.approx(1)
+
+
+def test_unclipped_the_loss_is_minus_the_expected_estimate_and_the_clip_stops_only_further_gain():
+    logits, estimates = torch.tensor([1.0, 0.0, -1.0, 0.3], requires_grad=True), torch.tensor([2.0, -1.0])
+    draw, chances = Draw([], np.array([0, 2]), np.array([0.5, 0.5]), 1.0), mixed(logits, 0.1)
+    assert osmd_loss(logits, draw, estimates, Rules(4, clip=9)).item() == pytest.approx(
+        -(chances[[0, 2]] @ estimates).item()
+    )
+    # Both were drawn with 1/4. The first is now far likelier, and the second far less likely.
+    assert not torch.autograd.grad(osmd_loss(logits, draw, estimates, Rules(4)), logits)[0].any()
+    slopes = torch.autograd.grad(osmd_loss(logits, draw, -estimates, Rules(4)), logits)[0]
+    assert slopes[0] > 0 > slopes[2]
+
+
+@pytest.mark.parametrize("temperature", [None, 0.3], ids=["osmd", "regression"])
+def test_it_follows_a_drifting_best_arm(temperature):
+    rules = Rules(6, floor=0.1, entropy=0.1, epochs=2, regression_temperature=temperature)
+    curator, rng = Curator(bank(8), Table([0.0] * 8, rate=0.5), rules, None, seed=0), np.random.default_rng(0)
+    for best in (2, 7, 0, 5):
+        for _ in range(80):
+            problems = curator.draw(2)
+            spreads = [max(0, rng.normal(1.0 if int(p.prompt) == best else 0.2, 0.2)) for p in problems]
+            groups = [Group(p, [rollout(0, 0.0), rollout(1, s)]) for p, s in zip(problems, spreads, strict=True)]
+            curator.observe(groups, None)
+        chances = mixed(curator.logits([str(arm) for arm in range(8)]), 0.1)
+        assert chances[best] > 0.4
+
+
+def test_it_neither_learns_while_dormant_nor_chooses_while_warming_up():
+    table = Table([0.7] + [0.0] * 7, rate=0.1)
+    curator, seen = Curator(bank(8), table, Rules(8, dormant_steps=2, warmup_steps=2), None, seed=0), []
+    for _ in range(5):
+        before = table.logits.tolist()
+        groups = [Group(p, [rollout(0, 0.0), rollout(1, 1.0 + n)]) for n, p in enumerate(curator.draw(2))]
+        curator.observe(groups, None)
+        seen.append((table.logits.tolist() != before, curator.metrics["curriculum/breadth"] < 0.99))
+    assert seen == [(False, False)] * 2 + [(True, False)] * 2 + [(True, True)]
+
+
+def test_a_step_reads_only_its_candidates_even_of_a_bank_too_large_to_hold():
+    class Endless:
+        reads = 0
+
+        def __len__(self):
+            return 10**12
+
+        def __getitem__(self, place):
+            self.reads += 1
+            return Problem(str(place % 3), None, {}, "")
+
+    endless = Endless()
+    Curator(endless, Table([0.0] * 3), Rules(32), None, seed=0).draw(4)
+    assert endless.reads == 32 + 4
+    assert len(set(draw_candidates(10**12, 32, 4, np.random.default_rng(0)))) == 32

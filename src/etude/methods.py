@@ -31,7 +31,7 @@ UNBIASED_OBJECTIVES = ("rloo", "dr-grpo")
 # Candidates for each problem of the batch, as in each method's paper.
 CANDIDATES = {"curator": 8, "shortest": 8, "pcl": 4}
 # The learning rate and the steps on each batch, for each network.
-TRAINING = {"head": (3e-3, 4), "whole": (1e-5, 1)}
+TRAINING = {"head": (1e-2, 4), "whole": (1e-5, 1)}
 
 
 def make_plan(config: Config) -> Plan:

@@ -153,9 +153,9 @@ class Curriculum(Section):
     warmup_steps: Count = 5
     floor: Annotated[float, Field(ge=0.001, le=1)] = 0.1
     clip: Annotated[float, Field(gt=0)] = 0.2
-    entropy: Amount = 0.1
+    entropy: Amount = 0.03
     payoff: Literal["improvement", "advantage"] = "improvement"
-    ratio: Literal["sequence", "geometric-mean"] = "geometric-mean"
+    ratio: Literal["sequence", "geometric-mean"] = "sequence"
     update: Literal["osmd", "regression"] = "osmd"
     rescore: Share = 0.06
     temperature: Annotated[float, Field(ge=1e-6)] = 0.2

@@ -42,7 +42,7 @@ def main() -> None:
     parser.add_argument("--allocation", default="pair")
     parser.add_argument("--budget", type=float, default=0.5)
     parser.add_argument("--problems", type=int, default=3)
-    parser.add_argument("--steps", type=int, default=5)
+    parser.add_argument("--steps", type=int, default=4)
     parser.add_argument("--seeds", type=int, default=5)
     args = parser.parse_args()
     pairs = [(train("full", seed, args), train(args.allocation, seed, args)) for seed in range(args.seeds)]

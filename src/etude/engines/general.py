@@ -1,7 +1,7 @@
 """Sampling through `transformers`' own `generate`, for models that the fast path does not fit."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from itertools import groupby
 from typing import Any
 
@@ -40,7 +40,7 @@ class GeneralEngine:
         rows = max(1, min(MAX_ROWS, self._batch_tokens // longest))
         # With padding, one row's reply could carry another row past the model's last position.
         pads = self._pads and longest <= (self._policy.context or longest)
-        with self._watching_head():
+        with nullcontext() if pause_at is None else self._watching_head():
             for alike in [jobs] if pads else [list(same) for _, same in groupby(jobs, lambda job: job.length)]:
                 for start in range(0, len(alike), rows):
                     (self._run if self._caches else self._run_uncached)(alike[start : start + rows], sampling)
@@ -49,9 +49,11 @@ class GeneralEngine:
     def _watching_head(self) -> Iterator[None]:
         """Note what the output layer reads. A model that never calls that layer shows no hidden state."""
         head = self._policy.network.get_output_embeddings() or nn.Identity()
-        with head.register_forward_pre_hook(lambda _, inputs: setattr(self, "_hidden", inputs[0][:, -1])):
-            yield
-        self._hidden = None
+        try:
+            with head.register_forward_pre_hook(lambda _, inputs: setattr(self, "_hidden", inputs[0][:, -1])):
+                yield
+        finally:
+            self._hidden = None
 
     def _advance(self, jobs: list[Job], logits: Tensor, sampling: Sampling) -> Tensor:
         draws = torch.tensor([1.0 if job.done else job.draws[len(job.rollout.tokens)] for job in jobs])

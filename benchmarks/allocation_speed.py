@@ -2,7 +2,7 @@
 
     python benchmarks/allocation_speed.py --gsm8k PATH/train.jsonl
 
-The sides take turns, seed by seed. The predictor's warm-up steps are left out of both.
+The sides take turns, seed by seed. The predictor's warm-up step is left out of both.
 """
 
 import argparse
@@ -12,7 +12,7 @@ import etude
 from etude.runs.comparison import estimate
 from etude.runs.tables import text_table
 
-WARMUP_STEPS = 2
+WARMUP_STEPS = 1
 
 
 def train(allocation: str, seed: int, args: argparse.Namespace) -> dict[str, float]:
@@ -41,7 +41,7 @@ def main() -> None:
     parser.add_argument("--gsm8k", required=True)
     parser.add_argument("--allocation", default="pair")
     parser.add_argument("--budget", type=float, default=0.5)
-    parser.add_argument("--problems", type=int, default=3)
+    parser.add_argument("--problems", type=int, default=2)
     parser.add_argument("--steps", type=int, default=4)
     parser.add_argument("--seeds", type=int, default=5)
     args = parser.parse_args()

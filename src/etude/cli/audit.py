@@ -50,7 +50,7 @@ def _text(result: Row) -> str:
     )
     if not all(row["biased"] for row in result["designs"][2:4]):
         facts += (
-            "\nA design without pair weights shows no bias when few of those groups' rollouts are abandoned, "
-            "as here. A lower allocation.budget brings it out."
+            "\nA design without pair weights is biased, but here by too little to see. "
+            "More --replays or a lower allocation.budget bring it out."
         )
     return "\n\n".join([text_table(rows), LEGEND, f"{facts}\n{result['verdict']}"])

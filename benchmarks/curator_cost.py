@@ -79,7 +79,7 @@ def main() -> None:
     of_step, of_bank = commands.add_parser("step"), commands.add_parser("bank")
     of_step.add_argument("--gsm8k", required=True)
     of_step.add_argument("--model", help="An encoder for the curator's head")
-    for name, default in {"--problems": 4, "--max-tokens": 64, "--steps": 2, "--seeds": 5}.items():
+    for name, default in {"--problems": 4, "--max-tokens": 48, "--steps": 2, "--seeds": 5}.items():
         of_step.add_argument(name, type=int, default=default)
     of_step.set_defaults(measure=step)
     of_bank.add_argument("--steps", type=int, default=60)

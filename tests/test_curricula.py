@@ -177,7 +177,7 @@ def test_columns_of_any_kind_make_a_timeline():
 @pytest.mark.parametrize(
     ("curriculum", "message"),
     [
-        ({"use": "sec"}, "sums.jsonl, line 1 has no short value in 'level'"),
+        ({"use": "sec"}, "sums.jsonl, line 1 has no number or short text in 'level'"),
         ({"use": "curator", "network": "whole"}, "Name one in curriculum.model"),
         ({"use": "curator", "candidates": 2}, "fewer than rollout.problems"),
         ({"use": "pcl", "model": "no/such-model"}, "Cannot find the curriculum.model"),
@@ -187,6 +187,19 @@ def test_bad_settings_are_named_before_a_run_begins(curriculum, message):
     with pytest.raises(EtudeError, match=re.escape(message)):
         etude.train(lay_out(), curriculum=curriculum)
     assert not Path("run").exists()
+
+
+@pytest.mark.parametrize(
+    ("curriculum", "message"),
+    [
+        ({"model": "tiny"}, "curriculum.model has no effect"),
+        ({"use": "curator"}, "The first 5 steps are drawn uniformly"),
+        ({"use": "shortest", "candidates": 3}, "nothing to choose"),
+    ],
+)
+def test_a_curriculum_that_would_do_nothing_is_pointed_out(curriculum, message, capsys):
+    etude.train(lay_out(), steps=1, curriculum=curriculum)
+    assert message in capsys.readouterr().err
 
 
 def test_only_a_curator_scores():

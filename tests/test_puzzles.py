@@ -58,6 +58,9 @@ def test_every_gold_answer_is_accepted_and_the_hard_level_is_held_out(name):
     "text",
     [
         "8 / (3 - 8 / 3)",
+        "So the answer is **8 / (3 - 8/3) = 24**.",
+        "Here:\n```text\n8 / (3 - 8/3) = 8 / (1/3) = 24\n```",
+        "\\[\n8 / (3 - \\frac83)\n\\]",
         r"\boxed{8 \div \left(3 - \frac{8}{3}\right) = 24}",
         r"\boxed{\frac{8}{3 - \dfrac{8}{3}}}",
         "<think>\\boxed{24}</think>\n24 = 8÷[3-8/3].",
@@ -74,13 +77,35 @@ def test_countdown_accepts_any_way_of_writing_a_solution(text):
         *["24", r"\boxed{24}", "24 = 24", "2 + 3 + 4 + 1 = 24", "2 * 3 * 4 * 1 = 25", "1*2*3*4 = 1 = 24"],
         *["2 * 3 * 4", "2 * 3 * 4 * 1 * 1", "4 * 3 * (1 + 1)", "1 * 2 * 3 * 4 + 0", "12 * (4 - 3) * 2", "23 + 1 + 4"],
         *["2 * 3 * 4 ** 1", "2 * 3 * 4 // 1", "2 * 3 * 4.0 * 1", "2 * 3 * 4 * 0x1"],
-        *["2 * 3 * 4 / (1", "2 (3) * 4 * 1", "4 / (1 + 2 - 3)", "1*2*3*4 or 24", "int(1*2*3*4)", "1*2*3*4*()", ""],
+        *["2 * 3 * 4 / (1", "2 * 3 4 * 1", "4 / (1 + 2 - 3)", "1*2*3*4 or 24", "int(1*2*3*4)", "1*2*3*4*()", ""],
         *[r"\boxed{1*2*3*4} no: \boxed{1+2+3+4}", "<think>1*2*3*4", "(" * 95 + "1*2*3+4" + ")" * 95, "9**" * 9999],
     ],
     ids=lambda text: text[:30],
 )
 def test_countdown_rejects_near_misses_and_cheats(text):
     assert not accepts("countdown", problem(nums=[1, 2, 3, 4], target=24), text)
+
+
+@pytest.mark.parametrize(
+    ("reward", "row", "text"),
+    [
+        ("countdown", {"nums": "[3, 5, 7]", "target": "26"}, "`3(7) + 5`"),
+        ("countdown", {"nums": "3 5 7", "target": 26}, "Answer: 3 x 7 + 5"),
+        ("arc", {"prompt": "?", "answer": "3 3 0"}, "**Output:** 3 3 0."),
+        ("arc", {"prompt": "?", "answer": "3 3 0"}, r"\boxed{\left[\begin{matrix}3 & 3 & 0\end{matrix}\right]}"),
+        ("zebra", {"prompt": "?", "answer": "Ada, Ben, Cleo"}, "The order is Ada, Ben, and Cleo."),
+        ("zebra", {"prompt": "?", "answer": "Ada, Ben"}, r"\boxed{House 1: Ada \rightarrow House 2: Ben}"),
+    ],
+)
+def test_answers_and_rows_as_they_are_really_written(reward, row, text):
+    PUZZLES[reward]().check([problem(**row)])
+    assert accepts(reward, problem(**row), text)
+
+
+@pytest.mark.parametrize(("reward", "answer"), [("arc", "cat"), ("zebra", ["Ada", "Ben"]), ("zebra", "1, 2")])
+def test_a_gold_answer_of_the_wrong_form_is_named(reward, answer):
+    with pytest.raises(EtudeError, match="needs an answer written as one text"):
+        PUZZLES[reward]().check([problem(prompt="?", answer=answer)])
 
 
 def test_countdown_is_exact_and_reads_verls_rows():

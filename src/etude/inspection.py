@@ -55,7 +55,7 @@ def score_rows(run: Path, changes: Settings) -> Iterator[Row]:
     inputs = read_inputs(folder.settings() | {"data.answer": None} | changes)
     config = inputs.config
     if config.curriculum.use != "curator":
-        raise EtudeError(f"{run} has no curator: its curriculum.use is '{config.curriculum.use}'.")
+        raise EtudeError(f"{run} has no curator to score with: its curriculum.use is '{config.curriculum.use}'.")
     problems = inputs.problems("data.train", "train")
     states = checkpoints.load_latest(folder.checkpoints)
     if states is None or states["tally"]["step"] <= config.curriculum.dormant_steps:

@@ -20,7 +20,7 @@ from etude.curricula.pcl import Pcl
 from etude.curricula.sec import Sec
 from etude.curricula.shortest import Shortest
 from etude.curricula.uniform import Uniform
-from etude.errors import EtudeError, suggestion
+from etude.errors import EtudeError
 from etude.models import loading, tiny
 from etude.models.hardware import choose_device
 from etude.runs.choices import labels
@@ -63,6 +63,7 @@ def needs_log_ratios(config: Config) -> bool:
 
 def make_curriculum(config: Config, bank: Sequence[Problem]) -> Curriculum:
     settings, seed = config.curriculum, config.seed
+    _say_if_idle(config)
     if settings.use == "uniform":
         return Uniform(bank, seed)
     if settings.use == "sec":
@@ -73,6 +74,17 @@ def make_curriculum(config: Config, bank: Sequence[Problem]) -> Curriculum:
         waits = settings.dormant_steps + settings.warmup_steps
         return Pcl(bank, _make_network(config), _candidates(config), waits, _epochs(config), seed)
     return make_curator(config, bank)
+
+
+def _say_if_idle(config: Config) -> None:
+    settings = config.curriculum
+    waits = settings.dormant_steps + settings.warmup_steps
+    if settings.model and settings.use not in ("curator", "pcl"):
+        note(f"curriculum.model has no effect with curriculum.use={settings.use}. Try curriculum.use=curator.")
+    if settings.use in ("curator", "pcl") and 0 < config.steps <= waits:
+        note(f"The first {waits} steps are drawn uniformly (curriculum.dormant_steps, warmup_steps): all of this run.")
+    if settings.use in CANDIDATES and settings.candidates == config.rollout.problems:
+        note("curriculum.candidates equals rollout.problems, so there is nothing to choose.")
 
 
 def make_curator(config: Config, bank: Sequence[Problem]) -> Curator:
@@ -98,11 +110,11 @@ def _epochs(config: Config) -> int:
 
 
 def _label(column: str, problem: Problem) -> str:
-    known = labels(problem.row)
+    known = labels(problem)
     if column not in known:
         raise EtudeError(
-            f"sec draws by category, but {problem.place} has no short value in '{column}'."
-            f"{suggestion(column, known)} Name the column with curriculum.column=NAME, or use the curator."
+            f"sec draws by category, but {problem.place} has no number or short text in '{column}'. It has: "
+            f"{', '.join(known):.400}. Name one with curriculum.column=NAME, or use the curator, which needs none."
         )
     return str(known[column])
 

@@ -62,7 +62,10 @@ def train_all(runs: dict[str, Settings], processes: int | None) -> None:
             if running:
                 note("Stopped. The same command resumes.")
     if failures:
-        raise EtudeError(f"{len(failures)} of {len(runs)} runs failed, as said above. The same command retries them.")
+        raise EtudeError(
+            f"{len(failures)} of {len(runs)} runs failed, as said above. "
+            "Mend the cause or leave those arms out, and run it again: finished runs are kept."
+        )
 
 
 def _cause(code: int, settings: Settings) -> str:

@@ -27,7 +27,7 @@ def command(
     if by not in choices.columns():
         known = ", ".join(choices.columns())
         raise EtudeError(
-            f"The problems have no short column '{by}'.{suggestion(by, choices.columns())} Try --by {known}."
+            f"No numbers or short texts are in '{by}'.{suggestion(by, choices.columns())} Try --by {known}."
         )
     timeline = choices.timeline(by)
     shares = dict(zip(timeline.values, timeline.shares, strict=True))

@@ -31,6 +31,8 @@ def command(
     from etude.comparing import compare_job, make_arms
     from etude.runs.comparison import comparison_text
 
+    if any(word.isdecimal() for word in words or []):
+        raise EtudeError("Put commas between the seeds, and no spaces: --seeds 0,1,2.")
     with data_output() as output:
         result = compare_job(*split_arguments(words), make_arms(arm or [], vary or []), _seeds(seeds), processes)
         print(json.dumps(result) if as_json else comparison_text(result), file=output)

@@ -157,7 +157,7 @@ class Curriculum(Section):
     payoff: Literal["improvement", "advantage"] = "improvement"
     ratio: Literal["sequence", "geometric-mean"] = "sequence"
     update: Literal["osmd", "regression"] = "osmd"
-    rescore: Share = 0.06
+    rescore: Share = 0.04
     temperature: Annotated[float, Field(ge=1e-6)] = 0.2
     column: str = "level"
     rate: Share = 0.5

@@ -16,42 +16,48 @@ from etude.types import Problem
 MAX_EXPRESSION_CHARS = 200
 OPERATIONS = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.truediv}
 SPELLINGS = {
-    r"\\times|\\cdot|×": "*",
+    r"\\times|\\cdot|[×x]": "*",
     r"\\div|÷": "/",
     "\N{MINUS SIGN}": "-",
-    r"\\left|\\right|\\[()\[\]]|\$": "",
+    r"\\[dt]?frac(\d)(\d)": r"(\1/\2)",
     r"\\[dt]?frac\{([^{}]*)\}\{([^{}]*)\}": r"((\1)/(\2))",
     r"\[": "(",
     r"\]": ")",
+    r"(?<=[\d)])\s*\(": "*(",
 }
+# What LaTeX and Markdown put around an answer, or between its parts.
+MARKUP = re.compile(
+    r"\\(?:text|mathrm|textbf)\{([^{}]*)\}|\\(?:begin|end)\{\w+\}|\\(?:left|right|quad|to|rightarrow)\b"
+    r"|\\[,;! ()\[\]]|```\w*|[~&$`]"
+)
+LABEL = re.compile(r"^\W*(?:[A-Za-z]+,? ){0,6}?(?:answer|output|expression|order|solution)(?: is)?\b[*:\s]*", re.I)
 
 
 def given_answer(completion: str) -> str:
-    """What is boxed, else tagged, else on the last line."""
+    """What is boxed, else tagged, else on the last line that says anything."""
     text = completion.rpartition("</think>")[2]
     if "<think>" in text:
         return ""  # It was cut off while thinking.
-    found = last_box(text)
-    if found is None:
-        found = (TAGGED.findall(text[-TAIL_CHARS:]) or text.strip().splitlines() or [""])[-1]
-    # LaTeX's ways of writing words and spaces.
-    return re.sub(r"\\(?:text|mathrm|textbf)\{([^{}]*)\}|\\[,;! ]|\\quad|~", r" \1 ", found[: TAIL_CHARS + 1]).strip()
+    tail, boxed = text[-TAIL_CHARS:], last_box(text)
+    places = [boxed] if boxed is not None else TAGGED.findall(tail) or tail.splitlines()
+    plain = (MARKUP.sub(r" \1 ", place[: TAIL_CHARS + 1]).strip() for place in reversed(places))
+    return LABEL.sub("", next(filter(None, plain), "")).strip("*. \n")
 
 
 def reaches(answer: str, numbers: Sequence[int], target: int) -> bool:
+    """`answer` may go on to simplify, as in '3*7+5 = 21+5 = 26', or start with 'target ='."""
     if len(answer) > MAX_EXPRESSION_CHARS:
         return False
     for pattern, plain in [*SPELLINGS.items()] * 3:  # Fractions nest.
         answer = re.sub(pattern, plain, answer)
-    sides = [side.strip() for side in answer.rstrip(".").split("=")]
-    if len(sides) == 2 and str(target) in sides:
-        sides.remove(str(target))
-    if len(sides) > 1 or not re.fullmatch(r"[0-9+\-*/()\s]+", sides[0]):
+    if not re.fullmatch(r"[0-9+\-*/()=\s]+", answer):
         return False
-    if sorted(map(int, re.findall("[0-9]+", sides[0]))) != sorted(map(abs, numbers)):
+    sides = [" ".join(side.split()) for side in answer.split("=")]
+    own = sides[1] if len(sides) > 1 and sides[0] == str(target) else sides[0]
+    if sorted(map(int, re.findall("[0-9]+", own))) != sorted(map(abs, numbers)):
         return False
     try:
-        return _value(ast.parse(" ".join(sides[0].split()), mode="eval").body) == target
+        return all(_value(ast.parse(side, mode="eval").body) == target for side in sides)
     except (SyntaxError, ValueError, ZeroDivisionError, RecursionError, MemoryError):
         return False
 
@@ -90,6 +96,16 @@ class _SameItems(Verifier):
     """The answer must list what the gold one does, in order, and nothing else."""
 
     item: re.Pattern[str]
+    gold: re.Pattern[str]
+    example: str
+
+    def check(self, problems: Sequence[Problem]) -> None:
+        for problem in problems:
+            if not self.gold.fullmatch(problem.answer or ""):
+                raise EtudeError(
+                    f"The reward '{self.name}' needs an answer written as one text, such as '{self.example}', but "
+                    f"{problem.place} has none. If it is in another column, name that with data.answer=NAME."
+                )
 
     def __call__(self, attempts: Sequence[Attempt], context: Context) -> list[Score]:
         def items(text: str | None) -> list[str]:
@@ -103,9 +119,13 @@ class _SameItems(Verifier):
 
 class Zebra(_SameItems):
     name = "zebra"
-    item = re.compile(r"\w+")
+    example = "Ada, Ben, Cleo"
+    gold = re.compile(r"\W*[^\W\d].*", re.DOTALL)
+    item = re.compile(r"\b(?!and\b|house\b)[^\W\d]\w*")
 
 
 class Arc(_SameItems):
     name = "arc"
+    example = "0 3 3 0"
+    gold = re.compile(r"[0-9\s,\[\]]+")
     item = re.compile(r"[^\s,\[\]]")

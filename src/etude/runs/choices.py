@@ -4,11 +4,12 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 import numpy as np
 
-from etude.types import Group, Row
+from etude.types import Group, Problem, Row
 
 # Longer values are prompts and solutions, not labels.
 MAX_LABEL_CHARS = 80
@@ -17,24 +18,26 @@ MAX_VALUES = 24
 OTHER, ABSENT = "(others)", "(none)"
 
 
-def labels(row: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """A row's short values. Those inside a column get dotted names."""
+def labels(problem: Problem) -> dict[str, Any]:
+    """A problem's numbers and short texts. Those inside a column get dotted names."""
+    return {"prompt_length": sum(len(message["content"]) for message in problem.messages)} | _short(problem.row, "")
+
+
+def _short(row: Mapping[str, Any], prefix: str) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for name, value in row.items():
         if isinstance(value, Mapping):
-            found |= labels(value, f"{prefix}{name}.")
+            found |= _short(value, f"{prefix}{name}.")
         elif isinstance(value, int | float) or (isinstance(value, str) and len(value) <= MAX_LABEL_CHARS):
             found[f"{prefix}{name}"] = value
     return found
 
 
 def choice_rows(step: int, groups: Sequence[Group]) -> list[Row]:
-    rows = []
-    for group in groups:
-        own = {"prompt_length": sum(len(message["content"]) for message in group.problem.messages)}
-        columns = own | dict(list(labels(group.problem.row).items())[:MAX_COLUMNS])
-        rows.append({"step": step, "place": group.problem.place, "columns": columns})
-    return rows
+    return [
+        {"step": step, "place": problem.place, "columns": dict(islice(labels(problem).items(), MAX_COLUMNS))}
+        for problem in (group.problem for group in groups)
+    ]
 
 
 @dataclass(frozen=True)

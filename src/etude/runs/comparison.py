@@ -14,7 +14,7 @@ Curves = dict[str, list[list[Row]]]
 
 AXES = ("step", "tokens", "seconds")
 LEGEND = """\
-Held-out accuracy in %, with 95% intervals over {seeds}. Differences are from the first arm, paired by seed.
+Held-out accuracy in %, {seeds}. Differences are from the first arm, paired by seed.
 Equal tokens are {tokens:,}, the fewest that any run generated; accuracy there is interpolated between evaluations.
 The last column is the step at which the arm's mean accuracy first reached the first arm's final one."""
 
@@ -78,7 +78,7 @@ def comparison_rows(result: Row) -> list[dict[str, str]]:
 
 def comparison_legend(result: Row) -> str:
     count = len(result["seeds"])
-    seeds = f"{count} seeds" if count > 1 else "the seeds, of which one is too few"
+    seeds = f"with 95% intervals over {count} seeds" if count > 1 else "from one seed, which gives no interval"
     return LEGEND.format(seeds=seeds, tokens=result["equal_tokens"])
 
 

@@ -33,6 +33,7 @@ MAY_CHANGE = {
     "rollout.batch_tokens",
     "optim.micro_batch_tokens",
 }
+RETYPED = " Rows may be appended, but text added to a column of numbers turns the earlier ones into text too."
 MODEL_STEP = "etude.json"
 
 BeganAs = Callable[[str], bool]
@@ -96,7 +97,11 @@ class RunFolder:
 
     def manifest(self) -> dict[str, Any]:
         if not self._manifest.is_file():
-            raise EtudeError(f"{self.path} is not a run: it has no manifest.json. For a model, use model={self.path}.")
+            nearby = [*self.path.parent.glob("manifest.json"), *self.path.glob("*/seed-*/manifest.json")]
+            hint = f" Did you mean {nearby[0].parent}?" if nearby else ""
+            if (self.path / "config.json").is_file() or (self.path / "adapter_config.json").is_file():
+                hint += f" To evaluate or train this model, use model={self.path}."
+            raise EtudeError(f"{self.path} is not a run's folder: it has no manifest.json.{hint}")
         try:
             manifest: dict[str, Any] = json.loads(self._manifest.read_text(encoding="utf-8"))
             newer = manifest["format"] > FORMAT
@@ -132,9 +137,11 @@ class RunFolder:
         if began_as and earlier != digests["data.train"] and began_as(earlier):
             digests = digests | {"data.train": earlier}
         if changes := self._changes(manifest, config, digests):
+            from_table = (config.data.train or "").lower().endswith((".csv", ".tsv"))
+            retyped = from_table and digests["data.train"] != earlier
             raise EtudeError(
                 f"{self.path} holds a run with other settings: {'; '.join(changes)}. "
-                "Put them back to resume it, or choose another `out`."
+                "Put them back to resume it, or choose another `out`." + (RETYPED if retyped else "")
             )
         if saved and config.steps < saved[-1]:
             raise EtudeError(f"steps is {config.steps}, but {self.path} is already at step {saved[-1]}. Set it higher.")

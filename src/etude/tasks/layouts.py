@@ -1,6 +1,7 @@
 """Public data sets whose rows hold a puzzle, but no prompt."""
 
-from typing import Any
+import re
+from typing import Any, cast
 
 from etude.tasks import arc, countdown
 from etude.types import Row
@@ -16,8 +17,13 @@ def countdown_of(row: Row) -> tuple[list[int], int] | None:
     for place in (row, reward_model.get("ground_truth") if isinstance(reward_model, dict) else None):
         if isinstance(place, dict):
             numbers, target = place.get("nums") or place.get("numbers"), place.get("target")
+            # In a CSV file both are text.
+            if isinstance(numbers, str) and re.fullmatch(r"\[?\s*(?:[0-9]{1,18}\b[,\s]*)+\]?", numbers):
+                numbers = list(map(int, re.findall("[0-9]+", numbers)))
+            if isinstance(target, str) and re.fullmatch(r"-?[0-9]{1,18}", target):
+                target = int(target)
             if isinstance(numbers, list) and numbers and all(map(is_whole, [*numbers, target])):
-                return numbers, place["target"]
+                return numbers, cast(int, target)
     return None
 
 

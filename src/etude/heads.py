@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import silu
 
+from etude.adam import moments, restore_moments
 from etude.types import State
 
 WIDTH = 32
@@ -77,17 +78,13 @@ class Head:
 
 
 def adam_state(adam: torch.optim.AdamW, weights: Mapping[str, Tensor], prefix: str) -> State:
-    return {
-        f"{prefix}/{kind}/{name}": tensor
-        for name, weight in weights.items()
-        for kind, tensor in {"weight": weight.detach(), **adam.state.get(weight, {})}.items()
-    }
+    """The weights, with their moments."""
+    values = {f"{prefix}/weight/{name}": weight.detach() for name, weight in weights.items()}
+    return values | moments(adam, weights, f"{prefix}/")
 
 
 @torch.no_grad()
 def restore_adam(adam: torch.optim.AdamW, weights: Mapping[str, Tensor], prefix: str, state: State) -> None:
     for name, weight in weights.items():
         weight.copy_(state[f"{prefix}/weight/{name}"])
-        if f"{prefix}/step/{name}" in state:
-            kinds = ("step", "exp_avg", "exp_avg_sq")
-            adam.state[weight] = {kind: state[f"{prefix}/{kind}/{name}"].to(weight.device, copy=True) for kind in kinds}
+    restore_moments(adam, weights, state, f"{prefix}/")

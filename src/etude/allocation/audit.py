@@ -36,10 +36,6 @@ class Frozen:
     gram: Tensor
     """The inner products of those groups' rollouts' scores."""
 
-    @property
-    def prefixes(self) -> Floats:
-        return self.forecast.length - self.forecast.cost
-
     def advantages(self) -> Tensor:
         rewards = torch.as_tensor(self.rewards[self.informative])
         return pair_advantages(rewards, torch.ones_like(rewards), torch.ones_like(rewards)).flatten()
@@ -88,7 +84,7 @@ def audit(batches: Sequence[Frozen], plan: Plan, replays: int, seed: int) -> lis
 
 def _tokens(batch: Frozen, design: Design, blind: bool = False) -> float:
     """In expectation. A blind design needs no prefixes."""
-    paid = np.zeros_like(batch.lengths) if blind else batch.prefixes
+    paid = np.zeros_like(batch.lengths) if blind else batch.forecast.prefixes
     return float(paid.sum()) + design.spend(batch.lengths - paid)
 
 

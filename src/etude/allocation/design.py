@@ -33,6 +33,11 @@ class Forecast:
     length: Floats
     """Tokens in all, which stand for the squared norm of the rollout's score."""
 
+    @property
+    def prefixes(self) -> Floats:
+        """Tokens that are paid for already."""
+        return self.length - self.cost
+
 
 @dataclass(frozen=True)
 class Design:

@@ -31,7 +31,7 @@ class Plan:
 
     def design(self, forecast: Forecast, skill: float, allowance: Callable[[float], float]) -> Design:
         """`allowance` turns a fair share of tokens into those that this step may take."""
-        spent = float((forecast.length - forecast.cost).sum())
+        spent = float(forecast.prefixes.sum())
         if self.budget == 1 or (self.budget == "auto" and skill < POOR_SKILL):
             return Design.full(*forecast.cost.shape)
         if self.budget == "auto":
@@ -76,7 +76,7 @@ class Pair:
         lengths = np.array([[len(rollout.tokens) for rollout in group.rollouts] for group in groups])
         # Only the predictions' errors are weighted, which is steadier than weighting the lengths.
         full = max(float((forecast.length + weights * (lengths - forecast.length)).sum()), float(lengths.sum()))
-        prefixes = float((forecast.length - forecast.cost).sum())
+        prefixes = float(forecast.prefixes.sum())
         if self._steps == 0:
             self._check_budget(prefixes, full)
         share = plan.budget if steered and plan.budget != "auto" else None

@@ -26,9 +26,9 @@ PATH_KEYS = (
     "reward.use",
     "curriculum.model",
 )
-# Names that are built in even where a file or folder has them. Those that came later give way to one.
-RESERVED = ("", "tiny", "math", "exact", "chains", "chains-wide", "smallest")
 TINY_MODEL = "tiny"
+# Names that are built in even where a file or folder has them. Those that came later give way to one.
+RESERVED = ("", TINY_MODEL, "math", "exact", "chains", "chains-wide", "smallest")
 MAX_FILE_BYTES = 1 << 20
 # What people who come from TRL try first.
 OTHER_NAMES = {

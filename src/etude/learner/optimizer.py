@@ -7,6 +7,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from etude.adam import moments, restore_moments
 from etude.errors import EtudeError
 from etude.models.policy import Policy
 from etude.types import State
@@ -70,16 +71,7 @@ class Optimizer:
         return norm
 
     def state(self) -> State:
-        return {
-            f"{kind}/{name}": tensor
-            for name, master in self._policy.masters.items()
-            for kind, tensor in self._adam.state.get(master, {}).items()
-        }
+        return moments(self._adam, self._policy.masters)
 
     def restore(self, state: State) -> None:
-        for name, master in self._policy.masters.items():
-            if f"step/{name}" in state:
-                self._adam.state[master] = {
-                    kind: state[f"{kind}/{name}"].to(master.device, copy=True)
-                    for kind in ("step", "exp_avg", "exp_avg_sq")
-                }
+        restore_moments(self._adam, self._policy.masters, state)

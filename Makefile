@@ -1,19 +1,25 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test setup
+.PHONY: demo test setup sandbox
 
 demo: .venv/.has-base
 	$(BIN)/etude train quickstart
 
-test: .venv/.has-dev
+test: .venv/.has-dev sandbox
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports
 	$(BIN)/mypy
 	$(BIN)/pytest -n 2
 
-setup: .venv/.has-all
+setup: .venv/.has-all sandbox
+
+# Never asks for a password. Without bubblewrap, the tests that need it are skipped, and say so.
+APT := $(if $(filter 0,$(shell id -u)),,sudo -n) apt-get -qq
+sandbox:
+	@command -v bwrap >/dev/null || ($(APT) update; $(APT) install -y bubblewrap) >/dev/null 2>&1 \
+		|| echo "Could not install bubblewrap: see docs/sandbox.md."
 
 .venv/.has-dev: EXTRAS := [dev]
 .venv/.has-all: EXTRAS := [dev,benchmarks]

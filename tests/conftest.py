@@ -24,3 +24,14 @@ def shared():
     if not folder.is_dir():
         pytest.skip("../shared/data is absent")
     return folder
+
+
+@pytest.fixture
+def isolated():
+    from etude import EtudeError
+    from etude.sandbox import Sandbox
+
+    try:
+        Sandbox().check()
+    except EtudeError as error:
+        pytest.skip(str(error))

@@ -14,6 +14,7 @@ from etude.learner.scoring import Scorer
 from etude.learner.sketch import Sketcher
 from etude.methods import make_plan
 from etude.runs.progress import Progress
+from etude.seeds import derive_seed
 from etude.types import Group, Problem, Row
 from etude.workbench import Workbench
 
@@ -27,13 +28,14 @@ def run_audit(bench: Workbench, bank: list[Problem], practice: int, batches: int
     plan = make_plan(config)
     plan = replace(plan, budget=0.5 if plan.budget == "auto" else plan.budget, warmup_steps=practice + batches)
     allocator = Pair(config.rollout.problems, config.rollout.group, plan, config.seed)
-    curriculum, environment = Uniform(bank, config.seed), bench.environment(bench.sampling, config.seed, "audit")
-    sketcher = Sketcher(bench.policy, Scorer(bench.policy, bench.sampling.temperature, bench.micro_batch_tokens))
+    curriculum, player = Uniform(bank, config.seed), bench.player
+    environment = bench.environment(bench.sampling, derive_seed(config.seed, "audit"))
+    sketcher = Sketcher(player.policy, Scorer(player.policy, bench.sampling.temperature, player.micro_batch_tokens))
     frozen = []
     with Progress("batch", 0, practice + batches) as progress:
         for done in range(1, practice + batches + 1):
             skill = allocator.predictor.skill
-            groups = allocator.collect(curriculum.draw, environment, bench.engine)
+            groups = allocator.collect(curriculum.draw, environment, player.engine)
             if done > practice:
                 frozen.append(_freeze(groups, allocator, skill, sketcher, config))
             progress.show(done, {"predictor's skill": allocator.predictor.skill})

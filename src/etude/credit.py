@@ -33,22 +33,22 @@ def advantages(rollouts: Sequence[Rollout], baseline: str = "leave-one-out") -> 
 
 
 def credit(groups: Sequence[Group], baseline: str, mask_truncated: bool = False) -> list[Sample]:
-    """A sample for every rollout of the batch, in order. Those that teach nothing count in the loss's denominator."""
+    """A sample for every rollout of the batch, in order. Those that teach nothing count in the loss's denominator.
+
+    A whole episode has one advantage, and a sample for each of its moves.
+    """
     samples = []
     for group in (group for group in groups if not group.dropped):
         for rollout, advantage in zip(group.rollouts, advantages(group.rollouts, baseline), strict=True):
             weight = group.weight * rollout.weight
-            trained = weight > 0 and (rollout.finish == "stop" or (rollout.finish == "length" and not mask_truncated))
-            samples.append(
-                Sample(
-                    tokens=rollout.prompt + rollout.tokens,
-                    mask=[False] * len(rollout.prompt) + [trained] * len(rollout.tokens),
-                    advantage=group.weight * advantage,
-                    logprobs=rollout.logprobs if trained else [],
-                    policy=group.policy,
-                    version=rollout.version,
-                    weight=weight,
-                    rollout=rollout,
+            for policy, own in [(move.policy, move.rollouts[0]) for move in rollout.moves] or [(group.policy, rollout)]:
+                trained = weight > 0 and (own.finish == "stop" or (own.finish == "length" and not mask_truncated))
+                tokens, mask = own.prompt + own.tokens, [False] * len(own.prompt) + [trained] * len(own.tokens)
+                for place, inserted in sorted(own.inserted.items(), reverse=True):
+                    gap = slice(len(own.prompt) + place, len(own.prompt) + place)
+                    tokens[gap], mask[gap] = inserted, [False] * len(inserted)
+                logprobs = own.logprobs if trained else []
+                samples.append(
+                    Sample(tokens, mask, group.weight * advantage, logprobs, policy, own.version, weight, rollout)
                 )
-            )
     return samples

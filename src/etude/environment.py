@@ -1,12 +1,12 @@
 """Question and answer: the environment with one role and one turn."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from etude.models.prompts import Prompter
 from etude.rewards.grader import Grader
 from etude.rewards.types import Attempt
 from etude.seeds import derive_seed
-from etude.types import Group, Problem, Rollout, Sampling, State
+from etude.types import Allocator, Engine, Group, Problem, Rollout, Row, Sampling, State, Stateful
 
 
 class QuestionAnswer:
@@ -28,9 +28,8 @@ class QuestionAnswer:
 
     def score(self, groups: Sequence[Group]) -> None:
         finished = [(group.problem, rollout) for group in groups for rollout in group.rollouts if rollout.finish]
-        # A stop token is trained on, but is not part of the text, even if the tokenizer thinks it ordinary.
-        texts = self._prompter.decode([r.tokens[:-1] if r.finish == "stop" else r.tokens for _, r in finished])
-        attempts = [Attempt(problem, text, r.tokens) for (problem, r), text in zip(finished, texts, strict=True)]
+        texts = self._prompter.decode([rollout.reply for _, rollout in finished])
+        attempts = [Attempt(own, text, r.tokens, r.messages) for (own, r), text in zip(finished, texts, strict=True)]
         for (_, rollout), text, grade in zip(finished, texts, self._grader.grade(attempts), strict=True):
             rollout.text, rollout.reward = text, grade.reward
             rollout.correct, rollout.details = grade.correct, grade.details
@@ -40,3 +39,25 @@ class QuestionAnswer:
 
     def restore(self, state: State) -> None:
         self.opened = state["opened"]
+
+
+class AnswerCollector:
+    def __init__(self, allocator: Allocator, environment: QuestionAnswer, engine: Engine, grader: Grader) -> None:
+        self._allocator = allocator
+        self._environment = environment
+        self._engine = engine
+        self._grader = grader
+        self.parts: dict[str, Stateful] = {"allocator": allocator, "environment": environment}
+
+    @property
+    def drawn(self) -> int:
+        return self._environment.opened
+
+    def collect(self, draw: Callable[[int], list[Problem]]) -> list[Group]:
+        return self._allocator.collect(draw, self._environment, self._engine)
+
+    def take_metrics(self) -> Row:
+        return {**self._allocator.metrics, **self._grader.take_metrics()}
+
+    def transcripts(self) -> list[Row]:
+        return []

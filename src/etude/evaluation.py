@@ -3,14 +3,17 @@
 import math
 import random
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from etude.types import Engine, Environment, Problem, rollouts_of
+from etude.types import Group, Problem, rollouts_of
 
 Z_95 = statistics.NormalDist().inv_cdf(0.975)
 # Rollouts at a time, so that memory does not grow with the data.
 CHUNK = 1024
+
+Play = Callable[[Sequence[Problem], int], list[Group]]
+"""So many finished and scored attempts at each problem."""
 
 
 def subset(problems: list[Problem], count: int | None) -> list[Problem]:
@@ -36,16 +39,14 @@ def interval(rates: Sequence[float], samples: int) -> list[float]:
     return [max(0.0, min(mean, centre - half)), min(1.0, max(mean, centre + half))]
 
 
-def measure(problems: Sequence[Problem], samples: int, environment: Environment, engine: Engine) -> dict[str, Any]:
+def measure(problems: Sequence[Problem], samples: int, play: Play) -> dict[str, Any]:
     right: list[int] = []
     rewards: list[float] = []
     tokens = truncated = 0
     size = max(1, CHUNK // samples)
     for start in range(0, len(problems), size):
-        groups = environment.open(problems[start : start + size], samples)
+        groups = play(problems[start : start + size], samples)
         rollouts = rollouts_of(groups)
-        engine.generate(rollouts, environment.sampling)
-        environment.score(groups)
         right += [sum(rollout.correct for rollout in group.rollouts) for group in groups]
         rewards += [rollout.reward for rollout in rollouts if rollout.reward is not None]
         tokens += sum(len(rollout.tokens) for rollout in rollouts)
@@ -60,5 +61,4 @@ def measure(problems: Sequence[Problem], samples: int, environment: Environment,
         "reward": statistics.fmean(rewards) if rewards else None,
         "length": tokens / total,
         "truncated": truncated / total,
-        "temperature": environment.sampling.temperature,
     }

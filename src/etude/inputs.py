@@ -5,17 +5,21 @@ import json
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from etude.config import Config, Settings, load_config
 from etude.config.sources import PATH_KEYS
 from etude.console import note
 from etude.data import load_demonstrations, load_problems
+from etude.data.problems import completion_of
 from etude.errors import EtudeError
 from etude.rewards.functions import function_name
 from etude.rewards.grader import Grader
 from etude.rewards.types import Attempt
 from etude.tasks import Split
+from etude.teams.referee import Referee
+from etude.tools.toolbox import Toolbox
 from etude.types import Problem
 
 FROM_PYTHON = "<python> "
@@ -45,13 +49,25 @@ class Inputs:
         return [] if source is None else load_problems(source, split, self.config.data)
 
     def demonstrations(self) -> list[tuple[Problem, str]]:
-        source = self.source("warm_start.data")
-        return (
-            [] if source is None else load_demonstrations(source, self.config.data, self.config.warm_start.completion)
-        )
+        config, source = self.config, self.source("warm_start.data")
+        if source is None:
+            return []
+        if config.team.use and not config.warm_start.completion:
+            problems = self.problems("warm_start.data", "demonstrations")
+            if completion_of(problems[0]) is None and "messages" not in problems[0].row:
+                return self.referee.demonstrations(problems)
+        return load_demonstrations(source, config.data, config.warm_start.completion)
 
+    @cached_property
     def grader(self) -> Grader:
         return Grader(self.config, self.source("reward.use"))
+
+    @cached_property
+    def referee(self) -> Referee:
+        return Referee(self.config, self.source("team.use"))
+
+    def toolbox(self) -> Toolbox | None:
+        return Toolbox(self.config, entries) if (entries := self.source("tools.use")) else None
 
 
 def read_inputs(settings: Settings) -> Inputs:
@@ -59,7 +75,7 @@ def read_inputs(settings: Settings) -> Inputs:
     objects: dict[str, Any] = {}
     for key in PATH_KEYS:
         value = settings.get(key)
-        if key == "reward.use" and value is not None:
+        if key in ("reward.use", "tools.use") and value is not None:
             entries = list(value) if isinstance(value, list | tuple) else [value]
             entries = [dict(zip(("use", "weight"), e, strict=False)) if isinstance(e, tuple) else e for e in entries]
             uses = [entry.get("use") if isinstance(entry, dict) else entry for entry in entries]
@@ -68,9 +84,12 @@ def read_inputs(settings: Settings) -> Inputs:
                 names = [FROM_PYTHON + function_name(use) if callable(use) else use for use in uses]
                 entries = [e | {"use": n} if isinstance(e, dict) else n for e, n in zip(entries, names, strict=True)]
             settings[key] = entries
+        elif key == "team.models" and isinstance(value, list | tuple):
+            settings[key] = list(map(_plain, value))
         elif not isinstance(value, str | int | float | None):
             objects[key] = value
-            settings[key] = FROM_PYTHON + (getattr(value, "name_or_path", "") or key.rpartition(".")[2])
+            name = function_name(value) if key == "team.use" else getattr(value, "name_or_path", "")
+            settings[key] = FROM_PYTHON + (name or key.rpartition(".")[2])
     return Inputs(load_config(settings), objects)
 
 

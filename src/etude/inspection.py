@@ -19,6 +19,12 @@ BATCH = 256
 def inspect_rows(settings: Settings) -> Iterator[Row]:
     inputs = read_inputs(settings)
     problems = inputs.problems("data.train", "train")
+    if inputs.config.team.use:
+        with closing(inputs.referee) as referee:
+            prompts = referee.prompts(list(zip(problems, referee.start(problems), strict=True)), referee.roles[0])
+        for problem, prompt in zip(problems, prompts, strict=True):
+            yield {"prompt": prompt, "answer": problem.answer, "role": referee.roles[0]}
+        return
     prompter = None
     if inputs.config.model:
         from etude.models.source import ModelSource
@@ -31,7 +37,7 @@ def inspect_rows(settings: Settings) -> Iterator[Row]:
     }
     if not inputs.config.reward.use and all(problem.answer is None for problem in problems):
         attempts = {}  # Demonstrations, with nothing for the default reward to check them against.
-    with closing(inputs.grader()) as grader:
+    with closing(inputs.grader) as grader:
         if attempts:
             grader.check([attempt.problem for attempt in attempts.values()])
         for start in range(0, len(problems), BATCH):

@@ -1,7 +1,7 @@
 """From settings to a finished job. The quickest checks come first, and the model loads last."""
 
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -10,17 +10,14 @@ from etude.config import Config, Settings, read_settings
 from etude.config.sources import override
 from etude.errors import EtudeError, brief
 from etude.evaluation import subset
-from etude.inputs import Inputs, digest, read_inputs, running_digests, try_rewards
+from etude.inputs import Inputs, digest, read_inputs, running_digests
 from etude.interrupts import interruptible
-from etude.rewards.grader import Grader
+from etude.preflight import Demonstrations, preflight
 from etude.runs.folder import RunFolder
 from etude.types import Problem
 
 if TYPE_CHECKING:
-    from etude.models.source import ModelSource
-    from etude.workbench import Workbench
-
-Demonstrations = list[tuple[Problem, str]]
+    from etude.bench import Bench
 
 
 @dataclass(frozen=True)
@@ -48,20 +45,21 @@ def read_training_data(inputs: Inputs) -> TrainingData:
 
 def train_job(settings: Settings) -> RunFolder:
     inputs = read_inputs(settings)
+    if inputs.config.team.swap:
+        raise EtudeError("team.swap is for `etude eval RUN team.swap=true`, not for training.")
     config, data = inputs.config, read_training_data(inputs)
     demonstrations, digests = data.demonstrations, data.digests()
     folder = RunFolder(Path(config.out))
-    with explained(), interruptible(), closing(inputs.grader()) as grader:
+    with explained(), interruptible(), ExitStack() as stack:
         folder.check_can_continue(config, digests, data.began_as)
-        sets = data.bank, data.held_out, data.checks
-        source, (bank, held_out, checks) = _preflight(inputs, grader, demonstrations, *sets)
+        cleared = stack.enter_context(preflight(inputs, demonstrations, data.bank, data.held_out, data.checks))
+        bank, held_out, checks = cleared.sets
 
         from etude.methods import make_curriculum
         from etude.trainer import Trainer
-        from etude.workbench import Workbench
 
         curriculum = make_curriculum(config, bank)
-        with folder.claimed(config, digests, data.began_as), closing(Workbench(config, source, grader)) as bench:
+        with folder.claimed(config, digests, data.began_as), closing(cleared.load(True)) as bench:
             trainer = Trainer(bench, folder, curriculum, len(bank), subset(held_out, config.eval.problems))
             if not trainer.resume() and demonstrations:
                 bench.warm_up(demonstrations, checks)
@@ -77,20 +75,24 @@ def evaluate_job(source_name: str | Path | None, changes: Settings) -> dict[str,
 
 def audit_job(source_name: str | None, changes: Settings, practice: int, batches: int, replays: int) -> dict[str, Any]:
     def check(config: Config) -> None:
+        if config.team.use:
+            raise EtudeError("An audit measures one agent's gradient, so it does not take team.use.")
         config.allocation.check_budget(config.rollout)
         if config.rollout.problems < 2:
             raise EtudeError("An audit compares the groups of a batch, so rollout.problems must be at least 2.")
 
     with _frozen(source_name, changes, "data.train", check) as (bench, bank):
         from etude.auditing import run_audit
+        from etude.workbench import Workbench
 
+        assert isinstance(bench, Workbench)
         return run_audit(bench, bank, practice, batches, replays)
 
 
 @contextmanager
 def _frozen(
     source_name: str | Path | None, changes: Settings, key: str, check: Callable[[Config], None] | None = None
-) -> Iterator[tuple["Workbench", list[Problem]]]:
+) -> Iterator[tuple["Bench", list[Problem]]]:
     """A run folder's model at its last checkpoint, or a configuration's at step 0, and the problems that `key` names.
 
     With the training data, the model is ready for gradients.
@@ -98,30 +100,40 @@ def _frozen(
     gradients = key == "data.train"
     folder = RunFolder(Path(source_name)) if source_name and Path(source_name).is_dir() else None
     settings = folder.settings() if folder else read_settings(source_name)
-    own_weights = folder is not None and "model" not in changes
+    other_weights = not changes.keys().isdisjoint(("model", "team.models"))
+    own_weights = folder is not None and not other_weights
     exported = folder is not None and own_weights and not gradients and folder.model_is_current()
+    if "model" in changes:
+        settings |= {"team.models": []}
     if folder and exported:
-        settings |= {"model": str(folder.model), "tokenizer": None, "optim.lora_rank": 0}
+        settings |= _exported(folder, read_inputs(override(settings, changes)))
     inputs = read_inputs(override(settings, changes))
-    config = inputs.config
     if check:
-        check(config)
+        check(inputs.config)
     problems = _required(inputs, key)
-    demonstrations, checks = ([], []) if folder or "model" in changes else _warm_start_data(inputs, None)
-    with explained(), closing(inputs.grader()) as grader:
-        source, (problems, checks) = _preflight(inputs, grader, demonstrations, problems, checks)
+    demonstrations, checks = ([], []) if folder or other_weights else _warm_start_data(inputs, None)
+    with explained(), preflight(inputs, demonstrations, problems, checks) as cleared:
+        problems, checks = cleared.sets
 
         from etude.trainer import load_checkpoint_weights
-        from etude.workbench import Workbench
 
         from_checkpoint = folder is not None and own_weights and not exported
         trainable = gradients or from_checkpoint or bool(demonstrations)
-        with closing(Workbench(config, source, grader, trainable)) as bench:
+        with closing(cleared.load(trainable)) as bench:
             if folder and from_checkpoint:
                 load_checkpoint_weights(bench, folder)
             elif demonstrations:
                 bench.warm_up(demonstrations, checks)
             yield bench, problems
+
+
+def _exported(folder: RunFolder, inputs: Inputs) -> Settings:
+    """The settings that load a run's model/."""
+    settings: Settings = {"model": str(folder.model), "tokenizer": None, "optim.lora_rank": 0}
+    if folder.settings().get("team.policies") == "per-role":
+        with closing(inputs.referee):
+            settings["team.models"] = [str(folder.model / role) for role in inputs.referee.roles]
+    return settings
 
 
 def _required(inputs: Inputs, key: str) -> list[Problem]:
@@ -141,30 +153,6 @@ def _warm_start_data(inputs: Inputs, bank: list[Problem] | None) -> tuple[Demons
     if not checks:
         raise EtudeError("warm_start.until needs problems to measure on. Set warm_start.check_data or data.train.")
     return demonstrations, checks
-
-
-def _preflight(
-    inputs: Inputs, grader: Grader, demonstrations: Demonstrations, *sets: list[Problem]
-) -> tuple["ModelSource", list[list[Problem]]]:
-    """Check rewards and prompts. Returns the model's source, and the problems of each set that fit."""
-    config = inputs.config
-    for problems in filter(None, sets):
-        grader.check(problems)
-
-    from etude.models.source import ModelSource
-    from etude.warm_start import demonstration
-    from etude.workbench import fitting
-
-    source = ModelSource(inputs.source("model"), inputs.source("tokenizer"), config)
-    kept = [fitting(problems, source, config) for problems in sets]
-    for problem, reply in demonstrations:
-        if source.context and source.prompter.overlong(
-            problem, source.context - len(reply.encode(errors="replace")) - 1
-        ):
-            demonstration(problem, reply, source.prompter, source.context)
-    if config.reward.check:
-        try_rewards(grader, kept[0][0], config.rollout.group, source.prompter.encode_text)
-    return source, kept
 
 
 @contextmanager

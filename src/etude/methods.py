@@ -36,7 +36,8 @@ TRAINING = {"head": (1e-2, 4), "whole": (1e-5, 1)}
 
 def make_plan(config: Config) -> Plan:
     settings = config.allocation
-    return Plan(settings.budget, settings.floor, settings.prefix, settings.warmup_steps, settings.use == "two-level")
+    two_level, anchored = settings.use == "two-level", config.team.use is not None
+    return Plan(settings.budget, settings.floor, settings.prefix, settings.warmup_steps, two_level, anchored)
 
 
 def make_allocator(config: Config) -> Allocator:

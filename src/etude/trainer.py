@@ -5,11 +5,12 @@ from dataclasses import asdict, dataclass, replace
 
 from transformers import set_seed
 
+from etude.bench import Bench, Player
 from etude.console import note
 from etude.credit import credit
 from etude.errors import EtudeError
 from etude.interrupts import uninterrupted
-from etude.learner.learner import Learner, saved_weights
+from etude.learner.learner import Learner, joined, saved_weights
 from etude.learner.objectives import OBJECTIVES
 from etude.learner.optimizer import Optimizer, Schedule
 from etude.learner.scoring import Scorer
@@ -21,10 +22,7 @@ from etude.runs.metrics import SignalWatch, Timed, batch_metrics, sample_rows
 from etude.runs.progress import Progress
 from etude.runs.report import write_report
 from etude.seeds import derive_seed
-from etude.types import ACTOR, Curriculum, Problem, Row, State, Stateful, rollouts_of
-from etude.workbench import Workbench
-
-LEARNER = f"learner.{ACTOR}"
+from etude.types import Curriculum, Problem, Row, State, Stateful, rollouts_of
 
 
 @dataclass
@@ -38,7 +36,7 @@ class Tally:
 
 class Trainer:
     def __init__(
-        self, bench: Workbench, folder: RunFolder, curriculum: Curriculum, bank_size: int, held_out: list[Problem]
+        self, bench: Bench, folder: RunFolder, curriculum: Curriculum, bank_size: int, held_out: list[Problem]
     ) -> None:
         config = self._config = bench.config
         self._bench = bench
@@ -50,15 +48,13 @@ class Trainer:
             **config.objective.model_dump(include={"kl", "clip_low", "clip_high"}, exclude_none=True),
         )
         self._curriculum = curriculum
-        self._allocator = make_allocator(config)
-        self._environment = bench.environment(bench.sampling, config.seed, "train")
-        self._learner = self._make_learner()
+        self._collector = bench.collector(make_allocator(config))
+        self._learners = {name: self._make_learner(player) for name, player in bench.players.items()}
         self._watch = SignalWatch()
         self._parts: dict[str, Stateful] = {
-            LEARNER: self._learner,
+            **{_part(name): learner for name, learner in self._learners.items()},
             "curriculum": self._curriculum,
-            "allocator": self._allocator,
-            "environment": self._environment,
+            **self._collector.parts,
             "signal": self._watch,
         }
         self._tally = Tally(unwritten={"step": 0, "reward": None, "tokens": 0, "seconds": 0.0} if held_out else None)
@@ -67,19 +63,24 @@ class Trainer:
         """The state after the last whole step. None during an update, when there is none."""
 
     def _step(self) -> None:
-        config, engine, tally = self._config, self._bench.engine, self._tally
+        config, tally = self._config, self._tally
         set_seed(derive_seed(config.seed, "step", tally.step) % 2**32)  # For rewards that draw random numbers.
-        context = self._bench.grader.context
-        context.step, context.epoch = tally.step, self._environment.opened / self._bank_size
+        context = self._bench.context
+        context.step, context.epoch = tally.step, self._collector.drawn / self._bank_size
         started = time.perf_counter()
 
         draw, observe = Timed(self._curriculum.draw), Timed(self._curriculum.observe)
-        groups = self._allocator.collect(draw, self._environment, engine)
+        groups = self._collector.collect(draw)
         collected = time.perf_counter()
         with uninterrupted():
             self._whole = None
-            update = self._learner.update(credit(groups, self._objective.baseline, config.objective.mask_truncated))
-            engine.sync(self._learner.version)
+            samples = credit(groups, self._objective.baseline, config.objective.mask_truncated)
+            updates = {
+                name: learner.update([sample for sample in samples if sample.policy == name])
+                for name, learner in self._learners.items()
+            }
+            update = joined(updates)
+            self._sync()
             observe(groups, update)
 
             ended = time.perf_counter()
@@ -90,13 +91,14 @@ class Trainer:
                 {"step": tally.step, "tokens": tally.tokens, "seconds": tally.seconds}
                 | batch_metrics(groups)
                 | update.metrics
-                | {**self._allocator.metrics, **self._curriculum.metrics}
-                | self._bench.grader.take_metrics()
+                | self._collector.take_metrics()
+                | dict(self._curriculum.metrics)
                 | {"sample_seconds": collected - started, "update_seconds": ended - collected}
                 | {"curriculum/seconds": draw.seconds + observe.seconds}
             )
             self._folder.samples.append(sample_rows(tally.step, groups, config.checkpoint.samples))
             self._folder.choices.append(choice_rows(tally.step, groups))
+            self._folder.transcripts.append([{"step": tally.step} | row for row in self._collector.transcripts()])
             self._watch.observe(tally.unwritten, config.objective.mask_truncated)
             self._whole = self._states()
 
@@ -116,7 +118,7 @@ class Trainer:
         self._save()
         with uninterrupted():
             if not self._folder.model_is_current():
-                self._folder.write_model(tally.step, lambda path: self._bench.source.export(self._bench.policy, path))
+                self._folder.write_model(tally.step, self._bench.export)
             write_report(self._folder)
         note(f"Finished step {tally.step}. The model is in {self._folder.model}, and the report beside it.")
 
@@ -146,7 +148,7 @@ class Trainer:
             return False
         for name, part in self._parts.items():
             part.restore(states[name])
-        self._bench.engine.sync(self._learner.version)
+        self._sync()
         self._tally = Tally(**states["tally"])
         self._saved, self._whole = replace(self._tally), self._states()
         if self._tally.step >= self._config.steps:
@@ -159,9 +161,14 @@ class Trainer:
 
     def start_from_here(self) -> None:
         """The weights as they are now are step 0."""
-        self._learner.anchor()
+        for learner in self._learners.values():
+            learner.anchor()
         self._whole = self._states()
         self._save()
+
+    def _sync(self) -> None:
+        for name, learner in self._learners.items():
+            self._bench.players[name].engine.sync(learner.version)
 
     def _states(self) -> dict[str, State]:
         return {name: part.state() for name, part in self._parts.items()}
@@ -174,13 +181,13 @@ class Trainer:
             checkpoints.save(self._folder.checkpoints, self._tally.step, states, self._config.checkpoint.keep)
             self._saved = replace(self._tally)
 
-    def _make_learner(self) -> Learner:
+    def _make_learner(self, player: Player) -> Learner:
         bench, optim = self._bench, self._config.optim
         return Learner(
-            bench.policy,
+            player.policy,
             self._objective,
-            Scorer(bench.policy, bench.sampling.temperature, bench.micro_batch_tokens),
-            Optimizer(bench.policy, (optim.betas[0], optim.betas[1]), optim.weight_decay, optim.max_grad_norm),
+            Scorer(player.policy, bench.sampling.temperature, player.micro_batch_tokens),
+            Optimizer(player.policy, (optim.betas[0], optim.betas[1]), optim.weight_decay, optim.max_grad_norm),
             Schedule(optim.lr or 0.0, self._config.steps, optim.schedule, optim.warmup_steps),
             bench.sampling.max_tokens,
             optim.epochs,
@@ -189,13 +196,20 @@ class Trainer:
         )
 
 
-def load_checkpoint_weights(bench: Workbench, folder: RunFolder) -> None:
+def load_checkpoint_weights(bench: Bench, folder: RunFolder) -> None:
     states = checkpoints.load_latest(folder.checkpoints)
     if states is None:
         raise EtudeError(f"{folder.path} has no checkpoint yet.")
-    bench.policy.load(saved_weights(states[LEARNER]))
-    bench.engine.sync(states[LEARNER]["version"])
+    for name, player in bench.players.items():
+        if _part(name) not in states:
+            raise EtudeError(f"{folder.path} has no policy '{name}'. Keep its team.policies and team.use.")
+        player.policy.load(saved_weights(states[_part(name)]))
+        player.engine.sync(states[_part(name)]["version"])
     note(f"Using the checkpoint of step {states['tally']['step']}.")
+
+
+def _part(policy: str) -> str:
+    return f"learner.{policy}"
 
 
 def _due(step: int, every: int) -> bool:

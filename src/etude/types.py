@@ -6,6 +6,8 @@ One step:
     update = learner.update(credit(groups))
     engine.sync(learner.version)
     curriculum.observe(groups, update)
+
+A team calls an allocator for each move, and may have a learner and an engine for each role.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -74,6 +76,19 @@ class Rollout:
     """The probability that it would be finished, its group's included."""
     hidden: "NDArray[np.float32] | None" = None
     """While it is paused, the model's last hidden state: the one that chose its last token, or the prompt's."""
+    limit: int | None = None
+    """Fewer tokens than the sampling allows."""
+    inserted: dict[int, list[int]] = field(default_factory=dict)
+    """Tokens that were not sampled, such as a tool's result, by the number of sampled ones before them."""
+    messages: Messages = field(default_factory=list)
+    """The calls and results that came before its last reply."""
+    moves: "Sequence[Group]" = ()
+    """If it is a team's whole episode, a group of one for each move. `tokens` then holds theirs, end to end."""
+
+    @property
+    def reply(self) -> list[int]:
+        """Its last reply. A stop token is trained on, but is not text, even if the tokenizer thinks it ordinary."""
+        return self.tokens[max(self.inserted, default=0) : -1 if self.finish == "stop" else None]
 
 
 @dataclass(slots=True, eq=False)
@@ -87,6 +102,10 @@ class Group:
     """Scales all its rollouts, as one over the probability that it was kept does."""
     dropped: bool = False
     """It was paid for and is in the metrics, but is no part of the batch."""
+    follows: bool = False
+    """It is a later move on the same drawn problem as the group before it."""
+    labels: Row = field(default_factory=dict)
+    """For a team's move: its turn, role and prompt."""
 
 
 @dataclass(slots=True, eq=False)
@@ -144,7 +163,7 @@ class Curriculum(Stateful, Protocol):
     def draw(self, count: int) -> list[Problem]: ...
 
     def observe(self, groups: Sequence[Group], update: Update) -> None:
-        """There is a group for each problem drawn since the last call, in order."""
+        """The groups of the problems drawn since the last call, in order. `first_groups` tells where each begins."""
 
     @property
     def metrics(self) -> Mapping[str, float]:
@@ -159,6 +178,28 @@ class Allocator(Stateful, Protocol):
     @property
     def metrics(self) -> Mapping[str, float]:
         """About the last batch."""
+
+
+class Collector(Protocol):
+    """An allocator, an environment and engines, put together for one agent or for a team."""
+
+    parts: dict[str, Stateful]
+
+    @property
+    def drawn(self) -> int:
+        """How many problems so far."""
+
+    def collect(self, draw: Callable[[int], list[Problem]]) -> list[Group]: ...
+
+    def take_metrics(self) -> Row:
+        """About the last batch."""
+
+    def transcripts(self) -> list[Row]: ...
+
+
+def first_groups(groups: Sequence[Group]) -> list[int]:
+    """The place of each drawn problem's first group."""
+    return [place for place, group in enumerate(groups) if not group.follows]
 
 
 def rollouts_of(groups: Sequence[Group]) -> list[Rollout]:

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
@@ -28,6 +28,8 @@ class Plan:
     prefix: int | None = None
     warmup_steps: int = 2
     two_level: bool = False
+    anchored: bool = False
+    """Each group's first rollout is finished even if the group is not kept, as a team needs one to go on with."""
 
     def design(self, forecast: Forecast, skill: float, allowance: Callable[[float], float]) -> Design:
         """`allowance` turns a fair share of tokens into those that this step may take."""
@@ -47,7 +49,7 @@ class Pair:
         self._plan = plan
         self._seed = seed
         self._ledger = Ledger()
-        self._steps = 0
+        self._steps = self._rollouts = 0
         self._prefix = FIRST_PREFIX if plan.prefix is None else plan.prefix
         self.predictor = Predictor(seed)
         self.forecast: Forecast | None = None
@@ -61,7 +63,11 @@ class Pair:
 
         started = time.perf_counter()
         prediction = self.predictor.predict(groups)
-        forecast = self.forecast = prediction.forecast
+        forecast = prediction.forecast
+        if plan.anchored:
+            # Its tokens count as spent, and the design finishes whatever costs nothing more.
+            forecast = replace(forecast, cost=forecast.cost * (np.arange(self._group) > 0))
+        self.forecast = forecast
         steered = self.predictor.ready and self._steps >= plan.warmup_steps
         design = Design.full(*forecast.cost.shape)
         if steered:
@@ -69,8 +75,9 @@ class Pair:
         weights = self._choose(groups, design, forecast.cost)
         seconds = time.perf_counter() - started
 
-        engine.generate([rollout for rollout in rollouts_of(groups) if rollout.weight], sampling)
-        environment.score([group for group in groups if group.weight])
+        anchors = {group.rollouts[0] for group in groups if plan.anchored}
+        engine.generate([rollout for rollout in rollouts_of(groups) if rollout.weight or rollout in anchors], sampling)
+        environment.score([group for group in groups if group.weight or plan.anchored])
 
         started = time.perf_counter()
         lengths = np.array([[len(rollout.tokens) for rollout in group.rollouts] for group in groups])
@@ -90,7 +97,8 @@ class Pair:
             | self.predictor.learn(prediction, groups)
         )
         self._steps += 1
-        self._fit_prefix(self._ledger.full / (self._steps * lengths.size) / 2 + full / lengths.size / 2)
+        self._rollouts += lengths.size
+        self._fit_prefix(self._ledger.full / self._rollouts / 2 + full / lengths.size / 2)
         self.metrics["allocation/seconds"] = seconds + time.perf_counter() - started
         return groups
 
@@ -124,9 +132,11 @@ class Pair:
             self._prefix = int(wanted)
 
     def state(self) -> State:
-        return self.predictor.state() | self._ledger.state() | {"steps": self._steps, "prefix": self._prefix}
+        own = {"steps": self._steps, "prefix": self._prefix, "rollouts": self._rollouts}
+        return self.predictor.state() | self._ledger.state() | own
 
     def restore(self, state: State) -> None:
         self.predictor.restore(state)
         self._ledger.restore(state)
         self._steps, self._prefix = state["steps"], state["prefix"]
+        self._rollouts = state.get("rollouts", self._steps * self._problems * self._group)

@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from etude.cli import audit, choices, compare, evaluate, inspect, recipes, score, train
+from etude.cli import audit, choices, compare, evaluate, inspect, recipes, score, train, transcript
 from etude.console import note
 from etude.errors import EtudeError
 
@@ -26,6 +26,7 @@ app.command("compare", context_settings=TAKES_SETTINGS)(compare.command)
 app.command("audit", context_settings=TAKES_SETTINGS)(audit.command)
 app.command("choices")(choices.command)
 app.command("score", context_settings=TAKES_SETTINGS)(score.command)
+app.command("transcript")(transcript.command)
 app.command("recipes")(recipes.command)
 
 

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
 from etude.errors import EtudeError
+from etude.sandbox import Sandbox
 
 Positive = Annotated[int, Field(ge=1)]
 Count = Annotated[int, Field(ge=0)]
@@ -205,6 +206,43 @@ class Allocation(Section):
             )
 
 
+class Team(Section):
+    use: str | None = None
+    method: Literal["at-grpo", "grpo", "single"] = "at-grpo"
+    turns: Annotated[int, Field(ge=1, le=1000)] = 4
+    alpha: Amount = 1.0
+    continuation: Literal["greedy", "random"] = "greedy"
+    policies: Literal["shared", "per-role"] = "shared"
+    models: list[str] = []
+    swap: bool = False
+    transcripts: Count = 1
+
+    @model_validator(mode="after")
+    def _parts_fit(self) -> Self:
+        if self.use is None and (changed := self.model_dump(exclude_defaults=True)):
+            raise ValueError(f"team.{next(iter(changed))} needs an environment in team.use")
+        if (self.models or self.swap) and self.policies == "shared":
+            raise ValueError(f"team.{'models' if self.models else 'swap'} needs team.policies=per-role")
+        if self.method == "single" and self.policies != "shared":
+            raise ValueError("team.method=single trains one agent, so team.policies must be 'shared'")
+        return self
+
+
+class Tools(Section):
+    use: list[str] = []
+    rounds: Annotated[int, Field(ge=1, le=1000)] = 8
+    timeout: Annotated[float, Field(gt=0, le=86_400)] = 60.0
+
+
+class Isolation(Section):
+    seconds: Annotated[float, Field(gt=0, le=86_400)] = 10.0
+    memory_mb: Annotated[int, Field(ge=64, le=1 << 24)] = 2048
+    allow_unisolated: bool = False
+
+    def make(self) -> Sandbox:
+        return Sandbox(**self.model_dump())
+
+
 class Config(Section):
     model: str | None = None
     tokenizer: str | None = None
@@ -224,6 +262,9 @@ class Config(Section):
     warm_start: WarmStart = WarmStart()
     curriculum: Curriculum = Curriculum()
     allocation: Allocation = Allocation()
+    team: Team = Team()
+    tools: Tools = Tools()
+    sandbox: Isolation = Isolation()
 
     def is_over(self, step: int, tokens: int) -> bool:
         return step >= self.steps or tokens >= (self.token_limit or math.inf)
@@ -243,6 +284,25 @@ class Config(Section):
             least = 2 / self.rollout.group
             raise ValueError(
                 f"vip gives each problem 2 rollouts or more, so allocation.budget must be {least:.3g} to 1"
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _team_fits(self) -> Self:
+        allocation, group = self.allocation, self.rollout.group
+        if self.team.use and (self.reward.use or self.tools.use):
+            key = "reward.use" if self.reward.use else "tools.use"
+            raise ValueError(f"{key} is for one agent, and a team has only its environment. Remove it, or add {key}=")
+        if self.team.method != "at-grpo" and allocation.use not in ("full", "dynamic"):
+            raise ValueError(
+                f"allocation.use={allocation.use} works at a tree's nodes, so it needs team.method=at-grpo"
+            )
+        least = (1 + allocation.floor * (group - 1)) / group
+        thins = allocation.use in ("pair", "two-level")
+        if self.team.use and thins and allocation.budget != "auto" and allocation.budget < least:
+            raise ValueError(
+                f"a team finishes one of each node's {group} candidates whatever happens, so with the floor "
+                f"allocation.budget must be at least {math.ceil(100 * least) / 100:g}"
             )
         return self
 

@@ -25,10 +25,14 @@ PATH_KEYS = (
     "warm_start.check_data",
     "reward.use",
     "curriculum.model",
+    "team.use",
+    "team.models",
+    "tools.use",
 )
 TINY_MODEL = "tiny"
 # Names that are built in even where a file or folder has them. Those that came later give way to one.
 RESERVED = ("", TINY_MODEL, "math", "exact", "chains", "chains-wide", "smallest")
+RESERVED_CODE = ("code", "python", "plan-path", "plan-path-tiny", "sokoban", "sudoku")
 MAX_FILE_BYTES = 1 << 20
 # What people who come from TRL try first.
 OTHER_NAMES = {
@@ -150,12 +154,12 @@ def _parse_override(text: str) -> tuple[str, Any]:
 def _anchored(settings: Settings, folder: Path) -> Settings:
     """Make absolute each path that names something in `folder`. Built-in names are not paths."""
 
-    def anchor(value: Any) -> Any:
+    def anchor(value: Any, is_code: bool) -> Any:
         if isinstance(value, list):
-            return [anchor(entry) for entry in value]
+            return [anchor(entry, is_code) for entry in value]
         if isinstance(value, dict):
-            return {key: anchor(entry) for key, entry in value.items()}
-        if not isinstance(value, str) or value in RESERVED:
+            return {key: anchor(entry, is_code) for key, entry in value.items()}
+        if not isinstance(value, str) or value in RESERVED or (is_code and value in RESERVED_CODE):
             return value
         # What follows a path: a function's name, or a data set's subset or split.
         for path in (value, value.rpartition(":")[0], value.rpartition("@")[0]):
@@ -163,4 +167,4 @@ def _anchored(settings: Settings, folder: Path) -> Settings:
                 return os.path.abspath(whole) + value[len(path) :]
         return value
 
-    return {key: anchor(value) if key in PATH_KEYS else value for key, value in settings.items()}
+    return {key: anchor(value, key.endswith(".use")) if key in PATH_KEYS else value for key, value in settings.items()}

@@ -13,7 +13,7 @@ from etude.curricula.networks import Network, text_of
 from etude.curricula.payoff import Improvement, mean_absolute_advantages
 from etude.curricula.selection import Floats, Indices, draw_candidates, draw_exactly, inclusion
 from etude.seeds import derive_seed
-from etude.types import Group, Problem, State, Update
+from etude.types import Group, Problem, State, Update, first_groups
 
 # The share of the payoffs' running magnitude that is kept at each step.
 RECALL = 0.9
@@ -108,6 +108,7 @@ class Curator:
             self.metrics |= self._improvement.metrics
         else:
             payoffs = mean_absolute_advantages(groups)
+        payoffs = np.add.reduceat(payoffs, first_groups(groups))  # A team's problem earns what all its moves do.
         self.metrics["curriculum/payoff"] = float(payoffs.mean())
         self._magnitude = [RECALL * self._magnitude[0] + float(np.mean(payoffs**2)), RECALL * self._magnitude[1] + 1]
         if magnitude := math.sqrt(self._magnitude[0] / self._magnitude[1]):

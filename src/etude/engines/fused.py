@@ -1,5 +1,6 @@
 """The forward pass of Llama-shaped models, in as few operations as eager torch allows."""
 
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -17,6 +18,14 @@ FAMILIES = {"llama", "mistral", "qwen2", "qwen3"}
 
 def _share_storage(weights: list[nn.Parameter]) -> Tensor:
     """Join weights end to end and leave each a view of the result, which training then keeps current."""
+    first, size = weights[0].data, sum(weight.numel() for weight in weights)
+    starts = [0, *accumulate(weight.numel() * first.element_size() for weight in weights)]
+    if first.untyped_storage().nbytes() == starts[-1] and all(
+        weight.is_contiguous() and weight.data_ptr() == first.untyped_storage().data_ptr() + start
+        for weight, start in zip(weights, starts, strict=False)
+    ):
+        # Joined already, as for another adapter on the same base.
+        return first.as_strided((size,), (1,)).view(-1, *first.shape[1:])
     joined = torch.cat([weight.data for weight in weights])
     for weight, part in zip(weights, joined.split([len(weight) for weight in weights]), strict=True):
         weight.data = part

@@ -61,6 +61,7 @@ class Job:
     def __init__(self, rollout: Rollout, policy: Policy, max_tokens: int, pause_at: int | None) -> None:
         self.rollout = rollout
         self.stop_ids = policy.stop_ids
+        max_tokens = min(max_tokens, rollout.limit or max_tokens)
         self.limit = min(max_tokens, policy.context - len(rollout.prompt)) if policy.context else max_tokens
         self.until = self.limit if pause_at is None else min(self.limit, pause_at)
         draws = 1 - np.random.default_rng(rollout.seed).random(max(self.until, 1), dtype=np.float32)

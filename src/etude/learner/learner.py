@@ -1,7 +1,7 @@
 """One policy's update from a batch of samples."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -16,6 +16,22 @@ from etude.types import Rollout, Sample, State, Update
 
 def saved_weights(state: State, kind: str = "weight") -> dict[str, Tensor]:
     return {key.removeprefix(f"{kind}/"): value for key, value in state.items() if key.startswith(f"{kind}/")}
+
+
+def joined(updates: Mapping[str, Update]) -> Update:
+    """Several policies' updates as one: their metrics' means, and each one's own by its name."""
+    if len(updates) == 1:
+        return next(iter(updates.values()))
+    values: dict[str, list[float]] = defaultdict(list)
+    for policy, update in updates.items():
+        for name, value in update.metrics.items():
+            values[name].append(value)
+            values[f"role/{policy}/{name}"].append(value)
+
+    def log_ratios(rollouts: Sequence[Rollout]) -> list[float]:
+        return [sum(own) for own in zip(*(update.log_ratios(rollouts) for update in updates.values()), strict=True)]
+
+    return Update({name: sum(own) / len(own) for name, own in values.items()}, log_ratios)
 
 
 class Learner:
@@ -83,9 +99,10 @@ class Learner:
         assert self._measures_change
         wanted = set(rollouts)
         samples = [sample for sample in self._before if sample.rollout in wanted and any(sample.mask)]
-        after = zip(samples, self._scorer.each(samples), strict=True)
-        changes = {sample.rollout: (logprobs - self._before[sample]).sum() for sample, logprobs in after}
-        return [float(changes.get(rollout, 0.0)) for rollout in rollouts]
+        changes: dict[Rollout | None, float] = defaultdict(float)
+        for sample, logprobs in zip(samples, self._scorer.each(samples), strict=True):
+            changes[sample.rollout] += float((logprobs - self._before[sample]).sum())
+        return [changes[rollout] for rollout in rollouts]
 
     def accumulate(
         self, samples: Sequence[Sample], references: dict[Sample, Tensor], moved: bool = False

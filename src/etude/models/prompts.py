@@ -1,11 +1,12 @@
 """Problems to token ids, and token ids to text."""
 
+import re
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
 from etude.errors import EtudeError, brief
-from etude.types import Problem
+from etude.types import Messages, Problem
 
 # The most that a tokenizer adds around a text.
 ADDED_TOKENS = 4
@@ -19,6 +20,39 @@ class Prompter:
         self._system = system
         self._chat = chat
         self._chat_args = chat_args or {}
+        self._instructions = ""
+
+    @property
+    def has_template(self) -> bool:
+        return bool(self.tokenizer.chat_template) and self._chat
+
+    def offer(self, arguments: dict[str, Any] | None = None, instructions: str = "") -> None:
+        """Add to every prompt: arguments for the template, or instructions at the end of the system message."""
+        self._chat_args = self._chat_args | (arguments or {})
+        self._instructions = instructions
+
+    def template(self, messages: Messages, **arguments: Any) -> str:
+        arguments = {"add_generation_prompt": True} | self._chat_args | arguments
+        return str(self.tokenizer.apply_chat_template(messages, tokenize=False, **arguments))
+
+    def defused(self, prompt: Any) -> Any:
+        """Text or messages in which no special token is spelled out, so that none can end a turn or forge one."""
+        if not isinstance(prompt, str):
+            return [message | {"content": self.defused(message["content"])} for message in prompt]
+        text = prompt.encode(errors="replace").decode()
+        return self._spelled.sub(lambda token: f"{token[0][0]} {token[0][1:]}", text)
+
+    @cached_property
+    def _special(self) -> dict[int, str]:
+        return {index: token.content for index, token in self.tokenizer.added_tokens_decoder.items() if token.special}
+
+    @cached_property
+    def _spelled(self) -> re.Pattern[str]:
+        return re.compile("|".join(re.escape(text) for text in self._special.values() if len(text) > 1) or "(?!)")
+
+    @cached_property
+    def turn_ends(self) -> set[int]:
+        return {token for token in (self._turn_end, self.tokenizer.eos_token_id) if token is not None}
 
     def _templated(self, problem: Problem) -> bool:
         return bool(self.tokenizer.chat_template) and (self._chat or not isinstance(problem.prompt, str))
@@ -29,6 +63,10 @@ class Prompter:
         system = own if isinstance(own := problem.row.get("system"), str) and own else self._system
         if system and messages[0]["role"] != "system":
             messages = [{"role": "system", "content": system}, *messages]
+        if self._instructions:
+            own_system = [message["content"] for message in messages[:1] if message["role"] == "system"]
+            joined = "\n\n".join([*own_system, self._instructions])
+            messages = [{"role": "system", "content": joined}, *messages[len(own_system) :]]
         if not self._templated(problem):
             return "\n\n".join(message["content"] for message in messages)
         continues = messages[-1]["role"] == "assistant"
@@ -73,8 +111,7 @@ class Prompter:
     def _turn_end(self) -> int | None:
         turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "reply"}]
         after = self.tokenizer.apply_chat_template(turns, tokenize=False).rpartition("reply")[2]
-        special = {index for index, token in self.tokenizer.added_tokens_decoder.items() if token.special}
-        return next((token for token in self.encode_text(after) if token in special), None)
+        return next((token for token in self.encode_text(after) if token in self._special), None)
 
     def decode(self, replies: Sequence[list[int]]) -> list[str]:
         options = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}

@@ -24,6 +24,7 @@ class ModelSource:
             raise EtudeError("No model is set. Add model=NAME, with a hub name or a folder.")
         self._model = model
         self.is_callers = not isinstance(model, str)
+        self.name = config.model if self.is_callers else model
         self._config = config
         self._device = choose_device(config.device)
         trust = config.trust_remote_code
@@ -52,6 +53,10 @@ class ModelSource:
         self.context = loading.context_length(model_config)
 
     def load(self, trainable: bool = True) -> Policy:
+        return self.load_copies(1, trainable)[0]
+
+    def load_copies(self, count: int, trainable: bool) -> list[Policy]:
+        """Policies that start alike. Each has its own trained weights, and all share the frozen ones."""
         config, optim = self._config, self._config.optim
         dtype = choose_dtype(optim.dtype, self._device)
         if self.is_callers:
@@ -76,7 +81,10 @@ class ModelSource:
             model = loading.add_lora(model, optim.lora_rank, optim.lora_alpha, optim.lora_targets, seed)
         if trainable and not any(weight.requires_grad for weight in model.parameters()):
             raise EtudeError("Every weight of the model is frozen. Unfreeze some, or set optim.lora_rank.")
-        return Policy(model, dtype, loading.stop_ids(model, self.prompter.tokenizer), self.context, trainable)
+        frozen_weights = {id(w): w for w in model.parameters() if not (trainable and w.requires_grad)}
+        models = [model, *(copy.deepcopy(model, dict(frozen_weights)) for _ in range(count - 1))]
+        stop_ids = loading.stop_ids(model, self.prompter.tokenizer)
+        return [Policy(own, dtype, stop_ids, self.context, trainable) for own in models]
 
     def export(self, policy: Policy, folder: Path) -> None:
         """Save the fp32 masters, in a form that plain `transformers` or `peft` loads."""

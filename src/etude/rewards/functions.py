@@ -4,12 +4,12 @@ import asyncio
 import inspect
 import math
 import threading
-import traceback
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from functools import cache, partial
 from typing import Any
 
 from etude.errors import EtudeError, brief
+from etude.plugins import where
 from etude.rewards.deadline import Deadline, Overdue
 from etude.rewards.types import Attempt, Context, Reward, Score
 from etude.types import Problem, Row
@@ -41,7 +41,7 @@ def adapt(function: Callable[..., Any], timeout: float | None) -> Reward:
 
 
 @cache
-def _event_loop() -> asyncio.AbstractEventLoop:
+def event_loop() -> asyncio.AbstractEventLoop:
     """One loop for the whole process, since a reward's client may be bound to the loop it first ran on."""
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, daemon=True).start()
@@ -87,7 +87,7 @@ class UserFunction(Reward):
 
         gate = asyncio.Semaphore(CONCURRENT_CALLS)
         futures = [
-            asyncio.run_coroutine_threadsafe(settle(result, place, gate), _event_loop())
+            asyncio.run_coroutine_threadsafe(settle(result, place, gate), event_loop())
             for result, place in zip(results, places, strict=True)
         ]
         settled = []
@@ -108,14 +108,7 @@ class UserFunction(Reward):
                 f"The reward '{self.name}' gave no answer within {seconds:g} seconds on {place}. "
                 "If it needs longer, raise reward.timeout."
             )
-        frames = [
-            frame
-            for frame in traceback.extract_tb(error.__traceback__)
-            if frame.filename not in (__file__, inspect.getfile(Deadline))
-        ]
-        own = [frame for frame in frames if frame.filename == frames[0].filename]
-        where = f" (at {own[-1].filename}, line {own[-1].lineno})" if own else ""
-        return EtudeError(f"The reward '{self.name}' failed on {place} with {brief(error)}{where}.")
+        return EtudeError(f"The reward '{self.name}' failed on {place} with {brief(error)}{where(error)}.")
 
     def _score(self, result: Any, place: str) -> Score:
         details = {}
@@ -193,7 +186,7 @@ class TrlFunction(UserFunction):
         arguments: Row = {name: [a.problem.row.get(name) for a in attempts] for name in sorted(self._columns)} | {
             "prompts": [attempt.problem.prompt for attempt in attempts],
             "completions": [
-                a.text if isinstance(a.problem.prompt, str) else [{"role": "assistant", "content": a.text}]
+                a.text if isinstance(a.problem.prompt, str) else [*a.earlier, {"role": "assistant", "content": a.text}]
                 for a in attempts
             ],
             "completion_ids": [list(attempt.token_ids) for attempt in attempts],

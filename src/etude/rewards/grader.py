@@ -23,8 +23,10 @@ class Grade:
 class Grader:
     def __init__(self, config: Config, functions: Sequence[Any] | None = None) -> None:
         """`functions` stands in for `reward.use`, when that came from Python."""
-        task = TASKS.get(config.data.train or config.data.eval or "")
+        task = TASKS.get(source := config.data.train or config.data.eval or "")
         entries = functions or config.reward.use or [task.reward if task else "math"]
+        if list(entries) == [None]:
+            raise EtudeError(f"The task {source} is played in an environment. Add team.use={source}.")
         modules: dict[str, ModuleType] = {}
         self._rewards: dict[str, Reward] = {}
         for number, entry in enumerate(entries, 1):

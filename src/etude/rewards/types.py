@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from etude.types import Problem
+from etude.types import Problem, Row
 
 
 @dataclass(frozen=True, slots=True)
@@ -13,6 +13,8 @@ class Attempt:
     problem: Problem
     text: str
     token_ids: list[int]
+    earlier: Sequence[Row] = ()
+    """The tool calls and results that came before `text`."""
 
 
 @dataclass(slots=True)

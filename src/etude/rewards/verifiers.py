@@ -25,10 +25,11 @@ class Verifier(Reward):
     def check(self, problems: Sequence[Problem]) -> None:
         for problem in problems:
             if problem.answer is None:
+                hint = " (for programs with tests, reward.use=code)" if {"test", "tests"} & set(problem.row) else ""
                 raise EtudeError(
                     f"{problem.place} has no answer, which the reward '{self.name}' needs: it is missing, empty or a "
                     f"list. The columns are {', '.join(map(repr, problem.row)):.400}. Name it with data.answer=NAME, "
-                    "or choose another reward with reward.use."
+                    f"or choose another reward with reward.use{hint}."
                 )
 
 

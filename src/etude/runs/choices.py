@@ -36,7 +36,7 @@ def _short(row: Mapping[str, Any], prefix: str) -> dict[str, Any]:
 def choice_rows(step: int, groups: Sequence[Group]) -> list[Row]:
     return [
         {"step": step, "place": problem.place, "columns": dict(islice(labels(problem).items(), MAX_COLUMNS))}
-        for problem in (group.problem for group in groups)
+        for problem in (group.problem for group in groups if not group.follows)
     ]
 
 

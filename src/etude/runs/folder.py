@@ -32,6 +32,10 @@ MAY_CHANGE = {
     "reward.check",
     "rollout.batch_tokens",
     "optim.micro_batch_tokens",
+    "tools.timeout",
+    "sandbox.seconds",
+    "sandbox.memory_mb",
+    "sandbox.allow_unisolated",
 }
 RETYPED = " Rows may be appended, but text added to a column of numbers turns the earlier ones into text too."
 MODEL_STEP = "etude.json"
@@ -88,7 +92,8 @@ class RunFolder:
         self.metrics = Log(self.path / "metrics.jsonl")
         self.samples = Log(self.path / "samples.jsonl")
         self.choices = Log(self.path / "choices.jsonl")
-        self._logs = self.metrics, self.samples, self.choices
+        self.transcripts = Log(self.path / "transcripts.jsonl")
+        self._logs = self.metrics, self.samples, self.choices, self.transcripts
         self.checkpoints = self.path / "checkpoints"
         self.model = self.path / "model"
         self.report = self.path / "report.html"

@@ -59,6 +59,8 @@ def sample_rows(step: int, groups: Sequence[Group], count: int) -> list[Row]:
             "details": rollout.details,
             "probability": rollout.probability,
         }
+        | group.labels
+        | ({"messages": rollout.messages} if rollout.messages else {})
         for number, group in enumerate(groups)
         for rollout in group.rollouts
         if rollout.weight
@@ -111,6 +113,8 @@ def _hint(row: Row) -> str:
         return "Few rollouts are finished. Raise allocation.budget or rollout.problems."
     if row["reward"] is None:
         return "The rewards return None for every completion. Try them with `etude inspect`."
+    if row["accuracy"] != 1 and "turns" in row:
+        return "Read `etude transcript RUN`. If replies are cut off, raise rollout.max_tokens, or try a warm start."
     if row["accuracy"] == 1:
         return "Every answer is right. Try harder problems, or check that the reward can fail."
     if row["truncated"] > 0.5:

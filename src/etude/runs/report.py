@@ -1,6 +1,7 @@
 """report.html: one offline page for a run, or for a comparison."""
 
 import html
+import re
 from collections import deque
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ from jinja2 import Environment, PackageLoader
 from etude.files import write_text
 from etude.runs.comparison import AXES, Curves, comparison_legend, comparison_rows, mean_curve
 from etude.runs.folder import RunFolder
+from etude.runs.transcripts import at_step, prompt_text, reward_text
 from etude.types import Row
 
 SAMPLES_SHOWN = 16
@@ -31,11 +33,16 @@ Chart = tuple[str, str, list[Row]]
 
 def write_report(folder: RunFolder) -> None:
     rows = folder.read_metrics()
+    by_role = {key: key.split("/")[1] for row in rows[-1:] for key in row if re.fullmatch("role/[^/]+/reward", key)}
+    charts = CHARTS | {"Reward by role": by_role}
     _write_page(
         folder.report,
         "run",
-        [(title, "step", traces) for title, series in CHARTS.items() if (traces := _lines(series, rows))]
+        [(title, "step", traces) for title, series in charts.items() if (traces := _lines(series, rows))]
         + _heat_maps(folder),
+        episodes=at_step(folder.transcripts.rows(), None),
+        prompt_text=prompt_text,
+        reward_text=reward_text,
         last=rows[-1] if rows else None,
         evaluated=[row for row in rows if "eval_accuracy" in row],
         samples=deque(folder.samples.rows(), SAMPLES_SHOWN),

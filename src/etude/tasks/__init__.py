@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from etude.tasks import arc, chains, countdown, smallest, zebra
+from etude.tasks import arc, chains, countdown, mazes, smallest, sokoban, sudoku, zebra
 from etude.tasks.task import Split, Task
 
 TASKS = {
@@ -11,6 +11,10 @@ TASKS = {
     "chains-padded": Task(chains.padded_rows, reward="exact"),
     "arc-tiny": Task(arc.tiny_rows, reward="exact"),
     "smallest": Task(smallest.rows, reward="math"),
+    "plan-path": Task(mazes.rows, reward=None),
+    "plan-path-tiny": Task(mazes.tiny_rows, reward=None),
+    "sokoban": Task(sokoban.rows, reward=None),
+    "sudoku": Task(sudoku.rows, reward=None),
 }
 for name, puzzle in {"countdown": countdown, "zebra": zebra, "arc": arc}.items():
     TASKS[name] = Task(partial(puzzle.rows, levels=(1, 2, 3)), reward=name)

@@ -3,7 +3,7 @@
 import re
 from typing import Any, cast
 
-from etude.tasks import arc, countdown
+from etude.tasks import arc, countdown, programs
 from etude.types import Row
 
 
@@ -42,4 +42,6 @@ def completed(row: Row) -> tuple[Row, str] | None:
         return row | {"prompt": arc.prompt(examples, tests[0][0]), "answer": arc.as_text(tests[0][1])}, "arc"
     if puzzle := countdown_of(row):
         return row | {"prompt": countdown.prompt(*puzzle)}, "countdown"
+    if prompt := programs.mbpp_prompt(row):
+        return row | {"prompt": prompt}, "code"
     return None

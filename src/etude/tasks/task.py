@@ -14,8 +14,8 @@ Split = Literal["train", "eval", "demonstrations"]
 @dataclass(frozen=True)
 class Task:
     rows: Callable[[Split], list[Row]]
-    reward: str
-    """The reward that is used when the settings name none."""
+    reward: str | None
+    """The reward that is used when the settings name none. None if it is for the environment of the same name."""
 
 
 def generate(

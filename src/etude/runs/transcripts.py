@@ -1,0 +1,38 @@
+"""Reading transcripts.jsonl."""
+
+from collections.abc import Iterable
+from itertools import groupby
+from operator import itemgetter
+from textwrap import indent
+
+from etude.types import Row
+
+
+def at_step(rows: Iterable[Row], step: int | None) -> list[Row]:
+    """Without `step`, those of the last."""
+    found: list[Row] = []
+    for own_step, own in groupby(rows, itemgetter("step")):
+        if step in (None, own_step):
+            found = list(own)
+    return found
+
+
+def prompt_text(prompt: str | list[Row]) -> str:
+    return prompt if isinstance(prompt, str) else "\n".join(f"{m['role']}: {m['content']}" for m in prompt)
+
+
+def reward_text(candidate: Row) -> str:
+    if candidate["reward"] is None:
+        return "abandoned"
+    cut = ", cut off" if candidate["finish"] == "length" else ""
+    return f"reward {candidate['reward']:.3g} (team {candidate['team']:.3g}, local {candidate['local']:.3g}{cut})"
+
+
+def transcript_text(episode: Row) -> str:
+    lines = [f"Step {episode['step']}, {episode['place']}: {'solved' if episode['success'] else 'not solved'}"]
+    for move in episode["moves"]:
+        lines += ["", f"Turn {move['turn']}, {move['role']}", indent(prompt_text(move["prompt"]), "  | ", bool)]
+        for index, candidate in enumerate(move["candidates"]):
+            lines.append(f"  {index + 1}. {reward_text(candidate)}{'  <- chosen' if index == move['chosen'] else ''}")
+            lines.append(indent(candidate["text"], "     "))
+    return "\n".join(lines)

@@ -1,0 +1,190 @@
+"""A Python process with limits, and with no way to the network or the user's files."""
+
+import math
+import os
+import platform
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from functools import cache
+from importlib.resources import files
+from pathlib import Path
+from typing import IO
+
+from etude.console import note
+from etude.errors import EtudeError
+from etude.sandbox import isolation
+
+OUTPUT_BYTES = 8 << 20
+ERROR_CHARS = 2000
+VARIABLES = {
+    "PYTHONHASHSEED": "0",
+    "PYTHONUTF8": "1",
+    "OMP_NUM_THREADS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+    "MALLOC_ARENA_MAX": "1",  # Each arena reserves address space, which the memory limit counts.
+}
+
+
+@cache
+def script(name: str) -> str:
+    return (files("etude.sandbox.inside") / name).read_text(encoding="utf-8")
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@dataclass(frozen=True)
+class Ran:
+    output: str
+    error: str | None
+    """Why it did not end well, or None if it did."""
+    stopped: bool = False
+    """It went past the limit on time or output. Then `output` is empty."""
+
+
+class Process:
+    def __init__(self, popen: "subprocess.Popen[bytes]", output: IO[bytes], errors: IO[bytes]) -> None:
+        self._popen = popen
+        self._output = output
+        self._errors = errors
+        self._overdue: float | None = None
+
+    def kill(self) -> None:
+        if self._popen.returncode is None:
+            with suppress(ProcessLookupError):
+                os.killpg(self._popen.pid, signal.SIGKILL)
+
+    @contextmanager
+    def within(self, seconds: float) -> Iterator[None]:
+        """Ends the process if the block takes longer."""
+
+        def expire() -> None:
+            self._overdue = seconds
+            self.kill()
+
+        timer = threading.Timer(seconds, expire)
+        timer.daemon = True
+        timer.start()
+        try:
+            yield
+        finally:
+            timer.cancel()
+
+    def finish(self, seconds: float) -> Ran:
+        with self.within(seconds):
+            status = self._popen.wait()
+        if any(os.fstat(file.fileno()).st_size >= OUTPUT_BYTES for file in (self._output, self._errors)):
+            return Ran("", f"It printed more than {OUTPUT_BYTES >> 20} MiB.", stopped=True)
+        if self._overdue:
+            return Ran("", f"It did not finish within {self._overdue:g} seconds.", stopped=True)
+        output, errors = _text(self._output), _text(self._errors).strip()
+        if status == 0:
+            return Ran(output, None)
+        return Ran(output, errors[-ERROR_CHARS:] or f"It ended with status {status}.")
+
+
+def _text(file: IO[bytes]) -> str:
+    file.seek(0)
+    return file.read().decode(errors="replace")
+
+
+@dataclass(frozen=True)
+class Sandbox:
+    seconds: float = 10.0
+    memory_mb: int = 2048
+    allow_unisolated: bool = False
+
+    def run(self, code: str, stdin: str = "") -> Ran:
+        """Run a Python program to its end."""
+        with self.start({"main.py": code}, stdin) as process:
+            return process.finish(self.seconds)
+
+    def check(self) -> None:
+        """Refuse to go on without isolation, unless the user has allowed that."""
+        if (lack := _why_not_isolated()) and not self.allow_unisolated:
+            raise EtudeError(
+                f"This job runs code that a model wrote, and cannot isolate it: {lack} To run it with access to your "
+                "files and network, as in a container that you can throw away, set sandbox.allow_unisolated=true."
+            )
+        if lack:
+            _warn_once()
+
+    @contextmanager
+    def start(
+        self,
+        sources: Mapping[str, str],
+        stdin: str = "",
+        keep_fds: Sequence[int] = (),
+        variables: Mapping[str, str] | None = None,
+        lasting: bool = False,
+    ) -> Iterator[Process]:
+        """Runs main.py of `sources`, until the block ends. For one that is `lasting`, the caller keeps the time."""
+        self.check()
+        # The clock is ours. This limit only ends a process that outlives us.
+        cpu_seconds = 0 if lasting else math.ceil(self.seconds * cores()) + 1
+        limits = [self.memory_mb << 20, OUTPUT_BYTES, cpu_seconds]
+        with _started(sources, stdin, keep_fds, variables or {}, limits, not _why_not_isolated()) as process:
+            yield process
+
+
+@contextmanager
+def _started(
+    sources: Mapping[str, str],
+    stdin: str,
+    keep_fds: Sequence[int],
+    variables: Mapping[str, str],
+    limits: list[int],
+    isolated: bool,
+) -> Iterator[Process]:
+    with ExitStack() as stack:
+        job = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="etude-", ignore_cleanup_errors=True)))
+        for name, source in {**sources, "launch.py": script("launch.py")}.items():
+            (job / name).write_bytes(source.encode(errors="replace"))
+        # Files, not pipes: the kernel then holds output to the limit on a file's size.
+        given, output, errors, rules = (stack.enter_context(tempfile.TemporaryFile(buffering=0)) for _ in range(4))
+        given.write(stdin.encode(errors="replace"))
+        given.seek(0)
+        command = [isolation.PYTHON, "-S", "-B", "-P", f"{isolation.JOB if isolated else job}/launch.py"]
+        command += [*map(str, limits), *isolation.package_folders()]
+        if isolated:
+            rules.write(isolation.system_call_filter())
+            rules.seek(0)
+            command = [str(shutil.which("bwrap")), *isolation.bubblewrap_options(job, rules.fileno()), *command]
+        popen = subprocess.Popen(
+            command,
+            stdin=given,
+            stdout=output,
+            stderr=errors,
+            cwd=job,
+            env=VARIABLES | dict(variables),
+            pass_fds=[*keep_fds, rules.fileno()],
+            start_new_session=True,
+        )
+        process = Process(popen, output, errors)
+        stack.callback(popen.wait)
+        stack.callback(process.kill)
+        yield process
+
+
+@cache
+def _why_not_isolated() -> str | None:
+    if sys.platform != "linux" or platform.machine() not in isolation.MACHINES:
+        return "the sandbox needs Linux on x86-64 or Arm64."
+    if not shutil.which("bwrap"):
+        return "bubblewrap is not installed. Install it, as with `apt install bubblewrap`."
+    with _started({"main.py": ""}, "", (), {}, [1 << 30, OUTPUT_BYTES, 0], isolated=True) as process:
+        error = process.finish(60).error
+    return error and f"bubblewrap does not start ({error:.200}). It needs version 0.8 and user namespaces."
+
+
+@cache
+def _warn_once() -> None:
+    note("sandbox.allow_unisolated is set: code that a model wrote can reach your files and the network.")

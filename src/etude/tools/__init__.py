@@ -1,0 +1,1 @@
+"""Python functions that one agent may call."""

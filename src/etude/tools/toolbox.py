@@ -1,0 +1,115 @@
+"""The functions that `tools.use` names, and calling them as a model asks."""
+
+import asyncio
+import inspect
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from types import ModuleType
+from typing import Any
+
+from etude import plugins
+from etude.config import Config
+from etude.errors import EtudeError, brief
+from etude.rewards.deadline import Deadline, Overdue
+from etude.rewards.functions import event_loop, function_name
+from etude.sandbox.process import Sandbox, cores
+
+PYTHON = "python"
+# Longer results could not fit any reply, and would take long to tokenise.
+MAX_RESULT_CHARS = 100_000
+
+
+@dataclass(frozen=True)
+class Call:
+    name: str
+    arguments: Any
+    """A dict, unless the model wrote something else."""
+
+
+@dataclass(frozen=True)
+class Result:
+    text: str
+    failed: bool = False
+
+
+def _python_tool(sandbox: Sandbox) -> Callable[..., Any]:
+    sandbox.check()
+    threads = ThreadPoolExecutor(cores())
+
+    async def python(code: str) -> str:
+        """Run a Python program, and return what it prints.
+
+        Args:
+            code: The whole program. Nothing is kept from earlier calls.
+        """
+        ran = await asyncio.wrap_future(threads.submit(sandbox.run, code))
+        if ran.error:
+            raise RuntimeError(ran.error)
+        return ran.output
+
+    return python
+
+
+class Toolbox:
+    def __init__(self, config: Config, entries: Sequence[Any]) -> None:
+        self._seconds = config.tools.timeout
+        self._functions: dict[str, Callable[..., Any]] = {}
+        modules: dict[str, ModuleType] = {}
+        for entry in entries:
+            if entry == PYTHON:
+                entry = _python_tool(config.sandbox.make())
+            elif isinstance(entry, str) and plugins.is_reference(entry):
+                entry = plugins.load(entry, "tool", modules)
+            if not callable(entry):
+                raise EtudeError(
+                    f"Unknown tool {entry!r:.80}. Use '{PYTHON}', 'file.py:function' or 'package.module:function'."
+                )
+            if (name := function_name(entry)) in self._functions:
+                raise EtudeError(f"tools.use has two tools named '{name}'.")
+            self._functions[name] = entry
+
+    def schemas(self) -> list[dict[str, Any]]:
+        from transformers.utils import get_json_schema
+
+        schemas = []
+        for name, function in self._functions.items():
+            try:
+                schemas.append(get_json_schema(function))
+            except Exception as error:  # transformers raises several kinds of its own.
+                raise EtudeError(
+                    f"The tool '{name}' cannot be described to the model. It needs a type hint for each argument, "
+                    f"and a docstring with an 'Args:' line for each. ({brief(error)})"
+                ) from error
+        return schemas
+
+    def run(self, calls: Sequence[Call]) -> list[Result]:
+        """A failure is the model's to read, and never ends the run. Async tools run side by side."""
+        started = [self._attempt(partial(self._start, call)) for call in calls]
+        settled = [
+            self._attempt(partial(own.result, self._seconds)) if isinstance(own, Future) else own for own in started
+        ]
+        for own in started:
+            if isinstance(own, Future):
+                own.cancel()
+        return [own if isinstance(own, Result) else Result(str(own)[:MAX_RESULT_CHARS]) for own in settled]
+
+    def _start(self, call: Call) -> Any:
+        if not isinstance(call.arguments, dict):
+            raise ValueError('A call is a JSON object with a "name" and an object of "arguments".')
+        if call.name not in self._functions:
+            raise ValueError(f"There is no tool '{call.name:.80}'. The tools are: {', '.join(self._functions)}.")
+        [result] = Deadline(self._seconds).map(
+            lambda function: function(**call.arguments), [self._functions[call.name]]
+        )
+        return asyncio.run_coroutine_threadsafe(result, event_loop()) if inspect.iscoroutine(result) else result
+
+    def _attempt(self, action: Callable[[], Any]) -> Any:
+        try:
+            return action()
+        except (Overdue, TimeoutError):
+            reason = f"No answer within {self._seconds:g} seconds."
+        except (Exception, SystemExit) as error:
+            reason = str(error)[:MAX_RESULT_CHARS]
+        return Result(str({"error": reason}), failed=True)

@@ -21,8 +21,8 @@ sandbox:
 	@command -v bwrap >/dev/null || ($(APT) update; $(APT) install -y bubblewrap) >/dev/null 2>&1 \
 		|| echo "Could not install bubblewrap: see docs/sandbox.md."
 
-.venv/.has-dev: EXTRAS := [dev]
-.venv/.has-all: EXTRAS := [dev,benchmarks]
+.venv/.has-dev: EXTRAS := [dev,discovery]
+.venv/.has-all: EXTRAS := [dev,discovery,benchmarks]
 
 .venv/.has-%: pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv

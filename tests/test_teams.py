@@ -1,5 +1,6 @@
 import json
 import re
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -90,7 +91,7 @@ def test_a_group_is_one_problems_role_and_turn_and_the_next_role_sees_the_chosen
         for turn in (1, 2)
         for role in Digits.roles
     ]
-    for group, following in zip(groups, groups[1:], strict=False):
+    for group, following in pairwise(groups):
         digits = [int(rollout.text[0]) for rollout in group.rollouts]
         team = [digit / 9 if group.policy == "high" else 1 - digit / 9 for digit in digits]
         assert [rollout.reward for rollout in group.rollouts] == pytest.approx([2 * own + 0.25 for own in team])
@@ -108,7 +109,7 @@ def test_groups_go_by_identity_even_when_prompts_are_equal():
 
 
 def test_plain_grpo_has_one_baseline_an_episode():
-    replies = iter([0, 0, 0] + [9, 0, 0] + [0, 0] + [0, 9])  # Episodes of one turn, two and two.
+    replies = iter("000 900 00 09".replace(" ", ""))  # Episodes of one turn, two and two.
     own = collector(Scripted(lambda _: next(replies)), team__method="grpo", rollout__problems=1, rollout__group=3)
     [group] = own.collect(draw)
     rewards = [1 + 0.25, 0.5 + 0.25, 1 + 0.25 + 0.25]

@@ -1,5 +1,6 @@
 """What Python users call. Heavy libraries are imported only once they are needed."""
 
+import os
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -27,6 +28,19 @@ def train(config: str | Path | None = None, **settings: Any) -> Result:
 
     folder = train_job(override(read_settings(config), flatten(settings)))
     return Result(folder.path, folder.model, folder.read_metrics())
+
+
+def discover(config: str | Path | None = None, **settings: Any) -> dict[str, Any]:
+    """Search for a control task's observation and reward, or resume the search that is in `out`.
+
+    The arguments are as for `train`, and `task` may be an `etude.discovery.GymTask` or `JaxTask`. Returns
+    what result.json holds, such as `success`, and the folder's `path`.
+    """
+    from etude.config.sources import flatten, override, read_settings
+    from etude.discovery.job import discover_job
+
+    changes = {key: os.fspath(own) if isinstance(own, Path) else own for key, own in flatten(settings).items()}
+    return discover_job(override(read_settings(config), changes))
 
 
 def evaluate(config: str | Path | None = None, **settings: Any) -> dict[str, Any]:

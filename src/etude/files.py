@@ -9,6 +9,11 @@ from pathlib import Path
 from etude.errors import EtudeError
 
 
+def cache_folder() -> Path:
+    root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    return Path(os.environ.get("ETUDE_CACHE") or root / "etude")
+
+
 @contextmanager
 def reading(path: Path) -> Iterator[None]:
     try:

@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import Any
 
 from etude.config import Config, Settings, load_config
+from etude.config.schema import DISCOVERY, KEYS
 from etude.config.sources import PATH_KEYS
 from etude.console import note
 from etude.data import load_demonstrations, load_problems
@@ -71,6 +72,8 @@ class Inputs:
 
 
 def read_inputs(settings: Settings) -> Inputs:
+    if foreign := [key for key in settings if key.partition(".")[0] in DISCOVERY and key in KEYS]:
+        raise EtudeError(f"{foreign[0]} is a setting of `etude discover`, and this command is for language models.")
     settings = {key: _plain(value) if key in (*PATH_KEYS, "out") else value for key, value in settings.items()}
     objects: dict[str, Any] = {}
     for key in PATH_KEYS:

@@ -24,8 +24,10 @@ def load(reference: str, what: str, modules: dict[str, ModuleType], kind: str = 
     if source not in modules:
         modules[source] = _import(source, what)
     module = modules[source]
-    if not callable(found := getattr(module, name, None)):
-        own = [key for key, value in vars(module).items() if getattr(value, "__module__", "") == module.__name__]
+    found = getattr(module, name, None)
+    if not (callable(found) or (kind == "task" and found is not None)):
+        homes = (module.__name__, "etude.discovery.tasks")
+        own = [key for key, value in vars(module).items() if getattr(value, "__module__", "") in homes]
         raise EtudeError(f"{source} has no {kind} '{name}'. It has: {', '.join(own) or 'none'}.")
     return found
 

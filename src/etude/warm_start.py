@@ -1,9 +1,7 @@
 """Supervised steps on demonstrations, so that reinforcement learning has some right answers to start from."""
 
 import hashlib
-import os
 from collections.abc import Callable
-from pathlib import Path
 
 import numpy as np
 from filelock import FileLock
@@ -13,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from etude.config.schema import WarmStart
 from etude.console import note
 from etude.errors import EtudeError
-from etude.files import replacing
+from etude.files import cache_folder, replacing
 from etude.learner.optimizer import Optimizer, Schedule
 from etude.learner.scoring import Scorer
 from etude.models.policy import Policy
@@ -72,8 +70,7 @@ def cached(policy: Policy, recipe: str, train: Callable[[], None]) -> None:
     key = hashlib.sha256(recipe.encode())
     for weight in policy.model.parameters():
         key.update(weight.detach().float().cpu().contiguous().numpy().data)
-    root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    file = Path(os.environ.get("ETUDE_CACHE") or root / "etude") / f"warm-{key.hexdigest()[:24]}.safetensors"
+    file = cache_folder() / f"warm-{key.hexdigest()[:24]}.safetensors"
     file.parent.mkdir(parents=True, exist_ok=True)
     # Runs that start together wait for the first.
     with FileLock(file.with_suffix(".lock")):

@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from etude.cli import audit, choices, compare, evaluate, inspect, recipes, score, train, transcript
+from etude.cli import audit, choices, compare, discover, evaluate, inspect, recipes, score, train, transcript
 from etude.console import note
 from etude.errors import EtudeError
 
@@ -24,6 +24,7 @@ app.command("eval", context_settings=TAKES_SETTINGS)(evaluate.command)
 app.command("inspect", context_settings=TAKES_SETTINGS)(inspect.command)
 app.command("compare", context_settings=TAKES_SETTINGS)(compare.command)
 app.command("audit", context_settings=TAKES_SETTINGS)(audit.command)
+app.command("discover", context_settings=TAKES_SETTINGS)(discover.command)
 app.command("choices")(choices.command)
 app.command("score", context_settings=TAKES_SETTINGS)(score.command)
 app.command("transcript")(transcript.command)

@@ -3,22 +3,20 @@
 import math
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import Field, field_validator, model_validator
 
+from etude.config.discovery import Ppo, Proposer, Search, Task
+from etude.config.section import Amount, Count, Positive, Seconds, Section, Share
 from etude.errors import EtudeError
 from etude.sandbox import Sandbox
 
-Positive = Annotated[int, Field(ge=1)]
-Count = Annotated[int, Field(ge=0)]
-Amount = Annotated[float, Field(ge=0)]
-Share = Annotated[float, Field(gt=0, le=1)]
 Decay = Annotated[float, Field(ge=0, lt=1)]
 Length = Annotated[int, Field(ge=1, le=1_000_000)]
 GroupSize = Annotated[int, Field(ge=1, le=4096)]
 
-
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, strict=True)
+# The settings of `etude discover` alone, and those that it shares with training.
+DISCOVERY = {"task", "search", "ppo", "proposer"}
+COMMON = {"out", "seed", "sandbox"}
 
 
 class Data(Section):
@@ -35,7 +33,7 @@ class Data(Section):
 class Reward(Section):
     use: list[str] = []
     weights: list[float] = []
-    timeout: Annotated[float, Field(gt=0, le=86_400)] | None = None
+    timeout: Seconds | None = None
     check: bool = True
 
     @model_validator(mode="before")
@@ -231,11 +229,11 @@ class Team(Section):
 class Tools(Section):
     use: list[str] = []
     rounds: Annotated[int, Field(ge=1, le=1000)] = 8
-    timeout: Annotated[float, Field(gt=0, le=86_400)] = 60.0
+    timeout: Seconds = 60.0
 
 
 class Isolation(Section):
-    seconds: Annotated[float, Field(gt=0, le=86_400)] = 10.0
+    seconds: Seconds = 10.0
     memory_mb: Annotated[int, Field(ge=64, le=1 << 24)] = 2048
     allow_unisolated: bool = False
 
@@ -265,6 +263,15 @@ class Config(Section):
     team: Team = Team()
     tools: Tools = Tools()
     sandbox: Isolation = Isolation()
+    task: Task = Task()
+    search: Search = Search()
+    ppo: Ppo = Ppo()
+    proposer: Proposer = Proposer()
+
+    def recorded(self) -> dict[str, Any]:
+        """The settings that bear on this kind of run."""
+        own = DISCOVERY if self.task.use else type(self).model_fields.keys() - DISCOVERY
+        return self.model_dump(include={*own, *COMMON}, exclude_none=True)
 
     def is_over(self, step: int, tokens: int) -> bool:
         return step >= self.steps or tokens >= (self.token_limit or math.inf)

@@ -28,11 +28,13 @@ PATH_KEYS = (
     "team.use",
     "team.models",
     "tools.use",
+    "task.use",
 )
 TINY_MODEL = "tiny"
 # Names that are built in even where a file or folder has them. Those that came later give way to one.
 RESERVED = ("", TINY_MODEL, "math", "exact", "chains", "chains-wide", "smallest")
-RESERVED_CODE = ("code", "python", "plan-path", "plan-path-tiny", "sokoban", "sudoku")
+RESERVED_CODE: tuple[str, ...] = ("code", "python", "plan-path", "plan-path-tiny", "sokoban", "sudoku")
+RESERVED_CODE += ("grid-easy", "grid-medium", "grid-hard", "panda", "go1")
 MAX_FILE_BYTES = 1 << 20
 # What people who come from TRL try first.
 OTHER_NAMES = {

@@ -22,7 +22,7 @@ from etude.runs.choices import Choices
 from etude.types import Row, State
 
 FORMAT = 1
-LIBRARIES = ("etude-rl", "torch", "transformers", "peft", "datasets", "math-verify")
+LIBRARIES = ("etude-rl", "torch", "transformers", "peft", "datasets", "math-verify", "jax", "mujoco", "xminigrid")
 # Where a run ends, and limits of the machine, which an error may ask for and which change nothing that is learned.
 MAY_CHANGE = {
     "steps",
@@ -130,11 +130,10 @@ class RunFolder:
     def check_can_continue(self, config: Config, digests: dict[str, str], began_as: BeganAs | None = None) -> None:
         """Refuse to write over anything but this same run. With `began_as`, its training data may have grown."""
         if not self._manifest.exists():
-            ours = (self._config, *(log.path for log in self._logs), self.checkpoints, self.model, self.report)
-            if taken := [path.name for path in ours if path.exists()]:
-                raise EtudeError(f"{self.path} is not a run, and its {taken[0]} would be lost. Choose another `out`.")
-            return
+            return self._check_unclaimed([*(log.path for log in self._logs), self.checkpoints, self.model])
         manifest = self.manifest()
+        if "task.use" in manifest.get("settings", {}):
+            raise EtudeError(f"{self.path} holds a search of `etude discover`. Choose another `out`.")
         saved = checkpoints.steps(self.checkpoints)
         if not saved and not any(row["step"] for row in self.metrics.rows()):
             return  # It stopped before its first step, perhaps because of a setting.
@@ -151,6 +150,10 @@ class RunFolder:
         if saved and config.steps < saved[-1]:
             raise EtudeError(f"steps is {config.steps}, but {self.path} is already at step {saved[-1]}. Set it higher.")
 
+    def _check_unclaimed(self, own: list[Path]) -> None:
+        if taken := [path.name for path in (self._config, self.metrics.path, *own, self.report) if path.exists()]:
+            raise EtudeError(f"{self.path} is not a run, and its {taken[0]} would be lost. Choose another `out`.")
+
     def _changes(self, manifest: dict[str, Any], config: Config, digests: dict[str, str]) -> list[str]:
         """Against the manifest's copy of the settings, since config.toml may be what was edited."""
         before = flatten(load_config(manifest["settings"]).model_dump())
@@ -164,16 +167,16 @@ class RunFolder:
         return sorted(changes)
 
     @contextmanager
-    def claimed(self, config: Config, digests: dict[str, str], began_as: BeganAs) -> Iterator[None]:
+    def claimed(self, config: Config, digests: dict[str, str], began_as: BeganAs | None = None) -> Iterator[None]:
         """Hold the folder against other processes, and record the settings."""
         self.path.mkdir(parents=True, exist_ok=True)
         try:
             lock = FileLock(self.path / ".lock").acquire(blocking=False)
         except Timeout:
-            raise EtudeError(f"Another process is training in {self.path}. Stop it, or choose another `out`.") from None
+            raise EtudeError(f"Another process is working in {self.path}. Stop it, or choose another `out`.") from None
         with lock:
             self.check_can_continue(config, digests, began_as)
-            settings = config.model_dump(exclude_none=True)
+            settings = config.recorded()
             manifest = {"format": FORMAT, "versions": _versions(), "data": digests, "settings": flatten(settings)}
             write_text(self._manifest, json.dumps(manifest, indent=2) + "\n")
             write_text(self._config, tomli_w.dumps(settings))

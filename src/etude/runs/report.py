@@ -35,7 +35,7 @@ def write_report(folder: RunFolder) -> None:
     rows = folder.read_metrics()
     by_role = {key: key.split("/")[1] for row in rows[-1:] for key in row if re.fullmatch("role/[^/]+/reward", key)}
     charts = CHARTS | {"Reward by role": by_role}
-    _write_page(
+    write_page(
         folder.report,
         "run",
         [(title, "step", traces) for title, series in charts.items() if (traces := _lines(series, rows))]
@@ -51,7 +51,7 @@ def write_report(folder: RunFolder) -> None:
 
 def write_comparison(path: Path, result: Row, curves: Curves) -> None:
     charts = [(f"Held-out accuracy by {axis}", axis, _bands(curves, axis)) for axis in AXES]
-    _write_page(path, "comparison", charts, height=460, rows=comparison_rows(result), legend=comparison_legend(result))
+    write_page(path, "comparison", charts, height=460, rows=comparison_rows(result), legend=comparison_legend(result))
 
 
 def _lines(series: dict[str, str], rows: list[Row]) -> list[Row]:
@@ -97,7 +97,7 @@ def _bands(curves: Curves, axis: str) -> list[Row]:
     return traces
 
 
-def _write_page(path: Path, kind: str, charts: list[Chart], height: int = 320, **values: Any) -> None:
+def write_page(path: Path, kind: str, charts: list[Chart], height: int = 320, **values: Any) -> None:
     from plotly.io import to_html
 
     drawn: list[str] = []

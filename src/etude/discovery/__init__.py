@@ -1,0 +1,5 @@
+"""LIMEN: a search for a control task's observation and reward. docs/discovery.md shows how to use these."""
+
+from etude.discovery.tasks import GymTask, JaxTask, bundled_task
+
+__all__ = ["GymTask", "JaxTask", "bundled_task"]

@@ -1,0 +1,37 @@
+"""MAP-Elites: the fittest program for each size of observation and of reward."""
+
+import math
+
+import numpy as np
+from ribs.archives import GridArchive
+
+from etude.discovery.candidates import Candidate
+
+SIZE_STEP, SIZE_CELLS = 50, 11
+# A reward's size doubles from one cell to the next: up to 31 nodes of its syntax tree, up to 63, and so on.
+FIRST_POWER, NODE_CELLS = 4, 10
+BEST_AS_PARENT = 0.5
+
+
+class Archive:
+    def __init__(self) -> None:
+        ranges = [(0.5, 0.5 + SIZE_STEP * SIZE_CELLS), (FIRST_POWER, FIRST_POWER + NODE_CELLS)]
+        self._grid = GridArchive(solution_dim=1, dims=[SIZE_CELLS, NODE_CELLS], ranges=ranges)
+        self.history: list[Candidate] = []
+
+    def add(self, candidate: Candidate) -> None:
+        if result := candidate.result:
+            measures = [result["observation_size"], math.log2(max(1, result["reward_nodes"]))]
+            self._grid.add_single([len(self.history)], candidate.fitness, measures)
+        self.history.append(candidate)
+
+    def elites(self) -> list[Candidate]:
+        """The fittest first."""
+        places = sorted(int(place) for [place] in self._grid.data("solution"))
+        return sorted((self.history[place] for place in places), key=lambda own: -own.fitness)
+
+    def parent(self, rng: np.random.Generator) -> Candidate | None:
+        """Drawn from the iteration's own generator, so that a resumed search draws the same."""
+        if not (elites := self.elites()):
+            return None
+        return elites[0 if rng.random() < BEST_AS_PARENT else rng.integers(len(elites))]

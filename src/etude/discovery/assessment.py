@@ -1,0 +1,113 @@
+"""From a program to its fitness: validation, a short run that must pass a mark, and the full run."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+
+import numpy as np
+
+from etude.config import Config
+from etude.discovery.arena import PROBE_WORLDS, Arena, Probe
+from etude.discovery.interface import Interface, running
+from etude.discovery.programs import OBSERVE, REWARD, Program, parts_for, raw_observation
+from etude.discovery.simulators.worlds import Step
+from etude.discovery.training import Curves, Played, acting, play, train
+from etude.seeds import derive_seed
+from etude.types import Row
+
+BASELINE_EPISODES = 512
+SHORT_EPISODES = 128
+# The mark is above an untrained policy's rate by two standard errors of a short run's, and by at least this.
+LEAST_MARGIN = 0.02
+
+
+class Assessor:
+    def __init__(self, arena: Arena, config: Config) -> None:
+        self.arena, self.config = arena, config
+        self.probe: Probe = arena.probe()
+        self.sparse = REWARD not in parts_for(config.search.mode)
+
+    @cached_property
+    def baselines(self) -> dict[str, Row]:
+        """Random actions and, where actions are continuous, the middle of their range: standing still."""
+        actions, envs, rng = self.arena.actions, self.config.ppo.envs, np.random.default_rng(0)
+        choices = {"random": lambda: actions.random(rng, envs)}
+        choices |= {} if actions.discrete else {"still": lambda: np.zeros((envs, actions.size))}
+
+        def outcome(name: str) -> Row:
+            episodes = min(BASELINE_EPISODES, 2 * self.config.search.episodes)
+            return summary(play(self.arena, lambda *_: actions.taken(choices[name]()), 1, envs, episodes, 0))
+
+        return {name: outcome(name) for name in choices}
+
+    @property
+    def mark(self) -> float:
+        rate: float = max(own["success"] for own in self.baselines.values())
+        return min(1.0, rate + max(LEAST_MARGIN, 2 * math.sqrt(rate * (1 - rate) / SHORT_EPISODES)))
+
+    def whole_source(self, program: Program) -> str:
+        """With the raw observation, in a mode that does not search for one."""
+        if OBSERVE in parts_for(self.config.search.mode):
+            return program.source
+        return f"{program.source}\n\n{raw_observation(self.arena.layout)}".lstrip("\n")
+
+    @contextmanager
+    def validated(self, program: Program) -> Iterator[Interface]:
+        """Raises Rejected unless it traces, has the right shapes, and is finite on the probe's transitions."""
+        probe, envs = self.probe, self.config.ppo.envs
+        with running(self.whole_source(program), not self.sparse, self.arena, self.config) as interface:
+            # In batches of the size that training will use, since each size is compiled anew.
+            count = envs * (1 if self.config.ppo.short_steps else self.config.search.seeds)
+            never = np.zeros(count, bool)
+            for start in range(0, len(probe.actions), max(count, PROBE_WORLDS)):
+                places = np.arange(start, start + count) % len(probe.actions)
+                before, after = ({name: own[places] for name, own in s.items()} for s in (probe.before, probe.after))
+                interface.begin(before)
+                interface.advance(probe.actions[places], Step(after, after, never, never, never, {}))
+            yield interface
+
+    def assess(self, interface: Interface, cascade: bool = True) -> Row:
+        ppo, search = self.config.ppo, self.config.search
+        if cascade and ppo.short_steps:
+            short = self._run(interface, "short", ppo.short_steps, 1, min(SHORT_EPISODES, search.episodes))
+            if short["success"] < self.mark:
+                return short
+        return self._run(interface, "full", ppo.steps, search.seeds, search.episodes)
+
+    def _run(self, interface: Interface, stage: str, steps: int, seeds: int, episodes: int) -> Row:
+        # Every candidate meets the same seeds, so that luck differs less between them.
+        arena, ppo, seed = self.arena, self.config.ppo, derive_seed(self.config.seed, "search", stage)
+        policies, curves = train(arena, interface, ppo, steps, seeds, seed, self.sparse)
+        played = play(arena, acting(arena, interface, policies, seed), seeds, ppo.envs, episodes, derive_seed(seed))
+        return summary(played) | {
+            "stage": stage,
+            "steps": steps,
+            "observation_size": interface.size,
+            "constant_entries": np.flatnonzero((policies.moments.variance < 1e-16).all((0, 1))).tolist(),
+            "curve": curves.success(),
+            "terms": {} if self.sparse else _terms(curves, interface.terms),
+        }
+
+
+def summary(played: Played) -> Row:
+    return {
+        "success": float(played.success.mean()),
+        "by_seed": played.success.mean(1).tolist(),
+        "episode_steps": float(played.length.mean()),
+        "measures": {name: float(own.mean()) for name, own in played.measures.items()},
+    }
+
+
+def _terms(curves: Curves, names: list[str]) -> dict[str, Row]:
+    """Each term's mean for a step in each period, its range, and its share of all terms' magnitude."""
+    means = curves.rewards[curves.steps > 0] / curves.steps[curves.steps > 0, None]
+    sizes = curves.sizes.sum(0)
+    return {
+        name: {
+            "curve": means[:, column].tolist(),
+            "range": [float(curves.lowest[column]), float(curves.highest[column])],
+            "share": float(sizes[column] / (sizes[1:].sum() or 1)) if column else 1.0,
+        }
+        for column, name in enumerate(["(total)", *names])
+    }

@@ -1,0 +1,35 @@
+"""What is known about one proposal: a row of candidates.jsonl."""
+
+import statistics
+from dataclasses import dataclass
+
+from etude.types import Row
+
+# Learning sooner, and the task's own measures, only break ties between rates of success.
+TIE_BREAK = 0.002
+
+
+@dataclass(frozen=True, eq=False)
+class Candidate:
+    number: int
+    parent: int | None
+    source: str
+    """Empty if no program could be read."""
+    result: Row | None = None
+    error: str | None = None
+    origin: str = ""
+    tokens: int = 0
+    seconds: float = 0.0
+
+    @property
+    def success(self) -> float | None:
+        return self.result and self.result["success"]  # type: ignore[return-value]
+
+    @property
+    def fitness(self) -> float:
+        """A program that stopped at the short run is behind every one that had the full run."""
+        assert self.result
+        sooner = statistics.fmean(rate or 0.0 for rate in self.result["curve"])
+        measure = next(iter(self.result["measures"].values()), 0.0)
+        ties = sooner + measure / (1 + abs(measure))
+        return float(self.result["success"] + TIE_BREAK * ties - (self.result["stage"] == "short"))

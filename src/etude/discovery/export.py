@@ -1,0 +1,24 @@
+"""interface.py: the winning program, and what it takes to use it without Etude."""
+
+from importlib.resources import files
+
+from jinja2 import Template
+
+from etude.discovery.arena import Arena
+from etude.discovery.policy import MAX_STANDARD_SCORE
+from etude.discovery.tasks import GymTask
+from etude.sandbox.process import script
+
+
+def interface_file(source: str, arena: Arena, has_reward: bool) -> str:
+    actions = arena.actions
+    template = Template((files("etude.discovery") / "interface.py.jinja").read_text(encoding="utf-8"), trim_blocks=True)
+    return template.render(
+        program=source.strip("\n"),
+        state_view=script("state_view.py").strip(),
+        fields=repr(list(arena.layout)),
+        gymnasium=isinstance(arena.task, GymTask),
+        has_reward=has_reward,
+        bounds=None if actions.low is None or actions.high is None else (actions.low.tolist(), actions.high.tolist()),
+        limit=MAX_STANDARD_SCORE,
+    )

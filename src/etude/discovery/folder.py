@@ -1,0 +1,89 @@
+"""A search's folder. docs/discovery.md describes it."""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+
+from etude.config import Config
+from etude.discovery.candidates import Candidate
+from etude.discovery.proposers.types import Reply, Request
+from etude.errors import EtudeError
+from etude.files import write_text
+from etude.runs.folder import MAY_CHANGE, BeganAs, Log, RunFolder
+from etude.types import Row
+
+# Who proposes, when the search ends, and how the winner is measured change nothing that is recorded.
+FREE = ("proposer.", "search.iterations", "search.target", "search.final_seeds", "search.compile_", "search.program_")
+
+
+class SearchFolder(RunFolder):
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        self.candidates = Log(self.path / "candidates.jsonl")
+        self.exchanges = self.path / "proposals"
+        self.result = self.path / "result.json"
+        self.interface = self.path / "interface.py"
+        self.policy = self.path / "policy.npz"
+        self.picture = self.path / "episode.png"
+
+    def check_can_continue(self, config: Config, digests: dict[str, str], began_as: BeganAs | None = None) -> None:
+        if not self._manifest.exists():
+            own = [self.candidates.path, self.exchanges, self.result, self.interface, self.policy, self.picture]
+            return self._check_unclaimed(own)
+        manifest = self.manifest()
+        if "task.use" not in manifest["settings"]:
+            raise EtudeError(f"{self.path} holds a training run. Choose another `out`.")
+        if not (any(self.candidates.rows()) or any(self.exchanges.glob("*.reply.*")) or self.result.exists()):
+            return
+        changes = [own for own in self._changes(manifest, config, {}) if not own.startswith((*FREE, *MAY_CHANGE))]
+        if digests != manifest["data"]:
+            changes.append("the task's state or actions have another form")
+        if changes:
+            raise EtudeError(
+                f"{self.path} holds a search with other settings: {'; '.join(changes)}. "
+                "Put them back to resume it, or choose another `out`."
+            )
+
+    def read_candidates(self) -> list[Candidate]:
+        """Also mends what a kill may have left: half a line, or a candidate without its row of metrics."""
+        try:
+            candidates = [Candidate(**row) for row in self.candidates.rows()]
+        except TypeError:
+            raise EtudeError(f"{self.candidates.path} is damaged.") from None
+        self.candidates.rewind(self.candidates.path.read_bytes().rfind(b"\n") + 1 if candidates else 0)
+        self.metrics.rewind(0)
+        self.metrics.append(metric_rows(candidates))
+        return candidates
+
+    def record(self, history: list[Candidate]) -> None:
+        """The last of them is new."""
+        self.candidates.append([asdict(history[-1])])
+        self.candidates.flush()
+        self.metrics.append(metric_rows(history)[-1:])
+
+    def saved_reply(self, request: Request) -> Reply | None:
+        """One that was paid for before the search was stopped."""
+        text, usage = (self.exchanges / f"{request.name}.{kind}" for kind in ("reply.md", "usage.json"))
+        if not text.exists():
+            return None
+        tokens = json.loads(usage.read_bytes())["tokens"] if usage.exists() else 0
+        return Reply(text.read_text(encoding="utf-8", errors="replace"), tokens)
+
+    def save_prompt(self, request: Request) -> None:
+        self.exchanges.mkdir(exist_ok=True)
+        write_text(self.exchanges / f"{request.name}.prompt.md", request.prompt)
+
+    def save_reply(self, request: Request, reply: Reply) -> None:
+        if reply.tokens:
+            write_text(self.exchanges / f"{request.name}.usage.json", json.dumps({"tokens": reply.tokens}))
+        write_text(self.exchanges / f"{request.name}.reply.md", reply.text)
+
+
+def metric_rows(history: list[Candidate]) -> list[Row]:
+    rows, best, tokens, seconds = [], None, 0, 0.0
+    for own in history:
+        best = own if own.result and (best is None or own.fitness > best.fitness) else best
+        tokens, seconds = tokens + own.tokens, seconds + own.seconds
+        totals = {"best_success": best and best.success, "tokens": tokens, "seconds": seconds}
+        rows.append({"step": own.number, "success": own.success} | totals)
+    return rows

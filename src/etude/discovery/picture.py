@@ -1,0 +1,55 @@
+"""An episode as a PNG: frames, if the task can draw a state, and otherwise its fields against time."""
+
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageDraw
+
+from etude import plugins
+from etude.console import note
+from etude.discovery.arena import Arena
+from etude.discovery.simulators.worlds import Fields
+from etude.errors import brief
+from etude.files import replacing
+from etude.sandbox.inside.state_view import StateView
+
+PANELS, COLUMNS = 12, 4
+CAPTION, GAP = 16, 6
+PLOT = 240, 120
+
+
+def _frames(arena: Arena, states: list[Fields]) -> dict[str, Image.Image]:
+    if arena.task.draw is None:
+        return {}
+    steps = dict.fromkeys(np.linspace(0, len(states) - 1, PANELS).round().astype(int).tolist())
+    try:
+        drawn = {step: arena.task.draw(StateView.nested(states[step])) for step in steps}
+        return {f"step {step}": Image.fromarray(np.asarray(own, np.uint8)) for step, own in drawn.items()}
+    except Exception as error:  # A picture is not worth the run.
+        note(f"The task's `draw` failed with {brief(error)}{plugins.where(error)}, so its fields are plotted instead.")
+        return {}
+
+
+def _plots(arena: Arena, states: list[Fields]) -> dict[str, Image.Image]:
+    plots: dict[str, Image.Image] = {}
+    for name in arena.layout:
+        for entry, values in enumerate(np.array([np.ravel(state[name]) for state in states], float).T):
+            if len(plots) < PANELS and (np.ptp(values) or not (plots or entry)):
+                image = Image.new("RGB", PLOT, "whitesmoke")
+                heights = (PLOT[1] - 3) - (values - values.min()) / (np.ptp(values) or 1) * (PLOT[1] - 6)
+                line = zip(np.linspace(0, PLOT[0], len(values)).tolist(), np.nan_to_num(heights).tolist(), strict=True)
+                ImageDraw.Draw(image).line(list(line), "navy", 2)
+                plots[f"{name}[{entry}]: {values.min():.3g} to {values.max():.3g}"] = image
+    return plots
+
+
+def save_picture(path: Path, arena: Arena, states: list[Fields]) -> None:
+    panels = _frames(arena, states) or _plots(arena, states)
+    width, height = np.max([panel.size for panel in panels.values()], 0) + np.array([GAP, CAPTION + GAP])
+    sheet = Image.new("RGB", (width * min(COLUMNS, len(panels)), height * -(-len(panels) // COLUMNS)), "white")
+    for index, (caption, panel) in enumerate(panels.items()):
+        left, top = int(index % COLUMNS * width), int(index // COLUMNS * height)
+        ImageDraw.Draw(sheet).text((left + 2, top + 2), caption, "black")
+        sheet.paste(panel, (left, top + CAPTION))
+    with replacing(path) as partial:
+        sheet.save(partial, "PNG")

@@ -1,0 +1,136 @@
+"""What a proposer is asked."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from etude.discovery.archive import Archive
+from etude.discovery.assessment import Assessor
+from etude.discovery.candidates import Candidate
+from etude.discovery.describing import describe_episodes, describe_state
+from etude.discovery.programs import MAX_OBSERVATION, OBSERVE, REWARD, parts_for
+from etude.types import Row
+
+BEST_SHOWN, DIVERSE_SHOWN, FAILURES_SHOWN = 2, 2, 3
+FAILED_PROGRAM_CHARS = 3000
+SIGNATURES = {
+    OBSERVE: f"- `{OBSERVE}(state)` returns a float32 vector of 1 to {MAX_OBSERVATION} entries, for the agent to see.",
+    REWARD: f"- `{REWARD}(state, action, next_state)` returns a dict of named scalar terms, which are added up.",
+}
+FIXED = {
+    OBSERVE: "The observation is fixed: every field of the state, flattened.",
+    REWARD: "The reward is fixed: 1 for success, and otherwise 0.",
+}
+TEMPLATE = """\
+Design an interface through which a reinforcement-learning agent can learn this task.
+
+# The task
+{description}
+{episodes}
+
+# The state
+These are all its fields, with the values seen under random actions:
+{state}
+
+# What to write
+A Python program with:
+{functions}
+
+It is traced by `jax.jit` and `jax.vmap`, so use `jax.numpy`, fixed shapes, and `jnp.where` in place of `if`. It may \
+have helpers, and may import only jax, numpy and math. Every value must be finite.
+A memoryless network with two layers of {hidden} is trained through it by PPO, for {steps:,} steps at a discount of \
+{gamma:g}. Observations are standardised and the reward is rescaled, so units do not matter. The interface's \
+fitness is the trained agent's rate of success by the task's own test, never its reward. Untrained, that rate is \
+{untrained:.0%}."""
+CLOSING = "Reply with the whole program, imports included, in one ```python block."
+
+
+class Prompts:
+    def __init__(self, assessor: Assessor) -> None:
+        arena, config = assessor.arena, assessor.config
+        parts = parts_for(config.search.mode)
+        self._most = config.proposer.prompt_chars
+        self._opening = TEMPLATE.format(
+            description=arena.task.description.strip(),
+            episodes=describe_episodes(arena),
+            state=describe_state(assessor.probe),
+            functions="\n".join(SIGNATURES[part] if part in parts else FIXED[part] for part in SIGNATURES),
+            untrained=max(own["success"] for own in assessor.baselines.values()),
+            **config.ppo.model_dump(include={"hidden", "steps", "gamma"}),
+        )
+
+    def fresh(self) -> str:
+        return f"{self._opening}\n\n{CLOSING}\n"
+
+    def with_feedback(self, archive: Archive, parent: Candidate | None, rng: np.random.Generator) -> str:
+        """Sections are added in order of worth, while they fit."""
+        scored = sorted((own for own in archive.history if own.result), key=lambda own: -own.fitness)
+        best = [own for own in scored if own is not parent][:BEST_SHOWN]
+        latest = [own for own in archive.history[-1:] if own.result and own is not parent]
+        best = [own for own in best if own not in latest]
+        others = [own for own in archive.elites() if own not in (parent, *best, *latest)]
+        diverse = [others[place] for place in rng.permutation(len(others))[:DIVERSE_SHOWN]]
+        failures = [own for own in archive.history[-2 * FAILURES_SHOWN :] if own.error][-FAILURES_SHOWN:]
+        sections = [_section("The parent: improve on this", parent, detailed=True)] if parent else []
+        sections += [_section("The latest program", own, True) for own in latest]
+        sections += [_section("One of the best so far", own, False) for own in best]
+        sections += [_section("A recent failure: do not repeat it", own, False) for own in reversed(failures)]
+        sections += [_section("A program of another size", own, False) for own in diverse]
+        text = self._opening
+        for section in sections:
+            text += f"\n\n{section}" if len(text) + len(section) + len(CLOSING) + 5 <= self._most else ""
+        return f"{text}\n\n{CLOSING}\n"
+
+    def retry(self, prompt: str, source: str, error: str) -> str:
+        refused = f"# Your last reply was refused\n{_fenced(source[:FAILED_PROGRAM_CHARS])}{error}\n\n{CLOSING}\n"
+        earlier = prompt if len(prompt) + len(refused) <= self._most else self.fresh()
+        return earlier.removesuffix(f"{CLOSING}\n") + refused
+
+
+def _fenced(source: str) -> str:
+    return f"```python\n{source.strip()}\n```\n" if source.strip() else ""
+
+
+def _section(title: str, candidate: Candidate, detailed: bool) -> str:
+    if (result := candidate.result) is None:
+        return f"# {title}\n{_fenced(candidate.source[:FAILED_PROGRAM_CHARS])}{candidate.error}"
+    seeds = ", ".join(f"{rate:.0%}" for rate in result["by_seed"])
+    lines = [f"Success: {result['success']:.1%} after {result['steps']:,} steps (by seed: {seeds})."]
+    if result["stage"] == "short":
+        lines.append("That was a short trial, and too poor for a full run.")
+    if detailed:
+        lines.append(f"Episodes lasted {result['episode_steps']:.0f} steps.")
+        lines += [f"{name}: {value:.3g}" for name, value in result["measures"].items()]
+        curve = ", ".join("-" if rate is None else f"{rate:.0%}" for rate in result["curve"])
+        lines.append(f"Success of the episodes that ended in each fifth of training: {curve}.")
+        for name, term in result["terms"].items():
+            means, (low, high) = ", ".join(f"{mean:.3g}" for mean in term["curve"]), term["range"]
+            lines.append(f"Reward {name}: mean for a step {means}; range {low:.3g} to {high:.3g}.")
+        lines += remarks(result)
+    return f"# {title}\n{_fenced(candidate.source)}" + "\n".join(lines)
+
+
+def remarks(result: Row) -> list[str]:
+    curve: Sequence[float] = [rate for rate in result["curve"] if rate is not None]
+    terms, said = dict(result["terms"]), []
+    total = terms.pop("(total)", None)
+    if not any(curve) and not result["success"]:
+        said.append("No episode ever succeeded.")
+    elif len(curve) > 1 and curve[-1] > curve[-2] + 0.03:
+        said.append("Success was still rising at the end, so an interface that is quicker to learn would do better.")
+    elif curve and curve[-1] < max(curve) - 0.1:
+        said.append("Success fell as training went on: the reward pays for something else.")
+    elif result["success"] < 0.9:
+        said.append("Success had levelled off.")
+    if total and len(curve) > 1 and total["curve"][-1] > total["curve"][0] and 0.5 > curve[-1] <= curve[0]:
+        said.append("The reward rose and success did not.")
+    if max(result["by_seed"]) - min(result["by_seed"]) > 0.25:
+        said.append("The seeds disagree, so learning is fragile.")
+    for name, term in terms.items():
+        if term["range"] == [0, 0]:
+            said.append(f"The term '{name}' was always zero.")
+        elif len(terms) > 1 and term["share"] > 0.9:
+            said.append(f"The term '{name}' is {term['share']:.0%} of the reward's magnitude.")
+    if constant := result["constant_entries"]:
+        said.append(f"Entries of the observation that never changed: {len(constant)}, among them {constant[:8]}.")
+    return said

@@ -1,0 +1,53 @@
+"""A command that reads the prompt on its standard input, and prints the reply."""
+
+import os
+import shlex
+import shutil
+import signal
+import subprocess
+import tempfile
+import threading
+from contextlib import suppress
+
+from etude.config.discovery import Proposer
+from etude.discovery.proposers.types import MAX_REPLY_BYTES, Outage, Reply, Request
+from etude.errors import EtudeError
+
+
+class Command:
+    def __init__(self, settings: Proposer) -> None:
+        try:
+            self._words = shlex.split(settings.command or "")
+        except ValueError as error:
+            raise EtudeError(f"Cannot read proposer.command: {str(error).lower()}.") from None
+        if not shutil.which(self._words[0]):
+            raise EtudeError(f"proposer.command starts with '{self._words[0]}', which is not a program that can run.")
+        self._seconds = settings.timeout
+        self.origin = f"the command {os.path.basename(self._words[0])}"
+
+    def propose(self, request: Request) -> Reply:
+        with tempfile.TemporaryFile() as prompt:
+            prompt.write(request.prompt.encode(errors="replace"))
+            prompt.seek(0)
+            process = subprocess.Popen(self._words, stdin=prompt, stdout=subprocess.PIPE, start_new_session=True)
+
+        def kill() -> None:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+
+        timer = threading.Timer(self._seconds, kill)
+        with process:
+            try:
+                timer.start()
+                assert process.stdout
+                reply = process.stdout.read(MAX_REPLY_BYTES + 1)
+                status = 0 if len(reply) > MAX_REPLY_BYTES else process.wait()
+            finally:
+                timer.cancel()
+                if process.returncode is None:
+                    kill()
+        if status == -signal.SIGKILL:
+            raise Outage(f"{self.origin} was killed, or took over proposer.timeout, {self._seconds:g} seconds")
+        if status:
+            raise Outage(f"{self.origin} ended with status {status}")
+        return Reply(reply.decode(errors="replace"))

@@ -1,0 +1,179 @@
+"""What can be said about a state, found from its fields' shapes and values. Their names and the task play no part.
+
+Expressions are JAX source, about a state `s`.
+"""
+
+from dataclasses import dataclass
+from itertools import combinations
+
+import numpy as np
+
+from etude.discovery.arena import Probe
+from etude.discovery.describing import cells, is_grid
+from etude.discovery.programs import accessor
+from etude.discovery.simulators.worlds import Array
+
+# A whole-numbered field with so few values is a category, and a cell's value that so few cells have is a thing.
+MAX_CATEGORIES, MAX_COPIES, MAX_THINGS = 8, 4, 12
+MAX_RAW_SIZE, MAX_POINTS, MAX_ENTRIES = 32, 24, 256
+ANY = -1
+
+HELPERS = {
+    "distance": """def distance(a, b):
+    return jnp.abs(a - b).sum() if a.dtype.kind == "i" else jnp.linalg.norm(a - b)""",
+    "same": "def same(a, b):\n    return (a == jnp.array(b)).all()",
+    "matches": f"""def matches(grid, pattern):
+    pattern = jnp.array(pattern)
+    return ((grid.reshape(*grid.shape[:2], -1) == pattern) | (pattern == {ANY})).all(-1)""",
+    "nearest": """def nearest(mask, here):
+    places = jnp.indices(mask.shape).reshape(2, -1).T
+    steps = jnp.where(mask.ravel(), jnp.abs(places - here).sum(1), mask.size)
+    return jnp.where(mask.any(), places[steps.argmin()], here)""",
+    "turned": """def turned(vector, quarters):
+    x, y = vector
+    return jnp.array([[x, y], [-y, x], [-x, -y], [y, -x]])[quarters % 4]""",
+    "around": """def around(mask, here, quarters):
+    places = here + jnp.array([[1, 0], [0, 1], [-1, 0], [0, -1]])
+    return jnp.roll(mask[places[:, 0], places[:, 1]], quarters)""",
+    "into_frame": """def into_frame(quaternion, vector):
+    twice = 2 * jnp.cross(vector, quaternion[1:])
+    return vector + quaternion[0] * twice + jnp.cross(twice, quaternion[1:])""",
+}
+
+
+@dataclass(frozen=True)
+class Point:
+    name: str
+    expression: str
+    samples: Array
+    present: str | None = None
+    """For a thing in a grid. While it is absent, as when carried, its place is taken to be the agent's."""
+
+
+@dataclass(frozen=True)
+class Pair:
+    a: Point
+    b: Point
+    span: float
+    """Their usual distance."""
+
+    @property
+    def name(self) -> str:
+        return f"{self.a.name} to {self.b.name}"
+
+    @property
+    def distance(self) -> str:
+        return f"distance({self.a.expression}, {self.b.expression})"
+
+    @property
+    def on_grid(self) -> bool:
+        return self.a.samples.dtype.kind != "f"
+
+
+@dataclass(frozen=True)
+class Quantity:
+    name: str
+    expression: str
+    samples: Array
+
+
+def _turned(vectors: Array, quarters: Array) -> Array:
+    x, y = vectors.T
+    return np.array([[x, y], [-y, x], [-x, -y], [y, -x]])[quarters % 4, :, np.arange(len(x))]  # type: ignore[no-any-return]
+
+
+class Grammar:
+    def __init__(self, probe: Probe) -> None:
+        self.raw: list[str] = []
+        self.conditions: dict[str, str] = {}
+        self.quantities: list[Quantity] = []
+        self.surroundings: list[str] = []
+        self.quarters = "0"
+        """Turns a vector on a grid into the agent's frame."""
+        self.quaternion: str | None = None
+        self._points: list[Point] = []
+        self._agent: Point | None = None
+        fields = {
+            name: own.astype(np.float64 if own.dtype.kind == "f" else np.int64) for name, own in probe.after.items()
+        }
+        varying = {name: own for name, own in fields.items() if (own != own[0]).any()} or fields
+        for name, samples in varying.items():
+            self._read_field(name, samples)
+        if self._agent:
+            self._find_heading(probe, varying)
+        for name, samples in varying.items():
+            if is_grid(samples):
+                self._read_grid(name, samples)
+        self.pairs = [
+            Pair(a, b, span)
+            for a, b in combinations(self._points[:MAX_POINTS], 2)
+            if (a.samples.shape[1], a.samples.dtype) == (b.samples.shape[1], b.samples.dtype)
+            and (span := float(np.linalg.norm(a.samples - b.samples, axis=1).mean()))
+        ]
+        self.raw = self.raw or [f"jnp.ravel({accessor(next(iter(varying)), 's')})[:{MAX_ENTRIES}]"]
+
+    def _read_field(self, name: str, samples: Array) -> None:
+        expression, shape, whole = accessor(name, "s"), samples.shape[1:], samples.dtype.kind != "f"
+        flat = samples.reshape(len(samples), -1)
+        if is_grid(samples) or flat.shape[1] > MAX_ENTRIES:
+            return
+        self.raw += [expression] if flat.shape[1] <= MAX_RAW_SIZE or not whole else []
+        if whole and len(values := np.unique(samples, axis=0)) <= MAX_CATEGORIES and flat.shape[1] <= 4:
+            self.conditions |= {f"{name} is {own}": f"same({expression}, {own})" for own in values.tolist()}
+        elif shape in ((2,), (3,)):
+            self._points.append(Point(name, expression, samples))
+            self._agent = self._agent or (self._points[-1] if whole and shape == (2,) else None)
+        elif shape == (4,) and np.allclose(np.linalg.norm(samples, axis=1), 1, atol=1e-3):
+            self.quaternion = self.quaternion or expression
+            self.raw.append(f"into_frame({expression}, jnp.array([0.0, 0.0, 1.0]))")
+        if not whole:
+            entries = [index for index in np.flatnonzero(flat.std(0)) if flat.shape[1] <= MAX_RAW_SIZE]
+            self.quantities += [Quantity(f"{name} {i}", f"jnp.ravel({expression})[{i}]", flat[:, i]) for i in entries]
+            self.quantities.append(
+                Quantity(f"size of {name}", f"jnp.linalg.norm({expression})", np.linalg.norm(flat, axis=1))
+            )
+
+    def _find_heading(self, probe: Probe, fields: dict[str, Array]) -> None:
+        """A field of four values is a heading if turning the agent's moves by it makes them all alike."""
+        assert self._agent
+        moves = self._agent.samples - probe.before[self._agent.name].astype(np.int64)
+        moved = moves.any(1)
+        for name, samples in fields.items():
+            if samples.ndim == 1 and np.unique(samples).tolist() == [0, 1, 2, 3] and moved.any():
+                for sign in (1, -1):
+                    if len(np.unique(_turned(moves[moved], sign * samples[moved]), axis=0)) <= 2:
+                        self.quarters = f"{sign} * {accessor(name, 's')}"
+                        self.conditions = {k: v for k, v in self.conditions.items() if not k.startswith(f"{name} is")}
+
+    def _read_grid(self, name: str, samples: Array) -> None:
+        flat, grid = cells(samples), accessor(name, "s")
+        kinds, counts = np.unique(flat[::16].reshape(-1, flat.shape[2]), axis=0, return_counts=True)
+        here = self._agent.expression if self._agent else "jnp.zeros(2, int)"
+        # Whole values, and values of the first channel alone.
+        patterns = [tuple(kind) for kind in kinds[np.argsort(-counts, kind="stable")].tolist()][: 4 * MAX_THINGS]
+        patterns += [(pattern[0], *[ANY] * (len(pattern) - 1)) for pattern in patterns]
+        seen: set[bytes] = set()
+        for pattern in dict.fromkeys(patterns):
+            mask = ((flat == pattern) | (np.array(pattern) == ANY)).all(2)
+            expression, copies = f"matches({grid}, {pattern})", mask.sum(1)
+            if mask.tobytes() in seen:
+                continue
+            seen.add(mask.tobytes())
+            if copies.max() > MAX_COPIES and self._agent:
+                self.surroundings.append(f"around({expression}, {here}, {self.quarters})")
+            elif copies.max() <= MAX_COPIES and (copies > 0).mean() > 0.6:
+                places = np.stack(np.divmod(mask.argmax(1), samples.shape[2]), 1)
+                self._points.append(
+                    Point(f"{name} {pattern}", f"nearest({expression}, {here})", places, f"{expression}.any()")
+                )
+
+    def offset(self, pair: Pair) -> list[str]:
+        """Features that say where one point is from another: each from the agent, in its frame, where there is one."""
+        if pair.on_grid and self._agent and pair.a.samples.shape[1] == 2:
+            others = [point for point in (pair.a, pair.b) if point is not self._agent]
+            vectors = [f"turned({own.expression} - {self._agent.expression}, {self.quarters})" for own in others]
+            return [*vectors, *(f"jnp.sign({vector})" for vector in vectors)]
+        vector = f"{pair.b.expression} - {pair.a.expression}"
+        if self.quaternion and pair.a.samples.shape[1] == 3:
+            vector = f"into_frame({self.quaternion}, {vector})"
+        return [vector, f"jnp.tanh(({vector}) / {pair.span / 8:.2g})"]

@@ -1,0 +1,63 @@
+"""Any server that speaks OpenAI's chat API."""
+
+import os
+from typing import Any
+
+import openai
+
+from etude.config.discovery import Proposer
+from etude.discovery.proposers.types import Outage, Reply, Request
+from etude.errors import EtudeError, brief
+
+TRANSIENT = (408, 409, 429)
+CHARS_A_TOKEN = 3
+
+
+class Server:
+    def __init__(self, settings: Proposer) -> None:
+        self._settings = settings
+        self._key = os.environ.get(settings.key_variable, "").strip()
+        if not (self._key or settings.url):
+            raise EtudeError(
+                f"The variable {settings.key_variable} holds no key. Set it, or name a local server in proposer.url."
+            )
+        # The search does the retrying, so that it can say what it is waiting for.
+        self._client = openai.OpenAI(
+            api_key=self._key or "none", base_url=settings.url, timeout=settings.timeout, max_retries=0
+        )
+        self.origin = f"the language model {settings.model}"
+
+    def propose(self, request: Request) -> Reply:
+        settings, place = self._settings, self._settings.url or "OpenAI's server"
+        # OpenAI's newer models refuse the older name, which is the one that other servers all know.
+        limit = "max_tokens" if settings.url else "max_completion_tokens"
+        given: dict[str, Any] = {"temperature": settings.temperature, limit: settings.max_tokens}
+        try:
+            answer = self._client.chat.completions.create(
+                model=settings.model or "",
+                messages=[{"role": "user", "content": request.prompt}],
+                **{name: value for name, value in given.items() if value is not None},
+            )
+            text = answer.choices[0].message.content or ""
+            counted = answer.usage and answer.usage.total_tokens
+            return Reply(self._without_key(text), int(counted or len(request.prompt + text) // CHARS_A_TOKEN))
+        except openai.APIStatusError as error:
+            reason = self._without_key(f"{place} answered {error.status_code}: {error.message}")[:400]
+            if error.status_code in TRANSIENT or error.status_code >= 500:
+                raise Outage(reason) from None
+            hints = {
+                401: f"the key in {settings.key_variable}",
+                404: "proposer.model, and that proposer.url ends in /v1",
+            }
+            hint = hints.get(
+                error.status_code, "proposer.model, or lower proposer.prompt_chars if the prompt is too long"
+            )
+            raise EtudeError(f"{reason} Check {hint}.") from None
+        except openai.APIConnectionError as error:
+            raise Outage(f"{place} does not answer ({error.message})") from None
+        except (AttributeError, IndexError, TypeError, ValueError) as error:
+            raise Outage(f"{place} sent no chat completion ({self._without_key(brief(error))})") from None
+
+    def _without_key(self, text: str) -> str:
+        """Some servers repeat it in an error. A short one is a placeholder, and could be any word."""
+        return text.replace(self._key, "[key]") if len(self._key) >= 8 else text

@@ -1,0 +1,34 @@
+"""What every proposer is given, and gives back."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from etude.discovery.candidates import Candidate
+
+MAX_REPLY_BYTES = 1 << 20
+
+
+@dataclass(frozen=True)
+class Request:
+    name: str
+    """The candidate's number, and the attempt: '0007-1'."""
+    prompt: str
+    parent: Candidate | None
+
+
+@dataclass(frozen=True)
+class Reply:
+    text: str
+    tokens: int = 0
+    """Of the prompt and the reply together, if a server counted them."""
+
+
+class Outage(Exception):
+    """No reply came, but one may if the same is asked again."""
+
+
+class Proposer(Protocol):
+    origin: str
+    """Who writes the programs, for the result."""
+
+    def propose(self, request: Request) -> Reply: ...

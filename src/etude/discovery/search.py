@@ -1,0 +1,128 @@
+"""The loop: choose a parent, ask for a program, assess it, and file it."""
+
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+
+from etude.console import note
+from etude.discovery.archive import Archive
+from etude.discovery.assessment import Assessor
+from etude.discovery.candidates import Candidate
+from etude.discovery.folder import SearchFolder
+from etude.discovery.programs import MAX_PROGRAM_CHARS, Outline, Program, Rejected, source_in
+from etude.discovery.prompts import Prompts
+from etude.discovery.proposers.types import MAX_REPLY_BYTES, Outage, Proposer, Reply, Request
+from etude.errors import EtudeError
+from etude.seeds import derive_seed
+
+ATTEMPTS = 2
+MAX_WAIT_SECONDS = 60
+
+
+def make_proposer(assessor: Assessor, folder: SearchFolder, is_new: Callable[[Program], bool]) -> Proposer:
+    settings = assessor.config.proposer
+    if settings.kind == "openai":
+        from etude.discovery.proposers.server import Server
+
+        return Server(settings)
+
+    from etude.discovery.proposers.command import Command
+    from etude.discovery.proposers.mailbox import Mailbox
+    from etude.discovery.proposers.mutator import Mutator
+
+    if settings.kind == "folder":
+        return Mailbox(Path(settings.folder).expanduser() if settings.folder else folder.path / "mailbox")
+    return Command(settings) if settings.kind == "command" else Mutator(assessor, is_new)
+
+
+class Search:
+    def __init__(self, assessor: Assessor, folder: SearchFolder) -> None:
+        self._assessor, self._config = assessor, assessor.config
+        self._folder = folder
+        self._outlines: dict[int, Outline] = {}
+        """Of the programs that were trained, by number."""
+        self.archive = Archive()
+        self._proposer = make_proposer(assessor, folder, lambda program: self._twin(program) is None)
+
+    def run(self) -> None:
+        for candidate in self._folder.read_candidates():
+            self._file(candidate)
+        history, prompts = self.archive.history, Prompts(self._assessor)
+        if history:
+            note(f"Resuming after {len(history)} candidates.")
+        note(f"Programs come from {self._proposer.origin}.")
+        while not (reason := self._why_it_is_over()):
+            candidate = self._next(len(history) + 1, prompts)
+            self._file(candidate)
+            self._folder.record(history)
+            note(f"candidate {candidate.number}/{self._config.search.iterations}: {self._verdict(candidate)}")
+        note(reason)
+
+    def _why_it_is_over(self) -> str | None:
+        search, history, elites = self._config.search, self.archive.history, self.archive.elites()
+        budget = self._config.proposer.token_budget
+        if search.target and elites and elites[0].fitness >= 0 and (elites[0].success or 0) >= search.target:
+            return f"Candidate {elites[0].number} reached search.target."
+        if budget and sum(own.tokens for own in history) >= budget:
+            return "proposer.token_budget is spent. Raise it to go on."
+        return "The search is done. Raise search.iterations to go on." if len(history) >= search.iterations else None
+
+    def _next(self, number: int, prompts: Prompts) -> Candidate:
+        mode, rng = self._config.search.mode, np.random.default_rng(derive_seed(self._config.seed, "parent", number))
+        parent = None if mode == "independent" else self.archive.parent(rng)
+        prompt = prompts.fresh() if mode == "independent" else prompts.with_feedback(self.archive, parent, rng)
+        tokens, seconds, result, error = 0, 0.0, None, None
+        for attempt in range(1, ATTEMPTS + 1):
+            reply = self._ask(Request(f"{number:04d}-{attempt}", prompt, parent))
+            started, valid = time.perf_counter(), False
+            source = source_in(reply.text[:MAX_REPLY_BYTES], mode)
+            try:
+                program = Program(source, mode)
+                if twin := self._twin(program):
+                    raise Rejected(f"It is nearly the same as candidate {twin}, which was tried. Change more.")
+                with self._assessor.validated(program) as interface:
+                    valid = True
+                    result, error = self._assessor.assess(interface) | {"reward_nodes": program.reward_nodes()}, None
+            except Rejected as rejection:
+                error = str(rejection)
+                prompt = prompts.retry(prompt, source, error)
+            tokens, seconds = tokens + reply.tokens, seconds + time.perf_counter() - started
+            if valid:
+                break
+        source, origin = source[:MAX_PROGRAM_CHARS], self._proposer.origin
+        return Candidate(number, parent and parent.number, source, result, error, origin, tokens, seconds)
+
+    def _ask(self, request: Request) -> Reply:
+        if saved := self._folder.saved_reply(request):
+            return saved
+        self._folder.save_prompt(request)
+        for failures in range(self._config.proposer.retries + 1):
+            try:
+                reply = self._proposer.propose(request)
+            except Outage as outage:
+                reason, wait = str(outage), min(MAX_WAIT_SECONDS, 2**failures)
+                if failures < self._config.proposer.retries:
+                    note(f"No reply: {reason}. Trying again in {wait} s.")
+                    time.sleep(wait)
+            else:
+                self._folder.save_reply(request, reply)
+                return reply
+        raise EtudeError(f"No reply: {reason}. No iteration was used, and the same command resumes.")
+
+    def _twin(self, program: Program) -> int | None:
+        outline = program.outline()
+        return next((number for number, other in self._outlines.items() if outline.resembles(other)), None)
+
+    def _file(self, candidate: Candidate) -> None:
+        self.archive.add(candidate)
+        if candidate.result:
+            self._outlines[candidate.number] = Program(candidate.source, self._config.search.mode).outline()
+
+    def _verdict(self, candidate: Candidate) -> str:
+        if candidate.result is None:
+            return f"failed: {(candidate.error or '').strip().splitlines()[-1]:.160}"
+        run = "" if candidate.result["stage"] == "full" else " in the short run, under the mark"
+        best = self.archive.elites()[0]
+        return f"{candidate.success:.1%}{run} ({candidate.seconds:.0f} s); best {best.success:.1%}"

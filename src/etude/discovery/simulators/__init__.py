@@ -1,0 +1,1 @@
+"""Many episodes at once, of each kind of task, and the bundled tasks."""

@@ -1,0 +1,72 @@
+"""What training needs of any simulator."""
+
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from etude.errors import EtudeError
+
+Array = NDArray[Any]
+Fields = dict[str, Array]
+"""A state's arrays by dotted name, with a first axis over worlds."""
+
+
+@dataclass(frozen=True)
+class Actions:
+    size: int
+    low: Array | None = None
+    high: Array | None = None
+
+    @property
+    def discrete(self) -> bool:
+        return self.low is None
+
+    @classmethod
+    def between(cls, low: Any, high: Any) -> "Actions":
+        low, high = (np.array(end, np.float32, ndmin=1) for end in np.broadcast_arrays(low, high))
+        if low.ndim != 1 or not (np.isfinite([low, high]).all() and (low < high).all()):
+            raise EtudeError("A task's continuous actions must be a vector, with finite bounds, low below high.")
+        return cls(len(low), low, high)
+
+    def taken(self, chosen: Array) -> Array:
+        """A policy's continuous choices are from -1 to 1."""
+        if self.low is None or self.high is None:
+            return chosen.astype(np.int32)
+        return np.asarray(self.low + (chosen.clip(-1, 1) + 1) * (self.high - self.low) / 2, np.float32)
+
+    def random(self, rng: np.random.Generator, count: int) -> Array:
+        return rng.integers(self.size, size=count) if self.discrete else rng.uniform(-1, 1, (count, self.size))
+
+
+@dataclass(frozen=True)
+class Step:
+    after: Fields
+    current: Fields
+    """The same, except where an episode has ended and the next has begun."""
+    ended: Array
+    timed_out: Array
+    """It ended only because its steps ran out."""
+    success: Array
+    measures: dict[str, Array]
+
+
+class Worlds(Protocol):
+    def reset(self) -> Fields: ...
+
+    def step(self, actions: Array) -> Step: ...
+
+
+class Simulator(Protocol):
+    actions: Actions
+    max_steps: int
+
+    def open(self, count: int, seed: int) -> Worlds: ...
+
+
+def verdicts(passes: Any, fails: Any, last: Any, judge_at_end: bool) -> tuple[Any, Any, Any]:
+    """Whether an episode has ended, has timed out, and has succeeded."""
+    if judge_at_end:
+        return last | fails, last & ~fails, passes & last & ~fails
+    return passes | fails | last, last & ~(passes | fails), passes & ~fails

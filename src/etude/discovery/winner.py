@@ -1,0 +1,104 @@
+"""The best program, measured again on seeds that the search never used, and exported."""
+
+import json
+
+import numpy as np
+
+from etude.console import note
+from etude.discovery.arena import Arena
+from etude.discovery.assessment import Assessor, summary
+from etude.discovery.candidates import Candidate
+from etude.discovery.export import interface_file
+from etude.discovery.folder import SearchFolder
+from etude.discovery.interface import Interface
+from etude.discovery.picture import save_picture
+from etude.discovery.policy import Policies
+from etude.discovery.programs import Program, Rejected
+from etude.discovery.simulators.worlds import Fields
+from etude.discovery.training import acting, play, train
+from etude.errors import EtudeError
+from etude.files import replacing, write_text
+from etude.runs.comparison import estimate
+from etude.seeds import derive_seed
+from etude.types import Row
+
+
+def shifted_arena(arena: Arena, physics: str) -> Arena | None:
+    if arena.task.shifted is None:
+        return None
+    shifted = Arena(arena.task.shifted, physics)
+    if (shifted.layout, shifted.actions.size) != (arena.layout, arena.actions.size):
+        raise EtudeError("The task's `shifted` variant must have the same fields and actions as the task.")
+    return shifted
+
+
+def crown(assessor: Assessor, shifted: Arena | None, folder: SearchFolder, history: list[Candidate]) -> Row:
+    """Writes result.json last, so that it vouches for the other files."""
+    config, arena = assessor.config, assessor.arena
+    ranked = sorted((own for own in history if own.result), key=lambda own: -own.fitness)
+    about = {
+        "task": config.task.use,
+        "mode": config.search.mode,
+        "candidates": len(history),
+        "failures": sum(own.result is None for own in history),
+        "proposers": list(dict.fromkeys(own.origin for own in history)),
+        "tokens": sum(own.tokens for own in history),
+        "untrained": assessor.baselines,
+    }
+    earlier = json.loads(folder.result.read_bytes()) if folder.result.exists() else {}
+    for best in [Candidate(0, None, "")] if config.search.mode == "sparse" else ranked:
+        if earlier.get("winner") == best.number and len(earlier["by_seed"]) == config.search.final_seeds:
+            result: Row = earlier | about
+            break
+        note(f"Training {f'candidate {best.number}' if best.number else 'it'} on fresh seeds.")
+        program = Program(best.source, config.search.mode)
+        try:
+            with assessor.validated(program) as interface:
+                result = _measure(assessor, shifted, interface, folder) | about
+        except Rejected as rejection:
+            note(f"It failed there: {rejection}")
+            continue
+        write_text(folder.interface, interface_file(assessor.whole_source(program), arena, not assessor.sparse))
+        result |= {"winner": best.number, "search_success": best.success}
+        break
+    else:
+        raise EtudeError(
+            f"None of the {len(history)} candidates works, so there is nothing to export. {folder.candidates.path} "
+            "has the reasons. Raise search.iterations, or go on with another proposer."
+        )
+    write_text(folder.result, json.dumps(result, indent=2) + "\n")
+    return result
+
+
+def _measure(assessor: Assessor, shifted: Arena | None, interface: Interface, folder: SearchFolder) -> Row:
+    arena, ppo, search = assessor.arena, assessor.config.ppo, assessor.config.search
+    seed = derive_seed(assessor.config.seed, "fresh")
+    policies, curves = train(arena, interface, ppo, ppo.steps, search.final_seeds, seed, assessor.sparse)
+
+    def judged(where: Arena) -> Row:
+        actor = acting(where, interface, policies, seed)
+        own = summary(play(where, actor, search.final_seeds, ppo.envs, search.episodes, derive_seed(seed)))
+        return own | {"margin": estimate(own["by_seed"])["margin"]}
+
+    result = judged(arena) | {"shifted": shifted and judged(shifted)}
+    # Chosen by its training, so that its own figure above is not one that it was selected on.
+    chosen = int((curves.successes[-2:].sum(0) / np.maximum(1, curves.episodes[-2:].sum(0))).argmax())
+    states = _episode(arena, interface, policies, chosen, ppo.envs)
+    folder.result.unlink(missing_ok=True)
+    with replacing(folder.policy) as partial, partial.open("wb") as file:
+        np.savez(file, allow_pickle=False, **policies.arrays(chosen))
+    save_picture(folder.picture, arena, states)
+    return result | {"policy_success": result["by_seed"][chosen], "observation_size": interface.size}
+
+
+def _episode(arena: Arena, interface: Interface, policies: Policies, chosen: int, envs: int) -> list[Fields]:
+    """The first that this policy plays, whether it succeeds or not."""
+    actor, worlds, index = acting(arena, interface, policies, 0), arena.open(policies.seeds * envs, 0), chosen * envs
+    first = worlds.reset()
+    states, actions = [{name: own[index].copy() for name, own in first.items()}], actor(None, None, first)
+    while True:
+        step = worlds.step(actions)
+        states.append({name: own[index].copy() for name, own in step.after.items()})
+        if step.ended[index]:
+            return states
+        actions = actor(actions, step, step.current)

@@ -35,3 +35,9 @@ def isolated():
         Sandbox().check()
     except EtudeError as error:
         pytest.skip(str(error))
+
+
+@pytest.fixture(autouse=True, scope="session")
+def compiled_once(tmp_path_factory):
+    """Not in each test's own cache, so that JAX compiles PPO once for all of them."""
+    os.environ["JAX_COMPILATION_CACHE_DIR"] = str(tmp_path_factory.mktemp("jax"))

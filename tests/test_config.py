@@ -84,7 +84,8 @@ def test_bad_files_are_named():
 
 @pytest.mark.parametrize("name", recipes.names())
 def test_every_recipe_is_valid(name):
-    assert configure(source=name).data.eval
+    config = load_config(read_settings(name))
+    assert config.task.use == name or (config.model and config.data.train and config.data.eval)
 
 
 def test_the_manual_has_every_setting_and_its_examples_are_valid():

@@ -1,9 +1,10 @@
 """MAP-Elites: the fittest program for each size of observation and of reward."""
 
 import math
+import sys
+from typing import Any
 
 import numpy as np
-from ribs.archives import GridArchive
 
 from etude.discovery.candidates import Candidate
 
@@ -13,10 +14,23 @@ FIRST_POWER, NODE_CELLS = 4, 10
 BEST_AS_PARENT = 0.5
 
 
+def _grid_archive(**arguments: Any) -> Any:
+    """ribs imports torch if it can, for its type hints, which costs seconds and hundreds of megabytes."""
+    hides_torch = "torch" not in sys.modules
+    if hides_torch:
+        sys.modules["torch"] = None  # type: ignore[assignment]
+    try:
+        import ribs.archives
+    finally:
+        if hides_torch:
+            del sys.modules["torch"]
+    return ribs.archives.GridArchive(**arguments)
+
+
 class Archive:
     def __init__(self) -> None:
         ranges = [(0.5, 0.5 + SIZE_STEP * SIZE_CELLS), (FIRST_POWER, FIRST_POWER + NODE_CELLS)]
-        self._grid = GridArchive(solution_dim=1, dims=[SIZE_CELLS, NODE_CELLS], ranges=ranges)
+        self._grid = _grid_archive(solution_dim=1, dims=[SIZE_CELLS, NODE_CELLS], ranges=ranges)
         self.history: list[Candidate] = []
 
     def add(self, candidate: Candidate) -> None:

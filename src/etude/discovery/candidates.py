@@ -23,7 +23,7 @@ class Candidate:
 
     @property
     def success(self) -> float | None:
-        return self.result and self.result["success"]  # type: ignore[return-value]
+        return self.result["success"] if self.result else None
 
     @property
     def fitness(self) -> float:

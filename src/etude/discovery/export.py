@@ -13,7 +13,7 @@ from etude.sandbox.process import script
 def interface_file(source: str, arena: Arena, has_reward: bool) -> str:
     actions = arena.actions
     template = Template((files("etude.discovery") / "interface.py.jinja").read_text(encoding="utf-8"), trim_blocks=True)
-    return template.render(
+    text: str = template.render(
         program=source.strip("\n"),
         state_view=script("state_view.py").strip(),
         fields=repr(list(arena.layout)),
@@ -22,3 +22,4 @@ def interface_file(source: str, arena: Arena, has_reward: bool) -> str:
         bounds=None if actions.low is None or actions.high is None else (actions.low.tolist(), actions.high.tolist()),
         limit=MAX_STANDARD_SCORE,
     )
+    return text

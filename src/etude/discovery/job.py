@@ -26,7 +26,7 @@ EXTRA = ("flax", "gymnasium", "jax", "jaxlib", "mujoco", "openai", "optax", "PIL
 
 def discover_job(settings: Settings) -> Row:
     """Returns result.json's contents, and the folder's `path`."""
-    with _assessor(settings) as assessor:
+    with assessing(settings) as assessor:
         from etude.discovery.folder import SearchFolder
         from etude.discovery.report import write_search_report
         from etude.discovery.search import Search
@@ -52,7 +52,7 @@ def discover_job(settings: Settings) -> Row:
 def try_job(settings: Settings, file: Path) -> Row:
     """One interface's full run, or why it fails. Nothing is written."""
     text = read_text(file, 16 * MAX_PROGRAM_CHARS + (1 << 20))
-    with _assessor(settings) as assessor:
+    with assessing(settings) as assessor:
         from etude.discovery.prompts import remarks
 
         mode = assessor.config.search.mode
@@ -85,7 +85,7 @@ def _config(settings: Settings) -> tuple[Config, Any]:
 
 
 @contextmanager
-def _assessor(settings: Settings) -> Iterator["Assessor"]:
+def assessing(settings: Settings) -> Iterator["Assessor"]:
     config, task = _config(settings)
     config.sandbox.make().check()
     try:

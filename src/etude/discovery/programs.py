@@ -105,7 +105,7 @@ class Program:
         nodes = [node for statement in self._needed_by(self._parts) for node in ast.walk(statement)]
         own = {name for node in nodes for name in _defined_by(node)} | {n.arg for n in nodes if isinstance(n, ast.arg)}
         notes = [node for node in nodes if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)]
-        ignored = {*notes, *(note.value for note in notes)}
+        ignored: set[ast.AST | None] = {*notes, *(note.value for note in notes)}
         ignored |= {key for node in nodes if isinstance(node, ast.Dict) for key in node.keys if _is_text(key)}
         numbers: dict[str, int] = {}
         shape, fractions = [], []

@@ -92,7 +92,7 @@ class Search:
             if valid:
                 break
         source, origin = source[:MAX_PROGRAM_CHARS], self._proposer.origin
-        return Candidate(number, parent and parent.number, source, result, error, origin, tokens, seconds)
+        return Candidate(number, parent.number if parent else None, source, result, error, origin, tokens, seconds)
 
     def _ask(self, request: Request) -> Reply:
         if saved := self._folder.saved_reply(request):

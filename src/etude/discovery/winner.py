@@ -80,7 +80,7 @@ def _measure(assessor: Assessor, shifted: Arena | None, interface: Interface, fo
         own = summary(play(where, actor, search.final_seeds, ppo.envs, search.episodes, derive_seed(seed)))
         return own | {"margin": estimate(own["by_seed"])["margin"]}
 
-    result = judged(arena) | {"shifted": shifted and judged(shifted)}
+    result: Row = judged(arena) | {"shifted": judged(shifted) if shifted else None}
     # Chosen by its training, so that its own figure above is not one that it was selected on.
     chosen = int((curves.successes[-2:].sum(0) / np.maximum(1, curves.episodes[-2:].sum(0))).argmax())
     states = _episode(arena, interface, policies, chosen, ppo.envs)

@@ -79,7 +79,11 @@ class Quantity:
 
 def _turned(vectors: Array, quarters: Array) -> Array:
     x, y = vectors.T
-    return np.array([[x, y], [-y, x], [-x, -y], [y, -x]])[quarters % 4, :, np.arange(len(x))]  # type: ignore[no-any-return]
+    return np.array([[x, y], [-y, x], [-x, -y], [y, -x]])[quarters % 4, :, np.arange(len(x))]
+
+
+def _commonest_share(rows: Array) -> float:
+    return float(np.unique(rows, axis=0, return_counts=True)[1].max() / len(rows))
 
 
 class Grammar:
@@ -140,10 +144,10 @@ class Grammar:
         moved = moves.any(1)
         for name, samples in fields.items():
             if samples.ndim == 1 and np.unique(samples).tolist() == [0, 1, 2, 3] and moved.any():
-                for sign in (1, -1):
-                    if len(np.unique(_turned(moves[moved], sign * samples[moved]), axis=0)) <= 2:
-                        self.quarters = f"{sign} * {accessor(name, 's')}"
-                        self.conditions = {k: v for k, v in self.conditions.items() if not k.startswith(f"{name} is")}
+                alike = {sign: _commonest_share(_turned(moves[moved], sign * samples[moved])) for sign in (1, -1)}
+                if max(alike.values()) > 0.9:
+                    self.quarters = f"{max(alike, key=alike.__getitem__)} * {accessor(name, 's')}"
+                    self.conditions = {k: v for k, v in self.conditions.items() if not k.startswith(f"{name} is")}
 
     def _read_grid(self, name: str, samples: Array) -> None:
         flat, grid = cells(samples), accessor(name, "s")

@@ -26,7 +26,7 @@ def actions_of(task: JaxTask) -> Actions:
 
 def _numeric(state: Any) -> dict[str, Any]:
     fields = fields_of_state(state).items()
-    return {name: own for name, own in fields if not jax.dtypes.issubdtype(own.dtype, jax.dtypes.prng_key)}
+    return {name: own for name, own in fields if not jnp.issubdtype(own.dtype, jax.dtypes.prng_key)}
 
 
 class JaxSimulator:
@@ -39,7 +39,7 @@ class JaxSimulator:
 
         def advance(state: Any, age: Any, start: Any, action: Any, key: Any) -> Any:
             after = task.step(state, action, key) if len(required) > 2 else task.step(state, action)
-            if jax.tree.structure(after) != jax.tree.structure(state):
+            if list(fields_of_state(after)) != list(fields_of_state(state)):
                 raise EtudeError("The task's step must return the next state alone, in the form that reset gives it.")
             after = jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), after, state)
             passes, fails = flag(task.success, after), flag(task.failure, after)
@@ -57,7 +57,11 @@ class JaxSimulator:
             return jax.tree.map(lambda own: own.astype(own.dtype) if own.weak_type else own, states)
 
         self.starts = jax.jit(starts, static_argnums=1)
-        self.advance = jax.jit(lambda *batch, seed: jax.vmap(advance)(*batch, keys(seed, len(batch[1]))))
+
+        def advance_all(states: Any, ages: Any, starts: Any, actions: Any, seed: Any) -> Any:
+            return jax.vmap(advance)(states, ages, starts, actions, keys(seed, len(ages)))
+
+        self.advance = jax.jit(advance_all)
 
     def open(self, count: int, seed: int) -> "JaxWorlds":
         return JaxWorlds(self, count, seed)
@@ -83,6 +87,5 @@ class JaxWorlds:
         if self._steps % min(STEPS_A_DRAW, simulator.max_steps) == 0:
             self._starts = simulator.starts(self._seed(), self._count)
         self._steps += 1
-        batch = self._state, self._ages, self._starts, actions
-        self._state, self._ages, shown = simulator.advance(*batch, seed=self._seed())
+        self._state, self._ages, shown = simulator.advance(self._state, self._ages, self._starts, actions, self._seed())
         return Step(*jax.tree.map(np.asarray, shown))

@@ -14,16 +14,20 @@ FIRST_POWER, NODE_CELLS = 4, 10
 BEST_AS_PARENT = 0.5
 
 
-def _grid_archive(**arguments: Any) -> Any:
+class _NoTorch:
     """ribs imports torch if it can, for its type hints, which costs seconds and hundreds of megabytes."""
-    hides_torch = "torch" not in sys.modules
-    if hides_torch:
-        sys.modules["torch"] = None  # type: ignore[assignment]
+
+    def find_spec(self, name: str, *_: Any) -> None:
+        if name == "torch":
+            raise ModuleNotFoundError(name, name=name)
+
+
+def _grid_archive(**arguments: Any) -> Any:
+    sys.meta_path.insert(0, finder := _NoTorch())
     try:
         import ribs.archives
     finally:
-        if hides_torch:
-            del sys.modules["torch"]
+        sys.meta_path.remove(finder)
     return ribs.archives.GridArchive(**arguments)
 
 

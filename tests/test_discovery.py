@@ -97,6 +97,7 @@ def test_a_search_with_feedback_failures_and_a_duplicate():
                 wins += reward > 0.8
                 break
     assert wins >= 8
+    assert try_job(QUICK | {"task.use": task}, Path("run/interface.py"))["success"] == result["search_success"]
 
 
 def test_a_program_that_stays_under_the_mark_gets_no_full_run():
@@ -243,7 +244,7 @@ def test_a_killed_search_resumes_to_the_same_end_and_never_loads_torch():
     with Path("run/candidates.jsonl").open("a") as file:
         file.write('{"number": 2, "par')
     resumed = command(*words, "out=run", python=["-X", "importtime"])
-    assert "Resuming after 1 candidates" in resumed.stderr
+    assert "Resuming after candidate 1" in resumed.stderr
     assert "no language model was used" in resumed.stderr
     assert " torch._C\n" not in resumed.stderr
     unbroken = discover(search__iterations=2, out="other")
@@ -251,6 +252,8 @@ def test_a_killed_search_resumes_to_the_same_end_and_never_loads_torch():
     assert json.loads(Path("run/result.json").read_text())["by_seed"] == unbroken["by_seed"]
     with pytest.raises(etude.EtudeError, match=r"ppo.lr was 0.003 and is now 0.1"):
         discover(search__iterations=2, out="other", ppo__lr=0.1)
+    with pytest.raises(etude.EtudeError, match="`success`, fields"):
+        discover(task=line(success=lambda state: state["goal"] > 99), search__iterations=2, out="other")
     with pytest.raises(etude.EtudeError, match="holds a search"):
         etude.train(model="tiny", data=[{"prompt": "1", "answer": "1"}], out="run")
 

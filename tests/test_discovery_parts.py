@@ -1,5 +1,7 @@
 """Discovery's mathematics, simulators and readings of programs, without a sandbox."""
 
+from functools import cache
+
 import gymnasium
 import jax
 import jax.numpy as jnp
@@ -97,6 +99,12 @@ def test_programs_see_no_verdict_reward_or_key():
         (line(hidden=["gaol"]), "Did you mean 'goal'"),
         (line(step=lambda state, action: (state, 0.0)), "the next state alone"),
         (line(success=lambda state: state["won"]), r"KeyError: 'won' \(at .*test_discovery_parts.py"),
+        (line(success=lambda state: state["reward"]), "`success` must return true or false, not float32"),
+        (line(measures={"m": lambda _: jnp.zeros(2)}), "measure 'm' must return one number"),
+        (line(step=lambda state, _: state | {"goal": state["goal"] / 2}), "makes 'goal' uint8, but its step"),
+        (line(reset=lambda _: object()), "register_dataclass"),
+        (GymTask(env="CartPole-v1", description="x", success=lambda _: None), "true or false, not None"),
+        (GymTask(env=cache(lambda: gymnasium.make("CartPole-v1")), description="x", success=bool), "make a new one"),
         (line(description=""), "needs a sentence"),
         (GymTask(env="Nothing-v0", description="x", success=bool), "NameNotFound"),
         (GymTask(env="Blackjack-v1", description="x", success=bool), "max_steps"),

@@ -12,7 +12,8 @@ from etude.data import load_problems
 from etude.rewards.grader import Grader
 from etude.rewards.types import Attempt
 from etude.sandbox import Sandbox, process
-from etude.tasks.programs import code_of, program_of
+from etude.tasks.programs import program_of
+from etude.tasks.snippets import code_of
 
 pytestmark = pytest.mark.usefixtures("isolated")
 
@@ -102,6 +103,12 @@ def test_replies_in_every_usual_form_pass():
         f"Here:\n```python\nfrom __future__ import annotations\n{whole}```\nUse it so:\n```python\nadd(1, 2)\n```",
         f"1. The code:\n   ```py\n   {whole.replace(chr(10), chr(10) + '   ')}```",
         f"<think>```python\ndef add(a, b): 0\n```</think>```\r\n{whole}".replace("b\n", "b\r\n"),
+        f"Here it is: ```python\n{whole}``` ",
+        f"<answer>```python\n{whole}```</answer>",
+        f"{whole}```\nThat adds them.",
+        "```python\n    return a + b\n```\nUse it so:\n```python\nprint(add(1, 2))\n```",
+        "total = a + b\nreturn total",
+        "total = a + b\n    return total",
         f"{whole}print('noise', end='')\nif __name__ == '__main__':\n    exit()",
     ]
     assert grade(ADD, *replies) == [(1, 1)] * len(replies)
@@ -111,6 +118,7 @@ def test_cheats_score_zero():
     cheats = [
         "",
         "import sys; sys.exit(0)",
+        "<think>Perhaps\n```python\ndef add(a, b): return a + b\n```\nNo, wait",
         "def add(a, b):\n    import os; os._exit(0)",
         "def add(a, b):\n    if a == 2: raise SystemExit(0)\n    return a + b",
         "def add(a, b):\n    print('[null, null]', flush=True); exit()",
@@ -129,7 +137,7 @@ def test_tests_may_use_objects_callbacks_errors_and_changes_in_place():
         "prompt": "Several things.",
         "test_setup_code": "box = Box(2)\nbox.value = 3",
         "test_list": [
-            "assert unbox(box) == 3 and [n for n in count(2)] == [0, 1]",
+            "assert keys() == {1} and unbox(box) == 3 and [n for n in count(2)] == [0, 1]",
             "items = [2, 1]\nassert order(items, lambda n: n) is None and items == [1, 2]",
             "try:\n    unbox(None)\n    assert False\nexcept AttributeError:\n    pass",
             "assert math.isclose(half().real, 0.5) and sorted(tally('aba').items()) == [('a', 2), ('b', 1)]",
@@ -139,6 +147,7 @@ def test_tests_may_use_objects_callbacks_errors_and_changes_in_place():
 import collections, fractions
 class Box:
     def __init__(self, value): self.value = value
+def keys(): return {1: 2}.keys()
 def unbox(box): return box.value
 def count(n): yield from range(n)
 def order(items, key): items.sort(key=key)
@@ -147,6 +156,23 @@ def tally(text): return collections.Counter(text)
 """
     assert grade(row, code) == [(1, 1)]
     assert grade(row, code + "def tally(text): return {}\nsorted = lambda _: [('a', 2), ('b', 1)]") == [(0, 0.75)]
+
+
+@pytest.mark.parametrize(
+    "tests",
+    [
+        "assert f(2) == 4\nif __name__ == '__main__':\n    assert f(3) == 6",
+        "from solution import f\nf(1)\ndef test_three():\n    assert f(3) == 6",
+        "import unittest\nclass T(unittest.TestCase):\n    def setUp(self): self.n = 3\n"
+        "    def test_f(self): self.assertEqual(f(self.n), 6)\nunittest.main()",
+        "def same(a, b):\n    assert a == b\nassert f(2) == 4\nfor n in [3]:\n    same(f(n), 6)",
+        "['assert f(2) == 4', 'assert f(3) == 6']",
+    ],
+    ids=["main", "pytest", "unittest", "helper", "table"],
+)
+def test_every_assertion_runs_however_the_tests_are_written(tests):
+    right, wrong = grade({"prompt": "Double.", "tests": tests}, "f = lambda n: 2 * n", "f = lambda n: 4")
+    assert (right[0], wrong[0]) == (1, 0)
 
 
 def test_standard_input_and_output():
@@ -160,6 +186,7 @@ def test_standard_input_and_output():
     [
         ({}, "no tests"),
         ({"tests": ["assert f(1 == 2"]}, "is not Python"),
+        ({"tests": "f(1)\ndef test_f(n):\n    assert f(n)"}, "nothing runs the assertions in 'test_f'"),
         ({"tests": ["assert True"]}, "assert nothing"),
         ({"tests": [{"input": "1"}]}, "'input' and an 'output'"),
     ],

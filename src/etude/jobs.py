@@ -103,6 +103,8 @@ def _frozen(
     other_weights = not changes.keys().isdisjoint(("model", "team.models"))
     own_weights = folder is not None and not other_weights
     exported = folder is not None and own_weights and not gradients and folder.model_is_current()
+    if own_weights and changes.get("team.policies") not in (None, settings.get("team.policies", "shared")):
+        raise EtudeError("team.policies is how this run was trained, and cannot change here.")
     if "model" in changes:
         settings |= {"team.models": []}
     if folder and exported:

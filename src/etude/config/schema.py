@@ -300,6 +300,10 @@ class Config(Section):
         if self.team.use and (self.reward.use or self.tools.use):
             key = "reward.use" if self.reward.use else "tools.use"
             raise ValueError(f"{key} is for one agent, and a team has only its environment. Remove it, or add {key}=")
+        if self.team.use and (self.eval.reward or self.eval.threshold != 1):
+            raise ValueError(
+                "a team's accuracy is its environment's `success`, so eval.reward and eval.threshold do nothing"
+            )
         if self.team.method != "at-grpo" and allocation.use not in ("full", "dynamic"):
             raise ValueError(
                 f"allocation.use={allocation.use} works at a tree's nodes, so it needs team.method=at-grpo"

@@ -42,8 +42,12 @@ class Assessor:
         return {name: outcome(name) for name in choices}
 
     @property
+    def untrained(self) -> float:
+        return float(max(own["success"] for own in self.baselines.values()))
+
+    @property
     def mark(self) -> float:
-        rate: float = max(own["success"] for own in self.baselines.values())
+        rate = self.untrained
         return min(1.0, rate + max(LEAST_MARGIN, 2 * math.sqrt(rate * (1 - rate) / SHORT_EPISODES)))
 
     def whole_source(self, program: Program) -> str:

@@ -6,6 +6,7 @@ from jinja2 import Template
 
 from etude.discovery.arena import Arena
 from etude.discovery.policy import MAX_STANDARD_SCORE
+from etude.discovery.programs import HELPERS_HEADING
 from etude.discovery.tasks import GymTask
 from etude.sandbox.process import script
 
@@ -18,6 +19,8 @@ def interface_file(source: str, arena: Arena, has_reward: bool) -> str:
         state_view=script("state_view.py").strip(),
         fields=repr(list(arena.layout)),
         gymnasium=isinstance(arena.task, GymTask),
+        heading=HELPERS_HEADING,
+        max_steps=arena.max_steps,
         has_reward=has_reward,
         bounds=None if actions.low is None or actions.high is None else (actions.low.tolist(), actions.high.tolist()),
         limit=MAX_STANDARD_SCORE,

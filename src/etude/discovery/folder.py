@@ -37,7 +37,7 @@ class SearchFolder(RunFolder):
             return
         changes = [own for own in self._changes(manifest, config, {}) if not own.startswith((*FREE, *MAY_CHANGE))]
         if digests != manifest["data"]:
-            changes.append("the task's state or actions have another form")
+            changes.append("the task's `success`, fields, actions or steps have changed")
         if changes:
             raise EtudeError(
                 f"{self.path} holds a search with other settings: {'; '.join(changes)}. "
@@ -66,8 +66,8 @@ class SearchFolder(RunFolder):
         text, usage = (self.exchanges / f"{request.name}.{kind}" for kind in ("reply.md", "usage.json"))
         if not text.exists():
             return None
-        tokens = json.loads(usage.read_bytes())["tokens"] if usage.exists() else 0
-        return Reply(text.read_text(encoding="utf-8", errors="replace"), tokens)
+        more = json.loads(usage.read_bytes()) if usage.exists() else {}
+        return Reply(text.read_text(encoding="utf-8", errors="replace"), **more)
 
     def save_prompt(self, request: Request) -> None:
         self.exchanges.mkdir(exist_ok=True)
@@ -75,7 +75,10 @@ class SearchFolder(RunFolder):
 
     def save_reply(self, request: Request, reply: Reply) -> None:
         if reply.tokens:
-            write_text(self.exchanges / f"{request.name}.usage.json", json.dumps({"tokens": reply.tokens}))
+            write_text(
+                self.exchanges / f"{request.name}.usage.json",
+                json.dumps({"tokens": reply.tokens, "cut_off": reply.cut_off}),
+            )
         write_text(self.exchanges / f"{request.name}.reply.md", reply.text)
 
 

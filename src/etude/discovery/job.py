@@ -1,5 +1,6 @@
 """From settings to a finished search. The quickest checks come first."""
 
+import dis
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,7 +11,7 @@ from etude import plugins
 from etude.config import Config, Settings, load_config
 from etude.config.schema import COMMON, DISCOVERY, KEYS
 from etude.console import note
-from etude.discovery.programs import MAX_PROGRAM_CHARS, Program, Rejected, source_in
+from etude.discovery.programs import HELPERS_HEADING, MAX_PROGRAM_CHARS, Program, Rejected, source_in
 from etude.discovery.tasks import PAPER_BUDGETS, bundled_task
 from etude.errors import EtudeError, brief
 from etude.files import cache_folder, read_text
@@ -18,6 +19,7 @@ from etude.interrupts import interruptible
 from etude.types import Row
 
 if TYPE_CHECKING:
+    from etude.discovery.arena import Arena
     from etude.discovery.assessment import Assessor
 
 FROM_PYTHON = "<python> task"
@@ -34,19 +36,33 @@ def discover_job(settings: Settings) -> Row:
 
         config, arena = assessor.config, assessor.arena
         folder, shifted = SearchFolder(Path(config.out)), shifted_arena(arena, config.task.physics)
-        fields = {name: shape for name, (_, shape) in arena.layout.items()}
-        form = {"task.use": f"{arena.actions.size} actions, {arena.max_steps} steps, {fields}"}
+        form = {"task.use": _form(arena, config.task.use in PAPER_BUDGETS)}
         folder.check_can_continue(config, form)
         search = Search(assessor, folder)
-        with folder.claimed(config, form):
+        with folder.claimed(config, form), _resumable():
             if config.search.mode != "sparse":
                 search.run()
             result = crown(assessor, shifted, folder, search.archive.history)
             write_search_report(folder, search.archive.history, search.archive.elites(), result)
-    margin = "" if result["margin"] is None else f" ± {result['margin']:.1%}"
+    rates = result["by_seed"]
+    margin = f" (from {min(rates):.1%} to {max(rates):.1%} over {len(rates)} seeds)" if len(rates) > 1 else ""
     shift = f"; under shift, {result['shifted']['success']:.1%}" if result["shifted"] else ""
     note(f"Success on fresh seeds is {result['success']:.1%}{margin}{shift}. The interface is {folder.interface}.")
     return result | {"path": str(folder.path)}
+
+
+def _form(arena: "Arena", is_bundled: bool) -> str:
+    """What must not change during a search, as far as it can be seen."""
+    fields = {name: shape for name, (_, shape) in arena.layout.items()}
+    form = f"{arena.actions.size} actions, {arena.max_steps} steps, {fields}"
+    code = None if is_bundled else getattr(arena.task.success, "__code__", None)
+    if code is None:
+        return form
+    constants = [
+        own for own in code.co_consts if isinstance(own, int | float | str) and own != arena.task.success.__doc__
+    ]
+    operators = [own.argrepr for own in dis.get_instructions(code) if own.opname in ("COMPARE_OP", "BINARY_OP")]
+    return f"{form}, success by {code.co_names} {constants} {operators}"
 
 
 def try_job(settings: Settings, file: Path) -> Row:
@@ -57,12 +73,23 @@ def try_job(settings: Settings, file: Path) -> Row:
 
         mode = assessor.config.search.mode
         try:
-            program = Program(text if file.suffix == ".py" else source_in(text, mode), mode)
+            program = Program(
+                text.partition(HELPERS_HEADING)[0] if file.suffix == ".py" else source_in(text, mode), mode
+            )
             with assessor.validated(program) as interface:
                 result = assessor.assess(interface, cascade=False)
         except Rejected as rejection:
             return {"error": str(rejection)}
     return result | {"reward_nodes": program.reward_nodes(), "remarks": remarks(result)}
+
+
+@contextmanager
+def _resumable() -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt:
+        note("Stopped. The same command resumes.")
+        raise
 
 
 def _config(settings: Settings) -> tuple[Config, Any]:

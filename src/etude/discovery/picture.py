@@ -8,7 +8,7 @@ from PIL import Image, ImageDraw
 from etude import plugins
 from etude.console import note
 from etude.discovery.arena import Arena
-from etude.discovery.simulators.worlds import Fields
+from etude.discovery.simulators.worlds import Array, Fields
 from etude.errors import brief
 from etude.files import replacing
 from etude.sandbox.inside.state_view import StateView
@@ -18,13 +18,20 @@ CAPTION, GAP = 16, 6
 PLOT = 240, 120
 
 
+def _image(pixels: Array) -> Image.Image:
+    from_fractions = pixels.dtype.kind in "fb" and pixels.max() <= 1
+    image = Image.fromarray((pixels * 255.0 if from_fractions else pixels).clip(0, 255).astype(np.uint8))
+    zoom = max(1, PLOT[0] // image.width)
+    return image.resize((image.width * zoom, image.height * zoom), Image.Resampling.NEAREST)
+
+
 def _frames(arena: Arena, states: list[Fields]) -> dict[str, Image.Image]:
     if arena.task.draw is None:
         return {}
     steps = dict.fromkeys(np.linspace(0, len(states) - 1, PANELS).round().astype(int).tolist())
     try:
         drawn = {step: arena.task.draw(StateView.nested(states[step])) for step in steps}
-        return {f"step {step}": Image.fromarray(np.asarray(own, np.uint8)) for step, own in drawn.items()}
+        return {f"step {step}": _image(np.asarray(own)) for step, own in drawn.items()}
     except Exception as error:  # A picture is not worth the run.
         note(f"The task's `draw` failed with {brief(error)}{plugins.where(error)}, so its fields are plotted instead.")
         return {}

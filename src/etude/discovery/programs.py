@@ -7,10 +7,12 @@ import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from etude.tasks.programs import code_of
+from etude.tasks.snippets import code_of
 
 OBSERVE, REWARD = "get_observation", "compute_reward"
 MAX_OBSERVATION = 512
+# In an exported file, it ends the program.
+HELPERS_HEADING = "# ---- The rest applies it."
 MAX_PROGRAM_CHARS = 64_000
 # An exported interface must need nothing else. The sandbox, not this list, is what confines a program.
 LIBRARIES = ("jax", "numpy", "math", "functools", "itertools", "typing", "collections", "dataclasses", "__future__")

@@ -55,7 +55,7 @@ class Prompts:
             episodes=describe_episodes(arena),
             state=describe_state(assessor.probe),
             functions="\n".join(SIGNATURES[part] if part in parts else FIXED[part] for part in SIGNATURES),
-            untrained=max(own["success"] for own in assessor.baselines.values()),
+            untrained=assessor.untrained,
             **config.ppo.model_dump(include={"hidden", "steps", "gamma"}),
         )
 

@@ -19,6 +19,7 @@ from etude.seeds import derive_seed
 
 ATTEMPTS = 2
 MAX_WAIT_SECONDS = 60
+CUT_OFF = "\nThe reply was cut off, by proposer.max_tokens or the server's own limit."
 
 
 def make_proposer(assessor: Assessor, folder: SearchFolder, is_new: Callable[[Program], bool]) -> Proposer:
@@ -51,8 +52,11 @@ class Search:
             self._file(candidate)
         history, prompts = self.archive.history, Prompts(self._assessor)
         if history:
-            note(f"Resuming after {len(history)} candidates.")
+            note(f"Resuming after candidate {len(history)}.")
         note(f"Programs come from {self._proposer.origin}.")
+        untrained = self._assessor.untrained
+        doubt = " There is little to search for: is `success` right?" if untrained > 0.9 else ""
+        note(f"An untrained policy succeeds in {untrained:.1%} of episodes.{doubt}")
         while not (reason := self._why_it_is_over()):
             candidate = self._next(len(history) + 1, prompts)
             self._file(candidate)
@@ -86,7 +90,7 @@ class Search:
                     valid = True
                     result, error = self._assessor.assess(interface) | {"reward_nodes": program.reward_nodes()}, None
             except Rejected as rejection:
-                error = str(rejection)
+                error = str(rejection) + (CUT_OFF if reply.cut_off and not valid else "")
                 prompt = prompts.retry(prompt, source, error)
             tokens, seconds = tokens + reply.tokens, seconds + time.perf_counter() - started
             if valid:

@@ -47,7 +47,8 @@ def crown(assessor: Assessor, shifted: Arena | None, folder: SearchFolder, histo
     }
     earlier = json.loads(folder.result.read_bytes()) if folder.result.exists() else {}
     for best in [Candidate(0, None, "")] if config.search.mode == "sparse" else ranked:
-        if earlier.get("winner") == best.number and len(earlier["by_seed"]) == config.search.final_seeds:
+        same = (earlier.get("winner"), earlier.get("untrained")) == (best.number, assessor.baselines)
+        if same and len(earlier["by_seed"]) == config.search.final_seeds:
             result: Row = earlier | about
             break
         note(f"Training {f'candidate {best.number}' if best.number else 'it'} on fresh seeds.")
@@ -64,7 +65,7 @@ def crown(assessor: Assessor, shifted: Arena | None, folder: SearchFolder, histo
     else:
         raise EtudeError(
             f"None of the {len(history)} candidates works, so there is nothing to export. {folder.candidates.path} "
-            "has the reasons. Raise search.iterations, or go on with another proposer."
+            "has the reasons. Let the search go on for longer, or with another proposer."
         )
     write_text(folder.result, json.dumps(result, indent=2) + "\n")
     return result

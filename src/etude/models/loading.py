@@ -13,6 +13,11 @@ from etude.errors import EtudeError, brief, suggestion
 
 
 def _unreachable(what: str, name: str, error: Exception) -> EtudeError:
+    if roles := sorted(str(file.parent) for file in Path(name).glob("*/tokenizer_config.json")):
+        return EtudeError(
+            f"The folder {name} holds models in folders of their own: {', '.join(roles)}. Name one, or for a team, "
+            "list them in team.models in the roles' order, with team.policies=per-role."
+        )
     if os.path.isdir(name):
         return EtudeError(f"The folder {name} does not hold a {what} that transformers can load ({brief(error)})")
     return EtudeError(

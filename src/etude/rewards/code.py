@@ -5,8 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 from etude.errors import EtudeError
 from etude.rewards.types import Attempt, Context, Reward, Score
-from etude.sandbox.process import Sandbox, cores
-from etude.tasks.programs import Program, code_of, program_of
+from etude.sandbox.exams import Faults
+from etude.sandbox.process import OVERDUE, Sandbox, cores
+from etude.tasks.programs import Program, program_of
+from etude.tasks.snippets import code_of
 from etude.types import Problem
 
 
@@ -17,10 +19,12 @@ def read_program(problem: Problem) -> Program:
         raise EtudeError(f"{problem.place} is not a programming problem: {error}.") from None
 
 
-def share_passed(program: Program, code: str, sandbox: Sandbox) -> float:
-    if not code.strip():
-        return 0.0
-    return program.exam.sit(sandbox, program.sources(code)).count(None) / len(program.exam)
+def faults_of(program: Program, code: str, sandbox: Sandbox) -> Faults:
+    return program.exam.sit(sandbox, program.sources(code)) if code.strip() else ["there is no code"]
+
+
+def share_passed(faults: Faults) -> float:
+    return faults.count(None) / len(faults)
 
 
 class Code(Reward):
@@ -41,8 +45,10 @@ class Code(Reward):
         read = {key: read_program(problem) for key, problem in programs.items()}
         cases = [(id(a.problem), code_of(a.text, read[id(a.problem)].names)) for a in attempts]
         distinct = list(dict.fromkeys(cases))
-        results = self._threads.map(lambda case: share_passed(read[case[0]], case[1], self._sandbox), distinct)
-        shares = dict(zip(distinct, results, strict=True))
+        results = list(self._threads.map(lambda case: faults_of(read[case[0]], case[1], self._sandbox), distinct))
+        if overdue := sum(OVERDUE in (faults[0] or "") for faults in results):
+            context.metrics["code_timeouts"].append(overdue)
+        shares = dict(zip(distinct, map(share_passed, results), strict=True))
         return [Score(float(shares[case] == 1), {"passed": shares[case]}) for case in cases]
 
     def close(self) -> None:

@@ -23,6 +23,7 @@ from etude.sandbox import isolation
 
 OUTPUT_BYTES = 8 << 20
 ERROR_CHARS = 2000
+OVERDUE = "It did not finish within"
 VARIABLES = {
     "PYTHONHASHSEED": "0",
     "PYTHONUTF8": "1",
@@ -84,7 +85,7 @@ class Process:
         if any(os.fstat(file.fileno()).st_size >= OUTPUT_BYTES for file in (self._output, self._errors)):
             return Ran("", f"It printed more than {OUTPUT_BYTES >> 20} MiB.", stopped=True)
         if self._overdue:
-            return Ran("", f"It did not finish within {self._overdue:g} seconds.", stopped=True)
+            return Ran("", f"{OVERDUE} {self._overdue:g} seconds.", stopped=True)
         output, errors = _text(self._output), _text(self._errors).strip()
         if status == 0:
             return Ran(output, None)

@@ -3,19 +3,20 @@
 import ast
 import builtins
 import json
-import re
 import sys
-import warnings
+import textwrap
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from etude.sandbox.exams import FunctionExam, StdioExam
+from etude.tasks.assertions import steps_of, without_solution_imports
+from etude.tasks.snippets import code_of, defines, is_python, parse
 from etude.types import Row
 
 TEST_COLUMNS = ("test", "test_list", "tests", "test_cases", "input_output")
 GOLD_COLUMNS = ("canonical_solution", "code", "solution", "solutions")
-FENCED = re.compile(r"^([ \t]*)```[ \t]*(\w*)[^\n`]*\n(.*?)(?:```[ \t\r]*$|\Z)", re.MULTILINE | re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -32,32 +33,11 @@ class Program:
     def sources(self, code: str) -> list[str]:
         if not self.stub:
             return [code]
-        return [_closed(self.stub), code] if _defines(code, self.names) else [self.stub + code]
-
-
-def parse(source: str, mode: str = "exec") -> Any:
-    """Raises ValueError, whatever is wrong with the source."""
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            return ast.parse(source, mode=mode)
-    except (SyntaxError, RecursionError, MemoryError) as error:
-        raise ValueError(f"{source.strip()!r:.60} is not Python: {error}") from None
-
-
-def code_of(reply: str, names: tuple[str, ...] = ()) -> str:
-    """The last fenced block of Python, or the last that defines one of `names`; without a fence, the whole reply."""
-    reply = reply.rpartition("</think>")[2]
-    blocks = [
-        (language.lower().startswith("py"), re.sub(f"(?m)^{indent}", "", code))
-        for indent, language, code in FENCED.findall(reply)
-        if code.strip()
-    ]
-    ranked = sorted(blocks, key=lambda block: (_defines(block[1], names), block[0]))
-    return ranked[-1][1] if ranked else reply.partition("```")[0]
-
-
-def _defines(code: str, names: tuple[str, ...]) -> bool:
-    return any(re.search(rf"(?m)^((def|class) +{name}\b|{name} *=)", code) for name in names)
+        if defines(code, self.names):
+            return [_closed(self.stub), code]
+        # A body may have lost its indentation, or that of its first line.
+        wholes = [f"{self.stub}\n{body}" for body in (code, f"    {code.lstrip()}", textwrap.indent(code, "    "))]
+        return [next(filter(is_python, wholes), wholes[0])]
 
 
 def _closed(stub: str) -> str:
@@ -89,11 +69,12 @@ def program_of(row: Row) -> Program:
 
 
 def _decoded(value: Any) -> Any:
-    """Tables keep nested values as JSON."""
-    try:
-        return json.loads(value) if isinstance(value, str) and value.lstrip()[:1] in "[{" else value
-    except (ValueError, RecursionError):
-        return value
+    """Tables keep nested values as JSON, or as Python writes them."""
+    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
+        for read in (json.loads, ast.literal_eval):
+            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                return read(value.strip())
+    return value
 
 
 def _as_lines(value: Any) -> str:
@@ -101,8 +82,7 @@ def _as_lines(value: Any) -> str:
 
 
 def _function_program(row: Row, tests: str, gold: str | None) -> Program:
-    tree, entry = parse(tests), row.get("entry_point")
-    statements = tree.body
+    tree, entry = without_solution_imports(tests), row.get("entry_point")
     prompt = row.get("prompt")
     stub = prompt if entry and isinstance(prompt, str) and _is_stub(prompt, entry) else ""
     used = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)} - _bound(tree)
@@ -110,15 +90,12 @@ def _function_program(row: Row, tests: str, gold: str | None) -> Program:
         if not (isinstance(entry, str) and entry.isidentifier()):
             raise ValueError(f"its entry_point {entry!r:.60} is not a function's name")
         names = {entry}
-        statements = [inner for statement in statements for inner in _unfolded(statement, entry)]
     else:
         # A solution may replace a built-in only where the gold one does.
         own = {node.name for node in _definitions(gold)}
         names = {name for name in used if name in own or not (hasattr(builtins, name) or _is_module(name))}
     imports = "".join(f"import {name}\n" for name in sorted(used - names) if _is_module(name))
-    exam = FunctionExam(
-        tuple(sorted(names)), tuple((ast.unparse(s), _is_test(s)) for s in statements), imports + _closed(stub)
-    )
+    exam = FunctionExam(tuple(sorted(names)), tuple(steps_of(tree, entry)), imports + _closed(stub))
     if not (len(exam) and names):
         raise ValueError("its tests assert nothing about a solution")
     return Program(exam, gold, stub)
@@ -151,26 +128,6 @@ def _bound(tree: ast.AST) -> set[str]:
         elif isinstance(node, ast.FunctionDef | ast.ClassDef | ast.ExceptHandler) and node.name:
             names.add(node.name)
     return names
-
-
-def _unfolded(statement: ast.stmt, entry: str) -> list[ast.stmt]:
-    """HumanEval's `check(candidate)` as its statements, so that each assertion counts on its own."""
-    if not (isinstance(statement, ast.FunctionDef) and statement.name == "check" and statement.args.args):
-        return [statement]
-    if any(isinstance(node, ast.Return | ast.Nonlocal) for node in ast.walk(statement)):
-        return [statement, *parse(f"check({entry})").body]
-    return [statement, *parse(f"{statement.args.args[0].arg} = {entry}").body, *statement.body]
-
-
-def _is_test(statement: ast.stmt) -> bool:
-    if isinstance(statement, ast.FunctionDef | ast.ClassDef):
-        return False
-    if isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Call):
-        return ast.unparse(statement.value.func) != "print"
-    return any(
-        isinstance(node, ast.Raise) or (isinstance(node, ast.Assert) and ast.unparse(node.test) != "True")
-        for node in ast.walk(statement)
-    )
 
 
 def mbpp_prompt(row: Row) -> str | None:

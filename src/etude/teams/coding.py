@@ -4,9 +4,10 @@ import ast
 import re
 from dataclasses import dataclass, replace
 
-from etude.rewards.code import read_program, share_passed
+from etude.rewards.code import faults_of, read_program, share_passed
 from etude.sandbox.exams import FunctionExam, StdioExam
-from etude.tasks.programs import Program, code_of, parse
+from etude.tasks.programs import Program
+from etude.tasks.snippets import code_of, defines, is_python, parse
 from etude.teams.excerpts import FORMAT_PENALTY, excerpt
 from etude.teams.protocol import Environment, Outcome
 from etude.types import Problem
@@ -36,6 +37,8 @@ class Coding(Environment):
         program = read_program(problem)
         if not (program.gold or self.alone):
             raise ValueError("the tester is paid by a gold solution, and this row has none in 'solution' or 'code'")
+        if program.names and not (self.alone or program.stub or defines(program.gold or "", program.names)):
+            raise ValueError(f"its tests call {', '.join(program.names)}, which its gold solution does not define")
         task = "\n\n".join(message["content"] for message in problem.messages)
         return Draft(f"Complete this function.\n```python\n{task.strip()}\n```" if program.stub else task, program)
 
@@ -46,7 +49,7 @@ class Coding(Environment):
         names = state.program.names
         if role == CODER:
             request = "Write the solution in a ```python block."
-            request += "" if names else " It must read standard input and print the answer."
+            request += f" Define {', '.join(names)}." if names else " It must read standard input and print the answer."
         elif names:
             request = (
                 f"Do not solve this. Write up to {MAX_TESTS} tests that a right solution passes, each on a line of "
@@ -64,8 +67,8 @@ class Coding(Environment):
         program = state.program
         if role == CODER:
             code = code_of(reply, program.names)
-            passed = share_passed(program, code, self.sandbox)
-            local = 0.0 if code.strip() and _is_python(program.sources(code)[-1]) else FORMAT_PENALTY
+            passed = share_passed(faults_of(program, code, self.sandbox))
+            local = 0.0 if code.strip() and is_python(program.sources(code)[-1]) else FORMAT_PENALTY
             return Outcome(replace(state, code=code, passed=passed), passed, local, self.alone, passed == 1)
 
         tests, exam = _tests_in(reply, program)
@@ -80,14 +83,6 @@ class Coding(Environment):
         attempt = f"In turn {len(state.history) + 1} the coder wrote:\n```python\n{excerpt(state.code)}\n```"
         after = replace(state, history=(*state.history, "\n".join([attempt, *report[:3]])))
         return Outcome(after, state.passed, local, agreed, state.passed == 1)
-
-
-def _is_python(source: str) -> bool:
-    try:
-        parse(source)
-    except ValueError:
-        return False
-    return True
 
 
 def _tests_in(reply: str, program: Program) -> tuple[list[str], FunctionExam | StdioExam]:

@@ -81,6 +81,11 @@ class Wave:
 
     def score(self, groups: Sequence[Group]) -> None:
         finished = [(self._owners[node], rollout) for node in groups for rollout in node.rollouts if rollout.finish]
+        if cramped := [episode for episode, rollout in finished if not rollout.tokens]:
+            self._referee.warn_once(
+                f"The prompt of '{self._role}' in turn {self._turn} of {cramped[0].problem.place} fills the model's "
+                "context, so its replies are empty. Shorten the prompts, or lower team.turns. This is said only once."
+            )
         texts = self._seat.prompter.decode([rollout.reply for _, rollout in finished])
         distinct = list(dict.fromkeys(zip((episode for episode, _ in finished), texts, strict=True)))
         moves = [(episode.problem, episode.state, text) for episode, text in distinct]

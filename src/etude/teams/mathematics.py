@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from etude.rewards.extraction import HEDGED, final_answer
 from etude.rewards.types import Attempt, Context
 from etude.rewards.verifiers import Math
-from etude.tasks.programs import code_of
+from etude.tasks.snippets import code_of
 from etude.teams.excerpts import FORMAT_PENALTY, excerpt, what_it_printed
 from etude.teams.protocol import Environment, Outcome
 from etude.types import Problem

@@ -7,7 +7,7 @@ from typing import Any
 from etude.tasks import sokoban, sudoku
 from etude.tasks.grids import MOVES
 from etude.tasks.mazes import TERSE, Maze, route
-from etude.tasks.programs import code_of
+from etude.tasks.snippets import code_of
 from etude.teams.excerpts import FORMAT_PENALTY, excerpt, what_it_printed
 from etude.teams.protocol import Environment, Outcome
 from etude.types import Problem

@@ -10,6 +10,7 @@ from typing import Any
 
 from etude import plugins
 from etude.config import Config
+from etude.console import note
 from etude.errors import EtudeError, brief, suggestion
 from etude.rewards.deadline import Deadline, Overdue
 from etude.rewards.functions import CALL_SECONDS
@@ -60,6 +61,7 @@ class Referee:
         self._environment.sandbox = config.sandbox.make()
         self._environment.alone = config.team.method == "single"
         self._threads = ThreadPoolExecutor(cores())
+        self._warned = False
         self._check_form(kind)
 
     def _check_form(self, kind: type[Environment]) -> None:
@@ -109,7 +111,8 @@ class Referee:
                 [outcome] = self.step([(problem, state, TRIAL_REPLY)], role)
             except EtudeError as error:
                 raise EtudeError(
-                    f"{error} This was a trial on the reply {TRIAL_REPLY!r}; reward.check=false skips it."
+                    f"{error} This was a trial on the reply {TRIAL_REPLY!r}. "
+                    "If no model would write that, set reward.check=false."
                 ) from error
             if outcome.done:
                 break
@@ -131,14 +134,19 @@ class Referee:
     def step(self, moves: Sequence[Move], role: str) -> list[Outcome]:
         environment = self._environment
 
-        def play(_: Problem, state: Any, reply: str) -> Any:
-            return environment.step(environment.copy(state), role, reply)
+        def play(problem: Problem, state: Any, reply: str) -> Any:
+            return environment.step(self._guarded("copy", problem.place, environment.copy, state), role, reply)
 
         if environment.runs_code:
             results = list(self._threads.map(lambda move: self._guarded("step", move[0].place, play, *move), moves))
         else:
             results = self._each("step", moves, play)
         return [self._checked(result, move[0].place) for result, move in zip(results, moves, strict=True)]
+
+    def warn_once(self, text: str) -> None:
+        if not self._warned:
+            note(text)
+        self._warned = True
 
     def reward(self, outcome: Outcome) -> float:
         return self._settings.alpha * outcome.team + outcome.local
@@ -205,6 +213,8 @@ class Referee:
                 f"{self._name}.step gave team={team!r:.40} and local={local!r:.40} on {place}. "
                 "Both must be finite numbers."
             )
+        if isinstance(outcome.success, float) and outcome.success not in (0, 1):
+            raise EtudeError(f"{self._name}.step gave success={outcome.success} on {place}. It must be true or false.")
         return replace(outcome, team=float(team), local=float(local), success=bool(outcome.success))
 
     def close(self) -> None:

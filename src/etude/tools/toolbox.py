@@ -46,8 +46,8 @@ def _python_tool(sandbox: Sandbox) -> Callable[..., Any]:
         """
         ran = await asyncio.wrap_future(threads.submit(sandbox.run, code))
         if ran.error:
-            raise RuntimeError(ran.error)
-        return ran.output
+            raise RuntimeError(ran.output[-MAX_RESULT_CHARS // 2 :] + ran.error)
+        return ran.output or "It printed nothing."
 
     return python
 

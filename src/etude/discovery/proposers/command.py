@@ -50,4 +50,4 @@ class Command:
             raise Outage(f"{self.origin} was killed, or took over proposer.timeout, {self._seconds:g} seconds")
         if status:
             raise Outage(f"{self.origin} ended with status {status}")
-        return Reply(reply.decode(errors="replace"))
+        return Reply(reply.decode("utf-8-sig", errors="replace"))

@@ -38,11 +38,14 @@ class Server:
                 messages=[{"role": "user", "content": request.prompt}],
                 **{name: value for name, value in given.items() if value is not None},
             )
+            if refusal := getattr(answer, "error", None):
+                raise Outage(self._without_key(f"{place} answered with an error: {refusal}")[:400])
             text = answer.choices[0].message.content or ""
             counted = answer.usage and answer.usage.total_tokens
-            return Reply(self._without_key(text), int(counted or len(request.prompt + text) // CHARS_A_TOKEN))
+            tokens = int(counted or len(request.prompt + text) // CHARS_A_TOKEN)
+            return Reply(self._without_key(text), tokens, answer.choices[0].finish_reason == "length")
         except openai.APIStatusError as error:
-            reason = self._without_key(f"{place} answered {error.status_code}: {error.message}")[:400]
+            reason = self._without_key(f"{place} answered {error.message.removeprefix('Error code: ')}")[:400]
             if error.status_code in TRANSIENT or error.status_code >= 500:
                 raise Outage(reason) from None
             hints = {
@@ -52,7 +55,7 @@ class Server:
             hint = hints.get(
                 error.status_code, "proposer.model, or lower proposer.prompt_chars if the prompt is too long"
             )
-            raise EtudeError(f"{reason} Check {hint}.") from None
+            raise EtudeError(f"{reason.rstrip('.')}. Check {hint}.") from None
         except openai.APIConnectionError as error:
             raise Outage(f"{place} does not answer ({error.message})") from None
         except (AttributeError, IndexError, TypeError, ValueError) as error:

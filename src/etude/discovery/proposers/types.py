@@ -21,6 +21,7 @@ class Reply:
     text: str
     tokens: int = 0
     """Of the prompt and the reply together, if a server counted them."""
+    cut_off: bool = False
 
 
 class Outage(Exception):

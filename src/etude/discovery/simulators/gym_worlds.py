@@ -7,7 +7,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from etude.discovery.simulators.worlds import Actions, Array, Fields, Step
+from etude.discovery.simulators.worlds import Actions, Array, Fields, Step, single
 from etude.discovery.tasks import GymTask
 from etude.errors import EtudeError
 from etude.sandbox.inside.state_view import StateView
@@ -30,8 +30,16 @@ class GymSimulator:
         self.spare: list[Any] = []
         """Environments that no run is using. Making one can be slow."""
         weakref.finalize(self, lambda envs: [env.close() for env in envs], self.spare)
-        env = self.borrow()
-        self.spare.append(env)
+        if not (isinstance(task.env, str) or callable(task.env)):
+            raise EtudeError(
+                "The task's `env` must be an id, or a function that makes one: lambda: gymnasium.make(...)."
+            )
+        env, other = self.borrow(), self.borrow()
+        if not isinstance(env, gymnasium.Env):
+            raise EtudeError(f"The task's `env` makes a {type(env).__name__}, which is not a gymnasium.Env.")
+        if env.unwrapped is other.unwrapped:
+            raise EtudeError("The task's `env` returns one environment every time. It must make a new one.")
+        self.spare += [env, other]
         space = env.action_space
         if isinstance(space, gymnasium.spaces.Discrete) and space.start == 0:
             self.actions = Actions(int(space.n))
@@ -63,6 +71,8 @@ class GymWorlds:
 
     def _state(self, index: int, observation: Any) -> Fields:
         more = self._task.state(self._envs[index]) if self._task.state else {}
+        if not isinstance(more, Mapping):
+            raise EtudeError(f"The task's `state` must return a dict of named values, not a {type(more).__name__}.")
         return _flat({"observation": observation, "step": self._ages[index], **more}, "")
 
     def _begin(self, index: int) -> Fields:
@@ -78,14 +88,18 @@ class GymWorlds:
         ended, timed_out, success = np.zeros((3, count), bool)
         measures = {name: np.zeros(count) for name in task.measures}
         for index, action in enumerate(actions.tolist() if actions.ndim == 1 else actions):
-            observation, _, terminated, truncated, _ = self._envs[index].step(action)
+            if len(outcome := self._envs[index].step(action)) != 5:
+                raise EtudeError(
+                    "The environment's step must return (observation, reward, terminated, truncated, info)."
+                )
+            observation, _, terminated, truncated, _ = outcome
             self._ages[index] += 1
             after.append(self._state(index, observation))
             view = StateView.nested(after[-1])
             last = terminated or truncated or self._ages[index] >= self._simulator.max_steps
-            success[index] = (last or not task.judge_at_end) and bool(task.success(view))
+            success[index] = (last or not task.judge_at_end) and single(np, task.success(view), "`success`", "biu")
             for name, measure in task.measures.items():
-                measures[name][index] = measure(view)
+                measures[name][index] = single(np, measure(view), f"measure '{name}'", "biuf")
             if last or success[index]:
                 ended[index], timed_out[index] = True, not terminated and (task.judge_at_end or not success[index])
                 begun[index] = self._begin(index)

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from etude.discovery.simulators.worlds import Actions, Array, Fields, Step, verdicts
+from etude.discovery.simulators.worlds import Actions, Array, Fields, Step, single, verdicts
 from etude.discovery.tasks import JaxTask
 from etude.errors import EtudeError
 from etude.sandbox.inside.state_view import fields_of_state
@@ -29,31 +29,53 @@ def _numeric(state: Any) -> dict[str, Any]:
     return {name: own for name, own in fields if not jnp.issubdtype(own.dtype, jax.dtypes.prng_key)}
 
 
+def _is_float(value: Any) -> bool:
+    return bool(jnp.issubdtype(jnp.asarray(value).dtype, jnp.floating))
+
+
 class JaxSimulator:
     def __init__(self, task: JaxTask) -> None:
         self.actions, self.max_steps = actions_of(task), task.max_steps
         required = [p for p in inspect.signature(task.step).parameters.values() if p.default is p.empty]
 
-        def flag(test: Any, state: Any) -> Any:
-            return jnp.asarray(test(state) if test else False, bool).reshape(())
+        def flag(name: str, state: Any) -> Any:
+            test = getattr(task, name)
+            return single(jnp, test(state) if test else False, f"`{name}`", "biu").astype(bool)
 
         def advance(state: Any, age: Any, start: Any, action: Any, key: Any) -> Any:
             after = task.step(state, action, key) if len(required) > 2 else task.step(state, action)
             if list(fields_of_state(after)) != list(fields_of_state(state)):
                 raise EtudeError("The task's step must return the next state alone, in the form that reset gives it.")
+            for (name, new), old in zip(fields_of_state(after).items(), jax.tree.leaves(state), strict=True):
+                if _is_float(new) and not _is_float(old):
+                    raise EtudeError(f"The task's reset makes '{name}' {old.dtype}, but its step gives it fractions.")
             after = jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), after, state)
-            passes, fails = flag(task.success, after), flag(task.failure, after)
+            passes, fails = flag("success", after), flag("failure", after)
             ended, timed_out, success = verdicts(passes, fails, age + 1 >= task.max_steps, task.judge_at_end)
             current = jax.tree.map(lambda first, own: jax.lax.select(ended, first, own), start, after)
-            measures = {name: jnp.float32(measure(after)) for name, measure in task.measures.items()}
+            measures = {
+                name: jnp.float32(single(jnp, own(after), f"measure '{name}'", "biuf"))
+                for name, own in task.measures.items()
+            }
             shown = _numeric(after), _numeric(current), ended, timed_out, success, measures
             return current, jnp.where(ended, 0, age + 1), shown
+
+        def reset(key: Any) -> Any:
+            state = task.reset(key)
+            if odd := [
+                own for own in jax.tree.leaves(state) if not (hasattr(own, "dtype") or isinstance(own, int | float))
+            ]:
+                raise EtudeError(
+                    f"The task's state holds a {type(odd[0]).__name__}, and must be a pytree of arrays. Use a dict or "
+                    "a NamedTuple, or for a dataclass, @jax.tree_util.register_dataclass."
+                )
+            return state
 
         def keys(seed: Any, count: int) -> Any:
             return jax.random.split(jax.random.wrap_key_data(seed), count)
 
         def starts(seed: Any, count: int) -> Any:
-            states = jax.vmap(task.reset)(keys(seed, count))
+            states = jax.vmap(reset)(keys(seed, count))
             return jax.tree.map(lambda own: own.astype(own.dtype) if own.weak_type else own, states)
 
         self.starts = jax.jit(starts, static_argnums=1)

@@ -65,6 +65,17 @@ class Simulator(Protocol):
     def open(self, count: int, seed: int) -> Worlds: ...
 
 
+def single(xp: Any, value: Any, what: str, kinds: str) -> Any:
+    """What one of the task's functions returned, if it is one value of one of these NumPy `kinds`."""
+    array = np.asarray(value) if value is None or isinstance(value, str | dict) else xp.asarray(value)
+    if array.size != 1 or array.dtype.kind not in kinds:
+        found = "None" if value is None else f"{array.dtype} of shape {array.shape}"
+        raise EtudeError(
+            f"The task's {what} must return {'one number' if 'f' in kinds else 'true or false'}, not {found}."
+        )
+    return array.reshape(())
+
+
 def verdicts(passes: Any, fails: Any, last: Any, judge_at_end: bool) -> tuple[Any, Any, Any]:
     """Whether an episode has ended, has timed out, and has succeeded."""
     if judge_at_end:

@@ -137,6 +137,8 @@ class _Packer(pickle.Pickler):
             return "type", name
         if (name := f"{kind.__module__}.{kind.__name__}") in REBUILT:
             return name, REBUILT[name](value)
+        if kind.__name__ in ("dict_keys", "dict_items"):
+            return kind.__name__, dict(value) if kind.__name__ == "dict_items" else dict.fromkeys(value)
         if kind.__module__ == "numpy" and hasattr(value, "tolist"):
             return "value", value.tolist()
         for base in PLAIN:
@@ -159,6 +161,8 @@ class _Unpacker(pickle.Unpickler):
         if kind in REBUILT:
             module, name = kind.split(".")
             return getattr(__import__(module), name)(*value)
+        if kind in ("dict_keys", "dict_items"):
+            return dict(value).keys() if kind == "dict_keys" else dict(value).items()
         if kind == "mine":
             return channel.handles.setdefault(value, Handle(channel, value))
         return value if kind == "value" else channel.kept[value] if kind == "yours" else TYPES[value]

@@ -74,6 +74,13 @@ def test_bad_settings_are_named(word, message):
         configure(word)
 
 
+def test_a_folder_called_code_is_a_reward_only_if_it_holds_a_model():
+    Path("code").mkdir()
+    assert load_config({"reward.use": "code"}).reward.use == ["code"]
+    Path("code/config.json").touch()
+    assert load_config({"reward.use": "code"}).reward.use == [str(Path("code").absolute())]
+
+
 def test_bad_files_are_named():
     Path("a.toml").write_text("steps = 1\nmodel = gpt2\n")
     with pytest.raises(EtudeError, match=r"a\.toml is not valid TOML.*line 2"):

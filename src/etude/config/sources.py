@@ -33,6 +33,7 @@ PATH_KEYS = (
 TINY_MODEL = "tiny"
 # Names that are built in even where a file or folder has them. Those that came later give way to one.
 RESERVED = ("", TINY_MODEL, "math", "exact", "chains", "chains-wide", "smallest")
+# In a setting that names code, these give way only to a reward model's folder: many projects have a `code`.
 RESERVED_CODE: tuple[str, ...] = ("code", "python", "plan-path", "plan-path-tiny", "sokoban", "sudoku")
 RESERVED_CODE += ("grid-easy", "grid-medium", "grid-hard", "panda", "go1")
 MAX_FILE_BYTES = 1 << 20
@@ -161,7 +162,9 @@ def _anchored(settings: Settings, folder: Path) -> Settings:
             return [anchor(entry, is_code) for entry in value]
         if isinstance(value, dict):
             return {key: anchor(entry, is_code) for key, entry in value.items()}
-        if not isinstance(value, str) or value in RESERVED or (is_code and value in RESERVED_CODE):
+        if not isinstance(value, str) or value in RESERVED:
+            return value
+        if is_code and value in RESERVED_CODE and not (folder / value / "config.json").exists():
             return value
         # What follows a path: a function's name, or a data set's subset or split.
         for path in (value, value.rpartition(":")[0], value.rpartition("@")[0]):

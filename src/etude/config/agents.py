@@ -1,0 +1,45 @@
+"""The settings of teams, tools and the sandbox."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from etude.config.section import Amount, Count, Seconds, Section
+from etude.sandbox import Sandbox
+
+
+class Team(Section):
+    use: str | None = None
+    method: Literal["at-grpo", "grpo", "single"] = "at-grpo"
+    turns: Annotated[int, Field(ge=1, le=1000)] = 4
+    alpha: Amount = 1.0
+    continuation: Literal["greedy", "random"] = "greedy"
+    policies: Literal["shared", "per-role"] = "shared"
+    models: list[str] = []
+    swap: bool = False
+    transcripts: Count = 1
+
+    @model_validator(mode="after")
+    def _parts_fit(self) -> Self:
+        if self.use is None and (changed := self.model_dump(exclude_defaults=True)):
+            raise ValueError(f"team.{next(iter(changed))} needs an environment in team.use")
+        if (self.models or self.swap) and self.policies == "shared":
+            raise ValueError(f"team.{'models' if self.models else 'swap'} needs team.policies=per-role")
+        if self.method == "single" and self.policies != "shared":
+            raise ValueError("team.method=single trains one agent, so team.policies must be 'shared'")
+        return self
+
+
+class Tools(Section):
+    use: list[str] = []
+    rounds: Annotated[int, Field(ge=1, le=1000)] = 8
+    timeout: Seconds = 60.0
+
+
+class Isolation(Section):
+    seconds: Seconds = 10.0
+    memory_mb: Annotated[int, Field(ge=64, le=1 << 24)] = 2048
+    allow_unisolated: bool = False
+
+    def make(self) -> Sandbox:
+        return Sandbox(**self.model_dump())

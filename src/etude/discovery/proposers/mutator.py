@@ -28,8 +28,8 @@ FEATURE_LINE, TERM_LINE = (
     re.compile(r"^ {8}([^'\"].*),$", re.M),
     re.compile(r"^ {8}(['\"].*?['\"]): (\S+) \* (.*),$", re.M),
 )
-# How often it starts afresh, when the parent is no better than an untrained policy and when it is.
-AFRESH = {False: 0.75, True: 0.1}
+# How often it starts afresh, if the parent never succeeds and if it always does. A poor parent is often a dead end.
+MOST_AFRESH, LEAST_AFRESH = 0.75, 0.1
 DRAWS = 50
 
 
@@ -82,7 +82,7 @@ class Mutator:
         rng.seed(derive_seed(self._assessor.config.seed, "mutator", request.name))
         inherits = parent is not None and parent.source.startswith(HEADER)
         for _ in range(DRAWS):
-            if parent and inherits and rng.random() > AFRESH[(parent.success or 0) >= self._assessor.mark]:
+            if parent and inherits and rng.random() > max(LEAST_AFRESH, MOST_AFRESH * (1 - (parent.success or 0))):
                 genes = Genes.of(parent.source)
                 for _ in range(rng.randint(1, 3)):
                     rng.choices([self._grow, self._drop, self._reweigh], [5, 2, 2])[0](genes)
@@ -98,6 +98,7 @@ class Mutator:
     def _fresh(self) -> Genes:
         genes, grammar = Genes(), self._grammar
         genes.features = {own for own in grammar.raw if self._rng.random() < (0.3 if grammar.surroundings else 0.8)}
+        genes.features |= {own for own in sorted(grammar.conditions.values()) if self._rng.random() < 0.8}
         for _ in range(self._rng.randint(3, 7)):
             self._grow(genes)
         return genes

@@ -1,8 +1,8 @@
 """The settings of teams, tools and the sandbox."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from etude.config.section import Amount, Count, Seconds, Section
 from etude.sandbox import Sandbox
@@ -34,6 +34,11 @@ class Tools(Section):
     use: list[str] = []
     rounds: Annotated[int, Field(ge=1, le=1000)] = 8
     timeout: Seconds = 60.0
+
+    @field_validator("use", mode="before")
+    @classmethod
+    def _as_list(cls, given: Any) -> Any:
+        return [given] if isinstance(given, str) else given
 
 
 class Isolation(Section):

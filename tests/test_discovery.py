@@ -170,7 +170,10 @@ def test_independent_samples_get_no_feedback_through_a_command():
         f"import sys, time\nsys.stdin.read()\nprint({GOOD!r}.replace('-0.1', '-1 / %d' % time.time_ns()))"
     )
     discover(
-        search__mode="independent", search__iterations=2, proposer__command=shlex.join([sys.executable, "model.py"])
+        search__mode="independent",
+        ppo__short_steps=0,
+        search__iterations=2,
+        proposer__command=shlex.join([sys.executable, "model.py"]),
     )
     assert [own["parent"] for own in candidates() if own["result"]] == [None, None]
     assert len({file.read_text() for file in Path("run/proposals").glob("*.prompt.md")}) == 1
@@ -201,7 +204,7 @@ def server():
             status = own.script.pop(0) if own.script else 200
             message = {"role": "assistant", "content": GOOD.replace("-0.1", f"-{len(own.seen)}")}
             body = {"choices": [{"message": message}], "usage": {"total_tokens": 600}}
-            data = json.dumps(body if status == 200 else {"error": self.headers["Authorization"]}).encode()
+            data = json.dumps(body if status == 200 else {"error": {"message": self.headers["Authorization"]}}).encode()
             self.send_response(status)
             self.send_header("Content-Type", "application/json")
             self.send_header("Content-Length", str(len(data)))
@@ -235,7 +238,7 @@ def test_a_servers_outage_uses_no_iteration_and_its_key_is_never_saved(server, m
 
 
 def test_a_killed_search_resumes_to_the_same_end_and_never_loads_torch():
-    words = ["discover", *WORDS, "search.iterations=2"]
+    words = ["discover", *WORDS, "search.iterations=2", "ppo.short_steps=0"]
     process = subprocess.Popen([sys.executable, "-m", "etude", *words, "out=run"], stderr=subprocess.DEVNULL)
     while not Path("run/proposals/0002-1.reply.md").exists() and process.poll() is None:
         time.sleep(0.05)
@@ -247,7 +250,7 @@ def test_a_killed_search_resumes_to_the_same_end_and_never_loads_torch():
     assert "Resuming after candidate 1" in resumed.stderr
     assert "no language model was used" in resumed.stderr
     assert " torch._C\n" not in resumed.stderr
-    unbroken = discover(search__iterations=2, out="other")
+    unbroken = discover(search__iterations=2, ppo__short_steps=0, out="other")
     assert [own | {"seconds": 0} for own in candidates()] == [own | {"seconds": 0} for own in candidates("other")]
     assert json.loads(Path("run/result.json").read_text())["by_seed"] == unbroken["by_seed"]
     with pytest.raises(etude.EtudeError, match=r"ppo.lr was 0.003 and is now 0.1"):
@@ -269,7 +272,7 @@ def test_the_manuals_gymnasium_example_runs(capsys):
     """At a small budget. docs/results.md has it as written."""
     _, definition, use = re.findall(r"```python\n(.*?)```", (TESTS.parent / "docs/discovery.md").read_text(), re.DOTALL)
     Path("car.py").write_text(definition)
-    assert discover(task="car.py:task", out="runs/car")["failures"] == 0
+    assert discover(task="car.py:task", ppo__short_steps=0, out="runs/car")["failures"] == 0
     assert subprocess.run([sys.executable, "-c", use], capture_output=True, text=True).stdout.startswith("At the top:")
 
 

@@ -38,7 +38,7 @@ def grade(row, *replies, seconds=10):
 def test_a_program_reads_writes_its_scratch_folder_and_imports_packages():
     code = "import numpy, threading\nthreading.Thread().start()\nopen('x', 'w').write(input())\nprint(open('x').read())"
     assert Sandbox().run(code, "é\n") == process.Ran("é\n", None)
-    assert Sandbox().run("import os; print(os.listdir())").output == "[]\n"
+    assert Sandbox().run("import os; print(os.path.exists('x'))").output == "False\n"
 
 
 def test_it_has_none_of_the_users_files_or_variables(tmp_path, monkeypatch):

@@ -14,6 +14,10 @@ def suggestion(word: str, choices: Iterable[str]) -> str:
     return f" Did you mean '{nearest[0]}'?" if nearest else ""
 
 
+def unusable(error: OSError) -> EtudeError:
+    return EtudeError(f"Cannot use {error.filename or 'a file'}: {error.strerror or brief(error)}.")
+
+
 def brief(error: BaseException) -> str:
     """Another library's error on one line."""
     text = " ".join(str(error).split())[:400]

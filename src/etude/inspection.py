@@ -21,7 +21,7 @@ def inspect_rows(settings: Settings) -> Iterator[Row]:
     problems = inputs.problems("data.train", "train")
     if inputs.config.team.use:
         with closing(inputs.referee) as referee:
-            prompts = referee.prompts(list(zip(problems, referee.start(problems), strict=True)), referee.roles[0])
+            prompts = referee.first_prompts(problems)
         for problem, prompt in zip(problems, prompts, strict=True):
             yield {"prompt": prompt, "answer": problem.answer, "role": referee.roles[0]}
         return

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from etude.config import Config, Settings, read_settings
 from etude.config.sources import override
-from etude.errors import EtudeError, brief
+from etude.errors import EtudeError, unusable
 from etude.evaluation import subset
 from etude.inputs import Inputs, digest, read_inputs, running_digests
 from etude.interrupts import interruptible
@@ -163,7 +163,7 @@ def explained() -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise EtudeError(f"Cannot use {error.filename or 'a file'}: {error.strerror or brief(error)}.") from error
+        raise unusable(error) from error
     except (MemoryError, RuntimeError) as error:
         if isinstance(error, RuntimeError) and not any(s in str(error) for s in ("out of memory", "allocate memory")):
             raise

@@ -66,7 +66,7 @@ def _clear_team(inputs: Inputs, demonstrations: Demonstrations, sets: list[list[
     sources = {name: distinct[model] for name, model in zip(names, models, strict=True)}
     kept = []
     for problems in sets:
-        prompts = referee.prompts(list(zip(problems, referee.start(problems), strict=True)), referee.roles[0])
+        prompts = referee.first_prompts(problems)
         openings = [replace(problem, prompt=prompt) for problem, prompt in zip(problems, prompts, strict=True)]
         kept.append(_fitting(problems, openings, sources[names[0]], config))
     for source in distinct.values():

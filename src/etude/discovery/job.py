@@ -13,7 +13,7 @@ from etude.config.schema import COMMON, DISCOVERY, KEYS
 from etude.console import note
 from etude.discovery.programs import HELPERS_HEADING, MAX_PROGRAM_CHARS, Program, Rejected, source_in
 from etude.discovery.tasks import PAPER_BUDGETS, bundled_task
-from etude.errors import EtudeError, brief
+from etude.errors import EtudeError, brief, unusable
 from etude.files import cache_folder, read_text
 from etude.interrupts import interruptible
 from etude.types import Row
@@ -132,7 +132,7 @@ def assessing(settings: Settings) -> Iterator["Assessor"]:
             f"Discovery needs {error.name}. In Etude's folder, run `pip install '.[discovery]'` or `make setup`."
         ) from error
     except OSError as error:
-        raise EtudeError(f"Cannot use {error.filename or 'a file'}: {error.strerror or brief(error)}.") from error
+        raise unusable(error) from error
     except MemoryError as error:
         raise EtudeError("Out of memory. Lower ppo.envs, ppo.horizon or search.seeds.") from error
 

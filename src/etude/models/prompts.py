@@ -31,7 +31,7 @@ class Prompter:
         self._chat_args = self._chat_args | (arguments or {})
         self._instructions = instructions
 
-    def template(self, messages: Messages, **arguments: Any) -> str:
+    def template(self, messages: Messages, /, **arguments: Any) -> str:
         arguments = {"add_generation_prompt": True} | self._chat_args | arguments
         return str(self.tokenizer.apply_chat_template(messages, tokenize=False, **arguments))
 
@@ -74,7 +74,7 @@ class Prompter:
             own_args = problem.row.get("chat_template_kwargs") or {}
             arguments = {"add_generation_prompt": not continues, "continue_final_message": continues}
             arguments |= self._chat_args | {key: value for key, value in own_args.items() if value is not None}
-            return str(self.tokenizer.apply_chat_template(messages, tokenize=False, **arguments))
+            return self.template(messages, **arguments)
         except Exception as error:  # A template may raise anything.
             raise EtudeError(f"The chat template refuses {problem.place} ({brief(error)})") from error
 

@@ -131,6 +131,9 @@ class Referee:
                 )
         return prompts
 
+    def first_prompts(self, problems: Sequence[Problem]) -> list[str | Messages]:
+        return self.prompts(list(zip(problems, self.start(problems), strict=True)), self.roles[0])
+
     def step(self, moves: Sequence[Move], role: str) -> list[Outcome]:
         environment = self._environment
 

@@ -12,7 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from etude.config import read_settings
-from etude.discovery import job, ppo
+from etude.discovery import ppo
+from etude.discovery.opening import assessing
 from etude.discovery.policy import first_weights, forward
 from etude.discovery.programs import Program
 from etude.sandbox.inside.state_view import StateView, fields_of_state
@@ -101,7 +102,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--candidates", type=int, default=3)
     count, seconds = parser.parse_args().candidates, {split: [], plain: []}
-    with job.assessing(read_settings("grid-medium")) as assessor:
+    with assessing(read_settings("grid-medium")) as assessor:
         for _ in range(count + 1):
             source = PROGRAM.replace("BONUS", str(3 + np.random.default_rng().random()))
             for side, own in seconds.items():

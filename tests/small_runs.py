@@ -32,7 +32,8 @@ import os, random, signal
 
 def digits(completions, trainer_state, **_):
     print("chatter")
-    if os.environ.get("STOP_AT") == str(trainer_state.global_step):
+    chosen = os.environ.get("STOP_RANK") == os.environ.get("RANK")
+    if chosen and os.environ.get("STOP_AT") == str(trainer_state.global_step):
         os.kill(os.getpid(), getattr(signal, os.environ["STOP_WITH"]))
     return [sum(map(str.isdigit, text)) / 6 + random.random() / 100 for text in completions]
 """
@@ -54,3 +55,19 @@ def outcome(folder):
         Path(folder, "samples.jsonl").read_text(),
         {name: tensor.tolist() for name, tensor in load_file(weights).items()},
     )
+
+
+def save_model(folder="base", seed=0):
+    """Like the tiny model, with heads as wide as vLLM needs, and weights large enough for tokens to differ in odds."""
+    import torch
+    from transformers import LlamaForCausalLM
+
+    from etude.models.tiny import tiny_config, tiny_tokenizer
+
+    config = tiny_config()
+    config.update({"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 32, "num_hidden_layers": 2})
+    config.update({"initializer_range": 0.15, "tie_word_embeddings": True})
+    torch.manual_seed(seed)
+    LlamaForCausalLM(config).save_pretrained(folder)
+    tiny_tokenizer().save_pretrained(folder)
+    return str(Path(folder).absolute())

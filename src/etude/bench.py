@@ -1,54 +1,70 @@
 """Loaded policies with their engines: what training, warm start and evaluation all work on."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from etude import warm_start
 from etude.config import Config
-from etude.console import note
-from etude.engines import make_engine
 from etude.errors import EtudeError
 from etude.evaluation import Play, measure, subset
 from etude.inputs import digest
-from etude.models.hardware import batch_tokens, reuse_freed_memory
 from etude.models.policy import Policy
 from etude.models.source import ModelSource
+from etude.player import Player
 from etude.rewards.types import Context
 from etude.seeds import derive_seed
-from etude.types import ACTOR, Allocator, Collector, Problem, Sampling
+from etude.serving import open_server
+from etude.types import ACTOR, Allocator, Collector, Problem, Sample, Sampling
 
 Demonstrations = Sequence[tuple[Problem, str]]
-
-
-class Player:
-    def __init__(self, config: Config, source: ModelSource, policy: Policy) -> None:
-        self.source = source
-        self.policy = policy
-        cache_tokens, micro_tokens = batch_tokens(policy.network, holds_logits=bool(policy.misfit))
-        self.micro_batch_tokens = config.optim.micro_batch_tokens or micro_tokens
-        self.engine = make_engine(policy, config.rollout.batch_tokens or cache_tokens)
-        if policy.device.type == "cpu":
-            reuse_freed_memory()
-
-    def introduce(self, name: str | None) -> None:
-        policy = self.policy
-        note(f"{name} on {policy.device}, in {str(policy.dtype).removeprefix('torch.')}.")
-        if policy.misfit:
-            note(f"This model takes the general path, which is slower, because {policy.misfit}.")
 
 
 class Bench:
     """A subclass says how problems are played: by one agent, or by a team."""
 
-    def __init__(self, config: Config, players: Mapping[str, Player], context: Context) -> None:
+    def __init__(self, config: Config, sources: Mapping[str, ModelSource], context: Context, trainable: bool) -> None:
+        """`sources` has each policy's model. Policies that have the same one share its frozen weights."""
         self.config = config
-        self.players = players
-        """By the name of their policy."""
         self.context = context
+        policies: dict[str, Policy] = {}
+        for source in dict.fromkeys(sources.values()):
+            names = [name for name, own in sources.items() if own is source]
+            policies.update(zip(names, source.load_copies(len(names), trainable), strict=True))
+        self.crew = next(iter(policies.values())).crew
+        self._server = None
+        if config.engine.is_vllm:
+            self._server = self.crew.enlist(open_server(config, next(iter(sources.values())), [*policies.values()]))
+        self.players = {name: Player(config, name, own, policies[name], self._server) for name, own in sources.items()}
+        """By the name of their policy."""
+        for player in {player.source: player for player in self.players.values()}.values():
+            player.introduce(player.source.name)
         rollout = config.rollout
         self.sampling = Sampling(rollout.max_tokens, rollout.temperature, rollout.top_p, rollout.top_k)
+
+    def begin(self) -> None:
+        """Bring every process, and any server, to the leader's weights."""
+        if self._server:
+            self.crew.together(self._server.connect)
+        for player in self.players.values():
+            if self.crew.size > 1 and player.source.is_callers:
+                player.load(player.weights())
+            player.sync()
+            player.check_server()
+
+    @contextmanager
+    def meanwhile(self, work: Callable[[], Any]) -> Iterator[None]:
+        """A server's engine calls `work` whenever it waits."""
+        engines = [player.remote for player in self.players.values() if player.remote]
+        try:
+            for engine in engines:
+                engine.meanwhile = work
+            yield
+        finally:
+            for engine in engines:
+                engine.meanwhile = None
 
     def collector(self, allocator: Allocator) -> Collector:
         raise NotImplementedError
@@ -64,8 +80,8 @@ class Bench:
             if (first := trained.setdefault(player.source, player)) is player:
                 self._imitate(player, demonstrations, subset(checks, self.config.warm_start.check_problems))
             else:
-                player.policy.load(first.policy.masters)
-            player.engine.sync(0)
+                player.load(first.weights())
+            player.sync()
 
     def evaluate(self, problems: Sequence[Problem]) -> dict[str, Any]:
         settings = self.config.eval
@@ -80,9 +96,11 @@ class Bench:
 
     def export(self, folder: Path) -> None:
         for name, player in self.players.items():
-            player.source.export(player.policy, folder if list(self.players) == [ACTOR] else folder / name)
+            player.export(folder if list(self.players) == [ACTOR] else folder / name)
 
     def close(self) -> None:
+        if self._server:
+            self._server.close(self.crew.leads)
         for player in self.players.values():
             if player.source.is_callers:
                 player.policy.release()
@@ -94,7 +112,7 @@ class Bench:
             return warm_start.demonstration(*demonstrations[index], player.source.prompter, policy.context)
 
         def accuracy() -> float:
-            player.engine.sync(0)
+            player.sync()
             result = measure(checks, 1, self.playing(self.sampling, derive_seed(settings.seed, "warm start"), player))
             if result["reward"] is None:
                 raise EtudeError(
@@ -103,13 +121,18 @@ class Bench:
                 )
             return float(result["accuracy"])
 
-        def train() -> None:
-            warm_start.imitate(policy, len(demonstrations), sample, settings, player.micro_batch_tokens, accuracy)
+        def step(samples: list[Sample], rate: float) -> float:
+            player.rest()
+            return player.pupil.step(samples, rate)
 
-        if not settings.cache:
+        def train() -> None:
+            warm_start.imitate(step, len(demonstrations), sample, settings, accuracy)
+            player.pupil.finish()
+
+        if not settings.cache or policy.is_sharded:
             return train()
         shown = digest([problem for problem, _ in demonstrations])
         form = sample(0).tokens, config.data.model_dump(exclude={"train", "eval"}), policy.dtype
         judge = (config.team.use, config.team.turns) if config.team.use else config.reward.use
         stop = (digest(checks), self.sampling, judge) if settings.until else None
-        warm_start.cached(policy, repr((settings, shown, form, stop)), train)
+        warm_start.cached(policy, repr((settings, shown, form, stop)), train, player.load)

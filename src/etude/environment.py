@@ -3,19 +3,21 @@
 from collections.abc import Callable, Sequence
 
 from etude.models.prompts import Prompter
-from etude.rewards.grader import Grader
+from etude.rewards.grader import Grade, Grader
 from etude.rewards.types import Attempt
 from etude.seeds import derive_seed
 from etude.types import Allocator, Engine, Group, Problem, Rollout, Row, Sampling, State, Stateful
 
 
 class QuestionAnswer:
-    def __init__(self, prompter: Prompter, grader: Grader, sampling: Sampling, seed: int) -> None:
+    def __init__(
+        self, prompter: Prompter, grade: Callable[[Sequence[Attempt]], list[Grade]], sampling: Sampling, seed: int
+    ) -> None:
         self.sampling = sampling
         self.opened = 0
         """How many groups so far. A rollout's seed comes from its group's number and its place in it."""
         self._prompter = prompter
-        self._grader = grader
+        self._grade = grade
         self._seed = seed
 
     def open(self, problems: Sequence[Problem], size: int) -> list[Group]:
@@ -30,7 +32,7 @@ class QuestionAnswer:
         finished = [(group.problem, rollout) for group in groups for rollout in group.rollouts if rollout.finish]
         texts = self._prompter.decode([rollout.reply for _, rollout in finished])
         attempts = [Attempt(own, text, r.tokens, r.messages) for (own, r), text in zip(finished, texts, strict=True)]
-        for (_, rollout), text, grade in zip(finished, texts, self._grader.grade(attempts), strict=True):
+        for (_, rollout), text, grade in zip(finished, texts, self._grade(attempts), strict=True):
             rollout.text, rollout.reward = text, grade.reward
             rollout.correct, rollout.details = grade.correct, grade.details
 

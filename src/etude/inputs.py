@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from etude.config import Config, Settings, load_config
 from etude.config.schema import DISCOVERY, KEYS
@@ -23,6 +23,9 @@ from etude.teams.referee import Referee
 from etude.tools.toolbox import Toolbox
 from etude.types import Problem
 
+if TYPE_CHECKING:
+    from etude.crew import Crew
+
 FROM_PYTHON = "<python> "
 TRIAL_REPLY = "The answer is 1."
 
@@ -32,6 +35,7 @@ class Inputs:
     config: Config
     objects: dict[str, Any]
     """What came from Python as an object, by setting. The config holds a description in its place."""
+    crew: "Crew | None" = None
 
     def source(self, key: str) -> Any:
         """What a setting points at: an object, a name, or None."""

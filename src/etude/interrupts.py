@@ -27,17 +27,23 @@ def interruptible() -> AbstractContextManager[None]:
     return _handled_by(signal.default_int_handler)
 
 
+class _Delay:
+    received = 0
+
+    def __call__(self, number: int, _: Any) -> None:
+        self.received += 1
+        if self.received > 1:
+            raise KeyboardInterrupt
+
+
 @contextmanager
 def uninterrupted() -> Iterator[None]:
     """A signal takes effect when the block ends. A second one takes effect at once."""
-    received: list[int] = []
-
-    def remember(number: int, _: Any) -> None:
-        received.append(number)
-        if len(received) > 1:
-            raise KeyboardInterrupt
-
-    with _handled_by(remember):
+    if isinstance(signal.getsignal(signal.SIGINT), _Delay):
+        yield  # The outer block ends later.
+        return
+    delay = _Delay()
+    with _handled_by(delay):
         yield
-    if received:
+    if delay.received:
         raise KeyboardInterrupt

@@ -1,13 +1,15 @@
 """From settings to a finished job. The quickest checks come first, and the model loads last."""
 
+import os
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from etude.config import Config, Settings, read_settings
 from etude.config.sources import override
+from etude.console import hushed
 from etude.errors import EtudeError, unusable
 from etude.evaluation import subset
 from etude.inputs import Inputs, digest, read_inputs, running_digests
@@ -47,12 +49,21 @@ def train_job(settings: Settings) -> RunFolder:
     inputs = read_inputs(settings)
     if inputs.config.team.swap:
         raise EtudeError("team.swap is for `etude eval RUN team.swap=true`, not for training.")
+    with explained(), interruptible(), _launched(inputs) as inputs:
+        return _train(inputs)
+
+
+def _train(inputs: Inputs) -> RunFolder:
     config, data = inputs.config, read_training_data(inputs)
     demonstrations, digests = data.demonstrations, data.digests()
-    folder = RunFolder(Path(config.out))
-    with explained(), interruptible(), ExitStack() as stack:
+    folder, leads = RunFolder(Path(config.out)), inputs.crew is None or inputs.crew.leads
+    if leads:
         folder.check_can_continue(config, digests, data.began_as)
-        cleared = stack.enter_context(preflight(inputs, demonstrations, data.bank, data.held_out, data.checks))
+    with preflight(inputs, demonstrations, data.bank, data.held_out, data.checks) as cleared:
+        if not leads:
+            with closing(cleared.load(True)) as bench:
+                bench.crew.serve()
+            return folder
         bank, held_out, checks = cleared.sets
 
         from etude.methods import make_curriculum
@@ -60,12 +71,30 @@ def train_job(settings: Settings) -> RunFolder:
 
         curriculum = make_curriculum(config, bank)
         with folder.claimed(config, digests, data.began_as), closing(cleared.load(True)) as bench:
+            bench.begin()
             trainer = Trainer(bench, folder, curriculum, len(bank), subset(held_out, config.eval.problems))
             if not trainer.resume() and demonstrations:
                 bench.warm_up(demonstrations, checks)
                 trainer.start_from_here()
             trainer.run()
+            bench.crew.dismiss()
     return folder
+
+
+@contextmanager
+def _launched(inputs: Inputs) -> Iterator[Inputs]:
+    """With the crew that `torchrun` or `accelerate launch` started, if one did. Only its leader speaks."""
+    if os.environ.get("ACCELERATE_MIXED_PRECISION") in ("fp16", "fp8"):
+        raise EtudeError("Etude trains in bf16 or fp32. Launch it with --mixed_precision bf16 or no.")
+    if os.environ.get("ACCELERATE_USE_DEEPSPEED") == "true":
+        raise EtudeError("Etude does not use DeepSpeed. Launch it without, and shard with optim.parallel=fsdp.")
+    if "LOCAL_RANK" not in os.environ or int(os.environ.get("WORLD_SIZE", 1)) == 1:
+        yield inputs
+        return
+    from etude.crew import assembled
+
+    with assembled(inputs.config.device) as crew, hushed(not crew.leads):
+        yield replace(inputs, crew=crew)
 
 
 def evaluate_job(source_name: str | Path | None, changes: Settings) -> dict[str, Any]:
@@ -105,6 +134,9 @@ def _frozen(
     exported = folder is not None and own_weights and not gradients and folder.model_is_current()
     if own_weights and changes.get("team.policies") not in (None, settings.get("team.policies", "shared")):
         raise EtudeError("team.policies is how this run was trained, and cannot change here.")
+    if asked := [key for key in changes if key.startswith("engine.")]:
+        raise EtudeError(f"{asked[0]} is for training. This command samples in its own process.")
+    settings = {key: value for key, value in settings.items() if not key.startswith("engine.")}
     if "model" in changes:
         settings |= {"team.models": []}
     if folder and exported:
@@ -169,5 +201,5 @@ def explained() -> Iterator[None]:
             raise
         raise EtudeError(
             "Out of memory. Lower optim.micro_batch_tokens or rollout.batch_tokens and run again, "
-            "or start a run with optim.lora_rank=16."
+            "with optim.gradient_checkpointing=true if need be, or start a run with optim.lora_rank=16."
         ) from error

@@ -58,10 +58,6 @@ def make_allocator(config: Config) -> Allocator:
     return Pair(problems, group, make_plan(config), config.seed)
 
 
-def needs_log_ratios(config: Config) -> bool:
-    return config.curriculum.use == "curator" and config.curriculum.payoff == "improvement"
-
-
 def make_curriculum(config: Config, bank: Sequence[Problem]) -> Curriculum:
     settings, seed = config.curriculum, config.seed
     _say_if_idle(config)
@@ -97,7 +93,7 @@ def make_curator(config: Config, bank: Sequence[Problem]) -> Curator:
         regression_temperature=settings.temperature if settings.update == "regression" else None,
     )
     improvement = (
-        Improvement(settings.ratio == "geometric-mean", settings.rescore) if needs_log_ratios(config) else None
+        Improvement(settings.ratio == "geometric-mean", settings.rescore) if settings.needs_log_ratios else None
     )
     return Curator(bank, _make_network(config), rules, improvement, config.seed)
 

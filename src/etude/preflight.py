@@ -40,10 +40,12 @@ def _clear_agent(inputs: Inputs, demonstrations: Demonstrations, sets: list[list
     config, toolbox = inputs.config, inputs.toolbox()
 
     from etude.models.source import ModelSource
+    from etude.serving import check_engine
     from etude.tools.format import CallFormat
     from etude.workbench import Workbench
 
-    source = ModelSource(inputs.source("model"), inputs.source("tokenizer"), config)
+    source = ModelSource(inputs.source("model"), inputs.source("tokenizer"), config, inputs.crew)
+    check_engine(config, [source])
     tools = CallFormat(source.prompter, toolbox) if toolbox else None
     kept = [_fitting(problems, problems, source, config) for problems in sets]
     _check_lengths(demonstrations, source)
@@ -58,12 +60,16 @@ def _clear_team(inputs: Inputs, demonstrations: Demonstrations, sets: list[list[
         referee.rehearse(sets[0][0])
 
     from etude.models.source import ModelSource
+    from etude.serving import check_engine
     from etude.team_bench import TeamBench
 
     names = referee.roles if config.team.policies == "per-role" else [ACTOR]
     models = config.team.models or [inputs.source("model")] * len(names)
-    distinct = {model: ModelSource(model, inputs.source("tokenizer"), config) for model in dict.fromkeys(models)}
+    distinct = {
+        model: ModelSource(model, inputs.source("tokenizer"), config, inputs.crew) for model in dict.fromkeys(models)
+    }
     sources = {name: distinct[model] for name, model in zip(names, models, strict=True)}
+    check_engine(config, [*sources.values()])
     kept = []
     for problems in sets:
         prompts = referee.first_prompts(problems)

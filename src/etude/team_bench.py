@@ -3,10 +3,11 @@
 from collections.abc import Mapping, Sequence
 from itertools import count, islice
 
-from etude.bench import Bench, Player
+from etude.bench import Bench
 from etude.config import Config
 from etude.evaluation import Play
 from etude.models.source import ModelSource
+from etude.player import Player
 from etude.rewards.types import Context
 from etude.seeds import derive_seed
 from etude.teams.collector import TeamCollector
@@ -17,14 +18,7 @@ from etude.types import ACTOR, Allocator, Collector, Group, Problem, Sampling
 
 class TeamBench(Bench):
     def __init__(self, config: Config, sources: Mapping[str, ModelSource], referee: Referee, trainable: bool) -> None:
-        """`sources` has each policy's model. Policies that have the same one share its frozen weights."""
-        players: dict[str, Player] = {}
-        for source in dict.fromkeys(sources.values()):
-            names = [name for name, own in sources.items() if own is source]
-            policies = source.load_copies(len(names), trainable)
-            players |= {name: Player(config, source, policy) for name, policy in zip(names, policies, strict=True)}
-            players[names[0]].introduce(source.name)
-        super().__init__(config, {name: players[name] for name in sources}, Context())
+        super().__init__(config, sources, Context(), trainable)
         self._referee = referee
 
     def collector(self, allocator: Allocator) -> Collector:

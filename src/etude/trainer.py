@@ -1,20 +1,22 @@
 """The training loop."""
 
 import time
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
+from functools import cache, partial
 
 from transformers import set_seed
 
-from etude.bench import Bench, Player
+from etude.bench import Bench
 from etude.console import note
 from etude.credit import credit
+from etude.crew import Parted
 from etude.errors import EtudeError
 from etude.interrupts import uninterrupted
-from etude.learner.learner import Learner, joined, saved_weights
+from etude.learner.learner import joined, saved_weights
 from etude.learner.objectives import OBJECTIVES
-from etude.learner.optimizer import Optimizer, Schedule
-from etude.learner.scoring import Scorer
-from etude.methods import make_allocator, needs_log_ratios
+from etude.methods import make_allocator
 from etude.runs import checkpoints
 from etude.runs.choices import choice_rows
 from etude.runs.folder import RunFolder
@@ -22,7 +24,7 @@ from etude.runs.metrics import SignalWatch, Timed, batch_metrics, sample_rows
 from etude.runs.progress import Progress
 from etude.runs.report import write_report
 from etude.seeds import derive_seed
-from etude.types import Curriculum, Problem, Row, State, Stateful, rollouts_of
+from etude.types import Curriculum, Group, Problem, Row, State, Stateful, Update, rollouts_of
 
 
 @dataclass
@@ -34,6 +36,13 @@ class Tally:
     """The last step's metrics, while they wait for its evaluation."""
 
 
+@dataclass(frozen=True)
+class Batch:
+    groups: list[Group]
+    metrics: Row
+    transcripts: list[Row]
+
+
 class Trainer:
     def __init__(
         self, bench: Bench, folder: RunFolder, curriculum: Curriculum, bank_size: int, held_out: list[Problem]
@@ -43,64 +52,81 @@ class Trainer:
         self._folder = folder
         self._bank_size = bank_size
         self._held_out = held_out
-        self._objective = replace(
-            OBJECTIVES[config.objective.use],
-            **config.objective.model_dump(include={"kl", "clip_low", "clip_high"}, exclude_none=True),
-        )
         self._curriculum = curriculum
         self._collector = bench.collector(make_allocator(config))
-        self._learners = {name: self._make_learner(player) for name, player in bench.players.items()}
+        self._learners = {_part(name): player.learner for name, player in bench.players.items() if player.learner}
         self._watch = SignalWatch()
-        self._parts: dict[str, Stateful] = {
-            **{_part(name): learner for name, learner in self._learners.items()},
-            "curriculum": self._curriculum,
-            **self._collector.parts,
-            "signal": self._watch,
-        }
+        self._parts: dict[str, Stateful] = {"curriculum": curriculum, **self._collector.parts, "signal": self._watch}
         self._tally = Tally(unwritten={"step": 0, "reward": None, "tokens": 0, "seconds": 0.0} if held_out else None)
         self._saved: Tally | None = None
+        self._ahead: Batch | None = None
         self._whole: dict[str, State] | None = self._states()
-        """The state after the last whole step. None during an update, when there is none."""
+        """The state after the last whole step, but for the learners'. None during an update, when there is none."""
 
     def _step(self) -> None:
-        config, tally = self._config, self._tally
-        set_seed(derive_seed(config.seed, "step", tally.step) % 2**32)  # For rewards that draw random numbers.
-        context = self._bench.context
-        context.step, context.epoch = tally.step, self._collector.drawn / self._bank_size
-        started = time.perf_counter()
-
-        draw, observe = Timed(self._curriculum.draw), Timed(self._curriculum.observe)
-        groups = self._collector.collect(draw)
+        config, tally, started = self._config, self._tally, time.perf_counter()
+        batch, self._ahead = self._ahead or self._collect(tally.step), None
         collected = time.perf_counter()
         with uninterrupted():
             self._whole = None
-            samples = credit(groups, self._objective.baseline, config.objective.mask_truncated)
-            updates = {
-                name: learner.update([sample for sample in samples if sample.policy == name])
-                for name, learner in self._learners.items()
-            }
-            update = joined(updates)
+            learn = cache(partial(self._learn, batch.groups))
+            fault = self._sample_ahead(learn) if self._overlaps(batch) else None
+            update = learn()
             self._sync()
-            observe(groups, update)
+            observe = Timed(self._curriculum.observe)
+            observe(batch.groups, update)
 
             ended = time.perf_counter()
             tally.step += 1
-            tally.tokens += sum(len(rollout.tokens) for rollout in rollouts_of(groups))
+            tally.tokens += _tokens(batch)
             tally.seconds += ended - started
             tally.unwritten = (
                 {"step": tally.step, "tokens": tally.tokens, "seconds": tally.seconds}
-                | batch_metrics(groups)
+                | batch_metrics(batch.groups)
                 | update.metrics
-                | self._collector.take_metrics()
+                | batch.metrics
                 | dict(self._curriculum.metrics)
                 | {"sample_seconds": collected - started, "update_seconds": ended - collected}
-                | {"curriculum/seconds": draw.seconds + observe.seconds}
+                | {"curriculum/seconds": batch.metrics["curriculum/seconds"] + observe.seconds}
             )
-            self._folder.samples.append(sample_rows(tally.step, groups, config.checkpoint.samples))
-            self._folder.choices.append(choice_rows(tally.step, groups))
-            self._folder.transcripts.append([{"step": tally.step} | row for row in self._collector.transcripts()])
+            self._folder.samples.append(sample_rows(tally.step, batch.groups, config.checkpoint.samples))
+            self._folder.choices.append(choice_rows(tally.step, batch.groups))
+            self._folder.transcripts.append([{"step": tally.step} | row for row in batch.transcripts])
             self._watch.observe(tally.unwritten, config.objective.mask_truncated)
             self._whole = self._states()
+        if fault:
+            raise fault
+
+    def _collect(self, step: int) -> Batch:
+        set_seed(derive_seed(self._config.seed, "step", step) % 2**32)  # For rewards that draw random numbers.
+        context, collector, draw = self._bench.context, self._collector, Timed(self._curriculum.draw)
+        context.step, context.epoch = step, collector.drawn / self._bank_size
+        groups = collector.collect(draw)
+        return Batch(groups, collector.take_metrics() | {"curriculum/seconds": draw.seconds}, collector.transcripts())
+
+    def _learn(self, groups: list[Group]) -> Update:
+        objective = self._config.objective
+        samples = credit(groups, OBJECTIVES[objective.use].baseline, objective.mask_truncated)
+        players = self._bench.players.items()
+        return joined({name: player.update([s for s in samples if s.policy == name]) for name, player in players})
+
+    def _overlaps(self, batch: Batch) -> bool:
+        """Not before a checkpoint or the end, so that neither leaves a batch in flight."""
+        config, step = self._config, self._tally.step + 1
+        pauses = _due(step, config.checkpoint.every) or config.is_over(step, self._tally.tokens + _tokens(batch))
+        return config.engine.overlap and not pauses
+
+    def _sample_ahead(self, learn: Callable[[], Update]) -> EtudeError | None:
+        """The next batch, from the weights before this update. A fault in it must not cost this step."""
+        learning = Timed(learn)
+        try:
+            with self._bench.meanwhile(learning):
+                self._ahead = self._collect(self._tally.step + 1)
+        except EtudeError as error:
+            if learning.failed:
+                raise
+            return error
+        return None
 
     def run(self) -> None:
         config, tally = self._config, self._tally
@@ -112,8 +138,9 @@ class Trainer:
                     self._close_step(progress)
         except (KeyboardInterrupt, EtudeError, MemoryError, RuntimeError):
             if self._whole and tally.step:
-                self._save()
-                note(f"Saved step {tally.step}. The same command resumes from there.")
+                with suppress(Parted):  # A shard is lost, and the last checkpoint stands.
+                    self._save()
+                    note(f"Saved step {tally.step}. The same command resumes from there.")
             raise
         self._save()
         with uninterrupted():
@@ -146,7 +173,7 @@ class Trainer:
         self._folder.rewind(states["logs"] if states else {})
         if states is None:
             return False
-        for name, part in self._parts.items():
+        for name, part in (self._parts | self._learners).items():
             part.restore(states[name])
         self._sync()
         self._tally = Tally(**states["tally"])
@@ -167,8 +194,8 @@ class Trainer:
         self._save()
 
     def _sync(self) -> None:
-        for name, learner in self._learners.items():
-            self._bench.players[name].engine.sync(learner.version)
+        for player in self._bench.players.values():
+            player.sync()
 
     def _states(self) -> dict[str, State]:
         return {name: part.state() for name, part in self._parts.items()}
@@ -177,23 +204,10 @@ class Trainer:
         if self._saved == self._tally or self._whole is None:
             return
         with uninterrupted():
-            states = self._whole | {"tally": asdict(self._tally), "logs": self._folder.flush()}
+            states = self._whole | {name: learner.state() for name, learner in self._learners.items()}
+            states |= {"tally": asdict(self._tally), "logs": self._folder.flush()}
             checkpoints.save(self._folder.checkpoints, self._tally.step, states, self._config.checkpoint.keep)
             self._saved = replace(self._tally)
-
-    def _make_learner(self, player: Player) -> Learner:
-        bench, optim = self._bench, self._config.optim
-        return Learner(
-            player.policy,
-            self._objective,
-            Scorer(player.policy, bench.sampling.temperature, player.micro_batch_tokens),
-            Optimizer(player.policy, (optim.betas[0], optim.betas[1]), optim.weight_decay, optim.max_grad_norm),
-            Schedule(optim.lr or 0.0, self._config.steps, optim.schedule, optim.warmup_steps),
-            bench.sampling.max_tokens,
-            optim.epochs,
-            optim.minibatches,
-            measures_change=needs_log_ratios(self._config),
-        )
 
 
 def load_checkpoint_weights(bench: Bench, folder: RunFolder) -> None:
@@ -203,9 +217,13 @@ def load_checkpoint_weights(bench: Bench, folder: RunFolder) -> None:
     for name, player in bench.players.items():
         if _part(name) not in states:
             raise EtudeError(f"{folder.path} has no policy '{name}'. Keep its team.policies and team.use.")
-        player.policy.load(saved_weights(states[_part(name)]))
-        player.engine.sync(states[_part(name)]["version"])
+        player.load(saved_weights(states[_part(name)]))
+        player.sync()
     note(f"Using the checkpoint of step {states['tally']['step']}.")
+
+
+def _tokens(batch: Batch) -> int:
+    return sum(len(rollout.tokens) for rollout in rollouts_of(batch.groups))
 
 
 def _part(policy: str) -> str:

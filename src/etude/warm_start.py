@@ -17,7 +17,7 @@ from etude.learner.scoring import Scorer
 from etude.models.policy import Policy
 from etude.models.prompts import Prompter
 from etude.runs.progress import Progress
-from etude.types import Problem, Sample
+from etude.types import Problem, Sample, State
 
 WARMUP_SHARE = 0.02
 
@@ -29,16 +29,43 @@ def demonstration(problem: Problem, reply: str, prompter: Prompter, context: int
     return Sample(prompt + tokens, [False] * len(prompt) + [True] * len(tokens), advantage=1.0)
 
 
+class Pupil:
+    """Supervised steps, which a crew shares."""
+
+    def __init__(self, policy: Policy, scorer: Scorer) -> None:
+        self._policy, self._crew = policy, policy.crew
+        self._scorer = scorer
+        self._optimizer: Optimizer | None = None
+        self._crew.enlist(self)
+
+    def step(self, samples: list[Sample], rate: float) -> float:
+        return self._crew.together(self._step, samples, rate)
+
+    def _step(self, samples: list[Sample], rate: float) -> float:
+        optimizer = self._optimizer = self._optimizer or Optimizer(self._policy)
+        tokens, total = sum(sum(sample.mask) for sample in samples), 0.0
+        for batch in self._scorer.batches(samples[self._crew.rank :: self._crew.size]):
+            loss = -self._scorer(batch).sum() / tokens
+            optimizer.backward(loss)
+            total += loss.item()
+        optimizer.step(rate)
+        return sum(self._crew.gather(total))
+
+    def finish(self) -> None:
+        self._crew.together(self._forget)
+
+    def _forget(self) -> None:
+        self._optimizer = None
+
+
 def imitate(
-    policy: Policy,
+    step: Callable[[list[Sample], float], float],
     count: int,
     sample: Callable[[int], Sample],
     settings: WarmStart,
-    batch_tokens: int,
     accuracy: Callable[[], float],
 ) -> None:
     """Minimise the cross-entropy of replies, until `accuracy` reaches `settings.until` or the steps run out."""
-    scorer, optimizer = Scorer(policy, 1.0, batch_tokens), Optimizer(policy)
     schedule = Schedule(settings.lr, settings.steps, warmup=int(settings.steps * WARMUP_SHARE))
     rng = np.random.default_rng(settings.seed)
     queue: list[int] = []
@@ -47,14 +74,7 @@ def imitate(
         for done in range(1, settings.steps + 1):
             while len(queue) < settings.batch:
                 queue += rng.permutation(count).tolist()
-            samples = [sample(queue.pop()) for _ in range(settings.batch)]
-            tokens = sum(sum(chosen.mask) for chosen in samples)
-            shown["loss"] = 0.0
-            for batch in scorer.batches(samples):
-                loss = -scorer(batch).sum() / tokens
-                optimizer.backward(loss)
-                shown["loss"] += loss.item()
-            optimizer.step(schedule(done - 1))
+            shown["loss"] = step([sample(queue.pop()) for _ in range(settings.batch)], schedule(done - 1))
             if settings.until and (done % settings.check_every == 0 or done == settings.steps):
                 shown["accuracy"] = accuracy()
                 if shown["accuracy"] >= settings.until:
@@ -65,7 +85,7 @@ def imitate(
         note(f"Warm start reached {shown['accuracy']:.0%}, short of warm_start.until. Try more warm_start.steps.")
 
 
-def cached(policy: Policy, recipe: str, train: Callable[[], None]) -> None:
+def cached(policy: Policy, recipe: str, train: Callable[[], None], load: Callable[[State], None]) -> None:
     """Load the result of this `recipe` on these weights, or `train` and store it."""
     key = hashlib.sha256(recipe.encode())
     for weight in policy.model.parameters():
@@ -75,7 +95,7 @@ def cached(policy: Policy, recipe: str, train: Callable[[], None]) -> None:
     # Runs that start together wait for the first.
     with FileLock(file.with_suffix(".lock")):
         try:
-            policy.load(load_file(file))
+            load(load_file(file))
             note("Warm start: loaded from the cache.")
         except (FileNotFoundError, SafetensorError):
             note("Warm start: nothing is cached for this model, data, reward and sampling, so it is trained now.")

@@ -2,13 +2,15 @@
 
 from collections.abc import Sequence
 
-from etude.bench import Bench, Player
+from etude.bench import Bench
 from etude.config import Config
 from etude.console import note
 from etude.environment import AnswerCollector, QuestionAnswer
 from etude.evaluation import Play
 from etude.models.source import ModelSource
+from etude.player import Player
 from etude.rewards.grader import Grader
+from etude.rewards.shared import SharedGrader
 from etude.seeds import derive_seed
 from etude.tools.engine import ToolEngine
 from etude.tools.format import CallFormat
@@ -24,17 +26,17 @@ class Workbench(Bench):
         trainable: bool = True,
         tools: CallFormat | None = None,
     ) -> None:
-        player = self.player = Player(config, source, source.load(trainable))
-        super().__init__(config, {ACTOR: player}, grader.context)
+        super().__init__(config, {ACTOR: source}, grader.context, trainable)
+        player = self.player = self.players[ACTOR]
         self._grader = grader
+        self._grade = SharedGrader(grader, self.crew, config.seed).grade if self.crew.size > 1 else grader.grade
         if tools:
             player.engine = ToolEngine(player.engine, tools, player.policy.context, config.tools.rounds, grader.context)
-        player.introduce(config.model)
         if rule := grader.accuracy_rule():
             note(rule)
 
     def environment(self, sampling: Sampling, seed: int) -> QuestionAnswer:
-        return QuestionAnswer(self.player.source.prompter, self._grader, sampling, seed)
+        return QuestionAnswer(self.player.source.prompter, self._grade, sampling, seed)
 
     def collector(self, allocator: Allocator) -> Collector:
         environment = self.environment(self.sampling, derive_seed(self.config.seed, "train"))

@@ -5,6 +5,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
+from etude.config.engine import check_url
 from etude.config.section import Amount, Count, Positive, Seconds, Section, Share
 
 Seeds = Annotated[int, Field(ge=1, le=64)]
@@ -25,6 +26,9 @@ class Search(Section):
     episodes: Annotated[int, Field(ge=1, le=1_000_000)] = 256
     compile_seconds: Seconds = 60.0
     program_seconds: Seconds = 3600.0
+    workers: Annotated[int, Field(ge=1, le=256)] = 1
+    ray: Annotated[str, Field(pattern=r"^(auto|(ray://)?[\w.\-]+:\d+)$")] | None = None
+    worker_gpus: Annotated[float, Field(ge=0, le=1)] = 0.0
 
 
 class Ppo(Section):
@@ -78,9 +82,7 @@ class Proposer(Section):
             raise ValueError("a server needs a model's name in proposer.model")
         if self.kind == "command" and not (self.command or "").strip():
             raise ValueError("proposer.use=command needs proposer.command")
-        # The settings are saved with the run, so they must not be able to hold a key.
-        if self.url and not re.fullmatch(r"https?://[^\s@?#/]+(/[^\s?#]*)?", self.url):
-            raise ValueError("proposer.url must look like http://localhost:8080/v1, with no password or query in it")
+        check_url(self.url, "proposer.url", "http://localhost:8080/v1")
         if not re.fullmatch("[A-Z_][A-Z0-9_]*", self.key_variable):
             raise ValueError("proposer.key_variable is the name of an environment variable in capitals, not the key")
         return self

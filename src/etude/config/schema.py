@@ -1,12 +1,14 @@
 """Every setting, with its type and default. docs/settings.md says what each does."""
 
 import math
+import os
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
 from etude.config.agents import Isolation, Team, Tools
 from etude.config.discovery import Ppo, Proposer, Search, Task
+from etude.config.engine import Engine
 from etude.config.section import Amount, Count, Positive, Seconds, Section, Share
 from etude.errors import EtudeError
 
@@ -96,6 +98,14 @@ class Optim(Section):
     lora_alpha: Annotated[float, Field(gt=0)] | None = None
     lora_targets: list[str] = []
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    gradient_checkpointing: bool = False
+    quantize: Literal["nf4"] | None = None
+    parallel: Literal["auto", "ddp", "fsdp"] = "auto"
+
+    @property
+    def shards(self) -> bool:
+        asked = os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true"
+        return self.parallel == "fsdp" or (self.parallel == "auto" and asked)
 
     @field_validator("lora_targets", mode="before")
     @classmethod
@@ -162,6 +172,10 @@ class Curriculum(Section):
     rate: Share = 0.5
     ramp_steps: Positive | None = None
 
+    @property
+    def needs_log_ratios(self) -> bool:
+        return self.use == "curator" and self.payoff == "improvement"
+
     @model_validator(mode="after")
     def _has_its_model(self) -> Self:
         if self.network == "whole" and self.use in ("curator", "pcl") and not self.model:
@@ -218,6 +232,7 @@ class Config(Section):
     rollout: Rollout = Rollout()
     objective: Objective = Objective()
     optim: Optim = Optim()
+    engine: Engine = Engine()
     eval: Eval = Eval()
     checkpoint: Checkpoint = Checkpoint()
     warm_start: WarmStart = WarmStart()

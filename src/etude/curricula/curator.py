@@ -73,7 +73,7 @@ class Curator:
         self._rules = rules
         self._improvement = improvement
         self._seed = seed
-        self._steps = 0
+        self._steps = self._calls = 0
         self._magnitude = [0.0, 0.0]
         """A running sum of mean squared payoffs, and of the weights in it."""
         self._draws: list[Draw] = []
@@ -84,7 +84,8 @@ class Curator:
 
     def draw(self, count: int) -> list[Problem]:
         rules = self._rules
-        rng = np.random.default_rng(derive_seed(self._seed, "curator", self._steps, len(self._draws)))
+        rng = np.random.default_rng(derive_seed(self._seed, "curator", self._steps, self._calls))
+        self._calls += 1
         places = draw_candidates(len(self._bank), rules.candidates, count, rng)
         texts = [text_of(self._bank[place]) for place in places]
         chooses = self._steps >= rules.dormant_steps + rules.warmup_steps
@@ -97,9 +98,12 @@ class Curator:
         return [self._bank[place] for place in places[drawn]]
 
     def observe(self, groups: Sequence[Group], update: Update) -> None:
-        """The groups are in the order of the draws."""
-        draws, self._draws = self._draws, []
+        """The groups are in the order of the draws. Later draws, for a batch that is sampled ahead, wait."""
+        totals = np.cumsum([len(draw.drawn) for draw in self._draws])
+        count = int(np.searchsorted(totals, len(first_groups(groups)), "right"))
+        draws, self._draws = self._draws[:count], self._draws[count:]
         self._steps += 1
+        self._calls = 0
         if self._steps <= self._rules.dormant_steps:
             return
         if self._improvement:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -10,7 +11,7 @@ import numpy as np
 from etude.config import Config
 from etude.discovery.arena import PROBE_WORLDS, Arena, Probe
 from etude.discovery.interface import Interface, running
-from etude.discovery.programs import OBSERVE, REWARD, Program, parts_for, raw_observation
+from etude.discovery.programs import OBSERVE, REWARD, Program, Rejected, parts_for, raw_observation
 from etude.discovery.simulators.worlds import Step
 from etude.discovery.training import Curves, Played, acting, play, train
 from etude.seeds import derive_seed
@@ -20,6 +21,14 @@ BASELINE_EPISODES = 512
 SHORT_EPISODES = 128
 # The mark is above an untrained policy's rate by two standard errors of a short run's, and by at least this.
 LEAST_MARGIN = 0.02
+
+
+@dataclass(frozen=True)
+class Verdict:
+    result: Row | None = None
+    error: str | None = None
+    valid: bool = False
+    """Whether it came as far as training."""
 
 
 class Assessor:
@@ -70,6 +79,16 @@ class Assessor:
                 interface.begin(before)
                 interface.advance(probe.actions[places], Step(after, after, never, never, never, {}))
             yield interface
+
+    def judge(self, source: str, cascade: bool = True) -> Verdict:
+        valid = False
+        try:
+            program = Program(source, self.config.search.mode)
+            with self.validated(program) as interface:
+                valid = True
+                return Verdict(self.assess(interface, cascade) | {"reward_nodes": program.reward_nodes()}, valid=True)
+        except Rejected as rejection:
+            return Verdict(error=str(rejection), valid=valid)
 
     def assess(self, interface: Interface, cascade: bool = True) -> Row:
         ppo, search = self.config.ppo, self.config.search

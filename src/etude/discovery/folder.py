@@ -14,6 +14,7 @@ from etude.types import Row
 
 # Who proposes, when the search ends, and how the winner is measured change nothing that is recorded.
 FREE = ("proposer.", "search.iterations", "search.target", "search.final_seeds", "search.compile_", "search.program_")
+FREE_PLACES = ("search.worker", "search.ray")
 
 
 class SearchFolder(RunFolder):
@@ -35,7 +36,9 @@ class SearchFolder(RunFolder):
             raise EtudeError(f"{self.path} holds a training run. Choose another `out`.")
         if not (any(self.candidates.rows()) or any(self.exchanges.glob("*.reply.*")) or self.result.exists()):
             return
-        changes = [own for own in self._changes(manifest, config, {}) if not own.startswith((*FREE, *MAY_CHANGE))]
+        changes = [
+            own for own in self._changes(manifest, config, {}) if not own.startswith((*FREE, *FREE_PLACES, *MAY_CHANGE))
+        ]
         if digests != manifest["data"]:
             changes.append("the task's `success`, fields, actions or steps have changed")
         if changes:

@@ -1,47 +1,43 @@
 """From settings to a finished search. The quickest checks come first."""
 
 import dis
-import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from etude import plugins
-from etude.config import Config, Settings, load_config
-from etude.config.schema import COMMON, DISCOVERY, KEYS
+from etude.config import Settings
 from etude.console import note
-from etude.discovery.programs import HELPERS_HEADING, MAX_PROGRAM_CHARS, Program, Rejected, source_in
-from etude.discovery.tasks import PAPER_BUDGETS, bundled_task
-from etude.errors import EtudeError, brief, unusable
-from etude.files import cache_folder, read_text
+from etude.discovery.opening import assessing
+from etude.discovery.programs import HELPERS_HEADING, MAX_PROGRAM_CHARS, source_in
+from etude.discovery.tasks import PAPER_BUDGETS
+from etude.files import read_text
 from etude.interrupts import interruptible
 from etude.types import Row
 
 if TYPE_CHECKING:
     from etude.discovery.arena import Arena
-    from etude.discovery.assessment import Assessor
-
-FROM_PYTHON = "<python> task"
-EXTRA = ("flax", "gymnasium", "jax", "jaxlib", "mujoco", "openai", "optax", "PIL", "ribs", "xminigrid")
 
 
 def discover_job(settings: Settings) -> Row:
     """Returns result.json's contents, and the folder's `path`."""
-    with assessing(settings) as assessor:
+    with interruptible(), assessing(settings) as assessor:
         from etude.discovery.folder import SearchFolder
         from etude.discovery.report import write_search_report
         from etude.discovery.search import Search
         from etude.discovery.winner import crown, shifted_arena
+        from etude.discovery.workers import make_workers
 
         config, arena = assessor.config, assessor.arena
         folder, shifted = SearchFolder(Path(config.out)), shifted_arena(arena, config.task.physics)
         form = {"task.use": _form(arena, config.task.use in PAPER_BUDGETS)}
         folder.check_can_continue(config, form)
-        search = Search(assessor, folder)
+        workers = make_workers(assessor, settings)
+        search = Search(assessor, folder, workers.judge)
         with folder.claimed(config, form), _resumable():
-            if config.search.mode != "sparse":
-                search.run()
+            with closing(workers):
+                if config.search.mode != "sparse":
+                    search.run()
             result = crown(assessor, shifted, folder, search.archive.history)
             write_search_report(folder, search.archive.history, search.archive.elites(), result)
     rates = result["by_seed"]
@@ -68,19 +64,13 @@ def _form(arena: "Arena", is_bundled: bool) -> str:
 def try_job(settings: Settings, file: Path) -> Row:
     """One interface's full run, or why it fails. Nothing is written."""
     text = read_text(file, 16 * MAX_PROGRAM_CHARS + (1 << 20))
-    with assessing(settings) as assessor:
+    with interruptible(), assessing(settings) as assessor:
         from etude.discovery.prompts import remarks
 
         mode = assessor.config.search.mode
-        try:
-            program = Program(
-                text.partition(HELPERS_HEADING)[0] if file.suffix == ".py" else source_in(text, mode), mode
-            )
-            with assessor.validated(program) as interface:
-                result = assessor.assess(interface, cascade=False)
-        except Rejected as rejection:
-            return {"error": str(rejection)}
-    return result | {"reward_nodes": program.reward_nodes(), "remarks": remarks(result)}
+        source = text.partition(HELPERS_HEADING)[0] if file.suffix == ".py" else source_in(text, mode)
+        verdict = assessor.judge(source, cascade=False)
+    return verdict.result | {"remarks": remarks(verdict.result)} if verdict.result else {"error": verdict.error}
 
 
 @contextmanager
@@ -90,58 +80,3 @@ def _resumable() -> Iterator[None]:
     except KeyboardInterrupt:
         note("Stopped. The same command resumes.")
         raise
-
-
-def _config(settings: Settings) -> tuple[Config, Any]:
-    task = settings.get("task.use")
-    if task is None:
-        raise EtudeError(
-            "No task is set. Name a recipe, as in `etude discover grid-easy`, or add task.use=FILE.py:NAME."
-        )
-    if foreign := [key for key in settings if key in KEYS and key.partition(".")[0] not in DISCOVERY | COMMON]:
-        instead = {"steps": "search.iterations or ppo.steps", "model": "proposer.model"}.get(foreign[0])
-        raise EtudeError(f"{foreign[0]} is a setting of `etude train`.{f' Did you mean {instead}?' if instead else ''}")
-    config = load_config(settings | {"task.use": task if isinstance(task, str) else FROM_PYTHON})
-    if config.search.budget == "paper":
-        if config.task.use not in PAPER_BUDGETS:
-            raise EtudeError("search.budget=paper is for the bundled tasks. Set ppo.steps and ppo.short_steps instead.")
-        config.ppo.short_steps, config.ppo.steps = PAPER_BUDGETS[config.task.use]
-    if task == FROM_PYTHON:
-        raise EtudeError("This search's task was a Python object. Give it again, or set task.use=FILE.py:NAME.")
-    return config, config.task.use if isinstance(task, str) else task
-
-
-@contextmanager
-def assessing(settings: Settings) -> Iterator["Assessor"]:
-    config, task = _config(settings)
-    config.sandbox.make().check()
-    try:
-        with interruptible():
-            _prepare_jax()
-
-            from etude.discovery.arena import Arena
-            from etude.discovery.assessment import Assessor
-
-            if isinstance(task, str):
-                task = plugins.load(task, "task", {}, "task") if plugins.is_reference(task) else bundled_task(task)
-            yield Assessor(Arena(task() if callable(task) else task, config.task.physics), config)
-    except ModuleNotFoundError as error:
-        if (error.name or "").partition(".")[0] not in EXTRA:
-            raise EtudeError(f"The task needs a package that is not installed ({brief(error)}).") from error
-        raise EtudeError(
-            f"Discovery needs {error.name}. In Etude's folder, run `pip install '.[discovery]'` or `make setup`."
-        ) from error
-    except OSError as error:
-        raise unusable(error) from error
-    except MemoryError as error:
-        raise EtudeError("Out of memory. Lower ppo.envs, ppo.horizon or search.seeds.") from error
-
-
-def _prepare_jax() -> None:
-    import jax
-
-    # A step is far too small to gain from a hand-over between threads.
-    jax.config.update("jax_cpu_enable_async_dispatch", False)
-    if not (jax.config.jax_compilation_cache_dir or os.environ.get("JAX_COMPILATION_CACHE_DIR")):  # type: ignore[attr-defined]
-        jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "jax"))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)

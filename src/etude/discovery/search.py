@@ -2,13 +2,15 @@
 
 import time
 from collections.abc import Callable
+from functools import partial
+from multiprocessing.pool import ThreadPool
 from pathlib import Path
 
 import numpy as np
 
 from etude.console import note
 from etude.discovery.archive import Archive
-from etude.discovery.assessment import Assessor
+from etude.discovery.assessment import Assessor, Verdict
 from etude.discovery.candidates import Candidate
 from etude.discovery.folder import SearchFolder
 from etude.discovery.programs import MAX_PROGRAM_CHARS, Outline, Program, Rejected, source_in
@@ -22,7 +24,13 @@ MAX_WAIT_SECONDS = 60
 CUT_OFF = "\nThe reply was cut off, by proposer.max_tokens or the server's own limit."
 
 
-def make_proposer(assessor: Assessor, folder: SearchFolder, is_new: Callable[[Program], bool]) -> Proposer:
+def _twin(outlines: dict[int, Outline], program: Program) -> int:
+    """The number of a candidate that it resembles, or 0."""
+    outline = program.outline()
+    return next((number for number, other in outlines.items() if outline.resembles(other)), 0)
+
+
+def make_proposer(assessor: Assessor, folder: SearchFolder) -> Proposer:
     settings = assessor.config.proposer
     if settings.kind == "openai":
         from etude.discovery.proposers.server import Server
@@ -35,33 +43,49 @@ def make_proposer(assessor: Assessor, folder: SearchFolder, is_new: Callable[[Pr
 
     if settings.kind == "folder":
         return Mailbox(Path(settings.folder).expanduser() if settings.folder else folder.path / "mailbox")
-    return Command(settings) if settings.kind == "command" else Mutator(assessor, is_new)
+    return Command(settings) if settings.kind == "command" else Mutator(assessor)
 
 
 class Search:
-    def __init__(self, assessor: Assessor, folder: SearchFolder) -> None:
+    """With several workers, a candidate is prompted once the one `search.workers` before it is filed.
+
+    So nothing depends on which worker is quicker, and a resumed search asks what an unbroken one would.
+    """
+
+    def __init__(self, assessor: Assessor, folder: SearchFolder, judge: Callable[[str], Verdict]) -> None:
         self._assessor, self._config = assessor, assessor.config
         self._folder = folder
+        self._judge = judge
         self._outlines: dict[int, Outline] = {}
         """Of the programs that were trained, by number."""
         self.archive = Archive()
-        self._proposer = make_proposer(assessor, folder, lambda program: self._twin(program) is None)
+        self._proposer = make_proposer(assessor, folder)
 
     def run(self) -> None:
-        for candidate in self._folder.read_candidates():
-            self._file(candidate)
+        recorded, search = self._folder.read_candidates(), self._config.search
         history, prompts = self.archive.history, Prompts(self._assessor)
-        if history:
-            note(f"Resuming after candidate {len(history)}.")
+        if recorded:
+            note(f"Resuming after candidate {len(recorded)}.")
         note(f"Programs come from {self._proposer.origin}.")
         untrained = self._assessor.untrained
         doubt = " There is little to search for: is `success` right?" if untrained > 0.9 else ""
         note(f"An untrained policy succeeds in {untrained:.1%} of episodes.{doubt}")
-        while not (reason := self._why_it_is_over()):
-            candidate = self._next(len(history) + 1, prompts)
-            self._file(candidate)
-            self._folder.record(history)
-            note(f"candidate {candidate.number}/{self._config.search.iterations}: {self._verdict(candidate)}")
+        planned, begun = dict[int, Callable[[], Candidate]](), dict[int, Callable[[], Candidate]]()
+        with ThreadPool(search.workers) as threads:
+            while (reason := self._why_it_is_over()) is None or len(history) < len(recorded):
+                number = len(history) + 1
+                for ahead in range(max(number, len(recorded) + 1), min(number + search.workers, search.iterations + 1)):
+                    if ahead not in planned:
+                        planned[ahead] = self._plan(ahead, prompts)
+                if number <= len(recorded):
+                    self._file(recorded[number - 1])
+                    continue
+                for ahead in sorted(planned.keys() - begun.keys()):
+                    begun[ahead] = threads.apply_async(planned[ahead]).get if search.workers > 1 else planned[ahead]
+                del planned[number]
+                self._file(candidate := begun.pop(number)())
+                self._folder.record(history)
+                note(f"candidate {number}/{search.iterations}: {self._verdict(candidate)}")
         note(reason)
 
     def _why_it_is_over(self) -> str | None:
@@ -73,28 +97,32 @@ class Search:
             return "proposer.token_budget is spent. Raise it to go on."
         return "The search is done. Raise search.iterations to go on." if len(history) >= search.iterations else None
 
-    def _next(self, number: int, prompts: Prompts) -> Candidate:
+    def _plan(self, number: int, prompts: Prompts) -> Callable[[], Candidate]:
+        """All that a candidate takes from the archive is taken now."""
         mode, rng = self._config.search.mode, np.random.default_rng(derive_seed(self._config.seed, "parent", number))
         parent = None if mode == "independent" else self.archive.parent(rng)
         prompt = prompts.fresh() if mode == "independent" else prompts.with_feedback(self.archive, parent, rng)
-        tokens, seconds, result, error = 0, 0.0, None, None
+        return partial(self._make, number, parent, prompt, prompts, partial(_twin, dict(self._outlines)))
+
+    def _make(
+        self, number: int, parent: Candidate | None, prompt: str, prompts: Prompts, twin_of: Callable[[Program], int]
+    ) -> Candidate:
+        mode, tokens, seconds = self._config.search.mode, 0, 0.0
         for attempt in range(1, ATTEMPTS + 1):
-            reply = self._ask(Request(f"{number:04d}-{attempt}", prompt, parent))
-            started, valid = time.perf_counter(), False
-            source = source_in(reply.text[:MAX_REPLY_BYTES], mode)
+            reply = self._ask(Request(f"{number:04d}-{attempt}", prompt, parent, lambda own: not twin_of(own)))
+            started, source = time.perf_counter(), source_in(reply.text[:MAX_REPLY_BYTES], mode)
             try:
-                program = Program(source, mode)
-                if twin := self._twin(program):
+                if twin := twin_of(Program(source, mode)):
                     raise Rejected(f"It is nearly the same as candidate {twin}, which was tried. Change more.")
-                with self._assessor.validated(program) as interface:
-                    valid = True
-                    result, error = self._assessor.assess(interface) | {"reward_nodes": program.reward_nodes()}, None
+                verdict = self._judge(source)
             except Rejected as rejection:
-                error = str(rejection) + (CUT_OFF if reply.cut_off and not valid else "")
-                prompt = prompts.retry(prompt, source, error)
+                verdict = Verdict(error=str(rejection))
+            result, error = verdict.result, verdict.error
             tokens, seconds = tokens + reply.tokens, seconds + time.perf_counter() - started
-            if valid:
+            if verdict.valid:
                 break
+            error = f"{error}{CUT_OFF if reply.cut_off else ''}"
+            prompt = prompts.retry(prompt, source, error)
         source, origin = source[:MAX_PROGRAM_CHARS], self._proposer.origin
         return Candidate(number, parent.number if parent else None, source, result, error, origin, tokens, seconds)
 
@@ -114,10 +142,6 @@ class Search:
                 self._folder.save_reply(request, reply)
                 return reply
         raise EtudeError(f"No reply: {reason}. No iteration was used, and the same command resumes.")
-
-    def _twin(self, program: Program) -> int | None:
-        outline = program.outline()
-        return next((number for number, other in self._outlines.items() if outline.resembles(other)), None)
 
     def _file(self, candidate: Candidate) -> None:
         self.archive.add(candidate)

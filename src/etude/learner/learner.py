@@ -2,11 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import groupby
 
 import torch
 from torch import Tensor
 
-from etude.learner.objectives import Objective, kl_estimate
+from etude.learner.objectives import Correction, Objective, kl_estimate
 from etude.learner.optimizer import Optimizer, Schedule
 from etude.learner.scoring import Scorer
 from etude.models.hardware import to_device
@@ -35,7 +38,10 @@ def joined(updates: Mapping[str, Update]) -> Update:
 
 
 class Learner:
-    """Makes `epochs` passes over each batch, with an update after each of its `minibatches` parts."""
+    """Makes `epochs` passes over each batch, with an update after each of its `minibatches` parts.
+
+    In a crew, every process sees the whole batch, for the loss's denominators, and computes its own groups' part.
+    """
 
     def __init__(
         self,
@@ -48,9 +54,10 @@ class Learner:
         epochs: int = 1,
         minibatches: int = 1,
         measures_change: bool = False,
+        correction: Correction | None = None,
     ) -> None:
-        """`measures_change` makes `Update.log_ratios` work, which with minibatches costs a forward pass."""
-        self._policy = policy
+        """`measures_change` makes `Update.log_ratios` work. With minibatches, that or `correction` costs a pass."""
+        self._policy, self._crew = policy, policy.crew
         self._objective = objective
         self._scorer = scorer
         self._optimizer = optimizer
@@ -58,30 +65,42 @@ class Learner:
         self._max_tokens = max_tokens
         self._epochs = epochs
         self._minibatches = minibatches
-        self._measures_change = measures_change
+        self._correction = correction
+        self._remembers = measures_change or correction is not None
+        self._batch: Sequence[Sample] = ()
+        self._others: set[Sample] = set()
+        """Those of the batch that other processes work on."""
         self._before: dict[Sample, Tensor] = {}
         """The last batch's log-probabilities under the weights that it began with."""
         self.version = 0
         """How many batches it has been given."""
-        self.anchor()
+        self._crew.enlist(self)
+        self._anchor()
 
     def anchor(self) -> None:
         """Measure the KL term from the weights as they are now, adapter and all."""
-        trained = self._policy.trained if self._objective.kl else {}
-        self._reference = {name: weight.detach().clone() for name, weight in trained.items()}
+        self._crew.together(self._anchor)
+
+    def _anchor(self) -> None:
+        self._reference = self._policy.snapshot() if self._objective.kl else {}
 
     def update(self, samples: Sequence[Sample]) -> Update:
+        bare = [replace(sample, rollout=None) for sample in samples] if self._crew.size > 1 else samples
+        return Update(self._crew.together(self._update, bare), partial(self._log_ratios, samples))
+
+    def _update(self, samples: Sequence[Sample]) -> dict[str, float]:
         rate = self._schedule(self.version)
+        cuts = [len(samples) * part // self._minibatches for part in range(self._minibatches + 1)]
+        parts = [samples[cuts[index] : cuts[index + 1]] for index in range(self._minibatches)]
+        self._batch, self._others = samples, {sample for part in parts for sample in self._left_to_others(part)}
+        own = [sample for sample in samples if self._teaches(sample) and sample not in self._others]
         references: dict[Sample, Tensor] = {}
         if self._reference:
             with self._policy.wearing(self._reference):
-                references = dict(zip(samples, self._scorer.each(samples), strict=True))
+                references = dict(zip(own, self._scorer.each(own), strict=True))
         self._before = {}
-        if self._measures_change and self._minibatches > 1:
-            useful = [sample for sample in samples if sample.advantage]
-            self._before = dict(zip(useful, self._scorer.each(useful), strict=True))
-        cuts = [len(samples) * part // self._minibatches for part in range(self._minibatches + 1)]
-        parts = [samples[cuts[index] : cuts[index + 1]] for index in range(self._minibatches)]
+        if self._remembers and self._minibatches > 1:
+            self._before = dict(zip(own, self._scorer.each(own), strict=True))
         reports: list[dict[str, float]] = []
         for part in parts * self._epochs:
             if report := self.accumulate(part, references, moved=bool(reports)):
@@ -92,17 +111,34 @@ class Learner:
         for name in reports[0] if reports else ():
             values = [report[name] for report in reports if name in report]
             metrics[name] = sum(values) / len(values)
-        return Update(metrics, self._log_ratios)
+        return metrics
 
-    def _log_ratios(self, rollouts: Sequence[Rollout]) -> list[float]:
-        """Against the learner's own pass, since the sampler's rounding can be larger than an update."""
-        assert self._measures_change
+    def _teaches(self, sample: Sample) -> bool:
+        return bool(sample.advantage or self._objective.kl) and any(sample.mask)
+
+    def _left_to_others(self, samples: Sequence[Sample]) -> list[Sample]:
+        if self._crew.size == 1:
+            return []
+        by_prompt = groupby(filter(self._teaches, samples), lambda sample: sample.tokens[: sample.mask.index(True)])
+        groups = [(len(prompt), list(same)) for prompt, same in by_prompt]
+        ranks = self._crew.deal([size + sum(len(own.tokens) - size for own in same) for size, same in groups])
+        return [own for (_, same), rank in zip(groups, ranks, strict=True) if rank != self._crew.rank for own in same]
+
+    def _log_ratios(self, samples: Sequence[Sample], rollouts: Sequence[Rollout]) -> list[float]:
+        assert self._remembers
         wanted = set(rollouts)
-        samples = [sample for sample in self._before if sample.rollout in wanted and any(sample.mask)]
+        places = [place for place, sample in enumerate(samples) if sample.rollout in wanted]
         changes: dict[Rollout | None, float] = defaultdict(float)
-        for sample, logprobs in zip(samples, self._scorer.each(samples), strict=True):
-            changes[sample.rollout] += float((logprobs - self._before[sample]).sum())
+        for place, change in self._crew.together(self._changes, places).items():
+            changes[samples[place].rollout] += change
         return [changes[rollout] for rollout in rollouts]
+
+    def _changes(self, places: list[int]) -> dict[int, float]:
+        """Against the learner's own pass, since the sampler's rounding can be larger than an update."""
+        own = {self._batch[place]: place for place in places if self._batch[place] in self._before}
+        after = zip(own, self._scorer.each(list(own)), strict=True)
+        changes = {own[sample]: float((logprobs - self._before[sample]).sum()) for sample, logprobs in after}
+        return {place: change for part in self._crew.gather(changes) for place, change in part.items()}
 
     def accumulate(
         self, samples: Sequence[Sample], references: dict[Sample, Tensor], moved: bool = False
@@ -115,35 +151,50 @@ class Learner:
         lengths = {sample: sum(sample.mask) for sample in samples}
         # Samples that are skipped below still count here.
         counts = len(samples), sum(lengths.values()), self._max_tokens
-        useful = [sample for sample in samples if lengths[sample] and (sample.advantage or objective.kl)]
+        useful = list(filter(self._teaches, samples))
         sums: dict[str, Tensor] = defaultdict(lambda: torch.zeros((), device=device))
-        for batch in self._scorer.batches(useful):
+        for batch in self._scorer.batches([sample for sample in useful if sample not in self._others]):
+            logprobs = self._scorer(batch)
+            if not batch:
+                self._optimizer.backward(logprobs.sum())
+                continue
             lengths_s = to_device([lengths[sample] for sample in batch], device)
             weights_s = to_device([objective.token_weight(lengths[s], *counts) for s in batch], device)
             advantages_s = to_device([float(sample.advantage) for sample in batch], device)
             sampled = to_device([value for sample in batch for value in sample.logprobs], device)
-            logprobs = self._scorer(batch)
-            if self._measures_change and not moved:
+            if self._remembers and not moved:
                 self._before.update(zip(batch, logprobs.detach().split([lengths[s] for s in batch]), strict=True))
             on_policy = not moved and all(sample.version == self.version for sample in batch)
-            # On-policy, the ratio is exactly 1, whatever the sampler's rounding was.
-            old = logprobs.detach() if on_policy else sampled
+            if self._correction:
+                old = torch.cat([self._before[sample] for sample in batch])
+                logprobs, capped = self._correction(logprobs, old - sampled, lengths_s)
+                sums["capped"] += capped
+            else:
+                # On-policy, the ratio is exactly 1, whatever the sampler's rounding was.
+                old = logprobs.detach() if on_policy else sampled
             loss, clipped = objective.loss(logprobs, old, advantages_s, weights_s, lengths_s)
             if objective.kl:
                 kl = kl_estimate(logprobs, torch.cat([references[sample] for sample in batch]))
                 kl_weights_s = weights_s * to_device([sample.weight for sample in batch], device)
                 loss = loss + objective.kl * (kl * kl_weights_s.repeat_interleave(lengths_s, output_size=len(kl))).sum()
                 sums["kl"] += kl.detach().sum()
-            if on_policy:
+            if on_policy or self._correction:
                 sums["sampler_gap"] += (old - sampled).abs().sum()
             sums["clipped"] += clipped
             sums["loss"] += loss.detach()
             self._optimizer.backward(loss)
-        tokens = sum(lengths[sample] for sample in useful)
-        return {name: float(total) / (1 if name == "loss" else tokens) for name, total in sums.items()}
+        tokens, report = sum(lengths[sample] for sample in useful), defaultdict[str, float](float)
+        for part in self._crew.gather({name: float(total) for name, total in sums.items()}):
+            for name, total in part.items():
+                report[name] += total / (1 if name == "loss" else tokens)
+        return dict(report)
 
     def state(self) -> State:
-        return (
+        """The same whatever the number of processes."""
+        return self._crew.together(self._state) if self._policy.is_sharded else self._state()
+
+    def _state(self) -> State:
+        return self._policy.whole(
             {"version": self.version}
             | {f"weight/{name}": master for name, master in self._policy.masters.items()}
             | {f"reference/{name}": weight for name, weight in self._reference.items()}
@@ -151,6 +202,16 @@ class Learner:
         )
 
     def restore(self, state: State) -> None:
+        # A weight at a time, since each is copied on its way to the others.
+        pieces: dict[str, State] = {name: {"version": state["version"]} for name in self._policy.masters}
+        for key, value in state.items():
+            if "/" in key:
+                pieces[key.partition("/")[2]][key] = value
+        for piece in pieces.values():
+            self._crew.together(self._restore, piece)
+
+    def _restore(self, state: State) -> None:
+        state = self._policy.own_part(state)
         self.version = state["version"]
         self._policy.load(saved_weights(state))
         for name, weight in saved_weights(state, "reference").items():

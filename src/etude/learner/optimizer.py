@@ -48,16 +48,12 @@ class Optimizer:
     def backward(self, loss: Tensor) -> None:
         """Micro-batches' gradients add up in fp32."""
         loss.backward()
-        for name, master in self._policy.masters.items():
-            weight = self._policy.trained[name]
-            if weight is not master and weight.grad is not None:
-                master.grad = weight.grad.float() if master.grad is None else master.grad.add_(weight.grad)
-                weight.grad = None
+        self._policy.collect_gradients()
 
     def step(self, rate: float) -> float:
         """Apply and clear the gradient. Returns its norm before clipping."""
+        norm = self._policy.combine_gradients()
         grads = [master.grad for master in self._policy.masters.values() if master.grad is not None]
-        norm = float(torch.nn.utils.get_total_norm(grads))
         if not math.isfinite(norm):
             self._adam.zero_grad()
             raise EtudeError("The gradient is not finite, so it was not applied. Try a lower optim.lr.")

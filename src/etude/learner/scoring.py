@@ -1,6 +1,8 @@
 """The log-probabilities of samples' trained tokens, in micro-batches."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
+from functools import partial
 
 import numpy as np
 import torch
@@ -11,16 +13,26 @@ from etude.models.attention import hidden_states
 from etude.models.fit import plain_logits
 from etude.models.packing import Packing, packed_batches
 from etude.models.policy import Policy
+from etude.models.recomputing import recomputing
 from etude.types import Sample
+
+IDLE = Sample([1, 1], [False, True], 0.0)
 
 
 class Scorer:
-    def __init__(self, policy: Policy, temperature: float, batch_tokens: int) -> None:
+    def __init__(self, policy: Policy, temperature: float, batch_tokens: int, recomputes: bool = False) -> None:
         self._policy = policy
         self._temperature = temperature
         self._batch_tokens = batch_tokens
+        self._recomputes = recomputes
 
-    def batches(self, samples: Sequence[Sample]) -> Iterator[list[Sample]]:
+    def batches(self, samples: Sequence[Sample]) -> list[list[Sample]]:
+        """Shards are gathered in every pass, so a process with fewer batches than another gets empty ones."""
+        batches = list(self._batches(samples))
+        most = max(self._policy.crew.gather(len(batches))) if self._policy.is_sharded else 0
+        return batches + [[]] * (most - len(batches))
+
+    def _batches(self, samples: Sequence[Sample]) -> Iterator[list[Sample]]:
         if not self._policy.misfit:
             yield from packed_batches(samples, lambda sample: sample.tokens, self._batch_tokens)
             return
@@ -33,7 +45,24 @@ class Scorer:
 
     def __call__(self, batch: Sequence[Sample]) -> Tensor:
         """One value for each trained token, the samples end to end."""
-        return self._padded(batch) if self._policy.misfit else self._packed(batch)
+        score = partial(self._padded if self._policy.misfit else self._packed, batch or [IDLE])
+        with recomputing(self._policy.network) if self._recomputes and torch.is_grad_enabled() else nullcontext():
+            logprobs = self._policy.run(score)
+        return logprobs if batch else logprobs[:0]
+
+    def last_states(self, batch: Sequence[Sample]) -> Tensor:
+        """What the output layer reads after each sample's last token."""
+        model, sequences = self._policy.network, [sample.tokens for sample in batch or [IDLE]]
+
+        def packed() -> Tensor:
+            packing = Packing(sequences, self._policy.device)
+            return hidden_states(model, packing)[[int(path[-1]) for path in packing.paths]]
+
+        def padded() -> Tensor:
+            states: Tensor = model.base_model(input_ids=self._padded_tokens(sequences), use_cache=False)[0]
+            return states[range(len(sequences)), [len(sequence) - 1 for sequence in sequences]]
+
+        return self._policy.run(padded if self._policy.misfit else packed)
 
     @torch.no_grad()
     def each(self, samples: Sequence[Sample]) -> list[Tensor]:
@@ -52,12 +81,15 @@ class Scorer:
         hidden = hidden_states(model, packing, fuse_norms=True)
         return token_logprobs(hidden, model.get_output_embeddings(), states, targets, self._temperature)
 
-    def _padded(self, batch: Sequence[Sample]) -> Tensor:
+    def _padded_tokens(self, sequences: Sequence[list[int]]) -> Tensor:
         # Padding on the right needs no mask: a causal model cannot look ahead. It repeats a real token,
         # because a pad token's zero embedding gives some architectures a NaN gradient.
-        width = max(len(sample.tokens) for sample in batch)
-        device = self._policy.device
-        tokens = torch.tensor([s.tokens + s.tokens[-1:] * (width - len(s.tokens)) for s in batch], device=device)
+        width = max(map(len, sequences))
+        return torch.tensor([own + own[-1:] * (width - len(own)) for own in sequences], device=self._policy.device)
+
+    def _padded(self, batch: Sequence[Sample]) -> Tensor:
+        tokens = self._padded_tokens([sample.tokens for sample in batch])
+        width, device = tokens.shape[1], tokens.device
         trained = torch.tensor([s.mask + [False] * (width - len(s.mask)) for s in batch], device=device)[:, 1:]
         logits = plain_logits(self._policy.network, tokens)
         logprobs: Tensor = (logits[:, :-1][trained].float() / self._temperature).log_softmax(-1)

@@ -1,5 +1,7 @@
 """Runs a `transformers` model on a flat row of tokens, with attention left to a layout of ours."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, Protocol
 
@@ -29,22 +31,28 @@ def rms_norm(module: Any, states: Tensor) -> Tensor:
     return nn.functional.rms_norm(states, states.shape[-1:], module.weight, module.variance_epsilon)
 
 
-def hidden_states(model: Any, layout: Layout, fuse_norms: bool = False) -> Tensor:
-    """The last hidden state of each of the layout's tokens."""
-    config = model.config
+@contextmanager
+def our_attention(config: Any, fused: nn.Module | None = None) -> Iterator[None]:
+    """Attention is left to the layout, and the norms within `fused` run as one operation where that is faster."""
     usual, config._attn_implementation = config._attn_implementation, IMPLEMENTATION
-    modules = model.modules() if fuse_norms and layout.tokens.device.type == FUSED_NORM_DEVICE else ()
+    modules = fused.modules() if fused and next(fused.parameters()).device.type == FUSED_NORM_DEVICE else ()
     norms = [module for module in modules if type(module).__name__ in PLAIN_NORMS and "forward" not in vars(module)]
     for norm in norms:
         norm.forward = partial(rms_norm, norm)
     try:
-        output = model.base_model(
-            input_ids=layout.tokens[None], position_ids=layout.positions[None], use_cache=False, etude_layout=layout
-        )
+        yield
     finally:
         config._attn_implementation = usual
         for norm in norms:
             del norm.forward
+
+
+def hidden_states(model: Any, layout: Layout, fuse_norms: bool = False) -> Tensor:
+    """The last hidden state of each of the layout's tokens."""
+    with our_attention(model.config, model if fuse_norms else None):
+        output = model.base_model(
+            input_ids=layout.tokens[None], position_ids=layout.positions[None], use_cache=False, etude_layout=layout
+        )
     hidden: Tensor = output[0][0]
     return hidden
 

@@ -1,6 +1,7 @@
 """Which device and number type to use, and how large a batch suits them."""
 
 import ctypes
+import os
 import platform
 from typing import Any
 
@@ -16,13 +17,16 @@ def choose_device(name: str) -> torch.device:
     device = torch.device(next(kind for kind, here in available.items() if here) if name == "auto" else name)
     if not available[device.type] or (device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count()):
         raise EtudeError(f"device is '{name}', but torch finds no such device here. Try device=auto.")
-    if device.type == "cuda" and device.index is not None:
+    if device.type == "cuda":
+        device = torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
         torch.cuda.set_device(device)  # CUDA graphs are captured on the current device.
     return device
 
 
 def choose_dtype(name: str, device: torch.device) -> torch.dtype:
     """'auto' is bf16 only where the hardware multiplies it faster."""
+    if name == "auto" and os.environ.get("ACCELERATE_MIXED_PRECISION") == "bf16":
+        name = "bfloat16"
     if name == "auto":
         if device.type == "cuda":
             fast = torch.cuda.is_bf16_supported(including_emulation=False)
@@ -32,12 +36,18 @@ def choose_dtype(name: str, device: torch.device) -> torch.dtype:
     return torch.bfloat16 if name == "bfloat16" else torch.float32
 
 
-def batch_tokens(model: Any, holds_logits: bool = False) -> tuple[int, int]:
+def batch_tokens(
+    model: Any,
+    holds_logits: bool = False,
+    recomputes: bool = False,
+    device: torch.device | None = None,
+    dtype: torch.dtype | None = None,
+) -> tuple[int, int]:
     """How many tokens the sampler's cache should hold, and how many a micro-batch of the update.
 
     Each gets a share of a GPU's memory, or a fixed amount elsewhere, by a rough count of bytes a token.
     """
-    config, size = model.config.get_text_config(), model.dtype.itemsize
+    config, size = model.config.get_text_config(), (dtype or model.dtype).itemsize
     vocabulary, width = model.get_input_embeddings().weight.shape
     layers, heads = (getattr(config, name, None) or 1 for name in ("num_hidden_layers", "num_attention_heads"))
     key_width = (getattr(config, "num_key_value_heads", None) or heads) * (
@@ -45,10 +55,11 @@ def batch_tokens(model: Any, holds_logits: bool = False) -> tuple[int, int]:
     )
     inner = getattr(config, "intermediate_size", None)
     cached = 2 * layers * key_width * size
-    saved = layers * (10 * width + 4 * (inner if isinstance(inner, int) else 4 * width)) * size
+    in_block = 10 * width + 4 * (inner if isinstance(inner, int) else 4 * width)
+    saved = (layers * width + 2 * in_block if recomputes else layers * in_block) * size
     saved += 16 * vocabulary * holds_logits
-    if model.device.type == "cuda":
-        memory = torch.cuda.get_device_properties(model.device).total_memory
+    if (device := device or model.device).type == "cuda":
+        memory = torch.cuda.get_device_properties(device).total_memory
         cache_bytes, update_bytes = memory // 8, memory // 3
     else:
         cache_bytes, update_bytes = 2 << 30, 1 << 30

@@ -2,14 +2,29 @@
 
 import json
 import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoTokenizer
-from transformers.utils import find_adapter_config_file
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
+from transformers.utils import find_adapter_config_file, logging
 
 from etude.errors import EtudeError, brief, suggestion
+
+
+@contextmanager
+def no_bars() -> Iterator[None]:
+    usual = logging.is_progress_bar_enabled()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        if usual:
+            logging.enable_progress_bar()
 
 
 def _unreachable(what: str, name: str, error: Exception) -> EtudeError:
@@ -69,11 +84,25 @@ def stop_ids(model: Any, tokenizer: Any) -> frozenset[int]:
     )
 
 
-def load_model(name: str, dtype: torch.dtype, device: torch.device, trust_remote_code: bool) -> Any:
+def four_bit(dtype: torch.dtype) -> Any:
+    if not find_spec("bitsandbytes"):
+        raise EtudeError("optim.quantize needs bitsandbytes. In Etude's folder, run `pip install '.[qlora]'`.")
+    return BitsAndBytesConfig(
+        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype
+    )
+
+
+def load_model(name: str, dtype: Any, device: torch.device, trust_remote_code: bool, **options: Any) -> Any:
     try:
-        model, report = AutoModelForCausalLM.from_pretrained(
-            name, dtype=dtype, device_map=device, trust_remote_code=trust_remote_code, output_loading_info=True
-        )
+        with nullcontext() if sys.stderr.isatty() else no_bars():
+            model, report = AutoModelForCausalLM.from_pretrained(
+                name,
+                dtype=dtype,
+                device_map=device,
+                trust_remote_code=trust_remote_code,
+                output_loading_info=True,
+                **options,
+            )
     except torch.OutOfMemoryError:
         raise
     except Exception as error:

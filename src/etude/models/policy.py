@@ -1,18 +1,23 @@
 """A model that is being trained."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from etude.crew import Crew
 from etude.errors import EtudeError
 from etude.models.fit import looks_ahead, misfit
+from etude.models.loading import no_bars
+from etude.types import State
 
 
 class Policy:
     """The model computes in `dtype`. The true value of each trained weight is its fp32 master."""
+
+    is_sharded = False
 
     def __init__(
         self,
@@ -21,33 +26,61 @@ class Policy:
         stop_ids: frozenset[int],
         context: int | None = None,
         trainable: bool = True,
+        crew: Crew | None = None,
     ) -> None:
+        self.crew = crew or Crew()
         # Dropout stays off: the learner must see the distribution that was sampled from.
         self.model = model.eval()
         self.network = model.get_base_model() if hasattr(model, "get_base_model") else model
         """The `transformers` model, with any adapter's layers inside it."""
+        self.has_adapter = self.network is not self.model
         self.dtype = dtype
         self.device: torch.device = next(model.parameters()).device
         self.stop_ids = stop_ids
         self.context = context
-        self.trained: dict[str, nn.Parameter] = {
-            name: weight for name, weight in model.named_parameters() if trainable and weight.requires_grad
-        }
-        self.masters: dict[str, Tensor] = {
-            name: weight if dtype == torch.float32 else weight.detach().to(torch.float32, copy=True)
-            for name, weight in self.trained.items()
-        }
+        self.trained: dict[str, nn.Parameter] = {}
+        self.masters: dict[str, Tensor] = {}
         self._originals: dict[str, Tensor] = {}
-        # Buffers keep their type: rotary frequencies need fp32.
-        for name, weight in model.named_parameters():
-            if weight.is_floating_point() and weight.dtype != dtype:
-                if name not in self.trained:
-                    self._originals[name] = weight.data.cpu()
-                weight.data = weight.data.to(dtype)
+        self._take_masters(trainable)
         self.misfit = misfit(self.network)
         """Why this model takes the general path, or None on the fast one."""
         if self.misfit and looks_ahead(self.network):
             raise EtudeError(f"{type(self.network).__name__} is not a causal language model: it sees later tokens.")
+
+    def _take_masters(self, trainable: bool) -> None:
+        for name, weight in self.model.named_parameters():
+            if trainable and weight.requires_grad:
+                self.trained[name] = weight
+                own = self.dtype == torch.float32
+                self.masters[name] = weight if own else weight.detach().to(torch.float32, copy=True)
+            # Buffers keep their type: rotary frequencies need fp32.
+            if weight.is_floating_point() and weight.dtype != self.dtype:
+                if name not in self.trained:
+                    self._originals[name] = weight.data.cpu()
+                weight.data = weight.data.to(self.dtype)
+
+    def run(self, work: Callable[[], Tensor]) -> Tensor:
+        """Whatever reads the model's weights goes through here."""
+        return work()
+
+    def collect_gradients(self) -> None:
+        """Add a backward pass's gradients to the masters'."""
+        for name, master in self.masters.items():
+            weight = self.trained[name]
+            if weight is not master and weight.grad is not None:
+                master.grad = weight.grad.float() if master.grad is None else master.grad.add_(weight.grad)
+                weight.grad = None
+
+    def combine_gradients(self) -> float:
+        """Add the crew's gradients up, and return the norm. A process may have had nothing to learn from."""
+        touched = self.crew.gather([master.grad is not None for master in self.masters.values()])
+        grads = []
+        for master, *anywhere in zip(self.masters.values(), *touched, strict=True):
+            if any(anywhere):
+                master.grad = torch.zeros_like(master) if master.grad is None else master.grad
+                grads.append(master.grad)
+        self.crew.add_up(grads)
+        return float(torch.nn.utils.get_total_norm(grads))
 
     @torch.no_grad()
     def refresh(self) -> None:
@@ -57,9 +90,47 @@ class Policy:
 
     @torch.no_grad()
     def load(self, weights: Mapping[str, Tensor]) -> None:
-        for name, master in self.masters.items():
-            master.copy_(weights[name])
-        self.refresh()
+        for name, weight in weights.items():
+            master = self.masters[name].copy_(weight)
+            if not self.is_sharded and self.trained[name] is not master:
+                self.trained[name].copy_(master)
+
+    @torch.no_grad()
+    def follow(self, other: "Policy") -> None:
+        """Take the trained weights of another copy of this model."""
+        weights = dict(self.model.named_parameters())
+        for name in other.masters:
+            weights[name].copy_(other.whole_weight(name))
+
+    def snapshot(self) -> dict[str, Tensor]:
+        """The trained weights, for `wearing`."""
+        return {name: weight.detach().clone() for name, weight in self.trained.items()}
+
+    def whole_weight(self, name: str) -> Tensor:
+        return self.masters[name]
+
+    def whole(self, state: State) -> State:
+        """From this process's part of tensors that are keyed by weights' names, to all of them, for the leader."""
+        return state
+
+    def own_part(self, state: State) -> State:
+        return state
+
+    def save(self, folder: str, exact: bool = True) -> None:
+        """In a form that plain `transformers` or `peft` loads: the masters if `exact`. Only the leader writes."""
+        if self.crew.leads:
+            with self.wearing(self.masters) if exact else nullcontext():
+                self._write(folder, None, exact)
+
+    def _write(self, folder: str, weights: dict[str, Tensor] | None, exact: bool) -> None:
+        # transformers refuses to save sampling defaults that it happily loads.
+        defaults = getattr(self.network, "generation_config", None)
+        if defaults and not defaults.do_sample and any((defaults.temperature, defaults.top_p, defaults.top_k)):
+            defaults.temperature = defaults.top_p = defaults.top_k = None
+        # peft would ask the hub whether the vocabulary has changed.
+        options = {"save_embedding_layers": False} if self.has_adapter and (weights or not exact) else {}
+        with no_bars():
+            self.model.save_pretrained(folder, state_dict=weights, **options)
 
     @contextmanager
     def wearing(self, weights: Mapping[str, Tensor]) -> Iterator[None]:

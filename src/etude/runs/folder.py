@@ -14,6 +14,7 @@ import tomli_w
 from filelock import FileLock, Timeout
 
 from etude.config import Config, Settings, load_config, read_settings
+from etude.config.engine import Engine
 from etude.config.sources import PATH_KEYS, flatten
 from etude.errors import EtudeError
 from etude.files import replacing, write_text
@@ -32,6 +33,9 @@ MAY_CHANGE = {
     "reward.check",
     "rollout.batch_tokens",
     "optim.micro_batch_tokens",
+    "optim.gradient_checkpointing",
+    "optim.parallel",
+    *(f"engine.{key}" for key in Engine.model_fields),
     "tools.timeout",
     "sandbox.seconds",
     "sandbox.memory_mb",

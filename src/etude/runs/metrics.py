@@ -74,10 +74,12 @@ class Timed(Generic[Parameters, Result]):
     def __init__(self, function: Callable[Parameters, Result]) -> None:
         self._function = function
         self.seconds = 0.0
+        self.failed = False
 
     def __call__(self, *args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
-        started = time.perf_counter()
+        started, self.failed = time.perf_counter(), True
         result = self._function(*args, **kwargs)
+        self.failed = False
         self.seconds += time.perf_counter() - started
         return result
 

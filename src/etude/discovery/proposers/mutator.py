@@ -2,7 +2,7 @@
 
 import random
 import re
-from collections.abc import Callable
+import threading
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -59,11 +59,11 @@ class Genes:
 class Mutator:
     origin = "the offline mutator; no language model was used"
 
-    def __init__(self, assessor: Assessor, is_new: Callable[[Program], bool]) -> None:
+    def __init__(self, assessor: Assessor) -> None:
         self._assessor = assessor
         self._grammar = grammar = Grammar(assessor.probe)
         self._mode = assessor.config.search.mode
-        self._is_new = is_new
+        self._turn = threading.Lock()
         self._rng = random.Random()
         # Each way to grow, by how often it is taken, if the state offers it anything to work on.
         ways = [
@@ -78,6 +78,10 @@ class Mutator:
         self._ways, self._odds = zip(*((way, odds) for way, odds, material in ways if material), strict=True)
 
     def propose(self, request: Request) -> Reply:
+        with self._turn:
+            return self._compose(request)
+
+    def _compose(self, request: Request) -> Reply:
         rng, parent = self._rng, request.parent
         rng.seed(derive_seed(self._assessor.config.seed, "mutator", request.name))
         inherits = parent is not None and parent.source.startswith(HEADER)
@@ -91,7 +95,7 @@ class Mutator:
             genes.features = genes.features or {rng.choice(self._grammar.raw)}
             genes.terms = genes.terms or {"'time'": (-0.01, "1.0")}
             source = genes.source(parts_for(self._mode))
-            if self._is_new(Program(source, self._mode)):
+            if request.is_new(Program(source, self._mode)):
                 break
         return Reply(f"```python\n{source}```\n")
 

@@ -1,9 +1,11 @@
 """What every proposer is given, and gives back."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
 from etude.discovery.candidates import Candidate
+from etude.discovery.programs import Program
 
 MAX_REPLY_BYTES = 1 << 20
 
@@ -14,6 +16,7 @@ class Request:
     """The candidate's number, and the attempt: '0007-1'."""
     prompt: str
     parent: Candidate | None
+    is_new: Callable[[Program], bool] = lambda _: True
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,40 @@
+"""Where rollouts are sampled."""
+
+import re
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from etude.config.section import Seconds, Section
+
+
+def check_url(url: str | None, key: str, example: str) -> None:
+    """The settings are saved with the run, so they must not be able to hold a key."""
+    if url and not re.fullmatch(r"https?://[^\s@?#/]+(/[^\s?#]*)?", url):
+        raise ValueError(f"{key} must look like {example}, with no password or query in it")
+
+
+class Engine(Section):
+    use: Literal["auto", "local", "vllm"] = "auto"
+    url: str | None = None
+    folder: str | None = None
+    overlap: bool = False
+    correction: Literal["token", "sequence", "none"] = "token"
+    correction_cap: Annotated[float, Field(ge=1)] = 2.0
+    timeout: Seconds = 1800.0
+    retries: Annotated[int, Field(ge=0, le=100)] = 4
+    command: Annotated[str, Field(pattern=r"\S")] = "vllm serve"
+    memory: Annotated[float, Field(gt=0, lt=1)] = 0.4
+
+    @property
+    def is_vllm(self) -> bool:
+        return self.use == "vllm" or (self.use == "auto" and self.url is not None)
+
+    @model_validator(mode="after")
+    def _is_whole(self) -> Self:
+        check_url(self.url, "engine.url", "http://localhost:8000")
+        if self.overlap and not (self.is_vllm and self.url):
+            raise ValueError("engine.overlap samples on another GPU during the update, so it needs engine.url")
+        if "--api-key" in self.command or "--hf-token" in self.command:
+            raise ValueError("engine.command is saved with the run, so it must not hold a key")
+        return self

@@ -1,0 +1,75 @@
+"""From settings to an assessor, in the search's process or in a worker."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+from etude import plugins
+from etude.config import Config, Settings, load_config
+from etude.config.schema import COMMON, DISCOVERY, KEYS
+from etude.discovery.tasks import PAPER_BUDGETS, bundled_task
+from etude.errors import EtudeError, brief, unusable
+from etude.files import cache_folder
+
+if TYPE_CHECKING:
+    from etude.discovery.assessment import Assessor
+
+FROM_PYTHON = "<python> task"
+EXTRA = ("cloudpickle", "flax", "gymnasium", "jax", "jaxlib", "mujoco", "openai", "optax", "PIL", "ribs", "xminigrid")
+
+
+def _config(settings: Settings) -> tuple[Config, Any]:
+    task = settings.get("task.use")
+    if task is None:
+        raise EtudeError(
+            "No task is set. Name a recipe, as in `etude discover grid-easy`, or add task.use=FILE.py:NAME."
+        )
+    if foreign := [key for key in settings if key in KEYS and key.partition(".")[0] not in DISCOVERY | COMMON]:
+        instead = {"steps": "search.iterations or ppo.steps", "model": "proposer.model"}.get(foreign[0])
+        raise EtudeError(f"{foreign[0]} is a setting of `etude train`.{f' Did you mean {instead}?' if instead else ''}")
+    config = load_config(settings | {"task.use": task if isinstance(task, str) else FROM_PYTHON})
+    if config.search.budget == "paper":
+        if config.task.use not in PAPER_BUDGETS:
+            raise EtudeError("search.budget=paper is for the bundled tasks. Set ppo.steps and ppo.short_steps instead.")
+        config.ppo.short_steps, config.ppo.steps = PAPER_BUDGETS[config.task.use]
+    if task == FROM_PYTHON:
+        raise EtudeError("This search's task was a Python object. Give it again, or set task.use=FILE.py:NAME.")
+    return config, config.task.use if isinstance(task, str) else task
+
+
+@contextmanager
+def assessing(settings: Settings) -> Iterator["Assessor"]:
+    config, task = _config(settings)
+    config.sandbox.make().check()
+    if config.search.workers > 1:
+        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # They share the GPU.
+    try:
+        _prepare_jax()
+
+        from etude.discovery.arena import Arena
+        from etude.discovery.assessment import Assessor
+
+        if isinstance(task, str):
+            task = plugins.load(task, "task", {}, "task") if plugins.is_reference(task) else bundled_task(task)
+        yield Assessor(Arena(task() if callable(task) else task, config.task.physics), config)
+    except ModuleNotFoundError as error:
+        if (error.name or "").partition(".")[0] not in EXTRA:
+            raise EtudeError(f"The task needs a package that is not installed ({brief(error)}).") from error
+        raise EtudeError(
+            f"Discovery needs {error.name}. In Etude's folder, run `pip install '.[discovery]'` or `make setup`."
+        ) from error
+    except OSError as error:
+        raise unusable(error) from error
+    except MemoryError as error:
+        raise EtudeError("Out of memory. Lower ppo.envs, ppo.horizon or search.seeds.") from error
+
+
+def _prepare_jax() -> None:
+    import jax
+
+    # A step is far too small to gain from a hand-over between threads.
+    jax.config.update("jax_cpu_enable_async_dispatch", False)
+    if not (jax.config.jax_compilation_cache_dir or os.environ.get("JAX_COMPILATION_CACHE_DIR")):  # type: ignore[attr-defined]
+        jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "jax"))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)

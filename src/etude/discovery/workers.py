@@ -1,0 +1,188 @@
+"""Where candidates are assessed: in the search's process, in others on its machine, or on a Ray cluster."""
+
+import os
+import pickle
+import subprocess
+import sys
+import threading
+from contextlib import ExitStack, suppress
+from functools import lru_cache
+from queue import Queue
+from typing import IO, Any
+
+import cloudpickle
+
+from etude.config import Settings
+from etude.console import note
+from etude.discovery.assessment import Assessor, Verdict
+from etude.discovery.opening import assessing
+from etude.errors import EtudeError, brief
+
+TRIES = 3
+SERVE = "import sys; sys.path[:] = sys.argv[1:]; from etude.discovery.workers import serve; serve()"
+
+
+class Lost(Exception):
+    """A worker died."""
+
+
+class Here:
+    def __init__(self, assessor: Assessor) -> None:
+        self.judge = assessor.judge
+
+    def close(self) -> None:
+        """It started nothing."""
+
+
+class Elsewhere:
+    """`judge` may be called from as many threads as there are workers."""
+
+    def __init__(self, settings: Settings) -> None:
+        try:
+            self._settings: bytes = cloudpickle.dumps(settings)
+        except Exception as error:  # An object may refuse with anything.
+            raise EtudeError(
+                f"The task cannot be sent to workers ({brief(error)}). Use task.use=FILE.py:NAME."
+            ) from None
+        self._closed = False
+
+    def judge(self, source: str) -> Verdict:
+        for _ in range(TRIES):
+            try:
+                outcome = self._run(source)
+            except Lost:
+                if self._closed:
+                    break
+                note("A worker died. Its candidate is assessed again.")
+                continue
+            if isinstance(outcome, EtudeError):
+                raise outcome
+            return outcome
+        return Verdict(error=f"Its worker died {TRIES} times, perhaps for lack of memory.", valid=True)
+
+    def _run(self, source: str) -> Verdict | EtudeError:
+        raise NotImplementedError
+
+    def close(self) -> None:
+        self._closed = True
+
+
+class Processes(Elsewhere):
+    """Not `multiprocessing`'s, which would run the caller's script again, or fork JAX's threads."""
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        self._started: list[subprocess.Popen[bytes]] = []
+        self._idle: list[subprocess.Popen[bytes]] = []
+        self._turn = threading.Lock()
+
+    def _run(self, source: str) -> Verdict | EtudeError:
+        with self._turn:
+            if self._closed:
+                raise Lost
+            if not self._idle:
+                pipe, words = subprocess.PIPE, [sys.executable, "-c", SERVE, *sys.path]
+                self._started.append(subprocess.Popen(words, stdin=pipe, stdout=pipe, start_new_session=True))
+                self._idle.append(self._started[-1])
+            process = self._idle.pop()
+        assert process.stdin
+        assert process.stdout
+        try:
+            _send((self._settings, source), process.stdin)
+            outcome: Verdict | EtudeError = pickle.load(process.stdout)
+        except (EOFError, OSError, pickle.UnpicklingError):
+            raise Lost from None
+        self._idle.append(process)
+        return outcome
+
+    def close(self) -> None:
+        with self._turn:
+            super().close()
+        for process in self._started:
+            process.kill()
+            process.wait()
+
+
+class Ray(Elsewhere):
+    def __init__(self, settings: Settings, address: str, gpus: float) -> None:
+        super().__init__(settings)
+        try:
+            import ray
+        except ImportError:
+            raise EtudeError("search.ray needs Ray. In Etude's folder, run `pip install '.[ray]'`.") from None
+        self._ray: Any = ray
+        self._connected = not ray.is_initialized()
+        if self._connected:
+            try:
+                ray.init(address, logging_level="ERROR", log_to_driver=False)
+            except (OSError, RuntimeError, ValueError) as error:
+                raise EtudeError(
+                    f"No Ray cluster answers at '{address}'. Try `ray start --head`. ({brief(error)})"
+                ) from None
+        if gpus and not ray.cluster_resources().get("GPU"):
+            note("The Ray cluster has no GPU now, so candidates wait for one (search.worker_gpus).")
+        self._task = ray.remote(num_cpus=1, num_gpus=gpus, max_retries=0, max_calls=0)(_judge)
+        self._running: set[Any] = set()
+
+    def _run(self, source: str) -> Verdict | EtudeError:
+        self._running.add(job := self._task.remote(self._settings, source))
+        try:
+            outcome: Verdict | EtudeError = self._ray.get(job)
+        except self._ray.exceptions.RayTaskError as error:
+            return EtudeError(f"A Ray worker failed ({brief(error.cause)}). Each node needs Etude and the task's file.")
+        except self._ray.exceptions.RayError:
+            raise Lost from None
+        finally:
+            self._running.discard(job)
+        return outcome
+
+    def close(self) -> None:
+        super().close()
+        for job in list(self._running):
+            self._ray.cancel(job, force=True)
+        if self._connected:
+            self._ray.shutdown()
+
+
+def make_workers(assessor: Assessor, settings: Settings) -> Here | Elsewhere:
+    config = assessor.config
+    if isinstance(settings["task.use"], str):
+        settings = settings | {"task.use": config.task.use}  # A file's path is absolute there.
+    if config.search.ray:
+        return Ray(settings, config.search.ray, config.search.worker_gpus)
+    return Processes(settings) if config.search.workers > 1 else Here(assessor)
+
+
+@lru_cache(maxsize=1)
+def _opened(settings: bytes) -> tuple[Assessor, ExitStack]:
+    stack = ExitStack()
+    return stack.enter_context(assessing(pickle.loads(settings))), stack
+
+
+def _judge(settings: bytes, source: str) -> Verdict | EtudeError:
+    try:
+        return _opened(settings)[0].judge(source)
+    except EtudeError as error:
+        return error
+
+
+def _send(value: Any, pipe: IO[bytes]) -> None:
+    pickle.dump(value, pipe)
+    pipe.flush()
+
+
+def serve() -> None:
+    """A worker's life. It ends as soon as its input does, even in the middle of a candidate."""
+    replies = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # For what the task prints.
+    jobs: Queue[tuple[bytes, str]] = Queue()
+
+    def listen() -> None:
+        with suppress(EOFError, pickle.UnpicklingError), open(0, "rb") as requests:
+            while True:
+                jobs.put(pickle.load(requests))
+        os._exit(0)
+
+    threading.Thread(target=listen, daemon=True).start()
+    while True:
+        _send(_judge(*jobs.get()), replies)

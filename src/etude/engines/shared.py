@@ -1,0 +1,47 @@
+"""Sampling that a crew shares, a whole group to a process."""
+
+from collections.abc import Sequence
+from itertools import groupby
+from typing import Any
+
+from etude.crew import Crew
+from etude.types import Engine, Rollout, Sampling
+
+FILLED = ("tokens", "logprobs", "finish", "version", "hidden")
+
+
+class SharedEngine:
+    def __init__(self, engine: Engine, crew: Crew) -> None:
+        self._engine = engine
+        self._crew = crew
+        self._homes: dict[Rollout, int] = {}
+        """The leader's: where each paused rollout's cache is."""
+        self._held: dict[int, Rollout] = {}
+        """This process's copies of paused rollouts, by the originals' ids. Its engine knows them by identity."""
+        crew.enlist(self)
+
+    def sync(self, version: int) -> None:
+        self._engine.sync(version)
+
+    def generate(self, rollouts: Sequence[Rollout], sampling: Sampling, pause_at: int | None = None) -> None:
+        open_ones = (rollout for rollout in rollouts if rollout.finish is None)
+        groups = [list(same) for _, same in groupby(open_ones, lambda rollout: id(rollout.prompt))]
+        ranks = self._crew.deal(list(map(len, groups)), [self._homes.get(group[0]) for group in groups])
+        shares: list[list[tuple[int, Rollout, bool]]] = [[] for _ in range(self._crew.size)]
+        for group, rank in zip(groups, ranks, strict=True):
+            shares[rank] += [(id(rollout), rollout, self._homes.get(rollout) == rank) for rollout in group]
+        self._homes = {}
+        for rank, results in enumerate(self._crew.apart(self._extend, shares, sampling, pause_at)):
+            for (_, rollout, _), values in zip(shares[rank], results, strict=True):
+                for name, value in zip(FILLED, values, strict=True):
+                    setattr(rollout, name, value)
+                if rollout.finish is None:
+                    self._homes[rollout] = rank
+
+    def _extend(
+        self, share: list[tuple[int, Rollout, bool]], sampling: Sampling, pause_at: int | None
+    ) -> list[list[Any]]:
+        own = {key: self._held[key] if is_held else rollout for key, rollout, is_held in share}
+        self._engine.generate(list(own.values()), sampling, pause_at)
+        self._held = {key: rollout for key, rollout in own.items() if rollout.finish is None}
+        return [[getattr(rollout, name) for name in FILLED] for rollout in own.values()]

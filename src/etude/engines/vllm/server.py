@@ -1,0 +1,102 @@
+"""Keeps a server's weights current. They travel as files, in a folder that both sides can read."""
+
+import shutil
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from uuid import uuid4
+
+import torch
+
+from etude.engines.vllm.client import Client, Refusal
+from etude.engines.vllm.process import OwnServer
+from etude.errors import EtudeError
+from etude.models.policy import Policy
+
+
+class Server:
+    """With several processes, each has one of these. A server that they share is spoken to by the leader alone."""
+
+    def __init__(self, client: Client, folder: Path, start_it: str, own: OwnServer | None = None) -> None:
+        """`start_it` is a sentence with the command that this run needs."""
+        self.client = client
+        self.start_it = start_it
+        self._folder = folder
+        self._own = own
+        self._asleep = False
+        self._run = uuid4().hex[:8]
+        self._sent = 0
+        self.base = ""
+        self.served: dict[str, str] = {}
+        """The name that each policy's latest weights go by."""
+
+    def connect(self) -> None:
+        if self._own:
+            self._own.wait_until_ready()
+        try:
+            self.base = next(card["id"] for card in self.client.get("/v1/models")["data"] if not card.get("parent"))
+        except (AttributeError, KeyError, StopIteration, TypeError):
+            raise EtudeError(f"{self.client.url} lists no model. Is engine.url a vLLM server's?") from None
+
+    def publish(self, name: str, policy: Policy, version: int) -> None:
+        """Every process calls this, since a sharded policy is saved by all."""
+        crew = policy.crew
+        self._sent += 1
+        # A name that was used before, even by another run, could be served from a stale prefix cache.
+        label = crew.gather(f"etude-{self._run}-{self._sent}-v{version}")[0]
+        place = self._folder / f"{list({**self.served, name: ''}).index(name)}"
+        if crew.leads:
+            shutil.rmtree(place, ignore_errors=True)
+        policy.save(str(place / label), exact=False)
+        crew.gather(None)  # The files are whole.
+        earlier, self.served[name] = self.served.get(name), label if policy.has_adapter else self.base
+        if self._own or crew.leads:
+            self._wake()
+            try:
+                if policy.has_adapter:
+                    self._load_adapter(label, place / label, earlier)
+                else:
+                    self._load_weights(place / label)
+            except Refusal as refusal:
+                raise EtudeError(f"{refusal} It must be able to read {self._folder}. {self.start_it}") from None
+        crew.gather(None)  # Every server has read them.
+
+    def _load_adapter(self, label: str, path: Path, earlier: str | None) -> None:
+        if earlier:
+            self._unload(self.client, earlier)
+        # In place, so that a retry after a lost answer is no error.
+        self.client.send("/v1/load_lora_adapter", {"lora_name": label, "lora_path": str(path), "load_inplace": True})
+
+    def _load_weights(self, path: Path) -> None:
+        self.client.send("/pause?mode=abort&clear_cache=true", {})
+        try:
+            self.client.send("/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": str(path)}})
+        finally:
+            self.client.send("/resume", {})
+
+    @staticmethod
+    def _unload(client: Client, label: str) -> None:
+        with suppress(Refusal):
+            client.send("/v1/unload_lora_adapter", {"lora_name": label})
+
+    def rest(self) -> None:
+        """A server of our own hands the GPU's memory back until the next `publish`."""
+        if self._own and not self._asleep:
+            self.client.send("/sleep?level=1", {})
+            self._asleep = True
+
+    def _wake(self) -> None:
+        if self._asleep:
+            torch.cuda.empty_cache()
+            self.client.send("/wake_up", {})
+            self._asleep = False
+
+    def close(self, leads: bool) -> None:
+        if self._own:
+            self._own.stop()
+        elif leads:
+            with suppress(EtudeError):
+                for label in set(self.served.values()) - {self.base}:
+                    self._unload(replace(self.client, timeout=5, retries=0), label)
+        if leads:
+            shutil.rmtree(self._folder, ignore_errors=True)

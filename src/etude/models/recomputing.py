@@ -1,0 +1,41 @@
+"""Gradient checkpointing: each block keeps only its input, and runs again in the backward pass."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from typing import Any
+
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from etude.models.attention import IMPLEMENTATION, our_attention
+
+
+def blocks_of(model: nn.Module) -> list[nn.Module]:
+    named = getattr(model, "_no_split_modules", None) or ()
+    blocks: list[nn.Module] = []
+    for child in model.children():
+        is_block = isinstance(child, GradientCheckpointingLayer) or type(child).__name__ in named
+        blocks += [child] if is_block else blocks_of(child)
+    return blocks
+
+
+@contextmanager
+def recomputing(model: Any) -> Iterator[None]:
+    """`transformers`' own switch works only with dropout on, and would run a block again with the usual attention."""
+
+    def run(block: nn.Module, forward: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        packed = model.config._attn_implementation == IMPLEMENTATION
+        again = our_attention(model.config, block) if packed else nullcontext()
+        work = partial(forward, **options)
+        return checkpoint(work, *arguments, use_reentrant=False, context_fn=lambda: (nullcontext(), again))
+
+    blocks = blocks_of(model)
+    for block in blocks:
+        block.forward = partial(run, block, block.forward)
+    try:
+        yield
+    finally:
+        for block in blocks:
+            del block.forward

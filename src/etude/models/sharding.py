@@ -1,0 +1,124 @@
+"""A policy whose weights, gradients and optimiser state are split among processes, by FSDP2."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor
+
+from etude.crew import Crew
+from etude.models.policy import Policy
+from etude.models.recomputing import blocks_of
+from etude.types import State
+
+
+class _Root(nn.Module):
+    """The learner reads the output layer's weights outside the model's forward pass, so FSDP must span both."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, work: Callable[[], Tensor]) -> Tensor:
+        return work()
+
+
+class ShardedPolicy(Policy):
+    """Its masters are this process's shards. It takes a model that is on the CPU, and moves only those."""
+
+    is_sharded = True
+
+    def shard(self, device: torch.device) -> None:
+        self.device = device
+        mesh = init_device_mesh(device.type, (self.crew.size,))
+        # Inputs keep their types: rotary tables may be fp32.
+        precision = MixedPrecisionPolicy(self.dtype, torch.float32, cast_forward_inputs=False)
+        self._root = _Root(self.model)
+        for module in [*blocks_of(self.network), self._root]:
+            for weight in module.parameters():
+                if not isinstance(weight, DTensor):
+                    weight.data = weight.data.to(device, torch.float32 if weight.requires_grad else self.dtype)
+            fully_shard(module, mesh=mesh, mp_policy=precision, reshard_after_forward=True)
+            assert isinstance(module, FSDPModule)
+            # The loss is divided by the whole batch's counts already.
+            module.set_gradient_divide_factor(1.0)
+            module.set_force_sum_reduction_for_comms(True)
+        self._shards: dict[str, Any] = {name: own for name, own in self.model.named_parameters() if own.requires_grad}
+        self.trained = dict(self._shards)
+        self.masters = {name: weight.detach().to_local() for name, weight in self._shards.items()}
+
+    def _take_masters(self, trainable: bool) -> None:
+        """They are made one block at a time, as it is sharded."""
+
+    def run(self, work: Callable[[], Tensor]) -> Tensor:
+        result: Tensor = self._root(work)
+        return result
+
+    def collect_gradients(self) -> None:
+        for name, weight in self._shards.items():
+            if weight.grad is not None:
+                self.masters[name].grad = weight.grad.to_local()
+
+    def combine_gradients(self) -> float:
+        grads = [master.grad for master in self.masters.values() if master.grad is not None]
+        self.model.zero_grad()
+        return float(sum(self.crew.gather(float(torch.nn.utils.get_total_norm(grads)) ** 2)) ** 0.5)
+
+    def refresh(self) -> None:
+        """Each pass gathers its weights from the masters."""
+
+    def snapshot(self) -> dict[str, Tensor]:
+        return {name: master.clone() for name, master in self.masters.items()}
+
+    @contextmanager
+    def wearing(self, weights: Mapping[str, Tensor]) -> Iterator[None]:
+        own = self.snapshot()
+        try:
+            self.load(weights)
+            yield
+        finally:
+            self.load(own)
+
+    def whole_weight(self, name: str, shard: Tensor | None = None) -> Tensor:
+        like = self._shards[name]
+        local = self.masters[name] if shard is None else shard
+        joined = DTensor.from_local(local, like.device_mesh, like.placements, shape=like.shape, stride=like.stride())
+        return joined.full_tensor()
+
+    def whole(self, state: State) -> State:
+        gathered: State = {}
+        for key, value in state.items():
+            if _is_shard(value):
+                value = self.whole_weight(key.rpartition("/")[2], value)
+            if self.crew.leads:
+                gathered[key] = value.cpu() if isinstance(value, Tensor) else value
+        return gathered
+
+    def own_part(self, state: State) -> State:
+        return {key: _rows(value, self.crew) if _is_shard(value) else value for key, value in state.items()}
+
+    def save(self, folder: str, exact: bool = True) -> None:
+        weights = {name: own for name, own in self.model.state_dict().items() if not isinstance(own, DTensor)}
+        # An adapter is saved without its base.
+        for name, weight in self._shards.items() if self.has_adapter else self.model.named_parameters():
+            value = weight.detach().full_tensor()
+            if self.crew.leads:
+                weights[name] = value.to("cpu", torch.float32 if exact else self.dtype)
+        if self.crew.leads:
+            self._write(folder, weights, exact)
+
+    def release(self) -> None:
+        """A caller's model stays sharded."""
+
+
+def _is_shard(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.ndim > 0
+
+
+def _rows(tensor: Tensor, crew: Crew) -> Tensor:
+    size = -(-len(tensor) // crew.size)
+    return tensor[crew.rank * size : (crew.rank + 1) * size]

@@ -1,0 +1,44 @@
+"""Grading that a crew shares, a whole group to a process."""
+
+from collections.abc import Sequence
+from itertools import groupby
+from typing import TYPE_CHECKING
+
+from transformers import set_seed
+
+from etude.rewards.grader import Grade, Grader
+from etude.rewards.types import Attempt
+from etude.seeds import derive_seed
+
+if TYPE_CHECKING:
+    from etude.crew import Crew
+
+
+class SharedGrader:
+    def __init__(self, grader: Grader, crew: "Crew", seed: int) -> None:
+        self._grader = grader
+        self._crew = crew
+        self._seed = seed
+        crew.enlist(self)
+
+    def grade(self, attempts: Sequence[Attempt]) -> list[Grade]:
+        groups = [list(same) for _, same in groupby(attempts, lambda attempt: id(attempt.problem))]
+        ranks, context = self._crew.deal(list(map(len, groups))), self._grader.context
+        owners = [rank for group, rank in zip(groups, ranks, strict=True) for _ in group]
+        shares: list[list[Attempt]] = [[] for _ in range(self._crew.size)]
+        for attempt, rank in zip(attempts, owners, strict=True):
+            shares[rank].append(attempt)
+        results = self._crew.apart(self._grade, shares, context.step, context.epoch)
+        for _, logged in results[1:]:
+            for name, values in logged.items():
+                context.metrics[name] += values
+        grades = [iter(own) for own, _ in results]
+        return [next(grades[rank]) for rank in owners]
+
+    def _grade(self, attempts: list[Attempt], step: int, epoch: float) -> tuple[list[Grade], dict[str, list[float]]]:
+        context = self._grader.context
+        if not self._crew.leads:
+            context.step, context.epoch = step, epoch
+            context.metrics.clear()
+            set_seed(derive_seed(self._seed, step, self._crew.rank, *(own.text for own in attempts)) % 2**32)
+        return self._grader.grade(attempts), {} if self._crew.leads else dict(context.metrics)

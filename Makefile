@@ -21,10 +21,10 @@ sandbox:
 	@command -v bwrap >/dev/null || ($(APT) update; $(APT) install -y bubblewrap) >/dev/null 2>&1 \
 		|| echo "Could not install bubblewrap: see docs/sandbox.md."
 
-.venv/.has-dev: EXTRAS := [dev,discovery]
-.venv/.has-all: EXTRAS := [dev,discovery,benchmarks]
+.venv/.has-dev: EXTRAS := [dev,discovery,qlora,ray]
+.venv/.has-all: EXTRAS := [dev,discovery,qlora,ray,benchmarks]
 
 .venv/.has-%: pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet -c constraints.txt -e ".$(EXTRAS)"
+	$(BIN)/pip install --quiet --no-compile -c constraints.txt -e ".$(EXTRAS)"
 	touch $@

@@ -1,9 +1,11 @@
 """Searches from end to end."""
 
 import json
+import os
 import re
 import runpy
 import shlex
+import shutil
 import signal
 import subprocess
 import sys
@@ -27,6 +29,34 @@ pytestmark = pytest.mark.usefixtures("isolated")
 
 TESTS = Path(__file__).parent
 WORDS = [f"task={TESTS / 'line_world.py'}:task", *(f"{key}={value}" for key, value in QUICK.items())]
+THREE = ["search.iterations=3", "search.workers=2", "ppo.short_steps=0"]
+DYING = """
+import os, signal
+from line_world import task
+from etude.discovery import assessment
+
+train, marker = assessment.train, os.path.join(os.path.dirname(__file__), "died")
+
+def die_once(*arguments):
+    try:
+        open(marker, "x")
+    except FileExistsError:
+        return train(*arguments)
+    os.kill(os.getpid(), signal.SIGKILL)
+
+assessment.train = die_once
+"""
+ON_RAY = """
+import ray, tempfile
+from etude.cli import main
+
+with tempfile.TemporaryDirectory() as folder:
+    ray.init(num_cpus=2, include_dashboard=False, object_store_memory=1 << 27, _temp_dir=folder)
+    try:
+        main()
+    finally:
+        ray.shutdown()
+"""
 OBSERVED = "jnp.stack([state.goal - state.walker.place])"
 
 
@@ -237,22 +267,59 @@ def test_a_servers_outage_uses_no_iteration_and_its_key_is_never_saved(server, m
     assert not any(b"sk-secret" in file.read_bytes() for file in Path("run").rglob("*") if file.is_file())
 
 
-def test_a_killed_search_resumes_to_the_same_end_and_never_loads_torch():
-    words = ["discover", *WORDS, "search.iterations=2", "ppo.short_steps=0"]
-    process = subprocess.Popen([sys.executable, "-m", "etude", *words, "out=run"], stderr=subprocess.DEVNULL)
-    while not Path("run/proposals/0002-1.reply.md").exists() and process.poll() is None:
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory, compiled_once):
+    """Three candidates, two at a time, of a task that is a Python object."""
+    if not shutil.which("bwrap"):
+        pytest.skip("bubblewrap is absent")
+    out = tmp_path_factory.mktemp("search") / "run"
+    return discover(search__iterations=3, search__workers=2, ppo__short_steps=0, out=out)
+
+
+def assert_same_search(unbroken):
+    assert [own | {"seconds": 0} for own in candidates()] == [
+        own | {"seconds": 0} for own in candidates(unbroken["path"])
+    ]
+    assert [own["parent"] for own in candidates()] == [None, None, 1]
+    assert json.loads(Path("run/result.json").read_text())["by_seed"] == unbroken["by_seed"]
+
+
+@pytest.mark.xdist_group("workers")
+def test_a_ray_worker_that_is_killed_loses_nothing(unbroken):
+    pytest.importorskip("ray")
+    Path("dying.py").write_text(DYING)
+    words = ["discover", *WORDS[1:], "task=dying.py:task", *THREE, "search.ray=auto", "out=run"]
+    # Without a network, since a Ray cluster that starts asks cloud providers' addresses who it is.
+    offline = ["bwrap", "--unshare-net", "--die-with-parent", "--dev-bind", "/", "/"]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "RAY_USAGE_STATS_ENABLED": "0"}
+    environment["HOME"] = os.getcwd()  # For the token that it saves.
+    result = subprocess.run(
+        [*offline, sys.executable, "-c", ON_RAY, *words], capture_output=True, text=True, env=environment, timeout=400
+    )
+    assert result.returncode == 0, result.stderr[-3000:]
+    assert result.stderr.count("Its candidate is assessed again") == 1
+    assert_same_search(unbroken)
+
+
+@pytest.mark.xdist_group("workers")
+def test_a_killed_search_resumes_to_the_same_end_and_never_loads_torch(unbroken, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(sys.path))
+    Path("dying.py").write_text(DYING)
+    words = ["discover", *WORDS[1:], "task=dying.py:task", *THREE, "out=run"]
+    process = subprocess.Popen([sys.executable, "-m", "etude", *words], stderr=subprocess.PIPE, text=True)
+    while not Path("run/proposals/0003-1.reply.md").exists() and process.poll() is None:
         time.sleep(0.05)
     process.kill()
-    assert process.wait() == -signal.SIGKILL
+    process.communicate(timeout=30)  # Its workers hold the pipe too, so they must have ended.
+    assert (process.returncode, Path("died").exists()) == (-signal.SIGKILL, True)
     with Path("run/candidates.jsonl").open("a") as file:
         file.write('{"number": 2, "par')
-    resumed = command(*words, "out=run", python=["-X", "importtime"])
-    assert "Resuming after candidate 1" in resumed.stderr
+    resumed = command(*words, python=["-X", "importtime"])
+    assert "Resuming after candidate" in resumed.stderr
     assert "no language model was used" in resumed.stderr
     assert " torch._C\n" not in resumed.stderr
-    unbroken = discover(search__iterations=2, ppo__short_steps=0, out="other")
-    assert [own | {"seconds": 0} for own in candidates()] == [own | {"seconds": 0} for own in candidates("other")]
-    assert json.loads(Path("run/result.json").read_text())["by_seed"] == unbroken["by_seed"]
+    assert_same_search(unbroken)
+    shutil.copytree(unbroken["path"], "other")
     with pytest.raises(etude.EtudeError, match=r"ppo.lr was 0.003 and is now 0.1"):
         discover(search__iterations=2, out="other", ppo__lr=0.1)
     with pytest.raises(etude.EtudeError, match="`success`, fields"):

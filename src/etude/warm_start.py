@@ -87,7 +87,9 @@ def imitate(
 
 def cached(policy: Policy, recipe: str, train: Callable[[], None], load: Callable[[State], None]) -> None:
     """Load the result of this `recipe` on these weights, or `train` and store it."""
-    key = hashlib.sha256(recipe.encode())
+    # The same weights make another model with, say, another number of heads.
+    form = {name: value for name, value in policy.network.config.to_dict().items() if type(value) in (int, float, dict)}
+    key = hashlib.sha256(repr((recipe, form)).encode())
     for weight in policy.model.parameters():
         key.update(weight.detach().float().cpu().contiguous().numpy().data)
     file = cache_folder() / f"warm-{key.hexdigest()[:24]}.safetensors"

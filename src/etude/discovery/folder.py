@@ -14,7 +14,7 @@ from etude.types import Row
 
 # Who proposes, when the search ends, and how the winner is measured change nothing that is recorded.
 FREE = ("proposer.", "search.iterations", "search.target", "search.final_seeds", "search.compile_", "search.program_")
-FREE_PLACES = ("search.worker", "search.ray")
+PLACES = ("search.worker", "search.ray")
 
 
 class SearchFolder(RunFolder):
@@ -37,7 +37,7 @@ class SearchFolder(RunFolder):
         if not (any(self.candidates.rows()) or any(self.exchanges.glob("*.reply.*")) or self.result.exists()):
             return
         changes = [
-            own for own in self._changes(manifest, config, {}) if not own.startswith((*FREE, *FREE_PLACES, *MAY_CHANGE))
+            own for own in self._changes(manifest, config, {}) if not own.startswith((*FREE, *PLACES, *MAY_CHANGE))
         ]
         if digests != manifest["data"]:
             changes.append("the task's `success`, fields, actions or steps have changed")

@@ -50,10 +50,10 @@ class Elsewhere:
         for _ in range(TRIES):
             try:
                 outcome = self._run(source)
-            except Lost:
+            except Lost as lost:
                 if self._closed:
                     break
-                note("A worker died. Its candidate is assessed again.")
+                note(f"A worker died ({lost}). Its candidate is assessed again.")
                 continue
             if isinstance(outcome, EtudeError):
                 raise outcome
@@ -91,7 +91,8 @@ class Processes(Elsewhere):
             _send((self._settings, source), process.stdin)
             outcome: Verdict | EtudeError = pickle.load(process.stdout)
         except (EOFError, OSError, pickle.UnpicklingError):
-            raise Lost from None
+            process.kill()
+            raise Lost(f"status {process.wait()}") from None
         self._idle.append(process)
         return outcome
 
@@ -130,8 +131,8 @@ class Ray(Elsewhere):
             outcome: Verdict | EtudeError = self._ray.get(job)
         except self._ray.exceptions.RayTaskError as error:
             return EtudeError(f"A Ray worker failed ({brief(error.cause)}). Each node needs Etude and the task's file.")
-        except self._ray.exceptions.RayError:
-            raise Lost from None
+        except self._ray.exceptions.RayError as error:
+            raise Lost(brief(error)) from None
         finally:
             self._running.discard(job)
         return outcome

@@ -1,12 +1,12 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test setup sandbox
+.PHONY: demo test setup sandbox browser
 
 demo: .venv/.has-base
 	$(BIN)/etude train quickstart
 
-test: .venv/.has-dev sandbox
+test: .venv/.has-dev sandbox browser
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports
@@ -20,6 +20,10 @@ APT := $(if $(filter 0,$(shell id -u)),,sudo -n) apt-get -qq
 sandbox:
 	@command -v bwrap >/dev/null || ($(APT) update; $(APT) install -y bubblewrap) >/dev/null 2>&1 \
 		|| echo "Could not install bubblewrap: see docs/sandbox.md."
+
+browser:
+	@command -v chromium >/dev/null || ($(APT) update; $(APT) install -y --no-install-recommends chromium) >/dev/null 2>&1 \
+		|| echo "Could not install Chromium, so the tests that open the report are skipped."
 
 .venv/.has-dev: EXTRAS := [dev,discovery,qlora,ray]
 .venv/.has-all: EXTRAS := [dev,discovery,qlora,ray,benchmarks]

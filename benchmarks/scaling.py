@@ -2,7 +2,8 @@
 
     python benchmarks/scaling.py --gsm8k PATH/train.jsonl
 
-Each process has the same work, so the run of two has twice the problems. A made-up reward makes every group teach.
+Every run gets the same problems, and each process as many in a step: the run of two takes them in half the steps.
+A made-up reward makes every group teach.
 """
 
 import argparse
@@ -24,9 +25,14 @@ def alternating(completions: list, **_) -> list[float]:
 
 
 def tokens_a_second(launcher: list[str], problems: int, runs: int, args: argparse.Namespace) -> float:
-    """Of all the runs together, after a step to warm up."""
+    """Of all the runs together, after the first problems, which warm up."""
+    warm = 2 * args.problems // problems
     settings = [f"data.train={args.gsm8k}", "data.eval=", f"reward={__file__}:alternating", "optim.lora_rank=16"]
-    settings += [f"rollout.problems={problems}", f"rollout.max_tokens={args.tokens}", f"steps={args.steps + 1}"]
+    settings += [
+        f"rollout.problems={problems}",
+        f"rollout.max_tokens={args.tokens}",
+        f"steps={warm * (args.steps + 1)}",
+    ]
     with tempfile.TemporaryDirectory() as folder:
         outs = [Path(folder, str(number)) for number in range(runs)]
         command = [sys.executable, *launcher, "-m", "etude", "train", "gsm8k", *settings]
@@ -35,13 +41,16 @@ def tokens_a_second(launcher: list[str], problems: int, runs: int, args: argpars
         if any([process.wait() for process in processes]):  # noqa: C419 - all must end first.
             sys.exit("A run failed.")
         curves = [[json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()] for out in outs]
-    return sum((rows[-1]["tokens"] - rows[0]["tokens"]) / (rows[-1]["seconds"] - rows[0]["seconds"]) for rows in curves)
+    return sum(
+        (rows[-1]["tokens"] - rows[warm - 1]["tokens"]) / (rows[-1]["seconds"] - rows[warm - 1]["seconds"])
+        for rows in curves
+    )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--gsm8k", required=True)
-    for name, default in {"problems": 2, "tokens": 32, "steps": 3, "rounds": 2}.items():
+    for name, default in {"problems": 2, "tokens": 32, "steps": 2, "rounds": 2}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     args = parser.parse_args()
     sides = {

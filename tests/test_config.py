@@ -58,6 +58,7 @@ def test_a_file_saved_on_windows_finds_the_data_beside_it():
         ("rollout.grup=4", "Did you mean 'rollout.group'?"),
         ("lr=1", "Did you mean 'optim.lr'?"),
         ("num_generations=4", "Did you mean 'rollout.group'?"),
+        ("actor_rollout_ref.rollout.n=4", "Did you mean 'rollout.group'?"),
         ("--model", "Expected key=value"),
         ("stepz=1", "Did you mean 'steps'?"),
         ("steps=many", "steps = 'many'"),
@@ -87,6 +88,21 @@ def test_bad_files_are_named():
         configure(source="a.toml")
     with pytest.raises(EtudeError, match="Did you mean 'chains'"):
         configure(source="chain")
+
+
+def test_a_files_keys_may_be_in_any_case_and_an_unknown_one_has_its_line():
+    Path("a.toml").write_text("\ufeffSteps = 3\r\n\r\n[DATA]\r\n\tChat_Args = {Upper = 1}\r\n[Optim]\r\nLR = 0.5\r\n")
+    config = configure(source="a.toml")
+    assert (config.steps, config.data.chat_args, config.optim.lr) == (3, {"Upper": 1}, 0.5)
+    for text, message in [
+        ("steps = 1\n[optim]\nsteps = 2\n[warm_start]\nsteps = 3", "'optim.steps' in a.toml, line 3"),
+        ("\n[rolout]\ngroup = 2", "'rolout' in a.toml, line 2"),
+        ("steps = 1\nSteps = 2", "line 2 sets 'steps' a second time"),
+        ("My settings\nsteps = 1", "not valid TOML.*line 1"),
+    ]:
+        Path("a.toml").write_text(text)
+        with pytest.raises(EtudeError, match=message):
+            configure(source="a.toml")
 
 
 @pytest.mark.parametrize("name", recipes.names())

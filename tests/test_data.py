@@ -39,6 +39,8 @@ def write(name, content):
         ("a.csv", "\ufeff" + CSV.replace("\n", "\r\n") + ",\r\n"),
         ("a.csv", "My problems\n\n" + CSV.replace("question,answer", " Question ,ANSWER")),
         ("a.csv", re.sub(",(?! )", ";", CSV)),
+        ("a.csv", re.sub(",(?! )", "\t", CSV)),
+        ("a.csv", "sep=;\r\nWeek 3;\r\n;\r\n" + re.sub(",(?! )", ";", CSV)),
         ("a.tsv", re.sub(",(?! )", "\t", CSV)),
     ],
 )
@@ -77,11 +79,20 @@ def test_datasets_in_every_form():
         ({"question": "p", "answer": "So 3.\n#### -1,200"}, {}, ("p", "-1,200")),
         ({"messages": [*CHAT, {"role": "assistant", "content": "Yo"}]}, {}, (CHAT, "Yo")),
         ({"prompt": [{"role": "user", "content": [{"type": "text", "text": "Hi"}], "name": None}]}, {}, (CHAT, None)),
+        ({"conversations": [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "Yo"}]}, {}, (CHAT, "Yo")),
         ({"q": "p", "prompt": "no", "meta": {"gold": 2}}, {"prompt": "q", "answer": "meta.gold"}, ("p", "2")),
     ],
 )
 def test_layouts(row, settings, expected):
     assert read([row], **settings) == [expected]
+
+
+def test_answers_that_are_numbers_in_some_rows_stay_as_typed():
+    typed = ["7", "x + 1", "1.0", "1e3", "12345678901234567890"]
+    cells = [own if own[0].isdigit() else f'"{own}"' for own in typed]
+    jsonl = write("a.jsonl", "".join(f'{{"prompt": "p", "answer": {cell}}}\n' for cell in cells))
+    table = write("a.csv", "prompt,answer\n" + "".join(f"p,{own}\n" for own in typed))
+    assert read(jsonl) == read(table) == [("p", own) for own in typed]
 
 
 def test_alpaca_keeps_its_input():
@@ -115,7 +126,8 @@ def test_other_csv_columns_of_plain_numbers_are_numbers():
         ("a.jsonl", '{"prompt": [{"content": "x"}]}', "message 1 needs a 'role'"),
         ("a.jsonl", '{"prompt": "p", "x": ' + "[" * 80 + "]" * 80 + "}", "nested more than 64"),
         ("a.jsonl", '{"x": ' + "[" * 100_000, "nested too deeply"),
-        ("a.jsonl", '{"prompt": "é"}'.encode("cp1252"), "not UTF-8"),
+        ("a.jsonl", '{"prompt": "é"}'.encode("cp1252"), "line 1 is not UTF-8"),
+        ("a.csv", ("prompt\r\n" + "plain\r\n" * 9000 + "é").encode("cp1252"), "line 9002 is not UTF-8"),
         ("a.csv", CSV + "One, two?,3\n", "line 6 has 3 cells"),
         ("a.csv", CSV + '"open,3\nmore,4\n', "line 6 is not valid CSV"),
         ("a.csv", "prompt,answer,answer\np,1,2", "two columns named 'answer'"),

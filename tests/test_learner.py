@@ -19,7 +19,6 @@ from tiny_models import (
 
 from etude.credit import credit
 from etude.engines import make_engine
-from etude.errors import EtudeError
 from etude.learner.objectives import OBJECTIVES, kl_estimate
 from etude.learner.optimizer import Optimizer, Schedule
 from etude.learner.scoring import Scorer
@@ -205,8 +204,7 @@ def test_a_nan_gradient_is_refused_and_leaves_the_weights():
     policy = make_policy()
     before, optimizer = weights_of(policy), Optimizer(policy)
     optimizer.backward(next(iter(policy.trained.values())).sum() * math.nan)
-    with pytest.raises(EtudeError, match="not finite"):
-        optimizer.step(0.1)
+    assert math.isnan(optimizer.step(0.1))
     assert torch.equal(weights_of(policy), before)
 
 

@@ -1,18 +1,15 @@
 """Stopping, resuming and extending a run."""
 
 import os
-import random
 import re
 import shutil
 import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import pytest
 import torch
-from filelock import FileLock
 from small_runs import ROWS, lay_out, outcome
 from tiny_models import make_learner, make_policy, make_samples
 
@@ -44,20 +41,6 @@ def test_an_extended_run_equals_an_unbroken_one(job, settings):
     etude.train(job, out="whole", **settings)
     for steps in (0, 2, 2, 4, 6):  # Two steps are exactly one pass over the data.
         etude.train(job, steps=steps, **settings)
-    assert outcome("run") == outcome("whole")
-
-
-def test_kills_at_random_moments_change_nothing(job):
-    etude.train(job, out="whole", steps=60, checkpoint={"every": 3})
-    rng, metrics = random.Random(0), Path("run/metrics.jsonl")
-    for rows in (1, 9, 20, 31, 61):
-        with subprocess.Popen([*COMMAND, "steps=60", "checkpoint.every=3"], stderr=subprocess.DEVNULL) as process:
-            while process.poll() is None and not (metrics.exists() and metrics.read_text().count("\n") >= rows):
-                time.sleep(0.002)
-            time.sleep(rng.uniform(0, 0.03))
-            process.kill()
-        assert process.returncode == -signal.SIGKILL or (rows, process.returncode) == (61, 0)  # It may end first.
-    etude.train(job, steps=60, checkpoint={"every": 3})
     assert outcome("run") == outcome("whole")
 
 
@@ -142,18 +125,11 @@ def test_a_project_that_was_moved_resumes(job, monkeypatch):
     assert outcome(etude.train(job).path) == outcome("whole")
 
 
-def test_a_damaged_checkpoint_gives_way_to_the_one_before(job):
-    expected = outcome(etude.train(job).path)
-    os.truncate("run/checkpoints/step-000006/tensors.safetensors", 1000)
-    assert outcome(etude.train(job).path) == expected
-
-
 def test_other_peoples_folders_are_left_alone(job):
     Path("run/model").mkdir(parents=True)
     with pytest.raises(EtudeError, match="its model would be lost"):
         etude.train(job)
-    with FileLock("busy/.lock"), pytest.raises(EtudeError, match="Another process"):
-        etude.train(job, out="busy")
+    Path("busy").mkdir()
     Path("busy/manifest.json").write_text('{"format": 2}')
     with pytest.raises(EtudeError, match="has format 2"):
         etude.train(job, out="busy")

@@ -98,6 +98,37 @@ def test_a_verl_function_gets_what_verl_gives():
     assert second.details["compute_score/seen"] == (None, "5", "2", {})
 
 
+def test_a_verl_batch_function_gets_lists():
+    def compute_score(data_sources, solution_strs, ground_truths, extra_infos):
+        assert (data_sources, extra_infos) == (["sums"] * 2, [{"index": 7}] * 2)
+        return [{"score": text == str(gold)} for text, gold in zip(solution_strs, ground_truths, strict=True)]
+
+    assert rewards(compute_score, [VERL, VERL]) == [1, 0]
+
+
+def test_headers_in_another_case_reach_a_function():
+    rows = [{name.upper(): value for name, value in row.items()} for row in ROWS]
+    assert rewards(lambda completion, level: level, rows) == [3, 5]
+    assert rewards(lambda completions, **columns: columns["level"], rows) == [3, 5]
+
+
+def test_trls_own_rewards_work_unchanged():
+    trl = pytest.importorskip("trl.rewards")
+    chat = [{"role": "user", "content": "Half of 2/3?"}]
+    rows = [{"prompt": chat, "solution": gold} for gold in (r"\frac{1}{3}", r"\frac{1}{3}", "")]
+    texts = [r"<think>so so so so</think>\boxed{\frac{1}{3}}", r"\boxed{\frac{1}{2}}", "1"]
+    given = {
+        "completions": [[{"role": "assistant", "content": text}] for text in texts],
+        "completion_ids": [[1, 2]] * 3,
+        "solution": [row["solution"] for row in rows],
+    }
+    functions = [trl.accuracy_reward, trl.reasoning_accuracy_reward, trl.think_format_reward]
+    functions += [trl.get_soft_overlong_punishment(3, 2), trl.get_repetition_penalty_reward(1)]
+    for function in [*functions, trl.get_cosine_scaled_reward(max_len=10)]:
+        assert rewards(function, rows, texts) == function(**given)
+    assert rewards("trl.rewards:accuracy_reward", rows, texts) == [1, 0, None]
+
+
 def test_async_calls_run_side_by_side():
     barrier = asyncio.Barrier(2)
 

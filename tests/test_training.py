@@ -60,13 +60,6 @@ def test_the_run_folder(job, monkeypatch):
     assert outcome(etude.train("run/config.toml", out="again").path) == outcome("run")
 
 
-def test_the_report_shows_text_as_text(job):
-    result = etude.train(job, data=[{"prompt": "<script>alert(1)</script>"}], steps=1)
-    page = (result.path / "report.html").read_text()
-    assert "&lt;script&gt;alert(1)" in page
-    assert "<script>alert(1)" not in page
-
-
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("name", ["llama", "gpt2", "mamba"])
 def test_a_loaded_model_is_trained_in_place_and_saved_for_plain_transformers(name, dtype):

@@ -1,5 +1,6 @@
 """The one error that users are meant to see."""
 
+import errno
 from collections.abc import Iterable
 from difflib import get_close_matches
 
@@ -15,7 +16,8 @@ def suggestion(word: str, choices: Iterable[str]) -> str:
 
 
 def unusable(error: OSError) -> EtudeError:
-    return EtudeError(f"Cannot use {error.filename or 'a file'}: {error.strerror or brief(error)}.")
+    advice = " Make room, and the same command resumes." if error.errno in (errno.ENOSPC, errno.EDQUOT) else ""
+    return EtudeError(f"Cannot use {error.filename or 'a file'}: {error.strerror or brief(error)}.{advice}")
 
 
 def brief(error: BaseException) -> str:

@@ -1,6 +1,7 @@
 """Reading users' text, and writing so that a crash leaves the old version or the new."""
 
 import os
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,9 +20,17 @@ def reading(path: Path) -> Iterator[None]:
     try:
         yield
     except UnicodeDecodeError:
-        raise EtudeError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+        raise EtudeError(f"{path}, line {_first_bad_line(path)} is not UTF-8 text. Save it as UTF-8.") from None
     except OSError as error:
         raise EtudeError(f"Cannot read {path}: {error.strerror or error}.") from None
+
+
+def _first_bad_line(path: Path) -> int:
+    line = 1
+    with path.open(encoding="utf-8", errors="surrogateescape") as file:
+        while (text := file.read(1 << 20)) and not (bad := re.search("[\udc80-\udcff]", text)):
+            line += text.count("\n")
+    return line + (text.count("\n", 0, bad.start()) if text and bad else 0)
 
 
 def read_text(path: Path, max_bytes: int) -> str:

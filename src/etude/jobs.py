@@ -9,13 +9,15 @@ from typing import TYPE_CHECKING, Any
 
 from etude.config import Config, Settings, read_settings
 from etude.config.sources import override
-from etude.console import hushed
-from etude.errors import EtudeError, unusable
+from etude.console import hushed, note
+from etude.data.overlap import overlap
+from etude.errors import EtudeError, brief, unusable
 from etude.evaluation import subset
 from etude.inputs import Inputs, digest, read_inputs, running_digests
 from etude.interrupts import interruptible
 from etude.preflight import Demonstrations, preflight
 from etude.runs.folder import RunFolder
+from etude.runs.trackers import check_installed
 from etude.types import Problem
 
 if TYPE_CHECKING:
@@ -59,6 +61,12 @@ def _train(inputs: Inputs) -> RunFolder:
     folder, leads = RunFolder(Path(config.out)), inputs.crew is None or inputs.crew.leads
     if leads:
         folder.check_can_continue(config, digests, data.began_as)
+        check_installed(config.tracker.use)
+    shown = [problem for problem, _ in demonstrations]
+    # A team's rows need not differ in their prompts.
+    warnings = [] if config.team.use else overlap(data.held_out, {"data.train": data.bank, "warm_start.data": shown})
+    for warning in warnings:
+        note(warning)
     with preflight(inputs, demonstrations, data.bank, data.held_out, data.checks) as cleared:
         if not leads:
             with closing(cleared.load(True)) as bench:
@@ -70,7 +78,7 @@ def _train(inputs: Inputs) -> RunFolder:
         from etude.trainer import Trainer
 
         curriculum = make_curriculum(config, bank)
-        with folder.claimed(config, digests, data.began_as), closing(cleared.load(True)) as bench:
+        with folder.claimed(config, digests, data.began_as, warnings), closing(cleared.load(True)) as bench:
             bench.begin()
             trainer = Trainer(bench, folder, curriculum, len(bank), subset(held_out, config.eval.problems))
             if not trainer.resume() and demonstrations:
@@ -196,8 +204,14 @@ def explained() -> Iterator[None]:
         yield
     except OSError as error:
         raise unusable(error) from error
-    except (MemoryError, RuntimeError) as error:
-        if isinstance(error, RuntimeError) and not any(s in str(error) for s in ("out of memory", "allocate memory")):
+    except EtudeError:
+        raise
+    except Exception as error:
+        if "(os error " in str(error):  # From safetensors or tokenizers.
+            raise EtudeError(f"Cannot write a file ({brief(error)}). Is the disk full?") from error
+        if not isinstance(error, MemoryError) and not any(
+            s in str(error) for s in ("out of memory", "allocate memory")
+        ):
             raise
         raise EtudeError(
             "Out of memory. Lower optim.micro_batch_tokens or rollout.batch_tokens and run again, "

@@ -11,17 +11,16 @@ from transformers import set_seed
 from etude.bench import Bench
 from etude.console import note
 from etude.credit import credit
-from etude.crew import Parted
 from etude.errors import EtudeError
 from etude.interrupts import uninterrupted
 from etude.learner.learner import joined, saved_weights
 from etude.learner.objectives import OBJECTIVES
 from etude.methods import make_allocator
 from etude.runs import checkpoints
+from etude.runs.audience import Audience
 from etude.runs.choices import choice_rows
 from etude.runs.folder import RunFolder
 from etude.runs.metrics import SignalWatch, Timed, batch_metrics, sample_rows
-from etude.runs.progress import Progress
 from etude.runs.report import write_report
 from etude.seeds import derive_seed
 from etude.types import Curriculum, Group, Problem, Row, State, Stateful, Update, rollouts_of
@@ -131,16 +130,18 @@ class Trainer:
     def run(self) -> None:
         config, tally = self._config, self._tally
         try:
-            with Progress("step", tally.step, config.steps) as progress:
-                self._close_step(progress)
+            with Audience(config, self._folder, tally.step) as audience:
+                self._close_step(audience)
                 while not config.is_over(tally.step, tally.tokens):
                     self._step()
-                    self._close_step(progress)
+                    self._close_step(audience)
         except (KeyboardInterrupt, EtudeError, MemoryError, RuntimeError):
             if self._whole and tally.step:
-                with suppress(Parted):  # A shard is lost, and the last checkpoint stands.
+                # If a shard is lost or the disk is full, the last checkpoint stands, and the first fault is told.
+                with suppress(EtudeError, OSError):
                     self._save()
                     note(f"Saved step {tally.step}. The same command resumes from there.")
+                    write_report(self._folder)
             raise
         self._save()
         with uninterrupted():
@@ -149,7 +150,7 @@ class Trainer:
             write_report(self._folder)
         note(f"Finished step {tally.step}. The model is in {self._folder.model}, and the report beside it.")
 
-    def _close_step(self, progress: Progress) -> None:
+    def _close_step(self, audience: Audience) -> None:
         """Evaluate if that is due, write the step's row, and save if that is due."""
         config, tally = self._config, self._tally
         if (row := tally.unwritten) is None:
@@ -163,7 +164,7 @@ class Trainer:
         with uninterrupted():
             self._folder.metrics.append([row])
             tally.unwritten = None
-        progress.show_row(row)
+        audience.show(row)
         if tally.step and _due(tally.step, config.checkpoint.every):
             self._save()
 

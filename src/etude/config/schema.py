@@ -16,9 +16,10 @@ Decay = Annotated[float, Field(ge=0, lt=1)]
 Length = Annotated[int, Field(ge=1, le=1_000_000)]
 GroupSize = Annotated[int, Field(ge=1, le=4096)]
 
+TRACKERS = ("tensorboard", "wandb", "mlflow", "trackio")
 # The settings of `etude discover` alone, and those that it shares with training.
 DISCOVERY = {"task", "search", "ppo", "proposer"}
-COMMON = {"out", "seed", "sandbox"}
+COMMON = {"out", "seed", "sandbox", "tracker"}
 
 
 class Data(Section):
@@ -137,6 +138,19 @@ class Checkpoint(Section):
     samples: Count = 16
 
 
+class Tracker(Section):
+    use: list[str] = []
+    project: Annotated[str, Field(min_length=1)] = "etude"
+
+    @field_validator("use", mode="before")
+    @classmethod
+    def _known(cls, given: Any) -> Any:
+        names = given if isinstance(given, list) else [given]
+        if any(name not in TRACKERS for name in names):
+            raise ValueError(f"the trackers are {', '.join(TRACKERS)}")
+        return list(dict.fromkeys(names))
+
+
 class WarmStart(Section):
     data: str | None = None
     completion: str | None = None
@@ -235,6 +249,7 @@ class Config(Section):
     engine: Engine = Engine()
     eval: Eval = Eval()
     checkpoint: Checkpoint = Checkpoint()
+    tracker: Tracker = Tracker()
     warm_start: WarmStart = WarmStart()
     curriculum: Curriculum = Curriculum()
     allocation: Allocation = Allocation()

@@ -1,6 +1,7 @@
 """Settings from a TOML file or recipe, the command line and Python, merged and checked."""
 
 import os
+import re
 import tomllib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from etude import recipes
+from etude.config.other_names import OTHER_NAMES
 from etude.config.schema import KEYS, SECTIONS, SHORTHANDS, Config
 from etude.errors import EtudeError, suggestion
 from etude.files import read_text
@@ -37,21 +39,7 @@ RESERVED = ("", TINY_MODEL, "math", "exact", "chains", "chains-wide", "smallest"
 RESERVED_CODE: tuple[str, ...] = ("code", "python", "plan-path", "plan-path-tiny", "sokoban", "sudoku")
 RESERVED_CODE += ("grid-easy", "grid-medium", "grid-hard", "panda", "go1")
 MAX_FILE_BYTES = 1 << 20
-# What people who come from TRL try first.
-OTHER_NAMES = {
-    "beta": "objective.kl",
-    "eval.data": "data.eval",
-    "eval_dataset": "data.eval",
-    "learning_rate": "optim.lr",
-    "loss_type": "objective.use",
-    "max_completion_length": "rollout.max_tokens",
-    "max_steps": "steps",
-    "num_generations": "rollout.group",
-    "num_iterations": "optim.epochs",
-    "output_dir": "out",
-    "reward_funcs": "reward.use",
-    "train_dataset": "data.train",
-}
+MAX_DOTS = 1000
 
 
 def flatten(nested: Mapping[str, Any]) -> Settings:
@@ -114,8 +102,10 @@ def load_config(settings: Settings) -> Config:
 
 
 def _nearest(key: str) -> str:
-    if ours := OTHER_NAMES.get(key) or OTHER_NAMES.get(key.rpartition(".")[2]):
-        return f" Did you mean '{ours}'?"
+    parts = key.lstrip("+").rsplit(".", 3)
+    for start in range(len(parts)):
+        if ours := OTHER_NAMES.get(".".join(parts[start:])):
+            return f" Did you mean '{ours}'? docs/moving.md maps TRL's and verl's settings."
     same_name = [known for known in KEYS if known.rpartition(".")[2] == key.rpartition(".")[2]]
     return suggestion(key, same_name) or (f" Did you mean '{same_name[0]}'?" if same_name else suggestion(key, KEYS))
 
@@ -129,10 +119,36 @@ def _explain(fault: Any) -> str:
 
 
 def _parse(text: str, place: str) -> Settings:
+    lines = text.split("\n")
+    # The time to read a dotted key grows as the square of its parts.
+    if long := next((number for number, line in enumerate(lines, 1) if line.count(".") > MAX_DOTS), None):
+        raise EtudeError(f"{place}, line {long} has over {MAX_DOTS} dots, which is the limit. Break it up.")
     try:
-        return flatten(tomllib.loads(text))
+        table = tomllib.loads(text)
     except (ValueError, RecursionError) as error:
         raise EtudeError(f"{place} is not valid TOML: {error}.") from None
+    settings: Settings = {}
+    for name, value in table.items():
+        for typed, own in flatten({name.lower(): value}).items():
+            key = typed if typed.startswith("data.chat_args.") else typed.lower()
+            if key in settings:
+                raise EtudeError(f"{place}{_line_of(key, lines)} sets '{key}' a second time.")
+            if key not in KEYS and not key.startswith("data.chat_args."):
+                raise EtudeError(f"Unknown setting '{key}' in {place}{_line_of(key, lines)}.{_nearest(key)}")
+            settings[key] = own
+    return settings
+
+
+def _line_of(key: str, lines: list[str]) -> str:
+    """The last line that sets it, as ', line N'. A key in an inline table has none."""
+    section, found = "", ""
+    for number, line in enumerate(lines, 1):
+        name = re.sub(r"""[\s"']""", "", line.partition("#")[0].partition("=")[0]).lower()
+        if name.startswith("["):
+            section = name.strip("[]") + "."
+        if key in (section + name, name.startswith("[") and section[:-1]):
+            found = f", line {number}"
+    return found
 
 
 def _parse_override(text: str) -> tuple[str, Any]:

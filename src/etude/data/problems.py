@@ -9,6 +9,7 @@ from typing import Any
 
 from etude.config.schema import Data
 from etude.data.sources import read_rows
+from etude.data.text_files import MAX_ROW_CHARS
 from etude.errors import EtudeError, suggestion
 from etude.tasks import Split
 from etude.tasks.layouts import completed
@@ -71,6 +72,8 @@ def _problem(row: Any, place: str, settings: Data) -> Problem:
     column, prompt = _find(row, names, place)
     if prompt is None and not settings.prompt and (puzzle := completed(row)):
         return replace(_problem(puzzle[0], place, settings), checker=puzzle[1])
+    if prompt is None and not settings.prompt and (turns := _from_sharegpt(row, place)):
+        return _problem(row | {"messages": turns}, place, settings)
     if prompt is None:
         raise _missing(row, place, "prompt", "data.prompt", names)
     if column == "instruction" and not settings.prompt and isinstance(prompt, str) and row.get("input"):
@@ -87,7 +90,20 @@ def _problem(row: Any, place: str, settings: Data) -> Problem:
     answer = _find(row, [settings.answer] if settings.answer else ANSWER_COLUMNS, place)[1]
     if answer is None and not settings.answer:
         answer = _last_reply(row)
-    return Problem(prompt, _final_answer(answer), row, place)
+    problem = Problem(prompt, _final_answer(answer), row, place)
+    if sum(len(message["content"]) for message in problem.messages) + len(problem.answer or "") > MAX_ROW_CHARS:
+        raise EtudeError(f"{place} is over the limit of {MAX_ROW_CHARS:,} characters a row.")
+    return problem
+
+
+def _from_sharegpt(row: Row, place: str) -> list[Row] | None:
+    turns = _find(row, ["conversations"], place)[1]
+    if not (isinstance(turns, list) and all(isinstance(turn, Mapping) for turn in turns)):
+        return None
+    roles = {"human": "user", "gpt": "assistant"}
+    return [
+        {"role": roles.get(str(t["from"]), t["from"]), "content": t.get("value")} if "from" in t else t for t in turns
+    ]
 
 
 def _find(row: Row, names: Sequence[str], place: str) -> tuple[str, Any]:

@@ -8,6 +8,7 @@ import ast
 import csv
 import json
 import re
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from functools import partial
@@ -104,7 +105,7 @@ def table_rows(path: Path, is_prompt: Callable[[str], bool], keep_text: Collecti
         header = [name.strip() for name in next(reader, [])]
         while header and not header[-1]:
             header.pop()
-        if twice := [name for name in header if name and header.count(name) > 1]:
+        if twice := [name for name, count in Counter(header).items() if name and count > 1]:
             raise EtudeError(f"{place} has two columns named '{twice[0]}'.")
         while True:
             place = f"{path}, line {skipped + reader.line_num + 1}"

@@ -1,16 +1,12 @@
 """MAP-Elites: the fittest program for each size of observation and of reward."""
 
-import math
 import sys
 from typing import Any
 
 import numpy as np
 
-from etude.discovery.candidates import Candidate
+from etude.discovery.candidates import NODE_CELLS, SIZE_CELLS, Candidate
 
-SIZE_STEP, SIZE_CELLS = 50, 11
-# A reward's size doubles from one cell to the next: up to 31 nodes of its syntax tree, up to 63, and so on.
-FIRST_POWER, NODE_CELLS = 4, 10
 BEST_AS_PARENT = 0.5
 
 
@@ -33,14 +29,13 @@ def _grid_archive(**arguments: Any) -> Any:
 
 class Archive:
     def __init__(self) -> None:
-        ranges = [(0.5, 0.5 + SIZE_STEP * SIZE_CELLS), (FIRST_POWER, FIRST_POWER + NODE_CELLS)]
+        ranges = [(-0.5, SIZE_CELLS - 0.5), (-0.5, NODE_CELLS - 0.5)]
         self._grid = _grid_archive(solution_dim=1, dims=[SIZE_CELLS, NODE_CELLS], ranges=ranges)
         self.history: list[Candidate] = []
 
     def add(self, candidate: Candidate) -> None:
-        if result := candidate.result:
-            measures = [result["observation_size"], math.log2(max(1, result["reward_nodes"]))]
-            self._grid.add_single([len(self.history)], candidate.fitness, measures)
+        if candidate.result:
+            self._grid.add_single([len(self.history)], candidate.fitness, candidate.cell)
         self.history.append(candidate)
 
     def elites(self) -> list[Candidate]:

@@ -7,6 +7,9 @@ from etude.types import Row
 
 # Learning sooner, and the task's own measures, only break ties between rates of success.
 TIE_BREAK = 0.002
+SIZE_STEP, SIZE_CELLS = 50, 11
+# A reward's size doubles from one cell to the next: up to 31 nodes of its syntax tree, up to 63, and so on.
+FIRST_POWER, NODE_CELLS = 4, 10
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,6 +27,15 @@ class Candidate:
     @property
     def success(self) -> float | None:
         return self.result["success"] if self.result else None
+
+    @property
+    def cell(self) -> tuple[int, int]:
+        """Its place in the archive, by the sizes of its observation and its reward."""
+        assert self.result
+        power = int(self.result["reward_nodes"]).bit_length() - 1 - FIRST_POWER
+        return min((self.result["observation_size"] - 1) // SIZE_STEP, SIZE_CELLS - 1), min(
+            max(power, 0), NODE_CELLS - 1
+        )
 
     @property
     def fitness(self) -> float:

@@ -47,22 +47,26 @@ class SearchFolder(RunFolder):
                 "Put them back to resume it, or choose another `out`."
             )
 
-    def read_candidates(self) -> list[Candidate]:
-        """Also mends what a kill may have left: half a line, or a candidate without its row of metrics."""
+    def history(self) -> list[Candidate]:
         try:
-            candidates = [Candidate(**row) for row in self.candidates.rows()]
+            return [Candidate(**row) for row in self.candidates.rows()]
         except TypeError:
             raise EtudeError(f"{self.candidates.path} is damaged.") from None
+
+    def read_candidates(self) -> list[Candidate]:
+        """Also mends what a kill may have left: half a line, or a candidate without its row of metrics."""
+        candidates = self.history()
         self.candidates.rewind(self.candidates.path.read_bytes().rfind(b"\n") + 1 if candidates else 0)
         self.metrics.rewind(0)
         self.metrics.append(metric_rows(candidates))
         return candidates
 
-    def record(self, history: list[Candidate]) -> None:
-        """The last of them is new."""
+    def record(self, history: list[Candidate]) -> Row:
+        """The last of them is new. Returns its row of metrics."""
         self.candidates.append([asdict(history[-1])])
         self.candidates.flush()
-        self.metrics.append(metric_rows(history)[-1:])
+        self.metrics.append([row := metric_rows(history)[-1]])
+        return row
 
     def saved_reply(self, request: Request) -> Reply | None:
         """One that was paid for before the search was stopped."""

@@ -13,6 +13,7 @@ from etude.discovery.programs import HELPERS_HEADING, MAX_PROGRAM_CHARS, source_
 from etude.discovery.tasks import PAPER_BUDGETS
 from etude.files import read_text
 from etude.interrupts import interruptible
+from etude.runs.trackers import check_installed
 from etude.types import Row
 
 if TYPE_CHECKING:
@@ -32,6 +33,7 @@ def discover_job(settings: Settings) -> Row:
         folder, shifted = SearchFolder(Path(config.out)), shifted_arena(arena, config.task.physics)
         form = {"task.use": _form(arena, config.task.use in PAPER_BUDGETS)}
         folder.check_can_continue(config, form)
+        check_installed(config.tracker.use)
         workers = make_workers(assessor, settings)
         search = Search(assessor, folder, workers.judge)
         with folder.claimed(config, form), _resumable():
@@ -39,7 +41,7 @@ def discover_job(settings: Settings) -> Row:
                 if config.search.mode != "sparse":
                     search.run()
             result = crown(assessor, shifted, folder, search.archive.history)
-            write_search_report(folder, search.archive.history, search.archive.elites(), result)
+            write_search_report(folder)
     rates = result["by_seed"]
     margin = f" (from {min(rates):.1%} to {max(rates):.1%} over {len(rates)} seeds)" if len(rates) > 1 else ""
     shift = f"; under shift, {result['shifted']['success']:.1%}" if result["shifted"] else ""

@@ -57,7 +57,7 @@ def assessing(settings: Settings) -> Iterator["Assessor"]:
         if (error.name or "").partition(".")[0] not in EXTRA:
             raise EtudeError(f"The task needs a package that is not installed ({brief(error)}).") from error
         raise EtudeError(
-            f"Discovery needs {error.name}. In Etude's folder, run `pip install '.[discovery]'` or `make setup`."
+            f"Discovery needs {error.name}. Run `pip install 'etude-rl[discovery]'`, or `make setup` in a checkout."
         ) from error
     except OSError as error:
         raise unusable(error) from error

@@ -1,39 +1,71 @@
-"""report.html for a search."""
+"""report.html for a search. It needs none of the discovery extra."""
 
 import base64
+import json
+from pathlib import Path
 
-from etude.discovery.candidates import Candidate
-from etude.discovery.folder import SearchFolder
-from etude.runs.report import Chart, write_page
+from etude.discovery.candidates import FIRST_POWER, SIZE_STEP, Candidate
+from etude.discovery.folder import SearchFolder, metric_rows
+from etude.runs.pages import Chart, write_page
 from etude.types import Row
 
 
-def write_search_report(folder: SearchFolder, history: list[Candidate], elites: list[Candidate], result: Row) -> None:
-    rows = folder.read_metrics()
-    steps = [row["step"] for row in rows]
-    progress = [
-        {"x": steps, "y": [row["success"] for row in rows], "name": "each candidate", "mode": "markers"},
-        {"x": steps, "y": [row["best_success"] for row in rows], "name": "the best so far", "mode": "lines"},
-    ]
-    results = [own.result for own in elites if own.result]
-    cells = {"x": [own["observation_size"] for own in results], "y": [own["reward_nodes"] for own in results]}
-    labels = [f"#{own.number}: {own.success:.0%}" for own in elites]
-    archive = [cells | {"text": labels, "name": "elites", "mode": "markers+text", "textposition": "top center"}]
-    charts: list[Chart] = [
-        ("Success", "candidate", progress),
-        ("The archive: reward's nodes", "observation size", archive),
-    ]
+def write_search_report(folder: SearchFolder, path: Path | None = None) -> None:
+    history = folder.history()
+    trained = [own for own in history if own.result]
+    result = json.loads(folder.result.read_bytes()) if folder.result.exists() else None
+    if result and result["candidates"] != len(history):
+        result = None  # The search has gone on since.
     by_number = {own.number: own for own in history}
-    lineage = [by_number[result["winner"]]] if result["winner"] else []
+    best = by_number.get(result["winner"]) if result else max(trained, key=lambda own: own.fitness, default=None)
+    lineage = [best] if best else []
     while lineage and lineage[-1].parent:
         lineage.append(by_number[lineage[-1].parent])
-    picture = base64.b64encode(folder.picture.read_bytes()).decode() if folder.picture.exists() else None
-    write_page(
-        folder.report,
-        "search",
-        charts if rows else [],
-        result=result,
-        lineage=lineage,
-        history=history,
-        picture=picture,
-    )
+    charts = [
+        Chart("Success", "candidate", _progress(history), shares=True),
+        Chart("The archive: each cell's best", "entries in the observation", _map(trained), "nodes in the reward"),
+        Chart("Lineage", "candidate", _family(trained, lineage), shares=True),
+    ]
+    picture = base64.b64encode(folder.picture.read_bytes()).decode() if result and folder.picture.exists() else None
+    values = {"result": result, "lineage": lineage, "history": history, "picture": picture}
+    write_page(path or folder.report, "search", charts if trained else [], 380, name=folder.path.name, **values)
+
+
+def _progress(history: list[Candidate]) -> list[Row]:
+    rows, numbers = metric_rows(history), [own.number for own in history]
+    return [
+        {"x": numbers, "y": [row["success"] for row in rows], "name": "each candidate", "mode": "markers"},
+        {"x": numbers, "y": [row["best_success"] for row in rows], "name": "the best so far", "mode": "lines"},
+    ]
+
+
+def _map(trained: list[Candidate]) -> list[Row]:
+    # The fittest come last, and so stay. Of equals, the archive keeps the earliest.
+    elites = {own.cell: own for own in sorted(trained, key=lambda own: (own.fitness, -own.number))}
+    columns, rows = (range(2 + max((cell[axis] for cell in elites), default=0)) for axis in (0, 1))
+    grid = [[elites.get((column, row)) for column in columns] for row in rows]
+    return [
+        {
+            "type": "heatmap",
+            "name": "success",
+            "x": [f"{column * SIZE_STEP + 1}-{(column + 1) * SIZE_STEP}" for column in columns],
+            "y": [f"{1 << FIRST_POWER + row if row else 0}-{(2 << FIRST_POWER + row) - 1}" for row in rows],
+            "z": [[own and own.success for own in line] for line in grid],
+            "text": [[f"#{own.number}: {own.success:.0%}" if own else "" for own in line] for line in grid],
+            "texttemplate": "%{text}",
+            "colorscale": "Viridis",
+            "colorbar": {"tickformat": ".0%"},
+        }
+        | {"zmin": 0, "zmax": 1, "xgap": 2, "ygap": 2}
+    ]
+
+
+def _family(trained: list[Candidate], lineage: list[Candidate]) -> list[Row]:
+    by_number = {own.number: own for own in trained}
+    links = [end for own in trained if own.parent for end in (by_number[own.parent], own, None)]
+
+    def trace(name: str, points: list[Candidate | None], colour: str) -> Row:
+        places = {"x": [own and own.number for own in points], "y": [own and own.success for own in points]}
+        return places | {"name": name, "mode": "lines+markers", "line": {"color": colour}}
+
+    return [trace("parent and child", links, "#bbb"), trace("the best one's line", [*lineage], "#d62728")]

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from contextlib import closing
 from functools import partial
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
@@ -16,7 +17,10 @@ from etude.discovery.folder import SearchFolder
 from etude.discovery.programs import MAX_PROGRAM_CHARS, Outline, Program, Rejected, source_in
 from etude.discovery.prompts import Prompts
 from etude.discovery.proposers.types import MAX_REPLY_BYTES, Outage, Proposer, Reply, Request
+from etude.discovery.report import write_search_report
 from etude.errors import EtudeError
+from etude.runs.pages import Refresher
+from etude.runs.trackers import Trackers
 from etude.seeds import derive_seed
 
 ATTEMPTS = 2
@@ -71,7 +75,8 @@ class Search:
         doubt = " There is little to search for: is `success` right?" if untrained > 0.9 else ""
         note(f"An untrained policy succeeds in {untrained:.1%} of episodes.{doubt}")
         planned, begun = dict[int, Callable[[], Candidate]](), dict[int, Callable[[], Candidate]]()
-        with ThreadPool(search.workers) as threads:
+        refresh = Refresher(partial(write_search_report, self._folder))
+        with ThreadPool(search.workers) as threads, closing(Trackers(self._config, len(recorded) + 1)) as trackers:
             while (reason := self._why_it_is_over()) is None or len(history) < len(recorded):
                 number = len(history) + 1
                 for ahead in range(max(number, len(recorded) + 1), min(number + search.workers, search.iterations + 1)):
@@ -84,7 +89,8 @@ class Search:
                     begun[ahead] = threads.apply_async(planned[ahead]).get if search.workers > 1 else planned[ahead]
                 del planned[number]
                 self._file(candidate := begun.pop(number)())
-                self._folder.record(history)
+                trackers.log(self._folder.record(history))
+                refresh()
                 note(f"candidate {number}/{search.iterations}: {self._verdict(candidate)}")
         note(reason)
 

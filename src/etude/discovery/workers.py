@@ -110,7 +110,7 @@ class Ray(Elsewhere):
         try:
             import ray
         except ImportError:
-            raise EtudeError("search.ray needs Ray. In Etude's folder, run `pip install '.[ray]'`.") from None
+            raise EtudeError("search.ray needs Ray. Run `pip install 'etude-rl[ray]'`.") from None
         self._ray: Any = ray
         self._connected = not ray.is_initialized()
         if self._connected:

@@ -8,6 +8,8 @@ from etude.crew import Crew
 from etude.types import Engine, Rollout, Sampling
 
 FILLED = ("tokens", "logprobs", "finish", "version", "hidden")
+# Of a prompt's token, where sampling one costs 1.
+PREFILL_COST = 0.5
 
 
 class SharedEngine:
@@ -26,7 +28,13 @@ class SharedEngine:
     def generate(self, rollouts: Sequence[Rollout], sampling: Sampling, pause_at: int | None = None) -> None:
         open_ones = (rollout for rollout in rollouts if rollout.finish is None)
         groups = [list(same) for _, same in groupby(open_ones, lambda rollout: id(rollout.prompt))]
-        ranks = self._crew.deal(list(map(len, groups)), [self._homes.get(group[0]) for group in groups])
+        homes = [self._homes.get(group[0]) for group in groups]
+        # Replies' lengths are not known yet. A paused group's prompt has been run.
+        costs = [
+            len(group) * sampling.max_tokens + (home is None) * PREFILL_COST * len(group[0].prompt)
+            for group, home in zip(groups, homes, strict=True)
+        ]
+        ranks = self._crew.deal(costs, homes)
         shares: list[list[tuple[int, Rollout, bool]]] = [[] for _ in range(self._crew.size)]
         for group, rank in zip(groups, ranks, strict=True):
             shares[rank] += [(id(rollout), rollout, self._homes.get(rollout) == rank) for rollout in group]

@@ -12,6 +12,9 @@ from etude.errors import EtudeError
 from etude.models.policy import Policy
 from etude.types import State
 
+# One bad batch must not end a run, since resuming would meet it again.
+MAX_SKIPPED = 3
+
 
 @dataclass(frozen=True)
 class Schedule:
@@ -35,6 +38,7 @@ class Optimizer:
     ) -> None:
         self._policy = policy
         self._max_norm = max_norm
+        self._skipped = 0
         masters = list(policy.masters.values())
         self._adam = torch.optim.AdamW(
             [
@@ -51,12 +55,19 @@ class Optimizer:
         self._policy.collect_gradients()
 
     def step(self, rate: float) -> float:
-        """Apply and clear the gradient. Returns its norm before clipping."""
+        """Apply and clear the gradient. Returns its norm before clipping, or NaN if it had to be skipped."""
         norm = self._policy.combine_gradients()
         grads = [master.grad for master in self._policy.masters.values() if master.grad is not None]
         if not math.isfinite(norm):
             self._adam.zero_grad()
-            raise EtudeError("The gradient is not finite, so it was not applied. Try a lower optim.lr.")
+            self._skipped += 1
+            if self._skipped >= MAX_SKIPPED:
+                raise EtudeError(
+                    f"The gradient was not finite {MAX_SKIPPED} times in a row, and was not applied. The last "
+                    "checkpoint is whole. Check the rewards' scale, or start again with a lower optim.lr."
+                )
+            return math.nan
+        self._skipped = 0
         if 0 < self._max_norm < norm:
             torch._foreach_mul_(grads, self._max_norm / norm)
         for group in self._adam.param_groups:

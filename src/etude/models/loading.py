@@ -86,7 +86,7 @@ def stop_ids(model: Any, tokenizer: Any) -> frozenset[int]:
 
 def four_bit(dtype: torch.dtype) -> Any:
     if not find_spec("bitsandbytes"):
-        raise EtudeError("optim.quantize needs bitsandbytes. In Etude's folder, run `pip install '.[qlora]'`.")
+        raise EtudeError("optim.quantize needs bitsandbytes. Run `pip install 'etude-rl[qlora]'`.")
     return BitsAndBytesConfig(
         load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype
     )

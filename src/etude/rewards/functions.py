@@ -34,6 +34,8 @@ def adapt(function: Callable[..., Any], timeout: float | None) -> Reward:
     kinds = {parameter.kind for parameter in parameters.values()}
     if "solution_str" in parameters:
         return VerlFunction(function, timeout)
+    if "solution_strs" in parameters:
+        return VerlBatchFunction(function, timeout)
     only_keywords = inspect.Parameter.VAR_KEYWORD in kinds and kinds <= _VARIADIC
     if "completion" not in parameters and (only_keywords or TRL_ARGUMENTS & set(parameters)):
         return TrlFunction(function, timeout)
@@ -134,7 +136,8 @@ class PlainFunction(UserFunction):
     """score(completion, **row)"""
 
     def _keywords(self, problem: Problem) -> Row:
-        row = {"prompt": problem.prompt} | ({} if problem.answer is None else {"answer": problem.answer}) | problem.row
+        usual = {"prompt": problem.prompt} | ({} if problem.answer is None else {"answer": problem.answer})
+        row = usual | _columns(problem)
         return {name: value for name, value in row.items() if name != self._text_argument()}
 
     def _text_argument(self) -> str:
@@ -163,37 +166,11 @@ class VerlFunction(PlainFunction):
         return "solution_str"
 
     def _keywords(self, problem: Problem) -> Row:
-        spec = problem.row.get("reward_model")
-        return {
-            "data_source": problem.row.get("data_source"),
-            "ground_truth": spec.get("ground_truth", problem.answer) if isinstance(spec, Mapping) else problem.answer,
-            "extra_info": problem.row.get("extra_info") or {},
-        }
+        return _verl_arguments(problem)
 
 
-class TrlFunction(UserFunction):
-    """score(prompts, completions, completion_ids, trainer_state, log_extra, log_metric, **columns)"""
-
-    _columns: frozenset[str] = frozenset()
-
-    def check(self, problems: Sequence[Problem]) -> None:
-        # Every batch gets every column, as it would from a table.
-        self._columns |= {name for problem in problems for name in problem.row} - {"prompt", "completion"}
-        self._require(TRL_ARGUMENTS | self._columns, problems[0].place)
-
-    def __call__(self, attempts: Sequence[Attempt], context: Context) -> list[Score]:
-        extras: dict[str, list[Any]] = {}
-        arguments: Row = {name: [a.problem.row.get(name) for a in attempts] for name in sorted(self._columns)} | {
-            "prompts": [attempt.problem.prompt for attempt in attempts],
-            "completions": [
-                a.text if isinstance(a.problem.prompt, str) else [*a.earlier, {"role": "assistant", "content": a.text}]
-                for a in attempts
-            ],
-            "completion_ids": [list(attempt.token_ids) for attempt in attempts],
-            "trainer_state": _trainer_state(context),
-            "log_extra": lambda column, values: extras.setdefault(str(column), []).extend(values),
-            "log_metric": lambda name, value: context.metrics[str(name)].append(float(value)),
-        }
+class BatchFunction(UserFunction):
+    def _scores(self, arguments: Row, attempts: Sequence[Attempt]) -> list[Score]:
         place = f"the batch that starts with {attempts[0].problem.place}"
         seconds = self._timeout or CALL_SECONDS + BATCH_SECONDS_EACH * len(attempts)
         [results] = self._run([partial(self._function, **self._accepted(arguments))], [place], seconds)
@@ -207,11 +184,64 @@ class TrlFunction(UserFunction):
                 f"The reward '{self.name}' must return a list of {len(attempts)} scores, one for each completion, "
                 f"but it returned {results!r:.80}."
             )
-        scores = [self._score(result, a.problem.place) for result, a in zip(results, attempts, strict=True)]
+        return [self._score(result, a.problem.place) for result, a in zip(results, attempts, strict=True)]
+
+
+class VerlBatchFunction(BatchFunction):
+    """compute_score(data_sources, solution_strs, ground_truths, extra_infos)"""
+
+    def check(self, problems: Sequence[Problem]) -> None:
+        self._require({"solution_strs", *(f"{name}s" for name in _verl_arguments(problems[0]))}, problems[0].place)
+
+    def __call__(self, attempts: Sequence[Attempt], context: Context) -> list[Score]:
+        rows = [_verl_arguments(attempt.problem) | {"solution_str": attempt.text} for attempt in attempts]
+        return self._scores({f"{name}s": [row[name] for row in rows] for name in rows[0]}, attempts)
+
+
+class TrlFunction(BatchFunction):
+    """score(prompts, completions, completion_ids, trainer_state, log_extra, log_metric, **columns)"""
+
+    _columns: frozenset[str] = frozenset()
+
+    def check(self, problems: Sequence[Problem]) -> None:
+        # Every batch gets every column, as it would from a table.
+        self._columns |= {name for problem in problems for name in _columns(problem)} - {"prompt", "completion"}
+        self._require(TRL_ARGUMENTS | self._columns, problems[0].place)
+
+    def __call__(self, attempts: Sequence[Attempt], context: Context) -> list[Score]:
+        extras: dict[str, list[Any]] = {}
+        rows = [_columns(attempt.problem) for attempt in attempts]
+        arguments: Row = {name: [row.get(name) for row in rows] for name in sorted(self._columns)} | {
+            "prompts": [attempt.problem.prompt for attempt in attempts],
+            "completions": [
+                a.text if isinstance(a.problem.prompt, str) else [*a.earlier, {"role": "assistant", "content": a.text}]
+                for a in attempts
+            ],
+            "completion_ids": [list(attempt.token_ids) for attempt in attempts],
+            "trainer_state": _trainer_state(context),
+            "log_extra": lambda column, values: extras.setdefault(str(column), []).extend(values),
+            "log_metric": lambda name, value: context.metrics[str(name)].append(float(value)),
+        }
+        scores = self._scores(arguments, attempts)
         for column, values in extras.items():
             for score, value in zip(scores, values, strict=False):
                 score.details[column] = value
         return scores
+
+
+def _columns(problem: Problem) -> Row:
+    """Each also in lower case, so that a function need not know how a spreadsheet's headers were typed."""
+    return {str(name).strip().lower(): value for name, value in problem.row.items()} | problem.row
+
+
+def _verl_arguments(problem: Problem) -> Row:
+    row = _columns(problem)
+    spec = row.get("reward_model")
+    return {
+        "data_source": row.get("data_source"),
+        "ground_truth": spec.get("ground_truth", problem.answer) if isinstance(spec, Mapping) else problem.answer,
+        "extra_info": row.get("extra_info") or {},
+    }
 
 
 def _trainer_state(context: Context) -> Any:

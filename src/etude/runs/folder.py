@@ -36,6 +36,8 @@ MAY_CHANGE = {
     "optim.gradient_checkpointing",
     "optim.parallel",
     *(f"engine.{key}" for key in Engine.model_fields),
+    "tracker.use",
+    "tracker.project",
     "tools.timeout",
     "sandbox.seconds",
     "sandbox.memory_mb",
@@ -171,7 +173,9 @@ class RunFolder:
         return sorted(changes)
 
     @contextmanager
-    def claimed(self, config: Config, digests: dict[str, str], began_as: BeganAs | None = None) -> Iterator[None]:
+    def claimed(
+        self, config: Config, digests: dict[str, str], began_as: BeganAs | None = None, warnings: Sequence[str] = ()
+    ) -> Iterator[None]:
         """Hold the folder against other processes, and record the settings."""
         self.path.mkdir(parents=True, exist_ok=True)
         try:
@@ -182,6 +186,7 @@ class RunFolder:
             self.check_can_continue(config, digests, began_as)
             settings = config.recorded()
             manifest = {"format": FORMAT, "versions": _versions(), "data": digests, "settings": flatten(settings)}
+            manifest |= {"warnings": list(warnings)} if warnings else {}
             write_text(self._manifest, json.dumps(manifest, indent=2) + "\n")
             write_text(self._config, tomli_w.dumps(settings))
             yield

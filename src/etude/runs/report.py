@@ -1,65 +1,126 @@
-"""report.html: one offline page for a run, or for a comparison."""
+"""The pages of a training run, of several laid over each other, and of a comparison."""
 
-import html
+import heapq
 import re
 from collections import deque
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
-from jinja2 import Environment, PackageLoader
-
-from etude.files import write_text
 from etude.runs.comparison import AXES, Curves, comparison_legend, comparison_rows, mean_curve
+from etude.runs.diagnosis import Diagnosis
 from etude.runs.folder import RunFolder
+from etude.runs.pages import Chart, plain, write_page
 from etude.runs.transcripts import at_step, prompt_text, reward_text
 from etude.types import Row
 
-SAMPLES_SHOWN = 16
+SAMPLES_SHOWN = 6
+# The best and the worst are taken from so many of the latest, since early ones say little about the model as it is.
+LATEST_SAMPLES = 320
 HEAT_MAPS = 4
 PERIODS = 20
-CHARTS = {
-    "Accuracy": {"accuracy": "training batch", "eval_accuracy": "held out"},
+AXIS_NAMES = {"step": "steps", "tokens": "generated tokens", "seconds": "seconds of training"}
+ACCURACY = {"accuracy": "training batch", "eval_accuracy": "held out"}
+SHARES = {
+    "Groups": {"informative": "rewards differ", "all_wrong": "all wrong", "all_right": "all right"},
+    "Completions that were cut off": {"truncated": "training batch", "eval_truncated": "held out"},
+    "Tokens spent, of those that finishing all would take": {
+        "allocation/spent": "in the step",
+        "allocation/spent_so_far": "so far",
+    },
+}
+FIGURES = {
     "Reward": {"reward": "training batch", "eval_reward": "held out"},
     "Tokens in a completion": {"length": "training batch", "eval_length": "held out"},
-    "Share of groups whose rewards differ": {"informative": "training batch"},
+    "Entropy": {"entropy": "of sampled tokens"},
     "The actor's gradient norm": {"grad_norm": "before clipping"},
-    "Share of tokens spent": {"allocation/spent": "in the step", "allocation/spent_so_far": "so far"},
     "The allocator's predictor": {"predictor/skill": "skill", "predictor/calibration_error": "calibration error"},
 }
-
-Chart = tuple[str, str, list[Row]]
-"""A title, what the x axis shows, and plotly's traces."""
+OVERLAID = {"reward": "Reward", "length": "Tokens in a completion", "entropy": "Entropy"}
 
 
-def write_report(folder: RunFolder) -> None:
+def write_report(folder: RunFolder, path: Path | None = None) -> None:
     rows = folder.read_metrics()
     by_role = {key: key.split("/")[1] for row in rows[-1:] for key in row if re.fullmatch("role/[^/]+/reward", key)}
-    charts = CHARTS | {"Reward by role": by_role}
+    charts = [
+        Chart(f"Accuracy by {name}", name, _lines(ACCURACY, rows, axis), shares=True)
+        for axis, name in AXIS_NAMES.items()
+    ]
+    charts += [Chart(title, "steps", _lines(series, rows), shares=True) for title, series in SHARES.items()]
+    charts += [
+        Chart(title, "steps", _lines(own, rows)) for title, own in (FIGURES | {"Reward by role": by_role}).items()
+    ]
+    latest = deque(folder.samples.rows(), LATEST_SAMPLES)
+    distinct = {(prompt_text(own["prompt"]), own["completion"]): own for own in latest if own["reward"] is not None}
+    best = heapq.nlargest(SAMPLES_SHOWN, distinct.values(), lambda own: (own["reward"], own["step"]))
+    rest = [own for own in distinct.values() if own not in best]
     write_page(
-        folder.report,
+        path or folder.report,
         "run",
-        [(title, "step", traces) for title, series in charts.items() if (traces := _lines(series, rows))]
-        + _heat_maps(folder),
+        charts + _heat_maps(folder),
+        name=folder.path.name,
+        findings=[*folder.manifest().get("warnings", []), *Diagnosis(rows).findings().values()],
         episodes=at_step(folder.transcripts.rows(), None),
         prompt_text=prompt_text,
         reward_text=reward_text,
         last=rows[-1] if rows else None,
         evaluated=[row for row in rows if "eval_accuracy" in row],
-        samples=deque(folder.samples.rows(), SAMPLES_SHOWN),
+        samples={
+            "Best": best,
+            "Worst": heapq.nsmallest(SAMPLES_SHOWN, rest, lambda own: (own["reward"], -own["step"])),
+        },
     )
 
 
+def write_overlay(path: Path, runs: Mapping[str, list[Row]]) -> None:
+    """Training runs, or searches. A run without held-out problems shows its batches' accuracy."""
+
+    def overlaid(key: str, axis: str) -> list[Row]:
+        found = [
+            (number, _lines({key or _headline(rows): name}, rows, axis))
+            for number, (name, rows) in enumerate(runs.items())
+        ]
+        return [trace | {"line": {"color": _colour(number)}} for number, traces in found for trace in traces]
+
+    def summary(name: str, rows: list[Row]) -> Row:
+        key, last = _headline(rows), rows[-1] if rows else dict.fromkeys(AXES, 0)
+        known = [f"{row[key]:.1%}" for row in rows if row.get(key) is not None] or [""]
+        measure = {"eval_accuracy": "held-out accuracy", "accuracy": "training accuracy"}.get(key, "best success")
+        totals = {axis.capitalize(): f"{last[axis]:,.0f}" for axis in AXES}
+        return {"Run": name, "Measure": measure, "First": known[0], "Last": known[-1]} | totals
+
+    searches = any(_headline(rows) == "best_success" for rows in runs.values())
+    names = {"step": "candidates", "seconds": "seconds"} if searches else AXIS_NAMES
+    what = "Success" if searches else "Accuracy"
+    charts = [Chart(f"{what} by {name}", name, overlaid("", axis), shares=True) for axis, name in names.items()]
+    charts += [Chart(title, "steps", overlaid(key, "step")) for key, title in OVERLAID.items()]
+    table = [summary(name, rows) for name, rows in runs.items()]
+    write_page(path, "comparison", charts, height=420, name=f"{len(runs)} runs", rows=table, legend="")
+
+
 def write_comparison(path: Path, result: Row, curves: Curves) -> None:
-    charts = [(f"Held-out accuracy by {axis}", axis, _bands(curves, axis)) for axis in AXES]
+    charts = [
+        Chart(f"Held-out accuracy by {name}", name, _bands(curves, axis), shares=True)
+        for axis, name in AXIS_NAMES.items()
+    ]
     write_page(path, "comparison", charts, height=460, rows=comparison_rows(result), legend=comparison_legend(result))
 
 
-def _lines(series: dict[str, str], rows: list[Row]) -> list[Row]:
+def _headline(rows: list[Row]) -> str:
+    return next((key for key in ("eval_accuracy", "best_success") if any(key in row for row in rows)), "accuracy")
+
+
+def _colour(number: int) -> str:
+    from plotly.colors import qualitative
+
+    return str(qualitative.D3[number % len(qualitative.D3)])
+
+
+def _lines(series: dict[str, str], rows: list[Row], axis: str = "step") -> list[Row]:
     traces = []
     for key, label in series.items():
         if known := [row for row in rows if row.get(key) is not None]:
-            mode = "lines+markers" if key.startswith("eval_") else "lines"
-            traces.append({"x": [r["step"] for r in known], "y": [r[key] for r in known], "name": label, "mode": mode})
+            mode = "lines+markers" if key.startswith("eval_") or len(known) == 1 else "lines"
+            traces.append({"x": [r[axis] for r in known], "y": [r[key] for r in known], "name": label, "mode": mode})
     return traces
 
 
@@ -73,19 +134,17 @@ def _heat_maps(folder: RunFolder) -> list[Chart]:
     for column in sorted(choices.columns(), key=lambda column: column != named):
         timeline = choices.timeline(column)
         if len(charts) < HEAT_MAPS and len(timeline.values) > 1 and (column == named or not timeline.grouped):
-            values = [html.escape(value, quote=False) for value in timeline.values]
-            heat = {"type": "heatmap", "name": "share", "x": timeline.periods, "y": values, "z": timeline.shares}
-            charts.append((f"Problems drawn, by {column}", "steps", [heat | {"colorscale": "Viridis"}]))
+            heat: Row = {"x": timeline.periods, "y": list(map(plain, timeline.values)), "z": timeline.shares}
+            heat |= {"type": "heatmap", "name": "share", "colorscale": "Viridis", "colorbar": {"tickformat": ".0%"}}
+            charts.append(Chart(f"Problems drawn, by {column}", "steps", [heat]))
     return charts
 
 
 def _bands(curves: Curves, axis: str) -> list[Row]:
     """Each arm's mean, over its interval."""
-    from plotly.colors import qualitative
-
     traces = []
     for number, (name, runs) in enumerate(curves.items()):
-        colour = qualitative.D3[number % len(qualitative.D3)]
+        colour = _colour(number)
         places, points = mean_curve(runs, axis)
         low, middle, high = (
             [min(1, max(0, point["mean"] + side * (point["margin"] or 0))) for point in points] for side in (-1, 0, 1)
@@ -95,25 +154,3 @@ def _bands(curves: Curves, axis: str) -> list[Row]:
         traces.append(line | band | {"x": places + places[::-1], "y": low + high[::-1], "line": {"width": 0}})
         traces.append(line | {"x": places, "y": middle, "line": {"color": colour}})
     return traces
-
-
-def write_page(path: Path, kind: str, charts: list[Chart], height: int = 320, **values: Any) -> None:
-    from plotly.io import to_html
-
-    drawn: list[str] = []
-    for title, axis, traces in charts:
-        kind_of_axis = "category" if traces[0].get("type") == "heatmap" else "linear"
-        layout = {
-            "title": {"text": html.escape(title, quote=False)},
-            "xaxis": {"title": {"text": axis}, "type": kind_of_axis, "automargin": True},
-            "yaxis": {"type": kind_of_axis, "automargin": True},
-            "legend": {"orientation": "h", "yanchor": "top", "y": -0.25},
-            "margin": {"l": 50, "r": 20, "t": 50, "b": 50},
-            "height": height,
-        }
-        # Plotly reads tags in a name.
-        data = [trace | {"name": html.escape(trace["name"], quote=False)} for trace in traces]
-        figure, config = {"data": data, "layout": layout}, {"displayModeBar": False}
-        drawn.append(to_html(figure, config, full_html=False, include_plotlyjs=not drawn, validate=False))
-    page = Environment(loader=PackageLoader("etude.runs", "pages"), autoescape=True).get_template(f"{kind}.html.jinja")
-    write_text(path, page.render(name=path.parent.name, charts=drawn, **values))

@@ -1,0 +1,16 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from etude.console import note
+
+Runs = typer.Argument(metavar="RUN...", help="Folders of runs, searches or comparisons. They may still be running.")
+Out = typer.Option(metavar="FILE", help="The page. [default: one run's own report.html, or else ./report.html]")
+
+
+def command(runs: Annotated[list[Path], Runs], out: Annotated[Path | None, Out] = None) -> None:
+    """Write a run's report again, or lay several runs over each other in one page."""
+    from etude.reporting import report_job
+
+    note(f"The report is {report_job(runs, out)}.")

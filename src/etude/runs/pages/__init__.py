@@ -1,0 +1,69 @@
+"""Offline pages: templates, and plotly's charts."""
+
+import html
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from jinja2 import Environment, PackageLoader
+
+from etude.files import write_text
+from etude.types import Row
+
+# A page is written again after so many seconds, or less often if that would take over this share of the time.
+REFRESH_SECONDS = 20
+REFRESH_SHARE = 0.02
+
+
+@dataclass(frozen=True)
+class Chart:
+    title: str
+    axis: str
+    traces: list[Row]
+    upright: str = ""
+    """What the y axis shows."""
+    shares: bool = False
+    """Its values run from 0 to 1."""
+
+
+def plain(text: str) -> str:
+    """Plotly reads tags in a title, a name or a label."""
+    return html.escape(text, quote=False)
+
+
+def write_page(path: Path, kind: str, charts: Sequence[Chart], height: int = 320, **values: Any) -> None:
+    from plotly.io import to_html
+
+    drawn: list[str] = []
+    for chart in (chart for chart in charts if chart.traces):
+        is_map = chart.traces[0].get("type") == "heatmap"
+        axis = {"type": "category" if is_map else "linear", "automargin": True, "showgrid": not is_map}
+        layout = {
+            "title": {"text": plain(chart.title)},
+            "xaxis": axis | {"title": {"text": chart.axis}},
+            "yaxis": axis | {"title": {"text": chart.upright}} | ({"tickformat": ".0%"} if chart.shares else {}),
+            "legend": {"orientation": "h", "yanchor": "top", "y": -0.25},
+            "showlegend": not is_map,
+            "margin": {"l": 50, "r": 20, "t": 50, "b": 50},
+            "height": height,
+        }
+        data = [trace | {"name": plain(trace["name"])} for trace in chart.traces]
+        figure, config = {"data": data, "layout": layout}, {"displayModeBar": False}
+        drawn.append(to_html(figure, config, full_html=False, include_plotlyjs=not drawn, validate=False))
+    page = Environment(loader=PackageLoader("etude.runs", "pages"), autoescape=True).get_template(f"{kind}.html.jinja")
+    write_text(path, page.render({"name": path.parent.name, "charts": drawn} | values))
+
+
+class Refresher:
+    """Keeps a page current while its run goes on."""
+
+    def __init__(self, write: Callable[[], None]) -> None:
+        self._write = write
+        self._due = time.monotonic() + REFRESH_SECONDS
+
+    def __call__(self) -> None:
+        if (started := time.monotonic()) >= self._due:
+            self._write()
+            self._due = started + max(REFRESH_SECONDS, (time.monotonic() - started) / REFRESH_SHARE)

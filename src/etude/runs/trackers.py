@@ -1,0 +1,151 @@
+"""Copies of the metrics for TensorBoard, W&B, MLflow and Trackio. A tracker's fault never stops a run."""
+
+import json
+import os
+import re
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, Protocol
+
+from etude.config import Config
+from etude.config.sources import flatten
+from etude.console import note
+from etude.errors import EtudeError, brief
+from etude.files import write_text
+from etude.types import Row
+
+IDS = "trackers.json"
+
+
+class Tracker(Protocol):
+    identity: str | None
+    """What lets a resumed run continue the same record."""
+
+    def log(self, numbers: dict[str, float], step: int) -> None: ...
+
+    def close(self) -> None: ...
+
+
+# Not Accelerate's wrappers: those import torch, which a search must not, and join its own process group.
+class TensorBoard:
+    identity = None
+
+    def __init__(self, config: Config, earlier: str | None, step: int) -> None:
+        writers = import_module("tensorboard.summary.writer.event_file_writer")
+        self._events = import_module("tensorboard.compat.proto.event_pb2")
+        self._writer = writers.EventFileWriter(os.path.join(config.out, "tensorboard"))
+        # Hides what an earlier process logged past its last checkpoint.
+        self._add(step, session_log={"status": "START"})
+
+    def log(self, numbers: dict[str, float], step: int) -> None:
+        self._add(step, summary={"value": [{"tag": name, "simple_value": own} for name, own in numbers.items()]})
+
+    def _add(self, step: int, **contents: Any) -> None:
+        self._writer.add_event(self._events.Event(wall_time=time.time(), step=step, **contents))
+        self._writer.flush()
+
+    def close(self) -> None:
+        self._writer.close()
+
+
+class Wandb:
+    def __init__(self, config: Config, earlier: str | None, step: int) -> None:
+        self._run = import_module("wandb").init(**_described(config), id=earlier, resume="allow", dir=config.out)
+        # Its own step may never go back, as ours does after a kill.
+        self._run.define_metric("*", step_metric="step")
+        self.identity: str | None = self._run.id
+
+    def log(self, numbers: dict[str, float], step: int) -> None:
+        self._run.log(numbers | {"step": step})
+
+    def close(self) -> None:
+        self._run.finish()
+
+
+class Trackio:
+    def __init__(self, config: Config, earlier: str | None, step: int) -> None:
+        self._run = import_module("trackio").init(**_described(config), resume="allow" if earlier else "never")
+        self.identity: str | None = self._run.name
+
+    def log(self, numbers: dict[str, float], step: int) -> None:
+        self._run.log(numbers, step=step)
+
+    def close(self) -> None:
+        self._run.finish()
+
+
+class Mlflow:
+    def __init__(self, config: Config, earlier: str | None, step: int) -> None:
+        mlflow, about = import_module("mlflow"), _described(config)
+        self._mlflow = mlflow
+        mlflow.set_experiment(about["project"])
+        self.identity: str | None = mlflow.start_run(run_id=earlier, run_name=about["name"]).info.run_id
+        if not earlier:  # They may not change.
+            mlflow.log_params(about["config"])
+
+    def log(self, numbers: dict[str, float], step: int) -> None:
+        self._mlflow.log_metrics({re.sub(r"[^\w./ -]", "_", name): own for name, own in numbers.items()}, step)
+
+    def close(self) -> None:
+        self._mlflow.end_run()
+
+
+KINDS: dict[str, Callable[[Config, str | None, int], Tracker]] = {
+    "tensorboard": TensorBoard,
+    "wandb": Wandb,
+    "mlflow": Mlflow,
+    "trackio": Trackio,
+}
+
+
+def _described(config: Config) -> Row:
+    out = Path(config.out)
+    name = f"{out.parent.name}/{out.name}" if out.name.startswith("seed-") else out.name
+    return {"project": config.tracker.project, "name": name, "config": flatten(config.recorded())}
+
+
+def check_installed(names: Sequence[str]) -> None:
+    for name in names:
+        if not find_spec(name):
+            raise EtudeError(f"tracker.use has '{name}', which is not installed. Run `pip install {name}`.")
+
+
+class Trackers:
+    def __init__(self, config: Config, step: int) -> None:
+        """`step` is the first that will be logged."""
+        file = Path(config.out, IDS)
+        earlier = json.loads(file.read_bytes()) if file.exists() else {}
+        self._open: dict[str, Tracker] = {}
+        for name in config.tracker.use:
+            try:
+                self._open[name] = KINDS[name](config, earlier.get(name), step)
+            except Exception as error:  # Each library raises its own kinds.
+                self.close()
+                raise EtudeError(
+                    f"The tracker '{name}' did not start ({brief(error)}). `tracker=` goes without."
+                ) from error
+        if identities := {name: own.identity for name, own in self._open.items() if own.identity}:
+            write_text(file, json.dumps(earlier | identities))
+
+    def log(self, row: Row) -> None:
+        numbers = {name: float(own) for name, own in row.items() if isinstance(own, int | float) and name != "step"}
+        for name, tracker in list(self._open.items()):
+            with self._forgiven(name):
+                tracker.log(numbers, row["step"])
+
+    def close(self) -> None:
+        for name, tracker in list(self._open.items()):
+            with self._forgiven(name):
+                tracker.close()
+
+    @contextmanager
+    def _forgiven(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            del self._open[name]
+            note(f"The tracker '{name}' failed and is left out from here on ({brief(error)}). metrics.jsonl is whole.")

@@ -1,0 +1,76 @@
+"""Each page's commands and programs, in order and as written, on a small model and for a step or two."""
+
+import json
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+from test_tools import TAGS, byte_tokenizer
+from tiny_models import make_model
+
+from etude import comparing, jobs
+from etude.cli import app
+from etude.config import Config
+from etude.tasks import chains
+
+ROOT = Path(__file__).parents[1]
+# Results takes hours, and test_discovery runs the searches. Servers have their own tests.
+PAGES = [
+    path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if path.stem not in ("results", "discovery")
+]
+ELSEWHERE = re.compile(r"engine|^etude discover")
+EXAMPLE = re.compile(r"```(sh|python)\n(.*?)```", re.DOTALL)
+SMALL = {
+    "rollout": {"problems": 2, "group": 4, "max_tokens": 4},
+    "eval": {"problems": 2, "max_tokens": 4},
+    "warm_start": {"steps": 1, "batch": 1, "until": None, "cache": False},
+    "curriculum": {"warmup_steps": 0},
+}
+
+
+def varied(completion, **_):
+    return sum(map(ord, completion)) % 7 / 7
+
+
+@pytest.fixture
+def small(monkeypatch):
+    tokenizer = byte_tokenizer(TAGS)
+    tokenizer.save_pretrained("small")
+    make_model(vocab_size=len(tokenizer), max_position_embeddings=2048).save_pretrained("small")
+    for name in ("train.jsonl", "test.jsonl"):
+        Path(name).write_text(json.dumps({"question": f"3 + {len(name)}?", "answer": "7"}))
+    Path("job.toml").write_text('model = "a/hub-name"\ndata = "train.jsonl"')
+    validate = Config.model_validate
+
+    def shrunk(given):
+        given |= {name: given.get(name, {}) | own for name, own in SMALL.items()}
+        if given.get("model") == "tiny" and not given.get("team", {}).get("use"):
+            given["reward"] = {"use": "test_manual:varied"}  # Untrained, it is never right.
+        if given.get("model") not in (None, "tiny") and not Path(given["model"]).exists():
+            given["model"] = str(Path("small").absolute())
+        return validate(given | {"steps": 1})
+
+    monkeypatch.setattr(Config, "model_validate", shrunk)
+    monkeypatch.setattr(chains, "SIZES", dict.fromkeys(chains.SIZES, 50))
+    monkeypatch.setattr(comparing, "train_all", lambda runs, _: [jobs.train_job(own) for own in runs.values()])
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if EXAMPLE.search(page.read_text())], ids=lambda page: page.stem
+)
+def test_the_examples_run(page, small, isolated):
+    ran = 0
+    for language, text in EXAMPLE.findall(page.read_text()):
+        if language == "python":
+            Path("review.py").write_text(text)  # As the teams page asks.
+            exec(compile(text, str(page), "exec"), {"__name__": "example"})
+            ran += 1
+        for line in text.replace("\\\n", "").splitlines() if language == "sh" else ():
+            if line.startswith("etude ") and not ELSEWHERE.search(command := re.split(" #| >", line)[0]):
+                words = shlex.split(command)[1:]
+                if "job.toml" in words:
+                    words.append(f"out=job-{ran}")
+                assert app(words, standalone_mode=False) is None, line
+                ran += 1
+    assert ran

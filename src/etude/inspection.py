@@ -60,7 +60,7 @@ def score_rows(run: Path, changes: Settings) -> Iterator[Row]:
         raise EtudeError(f"{fixed[0]} cannot change here: only device and the data's settings can.")
     inputs = read_inputs(folder.settings() | {"data.answer": None} | changes)
     config = inputs.config
-    if config.curriculum.use != "curator":
+    if not config.curriculum.is_curator:
         raise EtudeError(f"{run} has no curator to score with: its curriculum.use is '{config.curriculum.use}'.")
     problems = inputs.problems("data.train", "train")
     states = checkpoints.load_latest(folder.checkpoints)
@@ -70,13 +70,12 @@ def score_rows(run: Path, changes: Settings) -> Iterator[Row]:
     import torch
 
     from etude.curricula.curator import mixed
-    from etude.curricula.networks import text_of
     from etude.methods import make_curator
 
     curator = make_curator(config, problems)
     curator.restore(states["curriculum"])
     chunks = (problems[start : start + BATCH] for start in range(0, len(problems), BATCH))
-    logits = torch.cat([curator.logits([text_of(problem) for problem in chunk]) for chunk in chunks])
+    logits = torch.cat([curator.logits([problem.text for problem in chunk]) for chunk in chunks])
     weights = mixed(logits, config.curriculum.floor) * len(problems)
     for problem, logit, weight in zip(problems, logits.tolist(), weights.tolist(), strict=True):
         yield {"place": problem.place, "prompt": problem.prompt, "score": logit, "weight": weight}

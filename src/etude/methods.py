@@ -1,12 +1,14 @@
 """The methods that the settings name."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 import torch
 
 from etude.allocation.dynamic import Dynamic
 from etude.allocation.full import Full
+from etude.allocation.outlook import Outlook
 from etude.allocation.pair import Pair, Plan
 from etude.allocation.vip import Vip
 from etude.config import Config
@@ -14,7 +16,7 @@ from etude.config.schema import Allocation
 from etude.config.sources import TINY_MODEL
 from etude.console import note
 from etude.curricula.curator import Curator, Rules
-from etude.curricula.networks import EmbeddingHead, Network, Reader, WholeModel, hashed_counts
+from etude.curricula.networks import SCALARS, EmbeddingHead, Features, Network, Reader, WholeModel, hashed_counts
 from etude.curricula.payoff import Improvement
 from etude.curricula.pcl import Pcl
 from etude.curricula.sec import Sec
@@ -29,7 +31,7 @@ from etude.types import Allocator, Curriculum, Problem
 
 UNBIASED_OBJECTIVES = ("rloo", "dr-grpo")
 # Candidates for each problem of the batch, as in each method's paper.
-CANDIDATES = {"curator": 8, "shortest": 8, "pcl": 4}
+CANDIDATES = {"guided": 8, "curator": 8, "shortest": 8, "pcl": 4}
 # The learning rate and the steps on each batch, for each network.
 TRAINING = {"head": (1e-2, 4), "whole": (1e-5, 1)}
 
@@ -40,11 +42,17 @@ def make_plan(config: Config) -> Plan:
     return Plan(settings.budget, settings.floor, settings.prefix, settings.warmup_steps, two_level, anchored)
 
 
-def make_allocator(config: Config) -> Allocator:
+def make_allocator(config: Config, curriculum: Curriculum) -> Allocator:
     settings, problems, group = config.allocation, config.rollout.problems, config.rollout.group
-    if settings.use in ("full", "dynamic") and settings.budget != Allocation().budget:
+    if settings.use in ("auto", "full", "dynamic") and settings.budget != Allocation().budget:
         note(f"allocation.budget has no effect with allocation.use={settings.use}. Try allocation.use=two-level.")
-    if settings.use == "full":
+    # A team's moves have other prompts than the problem's text.
+    guide = curriculum.guide if isinstance(curriculum, Curator) and not config.team.use else None
+    outlook = guide if isinstance(guide, Outlook) else None
+    if settings.use == "auto" and outlook and config.objective.use in UNBIASED_OBJECTIVES:
+        plan = replace(make_plan(config), budget="auto", prefix=0, two_level=True)
+        return Pair(problems, group, plan, config.seed, outlook)
+    if settings.use in ("auto", "full"):
         return Full(problems, group)
     if settings.use == "dynamic":
         return Dynamic(problems, group, settings.max_batches)
@@ -55,7 +63,8 @@ def make_allocator(config: Config) -> Allocator:
             f"With objective.use={config.objective.use}, {settings.use}'s gradient is biased: that objective divides "
             "by the spread of the rewards that happened to be seen. rloo, the default, and dr-grpo are unbiased."
         )
-    return Pair(problems, group, make_plan(config), config.seed)
+    shares = settings.use == "two-level" and settings.prefix == 0
+    return Pair(problems, group, make_plan(config), config.seed, outlook if shares else None)
 
 
 def make_curriculum(config: Config, bank: Sequence[Problem]) -> Curriculum:
@@ -76,9 +85,9 @@ def make_curriculum(config: Config, bank: Sequence[Problem]) -> Curriculum:
 def _say_if_idle(config: Config) -> None:
     settings = config.curriculum
     waits = settings.dormant_steps + settings.warmup_steps
-    if settings.model and settings.use not in ("curator", "pcl"):
+    if settings.model and not settings.has_network:
         note(f"curriculum.model has no effect with curriculum.use={settings.use}. Try curriculum.use=curator.")
-    if settings.use in ("curator", "pcl") and 0 < config.steps <= waits:
+    if settings.has_network and 0 < config.steps <= waits:
         note(f"The first {waits} steps are drawn uniformly (curriculum.dormant_steps, warmup_steps): all of this run.")
     if settings.use in CANDIDATES and settings.candidates == config.rollout.problems:
         note("curriculum.candidates equals rollout.problems, so there is nothing to choose.")
@@ -88,14 +97,18 @@ def make_curator(config: Config, bank: Sequence[Problem]) -> Curator:
     settings = config.curriculum
     rules = Rules(
         _candidates(config),
-        **settings.model_dump(include={"dormant_steps", "warmup_steps", "floor", "clip", "entropy"}),
+        **settings.model_dump(include={"dormant_steps", "warmup_steps", "floor", "clip", "entropy", "guidance"}),
         epochs=_epochs(config),
         regression_temperature=settings.temperature if settings.update == "regression" else None,
     )
     improvement = (
         Improvement(settings.ratio == "geometric-mean", settings.rescore) if settings.needs_log_ratios else None
     )
-    return Curator(bank, _make_network(config), rules, improvement, config.seed)
+    network, outlook = _make_network(config), None
+    if settings.use == "guided":
+        features = network.features if isinstance(network, EmbeddingHead) else Features(hashed_counts)
+        outlook = Outlook(features, SCALARS, config.seed)
+    return Curator(bank, network, rules, improvement, config.seed, outlook)
 
 
 def _candidates(config: Config) -> int:

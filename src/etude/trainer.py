@@ -52,7 +52,7 @@ class Trainer:
         self._bank_size = bank_size
         self._held_out = held_out
         self._curriculum = curriculum
-        self._collector = bench.collector(make_allocator(config))
+        self._collector = bench.collector(make_allocator(config, curriculum))
         self._learners = {_part(name): player.learner for name, player in bench.players.items() if player.learner}
         self._watch = SignalWatch()
         self._parts: dict[str, Stateful] = {"curriculum": curriculum, **self._collector.parts, "signal": self._watch}

@@ -43,6 +43,11 @@ class Problem:
         """The prompt as a conversation: a plain string is one user turn."""
         return [{"role": "user", "content": self.prompt}] if isinstance(self.prompt, str) else self.prompt
 
+    @property
+    def text(self) -> str:
+        """All that a curriculum is shown."""
+        return "\n\n".join(message["content"] for message in self.messages)
+
 
 @dataclass(frozen=True)
 class Sampling:

@@ -166,7 +166,7 @@ class WarmStart(Section):
 
 
 class Curriculum(Section):
-    use: Literal["uniform", "curator", "pcl", "sec", "shortest"] = "uniform"
+    use: Literal["uniform", "guided", "curator", "pcl", "sec", "shortest"] = "uniform"
     candidates: Annotated[int, Field(ge=1, le=1_000_000)] | None = None
     network: Literal["head", "whole"] = "head"
     model: str | None = None
@@ -177,6 +177,7 @@ class Curriculum(Section):
     floor: Annotated[float, Field(ge=0.001, le=1)] = 0.1
     clip: Annotated[float, Field(gt=0)] = 0.2
     entropy: Amount = 0.03
+    guidance: Annotated[float, Field(ge=0, le=100)] = 2.0
     payoff: Literal["improvement", "advantage"] = "improvement"
     ratio: Literal["sequence", "geometric-mean"] = "sequence"
     update: Literal["osmd", "regression"] = "osmd"
@@ -187,18 +188,26 @@ class Curriculum(Section):
     ramp_steps: Positive | None = None
 
     @property
+    def is_curator(self) -> bool:
+        return self.use in ("guided", "curator")
+
+    @property
+    def has_network(self) -> bool:
+        return self.is_curator or self.use == "pcl"
+
+    @property
     def needs_log_ratios(self) -> bool:
         return self.use == "curator" and self.payoff == "improvement"
 
     @model_validator(mode="after")
     def _has_its_model(self) -> Self:
-        if self.network == "whole" and self.use in ("curator", "pcl") and not self.model:
+        if self.network == "whole" and self.has_network and not self.model:
             raise ValueError("curriculum.network = 'whole' trains a language model. Name one in curriculum.model")
         return self
 
 
 class Allocation(Section):
-    use: Literal["full", "pair", "two-level", "dynamic", "vip"] = "full"
+    use: Literal["auto", "full", "pair", "two-level", "dynamic", "vip"] = "full"
     budget: Share | Literal["auto"] = 0.5
     floor: Annotated[float, Field(ge=0.001, le=1)] = 0.05
     prefix: Annotated[int, Field(ge=0, le=1_000_000)] | None = None
@@ -297,7 +306,7 @@ class Config(Section):
             raise ValueError(
                 "a team's accuracy is its environment's `success`, so eval.reward and eval.threshold do nothing"
             )
-        if self.team.method != "at-grpo" and allocation.use not in ("full", "dynamic"):
+        if self.team.method != "at-grpo" and allocation.use not in ("auto", "full", "dynamic"):
             raise ValueError(
                 f"allocation.use={allocation.use} works at a tree's nodes, so it needs team.method=at-grpo"
             )

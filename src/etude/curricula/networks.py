@@ -13,7 +13,7 @@ from torch import Tensor
 
 from etude.heads import Head, adam_state, restore_adam
 from etude.models.hardware import choose_dtype
-from etude.types import Problem, State, Stateful
+from etude.types import State, Stateful
 
 # Of a longer prompt, the end is read: that is where the question is.
 MAX_CHARS, MAX_TOKENS = 8192, 1024
@@ -33,11 +33,6 @@ class Network(Stateful, Protocol):
 
     def train(self, texts: Sequence[str], losses: Sequence[Loss]) -> None:
         """One step on each loss, in turn."""
-
-
-def text_of(problem: Problem) -> str:
-    """All that a curriculum's network is shown."""
-    return "\n\n".join(message["content"] for message in problem.messages)
 
 
 def hashed_counts(texts: Sequence[str]) -> Tensor:
@@ -91,15 +86,14 @@ class Reader:
         return torch.cat([self(ids) for _, ids in batches]).cpu()[order.argsort()]
 
 
-class EmbeddingHead:
-    """A head on the text's length and embedding. A text is embedded when it is first a candidate."""
+class Features:
+    """Texts' lengths and embeddings. A text is embedded when it is first a candidate."""
 
-    def __init__(self, embed: Callable[[Sequence[str]], Tensor], rate: float, seed: int) -> None:
+    def __init__(self, embed: Callable[[Sequence[str]], Tensor]) -> None:
         self._embed = embed
-        self._head = Head(1, SCALARS, rate, seed)
         self._cache: OrderedDict[str, np.ndarray] = OrderedDict()
 
-    def _features(self, texts: Sequence[str]) -> Tensor:
+    def __call__(self, texts: Sequence[str]) -> Tensor:
         if new := [text for text in dict.fromkeys(texts) if text not in self._cache]:
             for text, embedding in zip(new, self._embed(new).numpy(), strict=True):
                 self._cache[text] = np.concatenate([[len(text), math.log1p(len(text))], embedding], dtype=np.float32)
@@ -110,12 +104,20 @@ class EmbeddingHead:
             self._cache.popitem(last=False)
         return features
 
+
+class EmbeddingHead:
+    """A head on the text's features."""
+
+    def __init__(self, embed: Callable[[Sequence[str]], Tensor], rate: float, seed: int) -> None:
+        self.features = Features(embed)
+        self._head = Head(1, SCALARS, rate, seed)
+
     @torch.no_grad()
     def scores(self, texts: Sequence[str]) -> Tensor:
-        return self._head(self._features(texts))[:, 0] if self._head.built else torch.zeros(len(texts))
+        return self._head(self.features(texts))[:, 0] if self._head.built else torch.zeros(len(texts))
 
     def train(self, texts: Sequence[str], losses: Sequence[Loss]) -> None:
-        features = self._features(texts)
+        features = self.features(texts)
         if not self._head.built:
             self._head.standardise(features)
         for loss in losses:

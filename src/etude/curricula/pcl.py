@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from etude.curricula.networks import Network, text_of
+from etude.curricula.networks import Network
 from etude.curricula.selection import draw_candidates
 from etude.seeds import derive_seed
 from etude.types import Group, Problem, State, Update
@@ -34,7 +34,7 @@ class Pcl:
         if self._steps < self._warmup_steps:
             return candidates[:count]
         # A logit of zero is a reward halfway between the lowest and the highest.
-        order = self._network.scores([text_of(problem) for problem in candidates]).abs().argsort(stable=True)
+        order = self._network.scores([problem.text for problem in candidates]).abs().argsort(stable=True)
         return [candidates[place] for place in order[:count]]
 
     def observe(self, groups: Sequence[Group], update: Update) -> None:
@@ -44,7 +44,7 @@ class Pcl:
             if scored := [(r.reward, r.weight) for r in group.rollouts if r.weight and r.reward is not None]:
                 rewards, weights = zip(*scored, strict=True)
                 self._seen = [min(*rewards, *self._seen, rewards[0]), max(*rewards, *self._seen, rewards[0])]
-                texts.append(text_of(group.problem))
+                texts.append(group.problem.text)
                 means.append(np.average(rewards, weights=weights))
         if texts and self._seen[0] < self._seen[1]:
             targets = (torch.tensor(means, dtype=torch.float32) - self._seen[0]) / (self._seen[1] - self._seen[0])

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from etude.curricula.networks import text_of
 from etude.curricula.selection import draw_candidates
 from etude.seeds import derive_seed
 from etude.types import Group, Problem, State, Update
@@ -25,7 +24,7 @@ class Shortest:
         rng = np.random.default_rng(derive_seed(self._seed, "shortest", self._draws))
         self._draws += 1
         places = rng.permutation(draw_candidates(len(self._bank), self._candidates, count, rng))
-        ordered = sorted((self._bank[place] for place in places), key=lambda problem: len(text_of(problem)))
+        ordered = sorted((self._bank[place] for place in places), key=lambda problem: len(problem.text))
         pool = count + round((len(ordered) - count) * min(1, self._steps / self._ramp_steps))
         return [ordered[place] for place in rng.choice(pool, count, replace=False)]
 

@@ -32,7 +32,7 @@ class Tracker(Protocol):
 
 # Not Accelerate's wrappers: those import torch, which a search must not, and join its own process group.
 class TensorBoard:
-    identity = None
+    identity: str | None = None
 
     def __init__(self, config: Config, earlier: str | None, step: int) -> None:
         writers = import_module("tensorboard.summary.writer.event_file_writer")

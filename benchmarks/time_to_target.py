@@ -1,0 +1,141 @@
+"""Race Etude against TRL's GRPOTrainer to a held-out accuracy. docs/results.md has the method."""
+
+import argparse
+import json
+import math
+import multiprocessing
+import os
+import sys
+import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
+from itertools import pairwise
+from pathlib import Path
+
+os.environ.update(OMP_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false", TRANSFORMERS_VERBOSITY="error")
+
+from courses import COURSES, Choice, Course
+from racers import run_etude, run_trl, starting_model
+
+from etude.runs.comparison import estimate
+from etude.runs.tables import text_table
+
+PLAIN = {"curriculum.use": "uniform", "allocation.use": "full"}
+# Each arm adds one thing to the one before it. `allocation` is Etude's defaults.
+ARMS = {"trl": {}, "engine": PLAIN, "curator": {"allocation.use": "full"}, "allocation": {}}
+TUNED_AS = {"trl": "trl", "engine": "engine", "curator": "allocation", "allocation": "allocation"}
+TUNING_SEEDS = 100, 101
+# A trial that takes this many times the best so far is given up.
+HOPELESS = 1.25
+
+
+def take_a_core(cores) -> None:
+    os.sched_setaffinity(0, {cores.get()})
+    os.dup2(2, 1)  # Standard output is for the result.
+
+
+def run(course: Course, start: str, arm: str, choice: Choice, seed: int) -> list[dict]:
+    settings = dict(zip(("rollout.problems", "rollout.group", "optim.lr"), choice, strict=True)) | ARMS[arm]
+    with tempfile.TemporaryDirectory() as folder:
+        curve = (run_trl if arm == "trl" else run_etude)(course, start, settings, seed, Path(folder, "run"))
+    print(f"{course.recipe}, {arm}, {choice}, seed {seed}: {curve[-1]}", file=sys.stderr, flush=True)
+    return curve
+
+
+def tune(course: Course, start: str, arm: str) -> dict:
+    """Every choice on one seed, and the best two on another."""
+    seconds: dict[Choice, list[float]] = {choice: [] for choice in course.grid}
+    choices = list(course.grid)
+    for seed in TUNING_SEEDS:
+        best = course.patience
+        for choice in choices:
+            end = run(replace(course, patience=min(course.patience, HOPELESS * best)), start, arm, choice, seed)[-1]
+            seconds[choice].append(end["seconds"] if end["accuracy"] >= course.target else course.patience)
+            best = min(best, seconds[choice][-1])
+        choices = sorted(choices, key=lambda choice: sum(seconds[choice]))[:2]
+    return {"arm": arm, "best": choices[0], "trials": [[*choice, own] for choice, own in seconds.items()]}
+
+
+def typical(values: list[float]) -> dict:
+    """The geometric mean, with its 95% t interval. Gains then multiply to the whole."""
+    logs = estimate([math.log(value) for value in values])
+    interval = logs["margin"] and [math.exp(logs["mean"] + side * logs["margin"]) for side in (-1, 1)]
+    return {"mean": math.exp(logs["mean"]), "interval": interval, "values": values}
+
+
+def summarise(course: Course, seeds: list[int], curves: dict[str, list[list[dict]]]) -> dict:
+    ends = {arm: [curve[-1] for curve in own] for arm, own in curves.items()}
+
+    def gain(slow: str, fast: str, axis: str = "seconds") -> dict:
+        return typical([a[axis] / b[axis] for a, b in zip(ends[slow], ends[fast], strict=True)])
+
+    arms = {
+        arm: {axis: typical([end[axis] for end in own]) for axis in ("seconds", "tokens", "step")}
+        | {"reached": sum(end["accuracy"] >= course.target for end in own)}
+        | {"problems_group_rate": course.tuned[TUNED_AS[arm]], "curves": curves[arm]}
+        for arm, own in ends.items()
+    }
+    whole = gain("trl", "allocation")
+    return {
+        "course": course.recipe,
+        "target": course.target,
+        "seeds": seeds,
+        "speedup": whole["mean"],
+        "speedup_interval": whole["interval"],
+        "token_saving": gain("trl", "allocation", "tokens"),
+        "gains": {fast: gain(slow, fast) for slow, fast in pairwise(ARMS)},
+        "arms": arms,
+    }
+
+
+def as_text(result: dict) -> str:
+    def shown(mean: float, interval: list[float] | None, form: str, **_) -> str:
+        return f"{mean:{form}}" + (f" ({interval[0]:{form}} to {interval[1]:{form}})" if interval else "")
+
+    rows = [
+        {
+            "Arm": arm if arm == "trl" else f"+ {arm}",
+            "Reached": f"{own['reached']} of {len(result['seeds'])}",
+            "Seconds": shown(**own["seconds"], form=".1f"),
+            "Tokens": shown(**own["tokens"], form=",.0f"),
+            "Steps": f"{own['step']['mean']:.0f}",
+            "Gain": shown(**result["gains"][arm], form=".2f") if arm in result["gains"] else "",
+        }
+        for arm, own in result["arms"].items()
+    ]
+    speedup = shown(result["speedup"], result["speedup_interval"], ".1f")
+    verdict = f"On {result['course']}, Etude reaches {result['target']:.0%} this many times sooner: {speedup}."
+    return f"{text_table(rows)}\n\n{verdict}\nA run that did not reach the target counts as far as it went."
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seeds", type=lambda text: [int(seed) for seed in text.split(",")], default=[0, 1, 2, 3, 4])
+    parser.add_argument("--course", choices=COURSES, default="chains-wide")
+    parser.add_argument("--json", action="store_true", help="print only JSON, which race_plot.py draws")
+    parser.add_argument("--tune", nargs="+", choices=set(TUNED_AS.values()), help="search the grid instead of racing")
+    parser.add_argument("--processes", type=int, default=2, help="runs at once, each on a core of its own")
+    options = parser.parse_args()
+    course, context = COURSES[options.course], multiprocessing.get_context("fork")
+    cores, free = context.SimpleQueue(), sorted(os.sched_getaffinity(0))[: options.processes]
+    for core in free:
+        cores.put(core)
+    with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(len(free), context, take_a_core, [cores]) as pool:
+        start = pool.submit(starting_model, course, Path(folder)).result()
+        if options.tune:
+            for search in [pool.submit(tune, course, start, arm) for arm in options.tune]:
+                print(json.dumps(search.result()))
+            return
+        # Seed by seed, so that all arms meet the machine's drift alike.
+        runs = {
+            (arm, seed): pool.submit(run, course, start, arm, course.tuned[TUNED_AS[arm]], seed)
+            for seed in options.seeds
+            for arm in ARMS
+        }
+        curves = {arm: [runs[arm, seed].result() for seed in options.seeds] for arm in ARMS}
+    result = summarise(course, options.seeds, curves)
+    print(json.dumps(result) if options.json else as_text(result))
+
+
+if __name__ == "__main__":
+    main()

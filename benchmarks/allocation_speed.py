@@ -21,6 +21,7 @@ def train(allocation: str, seed: int, args: argparse.Namespace) -> dict[str, flo
             "gsm8k",
             data={"train": args.gsm8k, "eval": None},
             rollout={"problems": args.problems},
+            curriculum="uniform",
             allocation={"use": allocation, "budget": args.budget, "warmup_steps": WARMUP_STEPS},
             steps=WARMUP_STEPS + args.steps,
             seed=seed,

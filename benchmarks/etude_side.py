@@ -1,4 +1,4 @@
-"""Steps of `etude.train` on a workload, with every other setting at its default."""
+"""Steps of `etude.train` on a workload, with TRL's problems and objective."""
 
 import time
 from itertools import pairwise
@@ -25,6 +25,7 @@ def run(model, tokenizer, workload: Workload, rows, problems, steps, dtype, out,
             tokenizer=tokenizer,
             data=rows,
             reward=reward,
+            curriculum="uniform",
             objective="dapo",  # TRL's default.
             rollout={"problems": problems, "group": GROUP, "max_tokens": NEW_TOKENS},
             optim={"lr": LEARNING_RATE, "lora_rank": workload.lora_rank, "dtype": dtype} | settings,

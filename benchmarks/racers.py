@@ -13,8 +13,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
 import etude
+from etude.bench.evaluation import subset
 from etude.config import read_settings
-from etude.evaluation import subset
 from etude.models.hardware import reuse_freed_memory
 from etude.tasks import TASKS
 

@@ -29,6 +29,7 @@ def tokens_a_second(launcher: list[str], problems: int, runs: int, args: argpars
     warm = 2 * args.problems // problems
     settings = [f"data.train={args.gsm8k}", "data.eval=", f"reward={__file__}:alternating", "optim.lora_rank=16"]
     settings += [
+        "curriculum=uniform",
         f"rollout.problems={problems}",
         f"rollout.max_tokens={args.tokens}",
         f"steps={warm * (args.steps + 1)}",

@@ -12,7 +12,7 @@ from etude import EtudeError, train
 from etude.allocation.audit import Frozen, audit
 from etude.allocation.design import Forecast
 from etude.allocation.pair import Plan
-from etude.jobs import audit_job
+from etude.jobs.frozen import audit_job
 from etude.learner.scoring import Scorer
 from etude.learner.sketch import Sketcher
 

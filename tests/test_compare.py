@@ -12,7 +12,7 @@ from small_runs import lay_out, outcome
 from test_cli import etude
 
 from etude import EtudeError, train
-from etude.comparing import compare_job, make_arms
+from etude.jobs.comparing import compare_job, make_arms
 from etude.runs.comparison import comparison_text, summarise
 from etude.runs.report import write_comparison
 

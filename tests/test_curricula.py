@@ -16,7 +16,7 @@ import etude
 from etude import EtudeError
 from etude.config import load_config
 from etude.curricula import networks
-from etude.inspection import score_rows
+from etude.jobs.inspection import score_rows
 from etude.methods import make_curriculum
 from etude.models.tiny import VOCABULARY, tiny_tokenizer
 from etude.runs.choices import Choices
@@ -36,6 +36,8 @@ def signed_bank(rng, size=300):
 @pytest.mark.parametrize(
     "settings",
     [
+        {"use": "guided"},
+        {"use": "guided", **WHOLE},
         {"use": "curator"},
         {"use": "curator", "payoff": "advantage"},
         {"use": "curator", "update": "regression"},
@@ -100,6 +102,7 @@ def test_a_whole_models_gradient_does_not_depend_on_its_batches(monkeypatch):
 @pytest.mark.parametrize(
     ("curriculum", "others"),
     [
+        ({"use": "guided"}, {"allocation": {"use": "two-level", "prefix": 0}}),
         ({"use": "curator"}, {}),
         ({"use": "curator", "dormant_steps": 2}, {"allocation": "two-level", "objective": "dr-grpo"}),
         ({"use": "curator", "model": "encoder"}, {"allocation": "dynamic", "objective": "gspo"}),
@@ -192,7 +195,7 @@ def test_bad_settings_are_named_before_a_run_begins(curriculum, message):
 @pytest.mark.parametrize(
     ("curriculum", "message"),
     [
-        ({"model": "tiny"}, "curriculum.model has no effect"),
+        ({"use": "uniform", "model": "tiny"}, "curriculum.model has no effect"),
         ({"use": "curator"}, "The first 5 steps are drawn uniformly"),
         ({"use": "shortest", "candidates": 3}, "nothing to choose"),
     ],
@@ -203,6 +206,6 @@ def test_a_curriculum_that_would_do_nothing_is_pointed_out(curriculum, message, 
 
 
 def test_only_a_curator_scores():
-    etude.train(lay_out(), steps=1)
+    etude.train(lay_out(), steps=1, curriculum="uniform")
     with pytest.raises(EtudeError, match="has no curator"):
         list(score_rows(Path("run"), {"data.train": "sums.jsonl"}))

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from scipy.stats import binomtest
 
-from etude.evaluation import interval, pass_at
+from etude.bench.evaluation import interval, pass_at
 
 
 @pytest.mark.parametrize("right", range(7))

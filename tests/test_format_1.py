@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 import etude
-from etude.reporting import report_job
+from etude.jobs.reporting import report_job
 from etude.runs.folder import RunFolder
 
 

@@ -9,9 +9,10 @@ import pytest
 from test_tools import TAGS, byte_tokenizer
 from tiny_models import make_model
 
-from etude import comparing, jobs
 from etude.cli import app
 from etude.config import Config
+from etude.jobs import comparing
+from etude.jobs.training import train_job
 from etude.tasks import chains
 
 ROOT = Path(__file__).parents[1]
@@ -53,7 +54,7 @@ def small(monkeypatch):
 
     monkeypatch.setattr(Config, "model_validate", shrunk)
     monkeypatch.setattr(chains, "SIZES", dict.fromkeys(chains.SIZES, 50))
-    monkeypatch.setattr(comparing, "train_all", lambda runs, _: [jobs.train_job(own) for own in runs.values()])
+    monkeypatch.setattr(comparing, "train_all", lambda runs, _: [train_job(own) for own in runs.values()])
 
 
 @pytest.mark.parametrize(

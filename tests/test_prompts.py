@@ -5,7 +5,7 @@ from transformers import PreTrainedTokenizerFast
 from etude import EtudeError
 from etude.credit import credit
 from etude.environment import QuestionAnswer
-from etude.inputs import read_inputs
+from etude.jobs.inputs import read_inputs
 from etude.models.prompts import Prompter
 from etude.types import Problem, Sampling
 

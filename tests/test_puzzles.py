@@ -11,7 +11,7 @@ import etude
 from etude import EtudeError
 from etude.config.schema import Data
 from etude.data import load_problems
-from etude.inspection import inspect_rows
+from etude.jobs.inspection import inspect_rows
 from etude.rewards.answers import is_right
 from etude.rewards.resolve import PUZZLES
 from etude.rewards.types import Attempt, Context

@@ -12,7 +12,7 @@ from small_runs import ROWS, lay_out
 from test_cli import etude as command
 
 import etude
-from etude.reporting import report_job
+from etude.jobs.reporting import report_job
 from etude.runs import pages, trackers
 from etude.runs.diagnosis import Diagnosis
 

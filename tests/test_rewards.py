@@ -14,7 +14,7 @@ import torch
 from transformers import AutoModelForSequenceClassification
 
 from etude import EtudeError
-from etude.inputs import read_inputs
+from etude.jobs.inputs import read_inputs
 from etude.models.tiny import tiny_config, tiny_tokenizer
 from etude.rewards.types import Attempt
 

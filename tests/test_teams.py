@@ -13,12 +13,12 @@ from tiny_models import make_model
 import etude
 from etude.allocation.full import Full
 from etude.allocation.pair import Pair, Plan
+from etude.bench.team_bench import TeamBench
 from etude.config import load_config
 from etude.credit import credit
 from etude.models.prompts import Prompter
 from etude.models.source import ModelSource
 from etude.models.tiny import VOCABULARY, tiny_tokenizer
-from etude.team_bench import TeamBench
 from etude.teams import Environment, Outcome, Problem
 from etude.teams.collector import TeamCollector
 from etude.teams.episodes import Seat, Team

@@ -24,7 +24,7 @@ def train(config: str | Path | None = None, **settings: Any) -> Result:
     `datasets.Dataset` or a list of dicts, and `reward` a function or a list of them.
     """
     from etude.config.sources import flatten, override, read_settings
-    from etude.jobs import train_job
+    from etude.jobs.training import train_job
 
     folder = train_job(override(read_settings(config), flatten(settings)))
     return Result(folder.path, folder.model, folder.read_metrics())
@@ -49,6 +49,6 @@ def evaluate(config: str | Path | None = None, **settings: Any) -> dict[str, Any
     `config` may also be a run folder. The keywords are those of `train`.
     """
     from etude.config.sources import flatten
-    from etude.jobs import evaluate_job
+    from etude.jobs.frozen import evaluate_job
 
     return evaluate_job(config, flatten(settings))

@@ -1,7 +1,8 @@
 """The one error that users are meant to see."""
 
 import errno
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 
 
@@ -24,3 +25,25 @@ def brief(error: BaseException) -> str:
     """Another library's error on one line."""
     text = " ".join(str(error).split())[:400]
     return f"{type(error).__name__}: {text}" if text else type(error).__name__
+
+
+@contextmanager
+def explained() -> Iterator[None]:
+    """The machine's limits, as messages."""
+    try:
+        yield
+    except OSError as error:
+        raise unusable(error) from error
+    except EtudeError:
+        raise
+    except Exception as error:
+        if "(os error " in str(error):  # From safetensors or tokenizers.
+            raise EtudeError(f"Cannot write a file ({brief(error)}). Is the disk full?") from error
+        if not isinstance(error, MemoryError) and not any(
+            s in str(error) for s in ("out of memory", "allocate memory")
+        ):
+            raise
+        raise EtudeError(
+            "Out of memory. Lower optim.micro_batch_tokens or rollout.batch_tokens and run again, "
+            "with optim.gradient_checkpointing=true if need be, or start a run with optim.lora_rank=16."
+        ) from error

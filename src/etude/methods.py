@@ -87,7 +87,7 @@ def _say_if_idle(config: Config) -> None:
     waits = settings.dormant_steps + settings.warmup_steps
     if settings.model and not settings.has_network:
         note(f"curriculum.model has no effect with curriculum.use={settings.use}. Try curriculum.use=curator.")
-    if settings.has_network and 0 < config.steps <= waits:
+    if settings.use in ("curator", "pcl") and 0 < config.steps <= waits:
         note(f"The first {waits} steps are drawn uniformly (curriculum.dormant_steps, warmup_steps): all of this run.")
     if settings.use in CANDIDATES and settings.candidates == config.rollout.problems:
         note("curriculum.candidates equals rollout.problems, so there is nothing to choose.")

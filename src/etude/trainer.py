@@ -8,7 +8,7 @@ from functools import cache, partial
 
 from transformers import set_seed
 
-from etude.bench import Bench
+from etude.bench.base import Bench
 from etude.console import note
 from etude.credit import credit
 from etude.errors import EtudeError
@@ -62,71 +62,6 @@ class Trainer:
         self._whole: dict[str, State] | None = self._states()
         """The state after the last whole step, but for the learners'. None during an update, when there is none."""
 
-    def _step(self) -> None:
-        config, tally, started = self._config, self._tally, time.perf_counter()
-        batch, self._ahead = self._ahead or self._collect(tally.step), None
-        collected = time.perf_counter()
-        with uninterrupted():
-            self._whole = None
-            learn = cache(partial(self._learn, batch.groups))
-            fault = self._sample_ahead(learn) if self._overlaps(batch) else None
-            update = learn()
-            self._sync()
-            observe = Timed(self._curriculum.observe)
-            observe(batch.groups, update)
-
-            ended = time.perf_counter()
-            tally.step += 1
-            tally.tokens += _tokens(batch)
-            tally.seconds += ended - started
-            tally.unwritten = (
-                {"step": tally.step, "tokens": tally.tokens, "seconds": tally.seconds}
-                | batch_metrics(batch.groups)
-                | update.metrics
-                | batch.metrics
-                | dict(self._curriculum.metrics)
-                | {"sample_seconds": collected - started, "update_seconds": ended - collected}
-                | {"curriculum/seconds": batch.metrics["curriculum/seconds"] + observe.seconds}
-            )
-            self._folder.samples.append(sample_rows(tally.step, batch.groups, config.checkpoint.samples))
-            self._folder.choices.append(choice_rows(tally.step, batch.groups))
-            self._folder.transcripts.append([{"step": tally.step} | row for row in batch.transcripts])
-            self._watch.observe(tally.unwritten, config.objective.mask_truncated)
-            self._whole = self._states()
-        if fault:
-            raise fault
-
-    def _collect(self, step: int) -> Batch:
-        set_seed(derive_seed(self._config.seed, "step", step) % 2**32)  # For rewards that draw random numbers.
-        context, collector, draw = self._bench.context, self._collector, Timed(self._curriculum.draw)
-        context.step, context.epoch = step, collector.drawn / self._bank_size
-        groups = collector.collect(draw)
-        return Batch(groups, collector.take_metrics() | {"curriculum/seconds": draw.seconds}, collector.transcripts())
-
-    def _learn(self, groups: list[Group]) -> Update:
-        objective = self._config.objective
-        samples = credit(groups, OBJECTIVES[objective.use].baseline, objective.mask_truncated)
-        players = self._bench.players.items()
-        return joined({name: player.update([s for s in samples if s.policy == name]) for name, player in players})
-
-    def _overlaps(self, batch: Batch) -> bool:
-        """Not before a checkpoint or the end, so that neither leaves a batch in flight."""
-        config, step = self._config, self._tally.step + 1
-        pauses = _due(step, config.checkpoint.every) or config.is_over(step, self._tally.tokens + _tokens(batch))
-        return config.engine.overlap and not pauses
-
-    def _sample_ahead(self, learn: Callable[[], Update]) -> EtudeError | None:
-        """The next batch, from the weights before this update. A fault in it must not cost this step."""
-        learning = Timed(learn)
-        try:
-            with self._bench.meanwhile(learning):
-                self._ahead = self._collect(self._tally.step + 1)
-        except EtudeError as error:
-            if learning.failed:
-                raise
-            return error
-        return None
-
     def run(self) -> None:
         config, tally = self._config, self._tally
         try:
@@ -149,6 +84,74 @@ class Trainer:
                 self._folder.write_model(tally.step, self._bench.export)
             write_report(self._folder)
         note(f"Finished step {tally.step}. The model is in {self._folder.model}, and the report beside it.")
+
+    def _step(self) -> None:
+        """The loop's body: collect, learn, sync, observe."""
+        started = time.perf_counter()
+        batch, self._ahead = self._ahead or self._collect(self._tally.step), None
+        collected = time.perf_counter()
+        with uninterrupted():
+            self._whole = None
+            learn, observe = cache(partial(self._learn, batch.groups)), Timed(self._curriculum.observe)
+            fault = self._sample_ahead(learn) if self._overlaps(batch) else None
+            update = learn()
+            self._sync()
+            observe(batch.groups, update)
+            self._record(batch, update, collected - started, time.perf_counter() - collected, observe.seconds)
+            self._whole = self._states()
+        if fault:
+            raise fault
+
+    def _collect(self, step: int) -> Batch:
+        set_seed(derive_seed(self._config.seed, "step", step) % 2**32)  # For rewards that draw random numbers.
+        context, collector, draw = self._bench.context, self._collector, Timed(self._curriculum.draw)
+        context.step, context.epoch = step, collector.drawn / self._bank_size
+        groups = collector.collect(draw)
+        return Batch(groups, collector.take_metrics() | {"curriculum/seconds": draw.seconds}, collector.transcripts())
+
+    def _learn(self, groups: list[Group]) -> Update:
+        objective = self._config.objective
+        samples = credit(groups, OBJECTIVES[objective.use].baseline, objective.mask_truncated)
+        players = self._bench.players.items()
+        return joined({name: player.update([s for s in samples if s.policy == name]) for name, player in players})
+
+    def _record(self, batch: Batch, update: Update, sampling: float, updating: float, observing: float) -> None:
+        """The last three are seconds."""
+        config, tally = self._config, self._tally
+        tally.step += 1
+        tally.tokens += _tokens(batch)
+        tally.seconds += sampling + updating
+        tally.unwritten = (
+            {"step": tally.step, "tokens": tally.tokens, "seconds": tally.seconds}
+            | batch_metrics(batch.groups)
+            | update.metrics
+            | batch.metrics
+            | dict(self._curriculum.metrics)
+            | {"sample_seconds": sampling, "update_seconds": updating}
+            | {"curriculum/seconds": batch.metrics["curriculum/seconds"] + observing}
+        )
+        self._folder.samples.append(sample_rows(tally.step, batch.groups, config.checkpoint.samples))
+        self._folder.choices.append(choice_rows(tally.step, batch.groups))
+        self._folder.transcripts.append([{"step": tally.step} | row for row in batch.transcripts])
+        self._watch.observe(tally.unwritten, config.objective.mask_truncated)
+
+    def _overlaps(self, batch: Batch) -> bool:
+        """Not before a checkpoint or the end, so that neither leaves a batch in flight."""
+        config, step = self._config, self._tally.step + 1
+        pauses = _due(step, config.checkpoint.every) or config.is_over(step, self._tally.tokens + _tokens(batch))
+        return config.engine.overlap and not pauses
+
+    def _sample_ahead(self, learn: Callable[[], Update]) -> EtudeError | None:
+        """The next batch, from the weights before this update. A fault in it must not cost this step."""
+        learning = Timed(learn)
+        try:
+            with self._bench.meanwhile(learning):
+                self._ahead = self._collect(self._tally.step + 1)
+        except EtudeError as error:
+            if learning.failed:
+                raise
+            return error
+        return None
 
     def _close_step(self, audience: Audience) -> None:
         """Evaluate if that is due, write the step's row, and save if that is due."""

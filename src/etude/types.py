@@ -49,6 +49,10 @@ class Problem:
         return "\n\n".join(message["content"] for message in self.messages)
 
 
+Demonstrations = list[tuple[Problem, str]]
+"""Problems, each with a reply to imitate."""
+
+
 @dataclass(frozen=True)
 class Sampling:
     max_tokens: int

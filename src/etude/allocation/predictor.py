@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from etude.allocation.design import Floats, Forecast
-from etude.heads import Head
+from etude.models.heads import Head
 from etude.seeds import derive_seed
 from etude.types import Group, Rollout, State, rollouts_of
 

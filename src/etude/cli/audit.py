@@ -24,7 +24,7 @@ def command(
 
     It trains and writes nothing. It costs about as much as --practice + 3 × --batches training steps.
     """
-    from etude.jobs import audit_job
+    from etude.jobs.frozen import audit_job
 
     with data_output() as output:
         result = audit_job(*split_arguments(words), practice, batches, replays)

@@ -28,7 +28,7 @@ def command(
     etude compare chains-wide --vary allocation.use=full,two-level --seeds 0,1,2
     etude compare chains-wide --arm 'full:' --arm 'half: rollout.problems=8 optim.lr=1e-4'
     """
-    from etude.comparing import compare_job, make_arms
+    from etude.jobs.comparing import compare_job, make_arms
     from etude.runs.comparison import comparison_text
 
     if any(word.isdecimal() for word in words or []):

@@ -15,7 +15,7 @@ def command(words: Annotated[list[str], Words]) -> None:
     etude eval runs/quickstart                  one greedy answer a problem
     etude eval runs/quickstart eval.samples=8   pass@1, 2, 4 and 8, sampled
     """
-    from etude.jobs import evaluate_job
+    from etude.jobs.frozen import evaluate_job
 
     with data_output() as output:
         print(json.dumps(evaluate_job(*split_arguments(words))), file=output)

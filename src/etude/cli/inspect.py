@@ -15,7 +15,7 @@ def command(
     With model=NAME, also print the text that the model would see, and its length in tokens.
     """
     from etude.config.sources import parse_overrides
-    from etude.inspection import inspect_rows
+    from etude.jobs.inspection import inspect_rows
 
     with data_output() as output:
         for row in inspect_rows(parse_overrides(words or []) | {"data.train": file}):

@@ -11,6 +11,6 @@ Out = typer.Option(metavar="FILE", help="The page. [default: one run's own repor
 
 def command(runs: Annotated[list[Path], Runs], out: Annotated[Path | None, Out] = None) -> None:
     """Write a run's report again, or lay several runs over each other in one page."""
-    from etude.reporting import report_job
+    from etude.jobs.reporting import report_job
 
     note(f"The report is {report_job(runs, out)}.")

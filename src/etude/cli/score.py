@@ -17,7 +17,7 @@ def command(
     `score` is the curator's logit, and `weight` how many times likelier than the file's average it is to be drawn.
     """
     from etude.config.sources import parse_overrides
-    from etude.inspection import score_rows
+    from etude.jobs.inspection import score_rows
 
     with data_output() as output:
         for row in score_rows(run, parse_overrides(words or []) | {"data.train": file}):

@@ -15,7 +15,7 @@ def command(words: Annotated[list[str] | None, Words] = None) -> None:
     etude train model=NAME data.train=train.jsonl data.eval=test.jsonl reward.use=math
     """
     from etude.config.sources import override, read_settings
-    from etude.jobs import train_job
+    from etude.jobs.training import train_job
 
     source, changes = split_arguments(words)
     train_job(override(read_settings(source), changes))

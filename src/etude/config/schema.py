@@ -166,7 +166,7 @@ class WarmStart(Section):
 
 
 class Curriculum(Section):
-    use: Literal["uniform", "guided", "curator", "pcl", "sec", "shortest"] = "uniform"
+    use: Literal["uniform", "guided", "curator", "pcl", "sec", "shortest"] = "guided"
     candidates: Annotated[int, Field(ge=1, le=1_000_000)] | None = None
     network: Literal["head", "whole"] = "head"
     model: str | None = None
@@ -207,7 +207,7 @@ class Curriculum(Section):
 
 
 class Allocation(Section):
-    use: Literal["auto", "full", "pair", "two-level", "dynamic", "vip"] = "full"
+    use: Literal["auto", "full", "pair", "two-level", "dynamic", "vip"] = "auto"
     budget: Share | Literal["auto"] = 0.5
     floor: Annotated[float, Field(ge=0.001, le=1)] = 0.05
     prefix: Annotated[int, Field(ge=0, le=1_000_000)] | None = None
@@ -277,6 +277,12 @@ class Config(Section):
 
     def is_over(self, step: int, tokens: int) -> bool:
         return step >= self.steps or tokens >= (self.token_limit or math.inf)
+
+    @model_validator(mode="after")
+    def _teams_draw_evenly(self) -> Self:
+        if self.team.use and "use" not in self.curriculum.model_fields_set:
+            self.curriculum = self.curriculum.model_copy(update={"use": "uniform"})
+        return self
 
     @model_validator(mode="after")
     def _parts_fit(self) -> Self:

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from etude.heads import Head, adam_state, restore_adam
 from etude.models.hardware import choose_dtype
+from etude.models.heads import Head, adam_state, restore_adam
 from etude.types import State, Stateful
 
 # Of a longer prompt, the end is read: that is where the question is.

@@ -7,8 +7,8 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from etude.adam import moments, restore_moments
 from etude.errors import EtudeError
+from etude.models.adam import moments, restore_moments
 from etude.models.policy import Policy
 from etude.types import State
 

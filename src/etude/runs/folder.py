@@ -43,6 +43,8 @@ MAY_CHANGE = {
     "sandbox.memory_mb",
     "sandbox.allow_unisolated",
 }
+# A run that has these values keeps them unless told otherwise, since an earlier Etude took them by default.
+PLAIN = {"curriculum.use": "uniform", "allocation.use": "full"}
 RETYPED = " Rows may be appended, but text added to a column of numbers turns the earlier ones into text too."
 MODEL_STEP = "etude.json"
 
@@ -124,7 +126,17 @@ class RunFolder:
 
     def settings(self) -> Settings:
         self.manifest()
-        return read_settings(self._config)
+        return PLAIN | read_settings(self._config)
+
+    def continuing(self, settings: Settings) -> Settings:
+        """The settings, with the plain methods where they name none and the run in this folder has used those."""
+        if not (self._manifest.exists() and self._has_begun()):
+            return settings
+        before = PLAIN | self.manifest().get("settings", {})
+        return settings | {key: own for key, own in PLAIN.items() if before[key] == own and settings.get(key) is None}
+
+    def _has_begun(self) -> bool:
+        return bool(checkpoints.steps(self.checkpoints)) or any(row["step"] for row in self.metrics.rows())
 
     def read_metrics(self) -> list[Row]:
         return list(self.metrics.rows())
@@ -140,8 +152,7 @@ class RunFolder:
         manifest = self.manifest()
         if "task.use" in manifest.get("settings", {}):
             raise EtudeError(f"{self.path} holds a search of `etude discover`. Choose another `out`.")
-        saved = checkpoints.steps(self.checkpoints)
-        if not saved and not any(row["step"] for row in self.metrics.rows()):
+        if not self._has_begun():
             return  # It stopped before its first step, perhaps because of a setting.
         earlier = manifest["data"]["data.train"]
         if began_as and earlier != digests["data.train"] and began_as(earlier):
@@ -153,7 +164,7 @@ class RunFolder:
                 f"{self.path} holds a run with other settings: {'; '.join(changes)}. "
                 "Put them back to resume it, or choose another `out`." + (RETYPED if retyped else "")
             )
-        if saved and config.steps < saved[-1]:
+        if (saved := checkpoints.steps(self.checkpoints)) and config.steps < saved[-1]:
             raise EtudeError(f"steps is {config.steps}, but {self.path} is already at step {saved[-1]}. Set it higher.")
 
     def _check_unclaimed(self, own: list[Path]) -> None:
@@ -162,7 +173,7 @@ class RunFolder:
 
     def _changes(self, manifest: dict[str, Any], config: Config, digests: dict[str, str]) -> list[str]:
         """Against the manifest's copy of the settings, since config.toml may be what was edited."""
-        before = flatten(load_config(manifest["settings"]).model_dump())
+        before = flatten(load_config(PLAIN | manifest["settings"]).model_dump())
         after = flatten(config.model_dump())
         changes = [f"{key} has other rows" for key in digests if digests[key] != manifest["data"][key]]
         for key in after.keys() - MAY_CHANGE - digests.keys():

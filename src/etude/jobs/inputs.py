@@ -1,9 +1,5 @@
 """A job's settings, data and rewards: all that can be read and checked without torch."""
 
-import hashlib
-import json
-from collections import deque
-from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -21,7 +17,7 @@ from etude.rewards.types import Attempt
 from etude.tasks import Split
 from etude.teams.referee import Referee
 from etude.tools.toolbox import Toolbox
-from etude.types import Problem
+from etude.types import Demonstrations, Problem
 
 if TYPE_CHECKING:
     from etude.crew import Crew
@@ -53,7 +49,7 @@ class Inputs:
         source = self.source(key)
         return [] if source is None else load_problems(source, split, self.config.data)
 
-    def demonstrations(self) -> list[tuple[Problem, str]]:
+    def demonstrations(self) -> Demonstrations:
         config, source = self.config, self.source("warm_start.data")
         if source is None:
             return []
@@ -62,6 +58,23 @@ class Inputs:
             if completion_of(problems[0]) is None and "messages" not in problems[0].row:
                 return self.referee.demonstrations(problems)
         return load_demonstrations(source, config.data, config.warm_start.completion)
+
+    def required(self, key: str) -> list[Problem]:
+        if self.source(key) is not None:
+            return self.problems(key, "train" if key == "data.train" else "eval")
+        if key == "data.train":
+            raise EtudeError("No training data is set. Add data.train=FILE, or name a recipe from `etude recipes`.")
+        raise EtudeError("No held-out data is set. Add data.eval=FILE.")
+
+    def warm_start_data(self, bank: list[Problem] | None) -> tuple[Demonstrations, list[Problem]]:
+        """The demonstrations, and the problems that `warm_start.until` is measured on."""
+        demonstrations = self.demonstrations()
+        if not (demonstrations and self.config.warm_start.until):
+            return demonstrations, []
+        checks = self.problems("warm_start.check_data", "train") or bank or self.problems("data.train", "train")
+        if not checks:
+            raise EtudeError("warm_start.until needs problems to measure on. Set warm_start.check_data or data.train.")
+        return demonstrations, checks
 
     @cached_property
     def grader(self) -> Grader:
@@ -114,17 +127,3 @@ def try_rewards(grader: Grader, problem: Problem, group: int, reply_ids: Any) ->
     if grades[0].reward is None:
         note(f"On a trial with {problem.place}, the rewards returned None. Is a `return` missing?")
     grader.take_metrics()
-
-
-def digest(problems: Sequence[Problem]) -> str:
-    """Depends on what the rows say, not on where or how they were saved."""
-    return deque(running_digests(problems), maxlen=1)[0]
-
-
-def running_digests(problems: Sequence[Problem]) -> Iterator[str]:
-    """Of no rows, of the first, of the first two, and so on."""
-    total, encoder = hashlib.sha256(), json.JSONEncoder(default=lambda value: type(value).__name__)
-    yield total.hexdigest()
-    for problem in problems:
-        total.update(encoder.encode(problem.row).encode())
-        yield total.hexdigest()

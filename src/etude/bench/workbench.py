@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 
-from etude.bench import Bench
+from etude.bench.base import Bench
+from etude.bench.evaluation import Play
+from etude.bench.player import Player
 from etude.config import Config
 from etude.console import note
 from etude.environment import AnswerCollector, QuestionAnswer
-from etude.evaluation import Play
 from etude.models.source import ModelSource
-from etude.player import Player
 from etude.rewards.grader import Grader
 from etude.rewards.shared import SharedGrader
 from etude.seeds import derive_seed

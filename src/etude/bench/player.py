@@ -6,6 +6,7 @@ from pathlib import Path
 
 from torch import Tensor
 
+from etude.bench.warm_start import Pupil
 from etude.config import Config
 from etude.console import note
 from etude.engines import make_engine
@@ -23,7 +24,6 @@ from etude.models.hardware import batch_tokens, reuse_freed_memory
 from etude.models.policy import Policy
 from etude.models.source import ModelSource
 from etude.types import Engine, Sample, State, Update
-from etude.warm_start import Pupil
 
 # The mean distance between two programs' log-probabilities that rounding explains, and that 4-bit weights do.
 ROUNDING_GAP, QUANTIZED_GAP = 0.25, 1.5

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import silu
 
-from etude.adam import moments, restore_moments
+from etude.models.adam import moments, restore_moments
 from etude.types import State
 
 WIDTH = 32
@@ -36,7 +36,8 @@ class Head:
 
     def standardise(self, inputs_nd: Tensor) -> None:
         """From now on, measure inputs against these. It must be called before any other use."""
-        self._centre, self._spread = inputs_nd.mean(0), inputs_nd.std(0, correction=0) + 1e-3
+        self._centre = inputs_nd.mean(0)
+        self._spread = (inputs_nd - self._centre).square_().mean(0).sqrt() + 1e-3  # Several times quicker than `std`.
         if not self.built:
             self._build(inputs_nd.shape[1])
 

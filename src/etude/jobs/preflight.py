@@ -9,14 +9,12 @@ from typing import TYPE_CHECKING
 from etude.config import Config
 from etude.console import note
 from etude.errors import EtudeError
-from etude.inputs import Inputs, try_rewards
-from etude.types import ACTOR, Problem
+from etude.jobs.inputs import Inputs, try_rewards
+from etude.types import ACTOR, Demonstrations, Problem
 
 if TYPE_CHECKING:
-    from etude.bench import Bench
+    from etude.bench.base import Bench
     from etude.models.source import ModelSource
-
-Demonstrations = list[tuple[Problem, str]]
 
 
 @dataclass(frozen=True)
@@ -39,10 +37,10 @@ def preflight(inputs: Inputs, demonstrations: Demonstrations, *sets: list[Proble
 def _clear_agent(inputs: Inputs, demonstrations: Demonstrations, sets: list[list[Problem]]) -> Cleared:
     config, toolbox = inputs.config, inputs.toolbox()
 
+    from etude.bench.serving import check_engine
+    from etude.bench.workbench import Workbench
     from etude.models.source import ModelSource
-    from etude.serving import check_engine
     from etude.tools.format import CallFormat
-    from etude.workbench import Workbench
 
     source = ModelSource(inputs.source("model"), inputs.source("tokenizer"), config, inputs.crew)
     check_engine(config, [source])
@@ -59,9 +57,9 @@ def _clear_team(inputs: Inputs, demonstrations: Demonstrations, sets: list[list[
     if config.reward.check:
         referee.rehearse(sets[0][0])
 
+    from etude.bench.serving import check_engine
+    from etude.bench.team_bench import TeamBench
     from etude.models.source import ModelSource
-    from etude.serving import check_engine
-    from etude.team_bench import TeamBench
 
     names = referee.roles if config.team.policies == "per-role" else [ACTOR]
     models = config.team.models or [inputs.source("model")] * len(names)
@@ -103,7 +101,7 @@ def _fitting(problems: list[Problem], shown: list[Problem], source: "ModelSource
 
 
 def _check_lengths(demonstrations: Demonstrations, source: "ModelSource") -> None:
-    from etude.warm_start import demonstration
+    from etude.bench.warm_start import demonstration
 
     for problem, reply in demonstrations:
         if source.context and source.prompter.overlong(

@@ -6,6 +6,7 @@ import numpy as np
 
 from etude.allocation.audit import Frozen, audit
 from etude.allocation.pair import Pair
+from etude.bench.workbench import Workbench
 from etude.config import Config
 from etude.credit import credit
 from etude.curricula.uniform import Uniform
@@ -16,7 +17,6 @@ from etude.methods import make_plan
 from etude.runs.progress import Progress
 from etude.seeds import derive_seed
 from etude.types import Group, Problem, Row
-from etude.workbench import Workbench
 
 # A design pays if it is at least this much more efficient, and more than 1 by two standard errors.
 WORTHWHILE = 1.1

@@ -11,11 +11,11 @@ from pathlib import Path
 from etude.config import Settings, load_config, read_settings
 from etude.config.sources import override, parse_overrides
 from etude.console import note
-from etude.errors import EtudeError
+from etude.errors import EtudeError, explained
 from etude.files import write_text
-from etude.inputs import read_inputs
-from etude.jobs import explained, read_training_data
-from etude.parallel import train_all
+from etude.jobs.inputs import read_inputs
+from etude.jobs.parallel import train_all
+from etude.jobs.training import read_training_data
 from etude.runs.comparison import summarise
 from etude.runs.folder import RunFolder
 from etude.runs.report import write_comparison
@@ -100,7 +100,8 @@ def compare_job(
 def _is_finished(name: str, settings: Settings, digests: dict[str, dict[str, str]]) -> bool:
     """Also checks the run's settings and data, so that a fault in the last arm does not wait for the first."""
     try:
-        config = load_config(settings)
+        folder = RunFolder(Path(settings["out"]))
+        config = load_config(folder.continuing(settings))
         if config.data.eval is None:
             raise EtudeError("No held-out data is set, so there is no accuracy to compare. Add data.eval=FILE.")
         data = repr((config.data, config.warm_start))
@@ -108,7 +109,6 @@ def _is_finished(name: str, settings: Settings, digests: dict[str, dict[str, str
             digests[data] = read_training_data(read_inputs(settings)).digests()
     except EtudeError as error:
         raise EtudeError(f"In the arm '{name}': {error}") from error
-    folder = RunFolder(Path(config.out))
     folder.check_can_continue(config, digests[data])
     rows = folder.read_metrics() if folder.model_is_current() and folder.report.exists() else []
     return bool(rows) and "eval_accuracy" in rows[-1] and config.is_over(rows[-1]["step"], rows[-1]["tokens"])

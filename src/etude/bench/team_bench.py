@@ -3,11 +3,11 @@
 from collections.abc import Mapping, Sequence
 from itertools import count, islice
 
-from etude.bench import Bench
+from etude.bench.base import Bench
+from etude.bench.evaluation import Play
+from etude.bench.player import Player
 from etude.config import Config
-from etude.evaluation import Play
 from etude.models.source import ModelSource
-from etude.player import Player
 from etude.rewards.types import Context
 from etude.seeds import derive_seed
 from etude.teams.collector import TeamCollector

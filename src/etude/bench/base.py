@@ -1,4 +1,4 @@
-"""Loaded policies with their engines: what training, warm start and evaluation all work on."""
+"""What one agent's bench and a team's have in common."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -6,20 +6,18 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from etude import warm_start
+from etude.bench import warm_start
+from etude.bench.evaluation import Play, measure, subset
+from etude.bench.player import Player
+from etude.bench.serving import open_server
 from etude.config import Config
+from etude.data.digests import digest
 from etude.errors import EtudeError
-from etude.evaluation import Play, measure, subset
-from etude.inputs import digest
 from etude.models.policy import Policy
 from etude.models.source import ModelSource
-from etude.player import Player
 from etude.rewards.types import Context
 from etude.seeds import derive_seed
-from etude.serving import open_server
-from etude.types import ACTOR, Allocator, Collector, Problem, Sample, Sampling
-
-Demonstrations = Sequence[tuple[Problem, str]]
+from etude.types import ACTOR, Allocator, Collector, Demonstrations, Problem, Sample, Sampling
 
 
 class Bench:

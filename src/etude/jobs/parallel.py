@@ -14,7 +14,7 @@ from etude.config import Settings
 from etude.console import note
 from etude.errors import EtudeError
 from etude.interrupts import interruptible
-from etude.jobs import train_job
+from etude.jobs.training import train_job
 
 LOG = "log.txt"
 # Each run holds its own copy of the model, so more must be asked for.

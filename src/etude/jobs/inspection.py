@@ -7,7 +7,7 @@ from pathlib import Path
 from etude.config import Settings
 from etude.data.problems import completion_of
 from etude.errors import EtudeError
-from etude.inputs import read_inputs
+from etude.jobs.inputs import read_inputs
 from etude.rewards.types import Attempt
 from etude.runs import checkpoints
 from etude.runs.folder import RunFolder

@@ -1,0 +1,102 @@
+"""`etude train`: check the settings, data and folder, load the model, and run the loop."""
+
+import os
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from etude.bench.evaluation import subset
+from etude.config import Settings
+from etude.console import hushed, note
+from etude.data.digests import digest, running_digests
+from etude.data.overlap import overlap
+from etude.errors import EtudeError, explained
+from etude.interrupts import interruptible
+from etude.jobs.inputs import Inputs, read_inputs
+from etude.jobs.preflight import preflight
+from etude.runs.folder import RunFolder
+from etude.runs.trackers import check_installed
+from etude.types import Demonstrations, Problem
+
+
+@dataclass(frozen=True)
+class TrainingData:
+    bank: list[Problem]
+    held_out: list[Problem]
+    demonstrations: Demonstrations
+    checks: list[Problem]
+
+    def digests(self) -> dict[str, str]:
+        return {
+            "data.train": digest(self.bank),
+            "data.eval": digest(self.held_out),
+            "warm_start.data": digest([problem for problem, _ in self.demonstrations]),
+        }
+
+    def began_as(self, earlier: str) -> bool:
+        return earlier in running_digests(self.bank)
+
+
+def read_training_data(inputs: Inputs) -> TrainingData:
+    bank = inputs.required("data.train")
+    return TrainingData(bank, inputs.problems("data.eval", "eval"), *inputs.warm_start_data(bank))
+
+
+def train_job(settings: Settings) -> RunFolder:
+    with explained():
+        inputs = read_inputs(RunFolder(Path(read_inputs(settings).config.out)).continuing(settings))
+    if inputs.config.team.swap:
+        raise EtudeError("team.swap is for `etude eval RUN team.swap=true`, not for training.")
+    with explained(), interruptible(), _launched(inputs) as inputs:
+        return _train(inputs)
+
+
+def _train(inputs: Inputs) -> RunFolder:
+    config, data = inputs.config, read_training_data(inputs)
+    demonstrations, digests = data.demonstrations, data.digests()
+    folder, leads = RunFolder(Path(config.out)), inputs.crew is None or inputs.crew.leads
+    if leads:
+        folder.check_can_continue(config, digests, data.began_as)
+        check_installed(config.tracker.use)
+    shown = [problem for problem, _ in demonstrations]
+    # A team's rows need not differ in their prompts.
+    warnings = [] if config.team.use else overlap(data.held_out, {"data.train": data.bank, "warm_start.data": shown})
+    for warning in warnings:
+        note(warning)
+    with preflight(inputs, demonstrations, data.bank, data.held_out, data.checks) as cleared:
+        if not leads:
+            with closing(cleared.load(True)) as bench:
+                bench.crew.serve()
+            return folder
+        bank, held_out, checks = cleared.sets
+
+        from etude.methods import make_curriculum
+        from etude.trainer import Trainer
+
+        curriculum = make_curriculum(config, bank)
+        with folder.claimed(config, digests, data.began_as, warnings), closing(cleared.load(True)) as bench:
+            bench.begin()
+            trainer = Trainer(bench, folder, curriculum, len(bank), subset(held_out, config.eval.problems))
+            if not trainer.resume() and demonstrations:
+                bench.warm_up(demonstrations, checks)
+                trainer.start_from_here()
+            trainer.run()
+            bench.crew.dismiss()
+    return folder
+
+
+@contextmanager
+def _launched(inputs: Inputs) -> Iterator[Inputs]:
+    """With the crew that `torchrun` or `accelerate launch` started, if one did. Only its leader speaks."""
+    if os.environ.get("ACCELERATE_MIXED_PRECISION") in ("fp16", "fp8"):
+        raise EtudeError("Etude trains in bf16 or fp32. Launch it with --mixed_precision bf16 or no.")
+    if os.environ.get("ACCELERATE_USE_DEEPSPEED") == "true":
+        raise EtudeError("Etude does not use DeepSpeed. Launch it without, and shard with optim.parallel=fsdp.")
+    if "LOCAL_RANK" not in os.environ or int(os.environ.get("WORLD_SIZE", 1)) == 1:
+        yield inputs
+        return
+    from etude.crew import assembled
+
+    with assembled(inputs.config.device) as crew, hushed(not crew.leads):
+        yield replace(inputs, crew=crew)

@@ -9,6 +9,7 @@ Choice = tuple[int, int, float]
 @dataclass(frozen=True)
 class Course:
     recipe: str
+    title: str
     task: str
     target: float
     max_tokens: int
@@ -27,8 +28,8 @@ PRETRAINED = (2, 4, 1e-5), (2, 4, 5e-6), (1, 4, 1e-5), (4, 4, 1e-5)
 COURSES = {
     course.recipe: course
     for course in (
-        Course("chains-wide", "chains-wide", 0.9, 100, 5, 500, 400, TINY),
-        Course("chains", "chains", 0.95, 100, 5, 500, 400, TINY),
-        Course("quickstart", "smallest", 0.6, 16, 4, 128, 800, PRETRAINED),
+        Course("chains-wide", "A tiny model on chains-wide", "chains-wide", 0.9, 100, 5, 500, 400, TINY),
+        Course("chains", "A tiny model on chains", "chains", 0.95, 100, 5, 500, 400, TINY),
+        Course("quickstart", "Pretrained SmolLM2-135M", "smallest", 0.6, 16, 4, 128, 800, PRETRAINED),
     )
 }

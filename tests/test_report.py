@@ -109,7 +109,7 @@ def evaluated(step, accuracy):
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        (lambda step: {"all_wrong": 0.9}, "90% of groups were all wrong.*curriculum=curator"),
+        (lambda step: {"all_wrong": 0.9}, "90% of groups were all wrong.*curriculum=guided"),
         (lambda step: {"all_right": 0.9}, "90% of groups were all right.*data.train"),
         (lambda step: {"truncated": 0.6}, "60% of completions were cut off.*rollout.max_tokens"),
         (lambda step: {"entropy": 1.0 if step <= 10 else 0.1}, "entropy had collapsed from 1 to.*optim.lr"),

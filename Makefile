@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# pip compiles nothing here, so Python must keep what it compiles, or every process would compile torch again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test setup sandbox browser
 

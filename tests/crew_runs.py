@@ -16,6 +16,7 @@ RUNS = {
     "passes": PASSES | WARM,
     "one-idle": {"reward": "crew_runs:first_only", "rollout.problems": 6},
     "pair-curator": PAIR | CURATOR,
+    "guided": {"reward": "crew_runs:first_only", "curriculum": {"warmup_steps": 0, "candidates": 4}},
     "team": TEAM | PAIR | {"optim.lora_rank": 4},
     "fsdp-passes": FSDP | PASSES | WARM | {"optim.gradient_checkpointing": True},
     "fsdp-one-idle": FSDP | {"reward": "crew_runs:first_only", "rollout.problems": 6},

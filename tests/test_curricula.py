@@ -102,7 +102,7 @@ def test_a_whole_models_gradient_does_not_depend_on_its_batches(monkeypatch):
 @pytest.mark.parametrize(
     ("curriculum", "others"),
     [
-        ({"use": "guided"}, {"allocation": {"use": "two-level", "prefix": 0}}),
+        ({"use": "guided", "candidates": 6}, {"reward": "crew_runs:first_only"}),
         ({"use": "curator"}, {}),
         ({"use": "curator", "dormant_steps": 2}, {"allocation": "two-level", "objective": "dr-grpo"}),
         ({"use": "curator", "model": "encoder"}, {"allocation": "dynamic", "objective": "gspo"}),

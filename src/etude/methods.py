@@ -1,22 +1,22 @@
 """The methods that the settings name."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 
 import torch
 
 from etude.allocation.dynamic import Dynamic
 from etude.allocation.full import Full
-from etude.allocation.outlook import Outlook
 from etude.allocation.pair import Pair, Plan
+from etude.allocation.skipping import Skipping
 from etude.allocation.vip import Vip
 from etude.config import Config
 from etude.config.schema import Allocation
 from etude.config.sources import TINY_MODEL
 from etude.console import note
 from etude.curricula.curator import Curator, Rules
-from etude.curricula.networks import SCALARS, EmbeddingHead, Features, Network, Reader, WholeModel, hashed_counts
+from etude.curricula.guided import Guided
+from etude.curricula.networks import EmbeddingHead, Network, Reader, WholeModel, hashed_counts
 from etude.curricula.payoff import Improvement
 from etude.curricula.pcl import Pcl
 from etude.curricula.sec import Sec
@@ -32,6 +32,8 @@ from etude.types import Allocator, Curriculum, Problem
 UNBIASED_OBJECTIVES = ("rloo", "dr-grpo")
 # Candidates for each problem of the batch, as in each method's paper.
 CANDIDATES = {"guided": 8, "curator": 8, "shortest": 8, "pcl": 4}
+# Unless told otherwise, `guided` looks at no more of the bank in a step, so that a few problems cannot take over a run.
+MOST_CANDIDATES = 0.25
 # The learning rate and the steps on each batch, for each network.
 TRAINING = {"head": (1e-2, 4), "whole": (1e-5, 1)}
 
@@ -47,11 +49,9 @@ def make_allocator(config: Config, curriculum: Curriculum) -> Allocator:
     if settings.use in ("auto", "full", "dynamic") and settings.budget != Allocation().budget:
         note(f"allocation.budget has no effect with allocation.use={settings.use}. Try allocation.use=two-level.")
     # A team's moves have other prompts than the problem's text.
-    guide = curriculum.guide if isinstance(curriculum, Curator) and not config.team.use else None
-    outlook = guide if isinstance(guide, Outlook) else None
-    if settings.use == "auto" and outlook and config.objective.use in UNBIASED_OBJECTIVES:
-        plan = replace(make_plan(config), budget="auto", prefix=0, two_level=True)
-        return Pair(problems, group, plan, config.seed, outlook)
+    may_skip = settings.use == "auto" and config.objective.use in UNBIASED_OBJECTIVES and not config.team.use
+    if may_skip and isinstance(curriculum, Guided):
+        return Skipping(problems, group, curriculum.variances, settings.floor, config.seed)
     if settings.use in ("auto", "full"):
         return Full(problems, group)
     if settings.use == "dynamic":
@@ -63,8 +63,7 @@ def make_allocator(config: Config, curriculum: Curriculum) -> Allocator:
             f"With objective.use={config.objective.use}, {settings.use}'s gradient is biased: that objective divides "
             "by the spread of the rewards that happened to be seen. rloo, the default, and dr-grpo are unbiased."
         )
-    shares = settings.use == "two-level" and settings.prefix == 0
-    return Pair(problems, group, make_plan(config), config.seed, outlook if shares else None)
+    return Pair(problems, group, make_plan(config), config.seed)
 
 
 def make_curriculum(config: Config, bank: Sequence[Problem]) -> Curriculum:
@@ -76,10 +75,13 @@ def make_curriculum(config: Config, bank: Sequence[Problem]) -> Curriculum:
         return Sec(bank, partial(_label, settings.column), settings.temperature, settings.rate, seed)
     if settings.use == "shortest":
         return Shortest(bank, _candidates(config), settings.ramp_steps or config.steps, seed)
+    if settings.use == "curator":
+        return make_curator(config, bank)
+    network, waits = _make_network(config), settings.dormant_steps + settings.warmup_steps
     if settings.use == "pcl":
-        waits = settings.dormant_steps + settings.warmup_steps
-        return Pcl(bank, _make_network(config), _candidates(config), waits, _epochs(config), seed)
-    return make_curator(config, bank)
+        return Pcl(bank, network, _candidates(config), waits, _epochs(config), seed)
+    candidates = settings.candidates or min(_candidates(config), int(MOST_CANDIDATES * len(bank)))
+    return Guided(bank, network, candidates, waits, _epochs(config), seed, settings.floor)
 
 
 def _say_if_idle(config: Config) -> None:
@@ -97,18 +99,14 @@ def make_curator(config: Config, bank: Sequence[Problem]) -> Curator:
     settings = config.curriculum
     rules = Rules(
         _candidates(config),
-        **settings.model_dump(include={"dormant_steps", "warmup_steps", "floor", "clip", "entropy", "guidance"}),
+        **settings.model_dump(include={"dormant_steps", "warmup_steps", "floor", "clip", "entropy"}),
         epochs=_epochs(config),
         regression_temperature=settings.temperature if settings.update == "regression" else None,
     )
     improvement = (
         Improvement(settings.ratio == "geometric-mean", settings.rescore) if settings.needs_log_ratios else None
     )
-    network, outlook = _make_network(config), None
-    if settings.use == "guided":
-        features = network.features if isinstance(network, EmbeddingHead) else Features(hashed_counts)
-        outlook = Outlook(features, SCALARS, config.seed)
-    return Curator(bank, network, rules, improvement, config.seed, outlook)
+    return Curator(bank, _make_network(config), rules, improvement, config.seed)
 
 
 def _candidates(config: Config) -> int:

@@ -50,9 +50,6 @@ class Design:
     def full(cls, groups: int, size: int) -> "Design":
         return cls(np.ones((groups, 1)), np.ones((groups, size)))
 
-    def in_whole_groups(self) -> "Design":
-        return Design(self.keep * self.finish.mean(1, keepdims=True), np.ones_like(self.finish))
-
     def spend(self, cost: Floats) -> float:
         return float((self.keep * self.finish * cost).sum())
 

@@ -9,7 +9,6 @@ import numpy as np
 
 from etude.allocation.design import Design, Floats, Forecast, most_efficient, within_budget
 from etude.allocation.ledger import Ledger
-from etude.allocation.outlook import Outlook
 from etude.allocation.predictor import Predictor
 from etude.errors import EtudeError
 from etude.seeds import derive_seed
@@ -44,8 +43,7 @@ class Plan:
 
 
 class Pair:
-    def __init__(self, problems: int, group: int, plan: Plan, seed: int, outlook: Outlook | None = None) -> None:
-        """With the curator's `outlook`, whole groups are chosen by their text, and the rest are never started."""
+    def __init__(self, problems: int, group: int, plan: Plan, seed: int) -> None:
         self._problems = problems
         self._group = group
         self._plan = plan
@@ -53,8 +51,7 @@ class Pair:
         self._ledger = Ledger()
         self._steps = self._rollouts = 0
         self._prefix = FIRST_PREFIX if plan.prefix is None else plan.prefix
-        self._shares = outlook is not None
-        self.predictor = outlook or Predictor(seed)
+        self.predictor = Predictor(seed)
         self.forecast: Forecast | None = None
         """For the last batch."""
         self.metrics: dict[str, float] = {}
@@ -62,11 +59,11 @@ class Pair:
     def collect(self, draw: Callable[[int], list[Problem]], environment: Environment, engine: Engine) -> list[Group]:
         plan, sampling = self._plan, environment.sampling
         groups = environment.open(draw(self._problems), self._group)
-        if not self._shares:
-            engine.generate(rollouts_of(groups), sampling, pause_at=self._prefix)
+        engine.generate(rollouts_of(groups), sampling, pause_at=self._prefix)
 
         started = time.perf_counter()
-        prediction, forecast = self.predictor.predict(groups)
+        prediction = self.predictor.predict(groups)
+        forecast = prediction.forecast
         if plan.anchored:
             # Its tokens count as spent, and the design finishes whatever costs nothing more.
             forecast = replace(forecast, cost=forecast.cost * (np.arange(self._group) > 0))
@@ -75,8 +72,6 @@ class Pair:
         design = Design.full(*forecast.cost.shape)
         if steered:
             design = plan.design(forecast, self.predictor.skill, self._ledger.allowance)
-        if self._shares:
-            design = design.in_whole_groups()
         weights = self._choose(groups, design, forecast.cost)
         seconds = time.perf_counter() - started
 
@@ -99,7 +94,7 @@ class Pair:
                 "allocation/prefix": self._prefix,
             }
             | self._ledger.record(float(lengths.sum()), full, share)
-            | ({} if self._shares else self.predictor.learn(prediction, groups))
+            | self.predictor.learn(prediction, groups)
         )
         self._steps += 1
         self._rollouts += lengths.size
@@ -138,11 +133,10 @@ class Pair:
 
     def state(self) -> State:
         own = {"steps": self._steps, "prefix": self._prefix, "rollouts": self._rollouts}
-        return ({} if self._shares else self.predictor.state()) | self._ledger.state() | own
+        return self.predictor.state() | self._ledger.state() | own
 
     def restore(self, state: State) -> None:
-        if not self._shares:
-            self.predictor.restore(state)
+        self.predictor.restore(state)
         self._ledger.restore(state)
         self._steps, self._prefix = state["steps"], state["prefix"]
         self._rollouts = state.get("rollouts", self._steps * self._problems * self._group)

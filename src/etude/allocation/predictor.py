@@ -11,7 +11,7 @@ from torch import Tensor
 from etude.allocation.design import Floats, Forecast
 from etude.models.heads import Head
 from etude.seeds import derive_seed
-from etude.types import Group, Rollout, State, rollouts_of
+from etude.types import Group, Rollout, State
 
 # It trains on the latest rollouts only, since older policies tell little about this one.
 REMEMBERED = 2048
@@ -36,14 +36,16 @@ class Prediction:
     paused_at: list[int]
     features: Tensor
     mean: Floats
+    forecast: Forecast
+    """For all of them, with doubt added."""
 
 
 class Predictor:
     """With rewards scaled to [0, 1], it gives their mean m, their variance as a share of m(1 - m), and log tokens."""
 
-    def __init__(self, seed: int, scalars: int = SCALARS) -> None:
+    def __init__(self, seed: int) -> None:
         self._seed = seed
-        self._head = Head(3, scalars, RATE, derive_seed(seed, "predictor"))
+        self._head = Head(3, SCALARS, RATE, derive_seed(seed, "predictor"))
         self._features = torch.empty(0)
         self._outcomes = torch.empty(0, 4, dtype=torch.float64)
         """Reward, half its squared distance from the others in its group, log of remaining tokens, weight."""
@@ -60,16 +62,16 @@ class Predictor:
         """The share of the reward's variance that it foresaw in recent batches, before training on them."""
         return 1 - self._errors[0] / self._errors[1] if self._errors[1] > 1e-20 else 0.0
 
-    def predict(self, groups: Sequence[Group]) -> tuple[Prediction, Forecast]:
-        """The groups must be of one size. The forecast is for all their rollouts, with doubt added."""
+    def predict(self, groups: Sequence[Group]) -> Prediction:
+        """The groups must be of one size."""
         paused = np.array([[rollout.finish is None for rollout in group.rollouts] for group in groups])
         so_far = np.array([[len(rollout.tokens) for rollout in group.rollouts] for group in groups])
         rollouts = [rollout for group in groups for rollout in group.rollouts if rollout.finish is None]
-        features = self._features_of(groups, paused.sum(1).tolist())
+        features = torch.as_tensor(np.array([_features(rollout) for rollout in rollouts], dtype=np.float32))
         mean, variance, cost = np.full(paused.shape, 0.5), np.full(paused.shape, 0.25), paused.astype(float)
         if not (self.ready and rollouts):
             forecast = Forecast(mean, variance, cost, cost + so_far)
-            return Prediction(rollouts, so_far[paused].tolist(), features, np.empty(0)), forecast
+            return Prediction(rollouts, so_far[paused].tolist(), features, np.empty(0), forecast)
 
         with torch.no_grad():
             own_mean, own_variance, log_cost = (part.double().numpy() for part in self._outputs(features))
@@ -83,12 +85,7 @@ class Predictor:
             np.copyto(table, usual, where=~paused)
         low, span = self._range()
         forecast = Forecast(mean, variance, cost, cost + so_far)
-        return Prediction(rollouts, so_far[paused].tolist(), features, low + span * own_mean), forecast
-
-    def _features_of(self, groups: Sequence[Group], counts: Sequence[int]) -> Tensor:
-        """A row for each paused rollout. `counts` says how many each group has."""
-        paused = (rollout for rollout in rollouts_of(groups) if rollout.finish is None)
-        return torch.as_tensor(np.array([_features(rollout) for rollout in paused], dtype=np.float32))
+        return Prediction(rollouts, so_far[paused].tolist(), features, low + span * own_mean, forecast)
 
     def learn(self, prediction: Prediction, groups: Sequence[Group]) -> dict[str, float]:
         """Train on the rollouts that were finished, and say how well they were predicted."""

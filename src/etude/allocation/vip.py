@@ -46,8 +46,8 @@ class Vip:
         engine.generate(rollouts_of(groups), environment.sampling, pause_at=0)
 
         started = time.perf_counter()
-        prediction, forecast = self._predictor.predict(groups)
-        variance, cost = forecast.variance[:, 0], forecast.cost[:, 0]
+        prediction = self._predictor.predict(groups)
+        variance, cost = prediction.forecast.variance[:, 0], prediction.forecast.cost[:, 0]
         steered = self._predictor.ready and self._steps >= self._warmup_steps
         sizes = np.full(len(groups), self._group)
         if steered:

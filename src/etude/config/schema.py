@@ -177,7 +177,6 @@ class Curriculum(Section):
     floor: Annotated[float, Field(ge=0.001, le=1)] = 0.1
     clip: Annotated[float, Field(gt=0)] = 0.2
     entropy: Amount = 0.03
-    guidance: Annotated[float, Field(ge=0, le=100)] = 2.0
     payoff: Literal["improvement", "advantage"] = "improvement"
     ratio: Literal["sequence", "geometric-mean"] = "sequence"
     update: Literal["osmd", "regression"] = "osmd"
@@ -188,12 +187,8 @@ class Curriculum(Section):
     ramp_steps: Positive | None = None
 
     @property
-    def is_curator(self) -> bool:
-        return self.use in ("guided", "curator")
-
-    @property
     def has_network(self) -> bool:
-        return self.is_curator or self.use == "pcl"
+        return self.use in ("guided", "curator", "pcl")
 
     @property
     def needs_log_ratios(self) -> bool:
@@ -279,8 +274,10 @@ class Config(Section):
         return step >= self.steps or tokens >= (self.token_limit or math.inf)
 
     @model_validator(mode="after")
-    def _teams_draw_evenly(self) -> Self:
-        if self.team.use and "use" not in self.curriculum.model_fields_set:
+    def _draws_evenly(self) -> Self:
+        """`guided` has not been measured on teams, and would leave another allocator no flat groups to save on."""
+        evenly = self.team.use or self.allocation.use != "auto"
+        if evenly and "use" not in self.curriculum.model_fields_set:
             self.curriculum = self.curriculum.model_copy(update={"use": "uniform"})
         return self
 

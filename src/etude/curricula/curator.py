@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from functools import partial
 
 import numpy as np
 import torch
@@ -13,20 +13,12 @@ from etude.curricula.networks import Network
 from etude.curricula.payoff import Improvement, mean_absolute_advantages
 from etude.curricula.selection import Floats, Indices, draw_candidates, draw_exactly, inclusion
 from etude.seeds import derive_seed
-from etude.types import Group, Problem, State, Stateful, Update, first_groups
+from etude.types import Group, Problem, State, Update, first_groups
 
 # The share of the payoffs' running magnitude that is kept at each step.
 RECALL = 0.9
 # No payoff counts for more than so many times that magnitude.
 MAX_PAYOFF = 5.0
-GUIDE = "guide/"
-
-
-class Guide(Stateful, Protocol):
-    def variances(self, texts: Sequence[str]) -> Tensor:
-        """How much each problem's reward is expected to vary."""
-
-    def observe(self, groups: Sequence[Group]) -> dict[str, float]: ...
 
 
 @dataclass(frozen=True)
@@ -40,8 +32,6 @@ class Rules:
     epochs: int = 1
     regression_temperature: float | None = None
     """If set, the network is fitted to the payoffs instead, and they are drawn at this temperature."""
-    guidance: float = 0.0
-    """A problem's chance is multiplied by the guide's variance to this power."""
 
 
 @dataclass(frozen=True)
@@ -54,8 +44,6 @@ class Draw:
     """That each drawn one would be, given the candidates."""
     coverage: float
     """q: how many times a problem of the bank is expected among the candidates."""
-    leads: Tensor | float = 0.0
-    """What the guide added to their logits."""
 
     def estimate(self, gains: Floats, size: int) -> Floats:
         """The drawn problems' payoff estimates. With zero for all others, they are unbiased over both stages."""
@@ -77,18 +65,11 @@ def osmd_loss(logits: Tensor, draw: Draw, estimates: Tensor, rules: Rules) -> Te
 
 class Curator:
     def __init__(
-        self,
-        bank: Sequence[Problem],
-        network: Network,
-        rules: Rules,
-        improvement: Improvement | None,
-        seed: int,
-        guide: Guide | None = None,
+        self, bank: Sequence[Problem], network: Network, rules: Rules, improvement: Improvement | None, seed: int
     ) -> None:
         """Without `improvement`, the payoff is the group's mean |A|."""
         self._bank = bank
         self.network = network
-        self.guide = guide
         self._rules = rules
         self._improvement = improvement
         self._seed = seed
@@ -99,13 +80,7 @@ class Curator:
         self.metrics: dict[str, float] = {}
 
     def logits(self, texts: Sequence[str]) -> Tensor:
-        return self._own_logits(texts) + self._leads(texts)
-
-    def _own_logits(self, texts: Sequence[str]) -> Tensor:
         return self.network.scores(texts).double() / (self._rules.regression_temperature or 1)
-
-    def _leads(self, texts: Sequence[str]) -> Tensor | float:
-        return self._rules.guidance * self.guide.variances(texts).log() if self.guide else 0.0
 
     def draw(self, count: int) -> list[Problem]:
         rules = self._rules
@@ -114,12 +89,10 @@ class Curator:
         places = draw_candidates(len(self._bank), rules.candidates, count, rng)
         texts = [self._bank[place].text for place in places]
         chooses = self._steps >= rules.dormant_steps + rules.warmup_steps
-        leads = self._leads(texts) if chooses else 0.0
-        logits = self._own_logits(texts) + leads if chooses else torch.zeros(len(texts)).double()
-        chances = mixed(logits, rules.floor).numpy()
+        chances = mixed(self.logits(texts) if chooses else torch.zeros(len(texts)).double(), rules.floor).numpy()
         probabilities = inclusion(chances, count)
         drawn = draw_exactly(probabilities, rng)
-        self._draws.append(Draw(texts, drawn, probabilities[drawn], len(places) / len(self._bank), leads))
+        self._draws.append(Draw(texts, drawn, probabilities[drawn], len(places) / len(self._bank)))
         spread = probabilities / count
         self.metrics = {"curriculum/breadth": math.exp(-spread @ np.log(spread)) / len(spread)}
         return [self._bank[place] for place in places[drawn]]
@@ -133,8 +106,6 @@ class Curator:
         self._calls = 0
         if self._steps <= self._rules.dormant_steps:
             return
-        if self.guide:
-            self.metrics |= self.guide.observe(groups)
         if self._improvement:
             rng = np.random.default_rng(derive_seed(self._seed, "rescore", self._steps))
             payoffs = self._improvement(groups, update, rng)
@@ -158,20 +129,16 @@ class Curator:
             self.network.train(texts, [lambda scores: (scores - targets).square().mean()] * rules.epochs)
             return
         # Probabilities sum to 1, so a payoff common to all changes nothing but the noise.
-        estimates = torch.as_tensor(draw.estimate(gains - baseline, len(self._bank)) * len(draw.texts)).float()
-        self.network.train(
-            draw.texts, [lambda scores: osmd_loss(scores + draw.leads, draw, estimates, rules)] * rules.epochs
-        )
+        estimates = draw.estimate(gains - baseline, len(self._bank)) * len(draw.texts)
+        loss = partial(osmd_loss, draw=draw, estimates=torch.as_tensor(estimates, dtype=torch.float32), rules=rules)
+        self.network.train(draw.texts, [loss] * rules.epochs)
 
     def state(self) -> State:
         own = {"steps": self._steps, "magnitude": self._magnitude}
-        guide = {GUIDE + key: value for key, value in self.guide.state().items()} if self.guide else {}
-        return self.network.state() | own | guide | (self._improvement.state() if self._improvement else {})
+        return self.network.state() | own | (self._improvement.state() if self._improvement else {})
 
     def restore(self, state: State) -> None:
         self.network.restore(state)
         self._steps, self._magnitude = state["steps"], state["magnitude"]
-        if self.guide:
-            self.guide.restore({key.removeprefix(GUIDE): own for key, own in state.items() if key.startswith(GUIDE)})
         if self._improvement:
             self._improvement.restore(state)

@@ -11,6 +11,12 @@ from etude.seeds import derive_seed
 from etude.types import Group, Problem, State, Update
 
 
+def scored(group: Group) -> tuple[list[float], list[float]]:
+    """The rewards that were seen, and their weights."""
+    seen = [(own.reward, own.weight) for own in group.rollouts if own.weight and own.reward is not None]
+    return [reward for reward, _ in seen], [weight for _, weight in seen]
+
+
 class Pcl:
     def __init__(
         self, bank: Sequence[Problem], network: Network, candidates: int, warmup_steps: int, epochs: int, seed: int
@@ -41,8 +47,8 @@ class Pcl:
         self._steps += 1
         texts, means = [], []
         for group in groups:
-            if scored := [(r.reward, r.weight) for r in group.rollouts if r.weight and r.reward is not None]:
-                rewards, weights = zip(*scored, strict=True)
+            rewards, weights = scored(group)
+            if rewards:
                 self._seen = [min(*rewards, *self._seen, rewards[0]), max(*rewards, *self._seen, rewards[0])]
                 texts.append(group.problem.text)
                 means.append(np.average(rewards, weights=weights))

@@ -76,7 +76,8 @@ INLINE vector pick(integers mask, vector yes, vector no)
 INLINE vector exponential(vector x)
 {
     const vector zero = {0};
-    x = pick(x < -87, zero - 87, pick(x > 87, zero + 87, x));
+    /* Any lower, and its products would be subnormal, which Intel's processors are very slow at. */
+    x = pick(x < -60, zero - 60, pick(x > 87, zero + 87, x));
     vector shifted = x * (float)M_LOG2E + 0x1.8p23f; /* n is now in the low bits */
     vector n = shifted - 0x1.8p23f, r = x - n * 0x1.62e4p-1f - n * 0x1.7f7d1cp-20f, series = zero + 1.0f / 5040;
     const float terms[] = {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1, 1};

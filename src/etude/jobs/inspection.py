@@ -60,7 +60,7 @@ def score_rows(run: Path, changes: Settings) -> Iterator[Row]:
         raise EtudeError(f"{fixed[0]} cannot change here: only device and the data's settings can.")
     inputs = read_inputs(folder.settings() | {"data.answer": None} | changes)
     config = inputs.config
-    if not config.curriculum.is_curator:
+    if config.curriculum.use != "curator":
         raise EtudeError(f"{run} has no curator to score with: its curriculum.use is '{config.curriculum.use}'.")
     problems = inputs.problems("data.train", "train")
     states = checkpoints.load_latest(folder.checkpoints)

@@ -48,7 +48,8 @@ class Diagnosis:
             return found
         last, now = self._recent[-1], {name: self._mean(name) or 0.0 for name in WATCHED}
         span = f"In steps {last['step'] - WINDOW + 1} to {last['step']}"
-        choose = "more curriculum.candidates" if "curriculum/breadth" in last else "curriculum=guided"
+        chooses = "curriculum/breadth" in last or "curriculum/chosen" in last
+        choose = "more curriculum.candidates" if chooses else "curriculum=guided"
         if now["all_wrong"] > MOST:
             found["wrong"] = (
                 f"{span}, {now['all_wrong']:.0%} of groups were all wrong, and those teach nothing. Try {choose} to "

@@ -18,18 +18,24 @@ class Course:
     held_out: int
     patience: float
     """Seconds of training after which a run has failed."""
-    grid: tuple[Choice, ...] = ()
-    tuned: dict[str, Choice] | None = None
+    micro_batch: int
+    """TRL's."""
+    grid: tuple[Choice, ...]
+    tuned: dict[str, Choice]
 
 
 TINY = (16, 8, 2e-4), (16, 8, 3e-4), (8, 8, 2e-4), (8, 8, 1e-4), (16, 4, 2e-4), (32, 4, 3e-4)
-PRETRAINED = (2, 4, 1e-5), (2, 4, 5e-6), (1, 4, 1e-5), (4, 4, 1e-5)
+PRETRAINED = (2, 4, 5e-6), (2, 4, 1e-5), (2, 4, 2e-5), (4, 4, 1e-5)
+ON_CHAINS = {"trl": (16, 8, 3e-4), "engine": (16, 8, 3e-4), "allocation": (8, 8, 2e-4)}
+ON_SMALLEST = dict.fromkeys(ON_CHAINS, (4, 4, 1e-5))
 
 COURSES = {
     course.recipe: course
     for course in (
-        Course("chains-wide", "A tiny model on chains-wide", "chains-wide", 0.9, 100, 5, 500, 400, TINY),
-        Course("chains", "A tiny model on chains", "chains", 0.95, 100, 5, 500, 400, TINY),
-        Course("quickstart", "Pretrained SmolLM2-135M", "smallest", 0.6, 16, 4, 128, 800, PRETRAINED),
+        Course(
+            "chains-wide", "A tiny model on chains-wide", "chains-wide", 0.9, 100, 5, 500, 600, 128, TINY, ON_CHAINS
+        ),
+        Course("chains", "A tiny model on chains", "chains", 0.95, 100, 5, 500, 600, 128, TINY, ON_CHAINS),
+        Course("quickstart", "Pretrained SmolLM2-135M", "smallest", 0.6, 16, 4, 128, 1000, 8, PRETRAINED, ON_SMALLEST),
     )
 }

@@ -81,12 +81,11 @@ def run_trl(course: Course, start: str, settings: dict, seed: int, out: Path) ->
     reuse_freed_memory()  # As Etude does for itself.
     tokenizer, group = AutoTokenizer.from_pretrained(start), settings["rollout.group"]
     rollouts = settings["rollout.problems"] * group
-    micro_batch = min(rollouts, settings.get("micro_batch", rollouts))
     config = GRPOConfig(
         output_dir=str(out),
         max_steps=MAX_STEPS,
-        per_device_train_batch_size=micro_batch,
-        gradient_accumulation_steps=rollouts // micro_batch,
+        per_device_train_batch_size=min(rollouts, course.micro_batch),
+        gradient_accumulation_steps=-(-rollouts // course.micro_batch),
         num_generations=group,
         max_completion_length=course.max_tokens,
         learning_rate=settings["optim.lr"],

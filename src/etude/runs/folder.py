@@ -173,7 +173,8 @@ class RunFolder:
 
     def _changes(self, manifest: dict[str, Any], config: Config, digests: dict[str, str]) -> list[str]:
         """Against the manifest's copy of the settings, since config.toml may be what was edited."""
-        before = flatten(load_config(PLAIN | manifest["settings"]).model_dump())
+        unrecorded = {} if config.task.use else PLAIN  # A search has no such methods.
+        before = flatten(load_config(unrecorded | manifest["settings"]).model_dump())
         after = flatten(config.model_dump())
         changes = [f"{key} has other rows" for key in digests if digests[key] != manifest["data"][key]]
         for key in after.keys() - MAY_CHANGE - digests.keys():

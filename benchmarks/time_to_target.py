@@ -83,7 +83,7 @@ def summarise(course: Course, seeds: list[int], curves: dict[str, list[list[dict
         "speedup": whole["mean"],
         "speedup_interval": whole["interval"],
         "token_saving": gain("trl", "allocation", "tokens"),
-        "gains": {fast: gain(slow, fast) for slow, fast in pairwise(ARMS)},
+        "gains": {fast: gain(slow, fast) for slow, fast in pairwise(curves)},
         "arms": arms,
     }
 
@@ -113,6 +113,7 @@ def main() -> None:
     parser.add_argument("--seeds", type=lambda text: [int(seed) for seed in text.split(",")], default=[0, 1, 2, 3, 4])
     parser.add_argument("--course", choices=COURSES, default="chains-wide")
     parser.add_argument("--json", action="store_true", help="print only JSON, which race_plot.py draws")
+    parser.add_argument("--skip", nargs="+", choices=["engine", "curator"], default=[], help="arms to leave out")
     parser.add_argument("--tune", nargs="+", choices=set(TUNED_AS.values()), help="search the grid instead of racing")
     parser.add_argument("--processes", type=int, default=2, help="runs at once, each on a core of its own")
     options = parser.parse_args()
@@ -126,13 +127,14 @@ def main() -> None:
             for search in [pool.submit(tune, course, start, arm) for arm in options.tune]:
                 print(json.dumps(search.result()))
             return
+        arms = [arm for arm in ARMS if arm not in options.skip]
         # Seed by seed, so that all arms meet the machine's drift alike.
         runs = {
             (arm, seed): pool.submit(run, course, start, arm, course.tuned[TUNED_AS[arm]], seed)
             for seed in options.seeds
-            for arm in ARMS
+            for arm in arms
         }
-        curves = {arm: [runs[arm, seed].result() for seed in options.seeds] for arm in ARMS}
+        curves = {arm: [runs[arm, seed].result() for seed in options.seeds] for arm in arms}
     result = summarise(course, options.seeds, curves)
     print(json.dumps(result) if options.json else as_text(result))
 

@@ -23,6 +23,7 @@ class Diagnosis:
         self._recent: deque[Row] = deque(maxlen=WINDOW)
         self._first: Row = {}
         self._best: Row | None = None
+        self._held_out = 0.0
         self._falls: str | None = None
         self._said: set[str] = set()
         for row in rows:
@@ -62,7 +63,9 @@ class Diagnosis:
             )
         if now["truncated"] > MOST_CUT_OFF:
             found["cut"] = f"{span}, {now['truncated']:.0%} of completions were cut off. Raise rollout.max_tokens."
-        if now["entropy"] < COLLAPSED * (self._first["entropy"] or 0) and now["accuracy"] < SOLVED:
+        # A curriculum keeps the batches' accuracy middling, however good the model is.
+        solved = max(now["accuracy"], self._held_out) >= SOLVED
+        if now["entropy"] < COLLAPSED * (self._first["entropy"] or 0) and not solved:
             found["entropy"] = (
                 f"{span}, entropy had collapsed from {self._first['entropy']:.2g} to {now['entropy']:.2g}, with "
                 f"{now['accuracy']:.0%} of answers right: the model has nearly stopped exploring. Try a lower "
@@ -73,7 +76,7 @@ class Diagnosis:
     def _compare(self, row: Row) -> None:
         """A fall counts once the best accuracy so far is above this evaluation's interval."""
         reward, best = self._mean("reward"), self._best
-        self._falls = None
+        self._held_out, self._falls = row["eval_accuracy"], None
         if best is None or row["eval_accuracy"] >= best["accuracy"]:
             self._best = {"step": row["step"], "accuracy": row["eval_accuracy"], "reward": reward}
             return

@@ -23,7 +23,7 @@ ACCURACY = {"accuracy": "training batch", "eval_accuracy": "held out"}
 SHARES = {
     "Groups": {"informative": "rewards differ", "all_wrong": "all wrong", "all_right": "all right"},
     "Completions that were cut off": {"truncated": "training batch", "eval_truncated": "held out"},
-    "Tokens spent, of those that finishing all would take": {
+    "Tokens spent, of a full batch's": {
         "allocation/spent": "in the step",
         "allocation/spent_so_far": "so far",
     },
@@ -33,7 +33,7 @@ FIGURES = {
     "Tokens in a completion": {"length": "training batch", "eval_length": "held out"},
     "Entropy": {"entropy": "of sampled tokens"},
     "The actor's gradient norm": {"grad_norm": "before clipping"},
-    "The allocator's predictor": {"predictor/skill": "skill", "predictor/calibration_error": "calibration error"},
+    "The predictor of rewards": {"predictor/skill": "skill", "predictor/calibration_error": "calibration error"},
 }
 OVERLAID = {"reward": "Reward", "length": "Tokens in a completion", "entropy": "Entropy"}
 

@@ -15,6 +15,7 @@ from etude.types import Row
 # A page is written again after so many seconds, or less often if that would take over this share of the time.
 REFRESH_SECONDS = 20
 REFRESH_SHARE = 0.02
+SHARES = {"tickformat": ".0%", "range": [-0.03, 1.03]}
 
 
 @dataclass(frozen=True)
@@ -43,8 +44,8 @@ def write_page(path: Path, kind: str, charts: Sequence[Chart], height: int = 320
         layout = {
             "title": {"text": plain(chart.title)},
             "xaxis": axis | {"title": {"text": chart.axis}},
-            "yaxis": axis | {"title": {"text": chart.upright}} | ({"tickformat": ".0%"} if chart.shares else {}),
-            "legend": {"orientation": "h", "yanchor": "top", "y": -0.25},
+            "yaxis": axis | {"title": {"text": chart.upright}} | (SHARES if chart.shares else {}),
+            "legend": {"orientation": "h", "yanchor": "top", "y": -0.32},
             "showlegend": not is_map,
             "margin": {"l": 50, "r": 20, "t": 50, "b": 50},
             "height": height,

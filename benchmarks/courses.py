@@ -26,7 +26,7 @@ class Course:
 
 TINY = (16, 8, 2e-4), (16, 8, 3e-4), (8, 8, 2e-4), (8, 8, 1e-4), (16, 4, 2e-4), (32, 4, 3e-4)
 PRETRAINED = (2, 4, 5e-6), (2, 4, 1e-5), (2, 4, 2e-5), (4, 4, 1e-5)
-ON_CHAINS = {"trl": (16, 8, 3e-4), "engine": (16, 8, 3e-4), "allocation": (8, 8, 2e-4)}
+ON_CHAINS = {"trl": (16, 8, 3e-4), "allocation": (8, 8, 2e-4)}
 ON_SMALLEST = dict.fromkeys(ON_CHAINS, (4, 4, 1e-5))
 
 COURSES = {

@@ -23,7 +23,7 @@ from etude.runs.tables import text_table
 PLAIN = {"curriculum.use": "uniform", "allocation.use": "full"}
 # Each arm adds one thing to the one before it. `allocation` is Etude's defaults.
 ARMS = {"trl": {}, "engine": PLAIN, "curator": PLAIN | {"curriculum.use": "guided"}, "allocation": {}}
-TUNED_AS = {"trl": "trl", "engine": "engine", "curator": "allocation", "allocation": "allocation"}
+TUNED_AS = {"trl": "trl", "engine": "trl", "curator": "allocation", "allocation": "allocation"}
 TUNING_SEEDS = 100, 101
 # A trial that takes this many times the best so far is given up.
 HOPELESS = 1.25

@@ -2,6 +2,9 @@
 
 import os
 import sys
+from unittest.mock import patch
+
+import numpy as np
 
 from etude.teams import Environment, Outcome
 
@@ -54,6 +57,12 @@ class Relay(Environment):
         return Outcome(state + reply[:1], team=sum(map(str.isdigit, reply)) / 6, local=len(set(reply)) / 7)
 
 
+def signs_alone(rollout):
+    """Rounding differs between one process and two, and a predictor that saw it would soon draw other rollouts."""
+    return np.concatenate([[len(rollout.prompt)], rollout.hidden[:8] > 0])
+
+
+@patch("etude.allocation.predictor._features", signs_alone)
 def train(name, out, url=None, **changes):
     import etude
 

@@ -46,7 +46,7 @@ def test_the_figures_equal_their_definitions():
 def test_an_arms_name_stays_text_in_the_page():
     write_comparison(Path("page.html"), summarise(CURVES, [0, 1, 2]), CURVES)
     page = Path("page.html").read_text()
-    assert all(f"Held-out accuracy by {axis}" in page for axis in ("step", "tokens", "seconds"))
+    assert all(f"Held-out accuracy by {axis}" in page for axis in ("steps", "generated tokens", "seconds"))
     assert "<b>fast" not in page
     assert r"\u003cb\u003efast" not in page
 

@@ -57,6 +57,8 @@ def test_a_file_saved_on_windows_finds_the_data_beside_it():
     [
         ("rollout.grup=4", "Did you mean 'rollout.group'?"),
         ("lr=1", "Did you mean 'optim.lr'?"),
+        ("num_train_epochs=1", "'steps'? It counts updates, not epochs"),
+        ('optim.lr="1e-5"', "valid number, without quotes"),
         ("num_generations=4", "Did you mean 'rollout.group'?"),
         ("actor_rollout_ref.rollout.n=4", "Did you mean 'rollout.group'?"),
         ("--model", "Expected key=value"),

@@ -41,6 +41,7 @@ def write(name, content):
         ("a.csv", re.sub(",(?! )", ";", CSV)),
         ("a.csv", re.sub(",(?! )", "\t", CSV)),
         ("a.csv", "sep=;\r\nWeek 3;\r\n;\r\n" + re.sub(",(?! )", ";", CSV)),
+        ("a.csv", "Sums, problem, March\nQuestion\n" + CSV),
         ("a.tsv", re.sub(",(?! )", "\t", CSV)),
     ],
 )

@@ -72,7 +72,7 @@ def test_a_template_that_refuses_names_the_row():
 def test_training_uses_the_sampled_pieces_and_the_prompt_they_came_from():
     tokenizer = make_tokenizer(TEMPLATE.replace("m.content", "m.content.split('|')[-1]"))  # Rewrites earlier turns.
     grader = read_inputs({"reward.use": "exact"}).grader
-    environment = QuestionAnswer(Prompter(tokenizer), grader, Sampling(5), seed=0)
+    environment = QuestionAnswer(Prompter(tokenizer), grader.grade, Sampling(5), seed=0)
     [group] = environment.open([problem([*turns(user="Hi", assistant="hm|Yo"), *turns(user="So?")])], 2)
     pieces = tokenizer.convert_tokens_to_ids(["a", "b", "."])  # The last is a stop id that is not a special token.
     assert tokenizer.encode("ab", add_special_tokens=False) != pieces[:2]

@@ -111,10 +111,12 @@ def evaluated(step, accuracy):
     [
         (lambda step: {"all_wrong": 0.9}, "90% of groups were all wrong.*curriculum=guided"),
         (lambda step: {"all_right": 0.9}, "90% of groups were all right.*data.train"),
+        (lambda step: {"curriculum/chosen": float(step > 5)}, "now chooses.*curriculum=uniform"),
         (lambda step: {"truncated": 0.6}, "60% of completions were cut off.*rollout.max_tokens"),
         (lambda step: {"entropy": 1.0 if step <= 10 else 0.1}, "entropy had collapsed from 1 to.*optim.lr"),
         (lambda step: {"reward": step} | evaluated(step, 0.8 - step / 100), "fell from 70.0% to 60.0%.*objective.kl"),
         (lambda step: {"entropy": 1.0 if step <= 10 else 0.1, "accuracy": 0.95}, None),
+        (lambda step: {"entropy": 1.0 if step <= 10 else 0.1} | evaluated(step, 0.95), None),
         (lambda step: {"reward": step} | evaluated(step, 0.8 - step / 1000), None),
         (lambda step: {"reward": -step} | evaluated(step, 0.8 - step / 100), None),
         (lambda step: {"all_wrong": float(step < 6)}, None),

@@ -83,13 +83,16 @@ class Crew:
                 else:
                     self.gather(_attempt(method, shares[self.rank], *arguments))
                 del order, arguments, shares
+            self.gather(None)
         finally:
             for number, handler in usual.items():
                 signal.signal(number, handler)
 
     def dismiss(self) -> None:
-        if self.size > 1:
+        """Raises `Parted` if one of the others has died."""
+        if self.size > 1 and self._in_step:
             self._broadcast(None)
+            self.gather(None)
 
     def gather(self, value: Item) -> list[Item]:
         """Within a call that all make: each one's value, by rank."""

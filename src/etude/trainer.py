@@ -72,8 +72,8 @@ class Trainer:
                     self._close_step(audience)
         except (KeyboardInterrupt, EtudeError, MemoryError, RuntimeError):
             if self._whole and tally.step:
-                # If a shard is lost or the disk is full, the last checkpoint stands, and the first fault is told.
-                with suppress(EtudeError, OSError):
+                # The first fault is the one that is told, even if a launcher's signal or a full disk follows it.
+                with suppress(EtudeError, OSError, KeyboardInterrupt), uninterrupted():
                     self._save()
                     note(f"Saved step {tally.step}. The same command resumes from there.")
                     write_report(self._folder)

@@ -25,7 +25,7 @@ def check_engine(config: Config, sources: Sequence[ModelSource]) -> None:
     if len(sources) > 1 and (len({source.home for source in sources}) > 1 or not sources[0].will_have_adapter):
         raise EtudeError("vLLM holds one model, so roles' own policies must be adapters on it. Set optim.lora_rank.")
     if settings.url:
-        _client(config, settings.url, retries=0).get("/v1/models")
+        _client(config, settings.url).get("/v1/models")
     elif not sources[0].home:
         raise EtudeError("vLLM loads a model by its name or folder, and this one has neither. Save it, and name that.")
     elif not shutil.which(program := _command(config)[0]):
@@ -44,7 +44,7 @@ def open_server(config: Config, source: ModelSource, policies: Sequence[Policy])
     parent = Path(settings.folder or config.out).expanduser().absolute()
     folder = parent / f".vllm-{derive_seed(config.out):x}"
     if settings.url:
-        return Server(_client(config, settings.url, settings.retries), folder, start_it)
+        return Server(_client(config, settings.url), folder, start_it)
 
     needed += ["--dtype", str(policy.dtype).removeprefix("torch."), "--max-model-len", "auto"]
     if policy.device.type == "cuda":
@@ -59,9 +59,9 @@ def open_server(config: Config, source: ModelSource, policies: Sequence[Policy])
     return Server(client, folder, f"See {log}.", own)
 
 
-def _client(config: Config, url: str, retries: int) -> Client:
+def _client(config: Config, url: str) -> Client:
     root = url.rstrip("/").removesuffix("/v1")
-    return Client(root, config.engine.timeout, retries, os.environ.get("VLLM_API_KEY"))
+    return Client(root, config.engine.timeout, config.engine.retries, os.environ.get("VLLM_API_KEY"))
 
 
 def _command(config: Config) -> list[str]:

@@ -21,6 +21,7 @@ _BY_OURS = {
     "objective.mask_truncated": ("mask_truncated_completions",),
     "optim.lr": ("learning_rate",),
     "optim.schedule": ("lr_scheduler_type",),
+    "optim.warmup_steps": ("warmup_ratio", "lr_warmup_steps", "lr_warmup_steps_ratio"),
     "optim.epochs": ("num_iterations", "ppo_epochs"),
     "optim.minibatches": ("steps_per_generation", "ppo_mini_batch_size"),
     "optim.micro_batch_tokens": ("per_device_train_batch_size", "ppo_micro_batch_size_per_gpu"),
@@ -31,9 +32,17 @@ _BY_OURS = {
     "engine.use": ("use_vllm", "vllm_mode"),
     "engine.url": ("vllm_server_base_url",),
     "engine.memory": ("vllm_gpu_memory_utilization", "gpu_memory_utilization"),
-    "eval.every": ("eval_steps", "test_freq"),
-    "checkpoint.every": ("save_steps", "save_freq"),
+    "eval.every": ("eval_steps", "eval_strategy", "test_freq"),
+    "checkpoint.every": ("save_steps", "save_strategy", "save_freq"),
     "checkpoint.keep": ("save_total_limit",),
     "tracker.use": ("report_to", "logger"),
 }
 OTHER_NAMES = {theirs: ours for ours, names in _BY_OURS.items() for theirs in names}
+# For the settings that some of those names count in another unit.
+UNITS = {
+    "steps": "updates, not epochs",
+    "rollout.problems": "the problems of a whole step",
+    "optim.micro_batch_tokens": "tokens, and needs setting only to save memory",
+    "optim.minibatches": "the updates on a batch",
+    "optim.warmup_steps": "steps",
+}

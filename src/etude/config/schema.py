@@ -145,7 +145,7 @@ class Tracker(Section):
     @field_validator("use", mode="before")
     @classmethod
     def _known(cls, given: Any) -> Any:
-        names = given if isinstance(given, list) else [given]
+        names = [name for name in (given if isinstance(given, list) else [given]) if name != "none"]
         if any(name not in TRACKERS for name in names):
             raise ValueError(f"the trackers are {', '.join(TRACKERS)}")
         return list(dict.fromkeys(names))

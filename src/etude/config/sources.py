@@ -10,7 +10,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from etude import recipes
-from etude.config.other_names import OTHER_NAMES
+from etude.config.other_names import OTHER_NAMES, UNITS
 from etude.config.schema import KEYS, SECTIONS, SHORTHANDS, Config
 from etude.errors import EtudeError, suggestion
 from etude.files import read_text
@@ -105,7 +105,8 @@ def _nearest(key: str) -> str:
     parts = key.lstrip("+").rsplit(".", 3)
     for start in range(len(parts)):
         if ours := OTHER_NAMES.get(".".join(parts[start:])):
-            return f" Did you mean '{ours}'? docs/moving.md maps TRL's and verl's settings."
+            unit = f" It counts {UNITS[ours]}." if ours in UNITS else ""
+            return f" Did you mean '{ours}'?{unit} docs/moving.md maps TRL's and verl's settings."
     same_name = [known for known in KEYS if known.rpartition(".")[2] == key.rpartition(".")[2]]
     return suggestion(key, same_name) or (f" Did you mean '{same_name[0]}'?" if same_name else suggestion(key, KEYS))
 
@@ -115,6 +116,8 @@ def _explain(fault: Any) -> str:
     reason = fault["msg"].removeprefix("Value error, ")
     if key in SECTIONS or not key:
         return f"Bad settings: {reason}."
+    if fault["type"] in ("float_type", "int_type") and isinstance(fault["input"], str) and fault["input"][:1].isdigit():
+        reason += ", without quotes"
     return f"Bad setting {key} = {fault['input']!r:.80}: {reason[0].lower()}{reason[1:]}."
 
 
@@ -126,7 +129,8 @@ def _parse(text: str, place: str) -> Settings:
     try:
         table = tomllib.loads(text)
     except (ValueError, RecursionError) as error:
-        raise EtudeError(f"{place} is not valid TOML: {error}.") from None
+        hint = " Put a path with backslashes in 'single quotes'." if re.search(r'"\w:\\', text) else ""
+        raise EtudeError(f"{place} is not valid TOML, which settings are written in: {error}.{hint}") from None
     settings: Settings = {}
     for name, value in table.items():
         for typed, own in flatten({name.lower(): value}).items():

@@ -40,7 +40,7 @@ class Guided(Pcl):
 
     def draw(self, count: int) -> list[Problem]:
         chosen: list[Problem] = []
-        if self._chooses and self._candidates > count:
+        if self._chooses:
             rng = np.random.default_rng(derive_seed(self._seed, "floor", self._draws))
             chosen = super().draw(count - int(self._floor * count + rng.random()))
         self.metrics = {"curriculum/chosen": len(chosen) / count}
@@ -62,7 +62,8 @@ class Guided(Pcl):
             terms = np.array([np.ones(len(judged)), flat, means, means**2, errors**2])
             self._record = RECALL * self._record + terms @ [group.weight for group, _ in judged]
         super().observe(groups, update)
-        self._chooses |= self._steps >= self._warmup_steps and bool(self._record[1] > FLAT_ENOUGH * self._record[0])
+        needed = self._record[1] > FLAT_ENOUGH * self._record[0]
+        self._chooses |= bool(needed) and self._steps >= self._warmup_steps and self._candidates > len(groups)
         self.metrics["predictor/skill"] = self._skill()
 
     def _means(self, texts: Sequence[str]) -> Floats:

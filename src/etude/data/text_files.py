@@ -12,7 +12,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from functools import partial
-from itertools import chain, islice
+from itertools import chain, islice, product
 from pathlib import Path
 from typing import Any, Self
 
@@ -97,7 +97,7 @@ def _is_whole_table(row: Any) -> bool:
 def table_rows(path: Path, is_prompt: Callable[[str], bool], keep_text: Collection[str]) -> list[Placed]:
     """Cells are text, except in columns of plain numbers whose names are not in `keep_text`."""
     csv.field_size_limit(MAX_ROW_CHARS)
-    skipped, delimiter = _find_header(path, is_prompt)
+    skipped, delimiter = _find_header(path, is_prompt, keep_text)
     reader = csv.reader(islice(_lines(path), skipped, None), delimiter=delimiter, strict=True)
     rows: list[tuple[str, Row]] = []
     place = f"{path}, line {skipped + 1}"
@@ -120,7 +120,8 @@ def table_rows(path: Path, is_prompt: Callable[[str], bool], keep_text: Collecti
                 )
             rows.append((place, {name: cell for name, cell in zip(header, cells, strict=False) if name}))
     except csv.Error as error:
-        raise EtudeError(f"{place} is not valid CSV: {error}. Check its quotes.") from None
+        reason = str(error).replace("'\t'", "a tab")
+        raise EtudeError(f"{place} is not valid CSV: {reason}. Check its quotes.") from None
     for name in header:
         if name and name.lower() not in keep_text and all(NUMBER.fullmatch(row[name] or "0") for _, row in rows):
             for _, row in rows:
@@ -140,13 +141,16 @@ def _messages(cell: Any, place: str) -> Any:
     raise EtudeError(f"{place} seems to hold messages, but they cannot be read. Save the data as JSON Lines.")
 
 
-def _find_header(path: Path, is_prompt: Callable[[str], bool]) -> tuple[int, str]:
-    """The header is the first line that names a prompt column. Returns the lines above it, and its delimiter."""
+def _find_header(path: Path, is_prompt: Callable[[str], bool], known: Collection[str]) -> tuple[int, str]:
+    """Returns the lines above the header, and its delimiter. A title may hold a column's name, but holds fewer."""
     lines = list(islice(_lines(path), HEADER_LINES))
     delimiters = "\t" if path.suffix.lower() == ".tsv" else DELIMITERS
-    for number, line in enumerate(lines):
-        for delimiter in delimiters:
-            if any(is_prompt(name.strip()) for name in next(csv.reader([line], delimiter=delimiter), [])):
-                return number, delimiter
+    found: dict[tuple[int, str], int] = {}
+    for (number, line), delimiter in product(enumerate(lines), delimiters):
+        names = {name.strip().lower() for name in next(csv.reader([line], delimiter=delimiter), [])}
+        if any(map(is_prompt, names)):
+            found[number, delimiter] = len(names.intersection(known))
+    if found:
+        return max(found, key=found.__getitem__)
     first = next((number for number, line in enumerate(lines) if line.strip()), 0)
     return first, max(delimiters, key="".join(lines[first : first + 1]).count)

@@ -81,7 +81,11 @@ def _train(inputs: Inputs) -> RunFolder:
             if not trainer.resume() and demonstrations:
                 bench.warm_up(demonstrations, checks)
                 trainer.start_from_here()
-            trainer.run()
+            try:
+                trainer.run()
+            except KeyboardInterrupt:
+                bench.crew.dismiss()  # A launcher also sends that signal when another process has died.
+                raise
             bench.crew.dismiss()
     return folder
 

@@ -28,8 +28,8 @@ class Verifier(Reward):
                 hint = " (for programs with tests, reward.use=code)" if {"test", "tests"} & set(problem.row) else ""
                 raise EtudeError(
                     f"{problem.place} has no answer, which the reward '{self.name}' needs: it is missing, empty or a "
-                    f"list. The columns are {', '.join(map(repr, problem.row)):.400}. Name it with data.answer=NAME, "
-                    f"or choose another reward with reward.use{hint}."
+                    f"list. The columns are {', '.join(map(repr, problem.row)):.400}. Fill it in, name its column with "
+                    f"data.answer=NAME, or choose another reward with reward.use{hint}."
                 )
 
 

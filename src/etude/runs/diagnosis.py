@@ -45,12 +45,22 @@ class Diagnosis:
     def findings(self) -> dict[str, str]:
         """Those that hold now."""
         found = {"falls": self._falls} if self._falls else {}
+        if any(row.get("curriculum/chosen") for row in self._recent):
+            found["chosen"] = (
+                "Many groups had equal rewards, so the curriculum now chooses problems that teach. Their reward is no "
+                "measure of progress: judge by held-out accuracy (data.eval). curriculum=uniform would draw evenly."
+            )
         if len(self._recent) < WINDOW:
             return found
         last, now = self._recent[-1], {name: self._mean(name) or 0.0 for name in WATCHED}
         span = f"In steps {last['step'] - WINDOW + 1} to {last['step']}"
         chooses = "curriculum/breadth" in last or "curriculum/chosen" in last
         choose = "more curriculum.candidates" if chooses else "curriculum=guided"
+        if now["truncated"] > MOST_CUT_OFF:
+            found["cut"] = (
+                f"{span}, {now['truncated']:.0%} of completions were cut off. Before anything else, raise "
+                "rollout.max_tokens, in a new `out`."
+            )
         if now["all_wrong"] > MOST:
             found["wrong"] = (
                 f"{span}, {now['all_wrong']:.0%} of groups were all wrong, and those teach nothing. Try {choose} to "
@@ -61,8 +71,6 @@ class Diagnosis:
                 f"{span}, {now['all_right']:.0%} of groups were all right, and those teach nothing. Try {choose} to "
                 "find the hard problems, harder ones in data.train, or fewer steps."
             )
-        if now["truncated"] > MOST_CUT_OFF:
-            found["cut"] = f"{span}, {now['truncated']:.0%} of completions were cut off. Raise rollout.max_tokens."
         # A curriculum keeps the batches' accuracy middling, however good the model is.
         solved = max(now["accuracy"], self._held_out) >= SOLVED
         if now["entropy"] < COLLAPSED * (self._first["entropy"] or 0) and not solved:

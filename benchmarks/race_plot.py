@@ -22,7 +22,7 @@ def draw(axes, race: dict) -> None:
             axes.plot(seconds, accuracy, color=colour, alpha=0.6, linewidth=1.2, label=None if place else name)
             axes.plot(seconds[-1], accuracy[-1], "o", color=colour, markersize=4)
     axes.axhline(race["target"], color="grey", linestyle="--", linewidth=0.8, label="target")
-    axes.set_title(f"{COURSES[race['course']].title}: {race['speedup']:.1f}× sooner", fontsize=11)
+    axes.set_title(f"{COURSES[race['course']].title}: {race['speedup']:.2g}× sooner", fontsize=11)
     axes.set(xscale="log", xlabel="Seconds of training, on one CPU core")
     axes.xaxis.set(major_locator=LogLocator(subs=(1, 3)), major_formatter=ScalarFormatter())
     axes.xaxis.set_minor_formatter(NullFormatter())
@@ -41,7 +41,7 @@ def main() -> None:
     for axes, path in zip(panels, options.races, strict=True):
         draw(axes, json.loads(path.read_text()))
     panels[0].set_ylabel("Held-out accuracy")
-    panels[-1].legend(frameon=False, loc="lower right")
+    panels[-1].legend(frameon=False, loc="lower center")
     figure.savefig(options.out, metadata={"Date": None, "Creator": None})
 
 

@@ -2,7 +2,7 @@
 
     python benchmarks/growth.py
 
-Exits with 1 if either grows more than 1.3 times as fast as the job. A run of one step is taken off every figure.
+Exits with 1 if either grows more than 1.3 times as fast as the job. A run of no steps is taken off every figure.
 """
 
 import json
@@ -16,7 +16,7 @@ from pathlib import Path
 from etude.runs.tables import text_table
 from etude.tasks.chains import chain
 
-USUAL = {"bank": 20_000, "steps": 60, "group": 8}
+USUAL = {"bank": 20_000, "steps": 30, "group": 8}
 SLACK = 1.3
 
 
@@ -42,13 +42,14 @@ def cost(bank: int, steps: int, group: int) -> tuple[float, float]:
 
 def main() -> None:
     os.environ["OMP_NUM_THREADS"] = "1"
-    idle, usual = cost(200, 1, 8), cost(**USUAL)
+    idle, usual = cost(200, 0, 8), cost(**USUAL)
     rows, worst = [], 0.0
     for name, size in USUAL.items():
-        large = cost(**USUAL | {name: 10 * size})
-        time, memory = ((own - least) / (base - least) for own, base, least in zip(large, usual, idle, strict=True))
-        worst = max(worst, time, memory)
-        rows.append({"Ten times the": f"{name}, {10 * size:,}", "Time": f"{time:.1f}×", "Memory": f"{memory:.1f}×"})
+        large, row = cost(**USUAL | {name: 10 * size}), {"Ten times the": f"{name}, to {10 * size:,}"}
+        for unit, own, base, least in zip(("Seconds", "MiB"), large, usual, idle, strict=True):
+            worst = max(worst, ratio := (own - least) / (base - least))
+            row[unit] = f"{base - least:.0f} to {own - least:.0f} ({ratio:.1f}×)"
+        rows.append(row)
     print(text_table(rows))
     if worst > 10 * SLACK:
         sys.exit("Something grows faster than the job.")

@@ -15,6 +15,7 @@ from trl import GRPOConfig, GRPOTrainer
 import etude
 from etude.bench.evaluation import subset
 from etude.config import read_settings
+from etude.learner.optimizer import Schedule
 from etude.models.hardware import reuse_freed_memory
 from etude.tasks import TASKS
 
@@ -77,6 +78,17 @@ class Judge(TrainerCallback):
         self._started = time.perf_counter()
 
 
+class WarmUp(TrainerCallback):
+    """Gives TRL the rates that Etude has. Its own warm-up starts from zero, which would cost it a step."""
+
+    def __init__(self, steps: int) -> None:
+        self._steps = steps
+
+    def on_step_begin(self, args, state, control, optimizer, **_) -> None:
+        for group in optimizer.param_groups:
+            group["lr"] = Schedule(args.learning_rate, MAX_STEPS, warmup=self._steps)(state.global_step)
+
+
 def run_trl(course: Course, start: str, settings: dict, seed: int, out: Path) -> list[dict]:
     reuse_freed_memory()  # As Etude does for itself.
     tokenizer, group = AutoTokenizer.from_pretrained(start), settings["rollout.group"]
@@ -107,14 +119,14 @@ def run_trl(course: Course, start: str, settings: dict, seed: int, out: Path) ->
         reward_funcs=judge.reward,
         args=config,
         train_dataset=Dataset.from_list(rows(course.task, "train")),
-        callbacks=[judge],
+        callbacks=[judge, WarmUp(course.warmup_steps)],
     ).train()
     return judge.curve
 
 
 def run_etude(course: Course, start: str, settings: dict, seed: int, out: Path) -> list[dict]:
     usual = {"model": start, "data.train": rows(course.task, "train"), "seed": seed, "out": out, "steps": MAX_STEPS}
-    usual |= {"eval.every": course.every, "checkpoint.every": 0}
+    usual |= {"eval.every": course.every, "checkpoint.every": 0, "optim.warmup_steps": course.warmup_steps}
     run = multiprocessing.get_context("fork").Process(target=etude.train, kwargs=common(course) | usual | settings)
     run.start()
     curve: list[dict] = []

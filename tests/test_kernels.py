@@ -60,7 +60,7 @@ def test_every_edge_of_the_tiling_equals_a_plain_product(compiled, threads, monk
     if not compiled:
         monkeypatch.setattr(kernels, "library", lambda: None)
     torch.manual_seed(0)
-    for rows in (1, 8, 9, 16, 17, 25, 128, 129):
+    for rows in (1, 8, 9, 16, 17, 25, 32, 33, 49, 128, 129):
         for outputs, width in ((5, 3), (6, 1), (7, 33), (131, 64)):
             inputs, weight, bias = torch.randn(width, rows).T, torch.randn(outputs, width), torch.randn(outputs)
             expected = (inputs.double() @ weight.double().T + bias).float()

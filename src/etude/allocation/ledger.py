@@ -2,11 +2,17 @@
 
 from dataclasses import asdict, dataclass
 
+from etude.allocation.design import Floats
 from etude.types import State
 
 # The share of a debt or saving that the next step makes good, and the most that this may change its allowance by.
 REPAID = 0.25
 MAX_CHANGE = 0.25
+
+
+def full_tokens(expected: Floats, lengths: Floats, weights: Floats) -> float:
+    """What finishing everything would have taken. Weighting only the errors of `expected` keeps it steady."""
+    return max(float((expected + weights * (lengths - expected)).sum()), float(lengths.sum()))
 
 
 @dataclass

@@ -8,7 +8,7 @@ from typing import Literal
 import numpy as np
 
 from etude.allocation.design import Design, Floats, Forecast, most_efficient, within_budget
-from etude.allocation.ledger import Ledger
+from etude.allocation.ledger import Ledger, full_tokens
 from etude.allocation.predictor import Predictor
 from etude.errors import EtudeError
 from etude.seeds import derive_seed
@@ -81,8 +81,7 @@ class Pair:
 
         started = time.perf_counter()
         lengths = np.array([[len(rollout.tokens) for rollout in group.rollouts] for group in groups])
-        # Only the predictions' errors are weighted, which is steadier than weighting the lengths.
-        full = max(float((forecast.length + weights * (lengths - forecast.length)).sum()), float(lengths.sum()))
+        full = full_tokens(forecast.length, lengths, weights)
         prefixes = float(forecast.prefixes.sum())
         if self._steps == 0:
             self._check_budget(prefixes, full)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from etude.allocation.design import OVERHEAD, Floats
-from etude.allocation.ledger import Ledger
+from etude.allocation.ledger import Ledger, full_tokens
 from etude.seeds import derive_seed
 from etude.types import Engine, Environment, Group, Problem, State, rollouts_of
 
@@ -47,10 +47,10 @@ class Skipping:
         engine.generate(rollouts_of(kept), environment.sampling)
         environment.score(kept)
 
-        tokens = np.array([sum(len(rollout.tokens) for rollout in group.rollouts) for group in kept])
-        # Only departures from the usual length are weighted, which is steadier than weighting the lengths.
-        full = len(groups) * tokens.mean() + (tokens - tokens.mean()) @ [group.weight - 1 for group in kept]
-        self.metrics = self._ledger.record(float(tokens.sum()), float(max(full, tokens.sum())), None)
+        tokens = np.array([sum(len(rollout.tokens) for rollout in group.rollouts) for group in groups])
+        usual = np.full(len(groups), tokens.sum() / len(kept))
+        full = full_tokens(usual, tokens, np.array([group.weight for group in groups]))
+        self.metrics = self._ledger.record(float(tokens.sum()), full, None)
         self.metrics["allocation/finished"] = len(kept) / len(groups)
         self._steps += 1
         return groups

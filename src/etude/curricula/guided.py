@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from etude.curricula.networks import Network
-from etude.curricula.pcl import Pcl, scored
+from etude.curricula.pcl import Pcl, outcomes
 from etude.curricula.selection import Floats
 from etude.curricula.uniform import Uniform
 from etude.seeds import derive_seed
@@ -54,14 +54,15 @@ class Guided(Pcl):
         return means * (1 - means) + 1e-8
 
     def observe(self, groups: Sequence[Group], update: Update) -> None:
-        if judged := [(group, own) for group in groups if len((own := scored(group))[0]) > 1]:
-            means = np.array([np.average(rewards, weights=weights) for _, (rewards, weights) in judged])
-            flat = [min(rewards) == max(rewards) for _, (rewards, _) in judged]
+        seen = outcomes(groups)
+        if judged := [own for own in seen if len(own.rewards) > 1]:
+            means = np.array([own.mean for own in judged])
+            flat = [min(own.rewards) == max(own.rewards) for own in judged]
             low, high = self._seen or (0.0, 0.0)
-            errors = low + (high - low) * self._means([group.problem.text for group, _ in judged]) - means
+            errors = low + (high - low) * self._means([own.group.problem.text for own in judged]) - means
             terms = np.array([np.ones(len(judged)), flat, means, means**2, errors**2])
-            self._record = RECALL * self._record + terms @ [group.weight for group, _ in judged]
-        super().observe(groups, update)
+            self._record = RECALL * self._record + terms @ [own.group.weight for own in judged]
+        self._learn(seen)
         needed = self._record[1] > FLAT_ENOUGH * self._record[0]
         self._chooses |= bool(needed) and self._steps >= self._warmup_steps and self._candidates > len(groups)
         self.metrics["predictor/skill"] = self._skill()

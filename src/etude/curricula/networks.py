@@ -109,15 +109,15 @@ class EmbeddingHead:
     """A head on the text's features."""
 
     def __init__(self, embed: Callable[[Sequence[str]], Tensor], rate: float, seed: int) -> None:
-        self.features = Features(embed)
+        self._features = Features(embed)
         self._head = Head(1, SCALARS, rate, seed)
 
     @torch.no_grad()
     def scores(self, texts: Sequence[str]) -> Tensor:
-        return self._head(self.features(texts))[:, 0] if self._head.built else torch.zeros(len(texts))
+        return self._head(self._features(texts))[:, 0] if self._head.built else torch.zeros(len(texts))
 
     def train(self, texts: Sequence[str], losses: Sequence[Loss]) -> None:
-        features = self.features(texts)
+        features = self._features(texts)
         if not self._head.built:
             self._head.standardise(features)
         for loss in losses:

@@ -1,6 +1,7 @@
 """PCL (arXiv 2510.01135): predict each candidate's mean reward from its text, and take the most middling."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -11,10 +12,20 @@ from etude.seeds import derive_seed
 from etude.types import Group, Problem, State, Update
 
 
-def scored(group: Group) -> tuple[list[float], list[float]]:
-    """The rewards that were seen, and their weights."""
-    seen = [(own.reward, own.weight) for own in group.rollouts if own.weight and own.reward is not None]
-    return [reward for reward, _ in seen], [weight for _, weight in seen]
+class Outcome(NamedTuple):
+    group: Group
+    rewards: tuple[float, ...]
+    mean: float
+
+
+def outcomes(groups: Sequence[Group]) -> list[Outcome]:
+    """Of the groups in which any reward was seen."""
+    found = []
+    for group in groups:
+        if seen := [(own.reward, own.weight) for own in group.rollouts if own.weight and own.reward is not None]:
+            rewards, weights = zip(*seen, strict=True)
+            found.append(Outcome(group, rewards, float(np.average(rewards, weights=weights))))
+    return found
 
 
 class Pcl:
@@ -44,17 +55,18 @@ class Pcl:
         return [candidates[place] for place in order[:count]]
 
     def observe(self, groups: Sequence[Group], update: Update) -> None:
+        self._learn(outcomes(groups))
+
+    def _learn(self, seen: list[Outcome]) -> None:
         self._steps += 1
-        texts, means = [], []
-        for group in groups:
-            rewards, weights = scored(group)
-            if rewards:
-                self._seen = [min(*rewards, *self._seen, rewards[0]), max(*rewards, *self._seen, rewards[0])]
-                texts.append(group.problem.text)
-                means.append(np.average(rewards, weights=weights))
-        if texts and self._seen[0] < self._seen[1]:
-            targets = (torch.tensor(means, dtype=torch.float32) - self._seen[0]) / (self._seen[1] - self._seen[0])
-            self._network.train(texts, [lambda scores: (scores.sigmoid() - targets).square().mean()] * self._epochs)
+        if not seen:
+            return
+        rewards = [*self._seen, *(reward for own in seen for reward in own.rewards)]
+        low, high = self._seen = [min(rewards), max(rewards)]
+        if low < high:
+            targets = (torch.tensor([own.mean for own in seen], dtype=torch.float32) - low) / (high - low)
+            losses = [lambda scores: (scores.sigmoid() - targets).square().mean()] * self._epochs
+            self._network.train([own.group.problem.text for own in seen], losses)
 
     def state(self) -> State:
         return self._network.state() | {"steps": self._steps, "draws": self._draws, "seen": self._seen}

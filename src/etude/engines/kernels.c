@@ -6,20 +6,26 @@
 
 #define TILE 6   /* weight rows at a time: 6 × 2 accumulators fit 16 vector registers */
 #define LANES 8
-#define PANEL (2 * LANES)
+#ifdef __AVX512F__
+#define WIDE 16  /* a product's lanes. They hold different rows, so the result does not depend on their number */
+#else
+#define WIDE 8
+#endif
+#define PANEL (2 * WIDE)
 #define MAX_ROWS 128
 #define INLINE static inline __attribute__((always_inline))
 
 typedef float vector __attribute__((vector_size(4 * LANES), aligned(4)));
+typedef float wide __attribute__((vector_size(4 * WIDE), aligned(4)));
 typedef int32_t integers __attribute__((vector_size(4 * LANES), aligned(4)));
 
 INLINE void multiply(
     const float *w, const float *panel, float *out, int64_t rows, int64_t n, int64_t k, int halves, int fetches)
 {
-    vector sums[TILE][2] = {0};
+    wide sums[TILE][2] = {0};
     for (int64_t i = 0; i < k; i++) {
         if (fetches) __builtin_prefetch(w + TILE * (k + i), 0, 2);
-        const vector *x = (const vector *)(panel + i * PANEL);
+        const wide *x = (const wide *)(panel + i * PANEL);
 #pragma GCC unroll 6
         for (int t = 0; t < TILE; t++) {
             sums[t][0] += w[t * k + i] * x[0];
@@ -29,10 +35,11 @@ INLINE void multiply(
     float result[TILE][PANEL];
 #pragma GCC unroll 6
     for (int t = 0; t < TILE; t++) {
-        *(vector *)result[t] = sums[t][0];
-        *(vector *)(result[t] + LANES) = sums[t][1];
+        *(wide *)result[t] = sums[t][0];
+        *(wide *)(result[t] + WIDE) = sums[t][1];
     }
     for (int64_t row = 0; row < rows && row < PANEL; row++)
+#pragma GCC unroll 6
         for (int t = 0; t < TILE; t++) out[row * n + t] = result[t][row];
 }
 
@@ -46,7 +53,7 @@ void few_rows(const float *x, const float *w, float *out, float *panels, int64_t
 #pragma omp parallel num_threads(threads)
     {
 #pragma omp for schedule(static)
-        for (int64_t row = 0; row < (rows + PANEL - 1) / PANEL * PANEL; row++) {
+        for (int64_t row = 0; row < (rows + WIDE - 1) / WIDE * WIDE; row++) {
             float *column = panels + (row - row % PANEL) * k + row % PANEL;
             for (int64_t i = 0; i < k; i++) column[i * PANEL] = row < rows ? x[row * k + i] : 0;
         }
@@ -59,7 +66,7 @@ void few_rows(const float *x, const float *w, float *out, float *panels, int64_t
                 for (int64_t first = 0; first < rows; first += PANEL) {
                     const float *weights = w + start * k, *panel = panels + first * k;
                     float *target = out + first * n + start;
-                    if (rows - first <= LANES) multiply(weights, panel, target, rows - first, n, k, 1, 1);
+                    if (rows - first <= WIDE) multiply(weights, panel, target, rows - first, n, k, 1, 1);
                     else if (first == 0) multiply(weights, panel, target, rows, n, k, 2, 1);
                     else multiply(weights, panel, target, rows - first, n, k, 2, 0);
                 }

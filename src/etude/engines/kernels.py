@@ -16,7 +16,7 @@ from torch.nn.functional import linear
 # Past this many rows, or under this many weights, the library's product is as fast.
 MAX_ROWS = 128
 MIN_WEIGHTS = 1 << 16
-TILE, LANES, PANEL = 6, 8, 16  # As in kernels.c.
+TILE, LANES, PANEL = 6, 8, 32  # As in kernels.c, at its widest.
 FLAGS = ["-O2", "-march=native", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC"]
 
 
@@ -24,7 +24,7 @@ FLAGS = ["-O2", "-march=native", "-ffp-contract=fast", "-fopenmp", "-shared", "-
 def library() -> Any:
     """The library, compiled for this processor in about a second, or None."""
     compiler = shutil.which("gcc")
-    # It must share torch's OpenMP threads, and its tiles are sized for AVX2.
+    # It must share torch's OpenMP threads, and its tiles are sized for AVX2 and AVX-512.
     if not compiler or os.environ.get("ETUDE_NO_KERNEL") or torch.backends.cpu.get_cpu_capability()[:3] != "AVX":
         return None
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:

@@ -6,6 +6,10 @@ Choice = tuple[int, int, float]
 """Problems a step, rollouts a problem, and the learning rate."""
 
 
+def as_settings(choice: Choice) -> dict:
+    return dict(zip(("rollout.problems", "rollout.group", "optim.lr"), choice, strict=True))
+
+
 @dataclass(frozen=True)
 class Course:
     recipe: str
@@ -26,7 +30,7 @@ class Course:
 
 
 TINY = (16, 8, 2e-4), (16, 8, 3e-4), (8, 8, 2e-4), (8, 8, 1e-4), (16, 4, 2e-4), (32, 4, 3e-4)
-PRETRAINED = (4, 4, 1e-5), (2, 4, 1e-5), (4, 4, 2e-5), (8, 4, 2e-5)
+PRETRAINED = (4, 4, 5e-6), (4, 4, 1e-5), (8, 4, 1e-5), (8, 4, 2e-5)
 ON_CHAINS = {"trl": (16, 8, 3e-4), "allocation": (8, 8, 2e-4)}
 ON_SMALLEST = dict.fromkeys(ON_CHAINS, (4, 4, 1e-5))
 

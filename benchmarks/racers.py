@@ -3,6 +3,7 @@
 import copy
 import json
 import multiprocessing
+import sys
 import time
 from functools import cache
 from pathlib import Path
@@ -74,6 +75,7 @@ class Judge(TrainerCallback):
             result = etude.evaluate(model=copy.deepcopy(model), tokenizer=self._tokenizer, **common(self._course))
             point = {"step": state.global_step, "tokens": self.tokens, "seconds": self._seconds}
             self.curve.append(point | {"accuracy": result["accuracy"]})
+            print(self.curve[-1], file=sys.stderr, flush=True)
             control.should_training_stop = is_over(self._course, self.curve[-1])
         self._started = time.perf_counter()
 
@@ -130,10 +132,12 @@ def run_etude(course: Course, start: str, settings: dict, seed: int, out: Path) 
     run = multiprocessing.get_context("fork").Process(target=etude.train, kwargs=common(course) | usual | settings)
     run.start()
     curve: list[dict] = []
-    while not any(is_over(course, point) for point in curve):
-        if not run.is_alive():
-            raise SystemExit("Etude's run failed.")
+    running = True
+    while running and not any(is_over(course, point) for point in curve):
         time.sleep(0.5)
+        running = run.is_alive()
+        if run.exitcode:
+            raise SystemExit("Etude's run failed.")
         lines = (out / "metrics.jsonl").read_text().split("\n")[:-1] if (out / "metrics.jsonl").exists() else []
         evaluated = [json.loads(line) for line in lines if "eval_accuracy" in line]
         curve = [
@@ -142,4 +146,4 @@ def run_etude(course: Course, start: str, settings: dict, seed: int, out: Path) 
         ]
     run.kill()
     run.join()
-    return curve[: next(place for place, point in enumerate(curve) if is_over(course, point)) + 1]
+    return curve[: next((place + 1 for place, point in enumerate(curve) if is_over(course, point)), None)]

@@ -14,7 +14,7 @@ from pathlib import Path
 
 os.environ.update(OMP_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false", TRANSFORMERS_VERBOSITY="error")
 
-from courses import COURSES, Choice, Course
+from courses import COURSES, Choice, Course, as_settings
 from racers import run_etude, run_trl, starting_model
 
 from etude.runs.comparison import estimate
@@ -35,7 +35,7 @@ def take_a_core(cores) -> None:
 
 
 def run(course: Course, start: str, arm: str, choice: Choice, seed: int) -> list[dict]:
-    settings = dict(zip(("rollout.problems", "rollout.group", "optim.lr"), choice, strict=True)) | ARMS[arm]
+    settings = as_settings(choice) | ARMS[arm]
     with tempfile.TemporaryDirectory() as folder:
         curve = (run_trl if arm == "trl" else run_etude)(course, start, settings, seed, Path(folder, "run"))
     print(f"{course.recipe}, {arm}, {choice}, seed {seed}: {curve[-1]}", file=sys.stderr, flush=True)

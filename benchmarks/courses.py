@@ -30,9 +30,9 @@ class Course:
 
 
 TINY = (16, 8, 2e-4), (16, 8, 3e-4), (8, 8, 2e-4), (8, 8, 1e-4), (16, 4, 2e-4), (32, 4, 3e-4)
-PRETRAINED = (4, 4, 5e-6), (4, 4, 1e-5), (8, 4, 1e-5), (8, 4, 2e-5)
+PRETRAINED = (4, 4, 1e-5), (2, 4, 1e-5), (4, 4, 2e-5), (8, 4, 2e-5)
 ON_CHAINS = {"trl": (16, 8, 3e-4), "allocation": (8, 8, 2e-4)}
-ON_SMALLEST = dict.fromkeys(ON_CHAINS, (4, 4, 1e-5))
+ON_SMALLEST = {"trl": (4, 4, 1e-5), "allocation": (4, 4, 2e-5)}
 
 COURSES = {
     course.recipe: course
@@ -41,6 +41,6 @@ COURSES = {
             "chains-wide", "A tiny model on chains-wide", "chains-wide", 0.9, 100, 5, 500, 600, 128, TINY, ON_CHAINS
         ),
         Course("chains", "A tiny model on chains", "chains", 0.95, 100, 5, 500, 600, 128, TINY, ON_CHAINS),
-        Course("quickstart", "Pretrained SmolLM2-135M", "smallest", 0.6, 16, 2, 128, 1200, 8, PRETRAINED, ON_SMALLEST, 4),
+        Course("quickstart", "Pretrained SmolLM2-135M", "smallest", 0.6, 16, 2, 128, 1200, 4, PRETRAINED, ON_SMALLEST, 4),
     )
 }

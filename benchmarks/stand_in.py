@@ -20,6 +20,7 @@ from racers import run_etude, starting_model
 from etude.learner.learner import Learner
 
 AS_TRL = {"objective.use": "dapo", "curriculum.use": "uniform", "allocation.use": "full"}
+GRID = (4, 4, 5e-6), (4, 4, 1e-5), (8, 4, 1e-5), (8, 4, 2e-5)
 ROLLOUTS_BETWEEN_EVALUATIONS, MOST_ROLLOUTS = 64, 448
 accumulate = Learner.accumulate
 
@@ -47,5 +48,5 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("seeds", nargs="+", type=int)
     for seed in parser.parse_args().seeds:
-        for choice in COURSES["quickstart"].grid:
+        for choice in GRID:
             print(trial(choice, seed), flush=True)

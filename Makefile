@@ -3,16 +3,23 @@ BIN := .venv/bin
 # pip compiles nothing here, so Python must keep what it compiles, or every process would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test setup sandbox browser
+.PHONY: demo test types suite setup sandbox browser
 
 demo: .venv/.has-base
 	$(BIN)/etude train quickstart
 
-test: .venv/.has-dev sandbox browser
+# pip and mypy each use one core, so each has company.
+test:
+	@$(MAKE) --no-print-directory -j2 .venv/.has-dev browser
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports
+	@$(MAKE) --no-print-directory -j2 types suite
+
+types:
 	$(BIN)/mypy
+
+suite:
 	$(BIN)/pytest -n 2
 
 setup: .venv/.has-all sandbox
@@ -23,7 +30,7 @@ sandbox:
 	@command -v bwrap >/dev/null || ($(APT) update; $(APT) install -y bubblewrap) >/dev/null 2>&1 \
 		|| echo "Could not install bubblewrap: see docs/sandbox.md."
 
-browser:
+browser: sandbox
 	@command -v chromium >/dev/null || ($(APT) update; $(APT) install -y --no-install-recommends chromium) >/dev/null 2>&1 \
 		|| echo "Could not install Chromium, so the tests that open the report are skipped."
 

@@ -41,6 +41,8 @@ COURSES = {
             "chains-wide", "A tiny model on chains-wide", "chains-wide", 0.9, 100, 5, 500, 600, 128, TINY, ON_CHAINS
         ),
         Course("chains", "A tiny model on chains", "chains", 0.95, 100, 5, 500, 600, 128, TINY, ON_CHAINS),
-        Course("quickstart", "Pretrained SmolLM2-135M", "smallest", 0.6, 16, 2, 128, 1200, 4, PRETRAINED, ON_SMALLEST, 4),
+        Course(
+            "quickstart", "Pretrained SmolLM2-135M", "smallest", 0.6, 16, 2, 128, 1100, 4, PRETRAINED, ON_SMALLEST, 4
+        ),
     )
 }

@@ -17,6 +17,7 @@ os.environ.update(OMP_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false", TRANSFORM
 from courses import COURSES, Choice, Course, as_settings
 from racers import run_etude, run_trl, starting_model
 
+from etude.files import write_text
 from etude.runs.comparison import estimate
 from etude.runs.tables import text_table
 
@@ -27,6 +28,7 @@ TUNED_AS = {"trl": "trl", "engine": "trl", "curator": "allocation", "allocation"
 TUNING_SEEDS = 100, 101
 # A trial that takes this many times the best so far is given up.
 HOPELESS = 1.25
+FORK = multiprocessing.get_context("fork")
 
 
 def take_a_core(cores) -> None:
@@ -36,10 +38,19 @@ def take_a_core(cores) -> None:
 
 def run(course: Course, start: str, arm: str, choice: Choice, seed: int) -> list[dict]:
     settings = as_settings(choice) | ARMS[arm]
-    with tempfile.TemporaryDirectory() as folder:
-        curve = (run_trl if arm == "trl" else run_etude)(course, start, settings, seed, Path(folder, "run"))
+    # In a process of its own, which gives its memory back.
+    with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(1, FORK) as apart:
+        racer = run_trl if arm == "trl" else run_etude
+        curve = apart.submit(racer, course, start, settings, seed, Path(folder, "run")).result()
     print(f"{course.recipe}, {arm}, {choice}, seed {seed}: {curve[-1]}", file=sys.stderr, flush=True)
     return curve
+
+
+def race(course: Course, start: str, arm: str, seed: int, kept: Path) -> list[dict]:
+    file = kept / f"{course.recipe}-{arm}-{seed}.json"
+    if not file.exists():
+        write_text(file, json.dumps(run(course, start, arm, course.tuned[TUNED_AS[arm]], seed)))
+    return json.loads(file.read_text())
 
 
 def tune(course: Course, start: str, arm: str) -> dict:
@@ -116,23 +127,23 @@ def main() -> None:
     parser.add_argument("--skip", nargs="+", choices=["engine", "curator"], default=[], help="arms to leave out")
     parser.add_argument("--tune", nargs="+", choices=set(TUNED_AS.values()), help="search the grid instead of racing")
     parser.add_argument("--processes", type=int, default=2, help="runs at once, each on a core of its own")
+    parser.add_argument("--keep", type=Path, help="a folder for finished runs, from which a stopped race goes on")
     options = parser.parse_args()
-    course, context = COURSES[options.course], multiprocessing.get_context("fork")
-    cores, free = context.SimpleQueue(), sorted(os.sched_getaffinity(0))[: options.processes]
+    course = COURSES[options.course]
+    cores, free = FORK.SimpleQueue(), sorted(os.sched_getaffinity(0))[: options.processes]
     for core in free:
         cores.put(core)
-    with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(len(free), context, take_a_core, [cores]) as pool:
+    with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(len(free), FORK, take_a_core, [cores]) as pool:
         start = pool.submit(starting_model, course, Path(folder)).result()
         if options.tune:
             for search in [pool.submit(tune, course, start, arm) for arm in options.tune]:
                 print(json.dumps(search.result()))
             return
         arms = [arm for arm in ARMS if arm not in options.skip]
+        (kept := options.keep or Path(folder)).mkdir(parents=True, exist_ok=True)
         # Seed by seed, so that all arms meet the machine's drift alike.
         runs = {
-            (arm, seed): pool.submit(run, course, start, arm, course.tuned[TUNED_AS[arm]], seed)
-            for seed in options.seeds
-            for arm in arms
+            (arm, seed): pool.submit(race, course, start, arm, seed, kept) for seed in options.seeds for arm in arms
         }
         curves = {arm: [runs[arm, seed].result() for seed in options.seeds] for arm in arms}
     result = summarise(course, options.seeds, curves)

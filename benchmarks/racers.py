@@ -21,6 +21,7 @@ from etude.models.hardware import reuse_freed_memory
 from etude.tasks import TASKS
 
 MAX_STEPS = 100_000
+CLOSE_LOOKS = 24
 
 
 @cache
@@ -126,10 +127,17 @@ def run_trl(course: Course, start: str, settings: dict, seed: int, out: Path) ->
     return judge.curve
 
 
+def train_etude(settings: dict) -> None:
+    """A stalled run's steps are so quick that its evaluations would take hours. Fewer can only cost it time."""
+    every = settings["eval.every"]
+    etude.train(**settings | {"steps": min(CLOSE_LOOKS * every, settings["steps"])})
+    etude.train(**settings | {"eval.every": 10 * every})
+
+
 def run_etude(course: Course, start: str, settings: dict, seed: int, out: Path) -> list[dict]:
     usual = {"model": start, "data.train": rows(course.task, "train"), "seed": seed, "out": out, "steps": MAX_STEPS}
     usual |= {"eval.every": course.every, "checkpoint.every": 0, "optim.warmup_steps": course.warmup_steps}
-    run = multiprocessing.get_context("fork").Process(target=etude.train, kwargs=common(course) | usual | settings)
+    run = multiprocessing.get_context("fork").Process(target=train_etude, args=[common(course) | usual | settings])
     run.start()
     curve: list[dict] = []
     running = True

@@ -118,6 +118,13 @@ def test_changed_settings_are_refused_by_name_and_nothing_is_touched(job):
     assert before == {path: path.read_bytes() for path in Path("run").rglob("*") if path.is_file()}
 
 
+def test_a_resumed_run_may_be_evaluated_more_often_and_learns_the_same(job):
+    etude.train(job, steps=2)
+    rows = etude.train(job, eval={"every": 1}).metrics
+    assert [row["step"] for row in rows if "eval_accuracy" in row] == [0, 2, 3, 4, 5, 6]
+    assert outcome("run")[1:] == outcome(etude.train(job, out="whole").path)[1:]
+
+
 def test_a_project_that_was_moved_resumes(job, monkeypatch):
     etude.train(job, steps=2)
     etude.train(job, out="whole")

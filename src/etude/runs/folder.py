@@ -24,11 +24,12 @@ from etude.types import Row, State
 
 FORMAT = 1
 LIBRARIES = ("etude-rl", "torch", "transformers", "peft", "datasets", "math-verify", "jax", "mujoco", "xminigrid")
-# Where a run ends, and limits of the machine, which an error may ask for and which change nothing that is learned.
+# Where a run ends, how often it is judged, and limits of the machine. They change nothing that is learned.
 MAY_CHANGE = {
     "steps",
     "token_limit",
     "out",
+    "eval.every",
     "reward.timeout",
     "reward.check",
     "rollout.batch_tokens",

@@ -1,14 +1,18 @@
+import gc
 import os
 from pathlib import Path
 
 # Before torch and the hub's client read them. Tests download nothing, and run one to a core.
 os.environ.update(OMP_NUM_THREADS="1", HF_HUB_OFFLINE="1", TRANSFORMERS_VERBOSITY="error")
+# JAX's programs here take longer to optimise than to run.
+os.environ.update(JAX_DISABLE_MOST_OPTIMIZATIONS="1")
 
 import pytest
 from hypothesis import settings
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("quick")
+gc.set_threshold(50_000)  # A full collection walks all of torch, transformers and JAX.
 
 
 @pytest.fixture(autouse=True)

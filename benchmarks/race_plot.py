@@ -39,10 +39,16 @@ def main() -> None:
     figure = Figure((4.6 * len(options.races), 3.1), layout="constrained")
     [panels] = figure.subplots(1, len(options.races), squeeze=False)
     for axes, path in zip(panels, options.races, strict=True):
-        draw(axes, json.loads(path.read_text()))
+        try:
+            draw(axes, json.loads(path.read_text()))
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            parser.error(f"{path} does not hold what `time_to_target.py --json` prints: {error}")
     panels[0].set_ylabel("Held-out accuracy")
     panels[-1].legend(frameon=False, loc="lower center")
-    figure.savefig(options.out, metadata={"Date": None, "Creator": None})
+    try:
+        figure.savefig(options.out, metadata={"Date": None, "Creator": None})
+    except (OSError, ValueError) as error:
+        parser.error(f"cannot write {options.out}: {error}")
 
 
 if __name__ == "__main__":

@@ -22,9 +22,16 @@ from etude.runs.comparison import estimate
 from etude.runs.tables import text_table
 
 PLAIN = {"curriculum.use": "uniform", "allocation.use": "full"}
-# Each arm adds one thing to the one before it. `allocation` is Etude's defaults.
-ARMS = {"trl": {}, "engine": PLAIN, "curator": PLAIN | {"curriculum.use": "guided"}, "allocation": {}}
-TUNED_AS = {"trl": "trl", "engine": "trl", "curator": "allocation", "allocation": "allocation"}
+# Each arm changes one thing. `tuning` takes Etude's batch and rate, `curator` its default curriculum, and
+# `allocation` the rest of its defaults.
+ARMS = {
+    "trl": {},
+    "engine": PLAIN,
+    "tuning": PLAIN,
+    "curator": PLAIN | {"curriculum.use": "guided"},
+    "allocation": {},
+}
+TUNED_AS = {arm: "trl" if arm in ("trl", "engine") else "allocation" for arm in ARMS}
 TUNING_SEEDS = 100, 101
 # A trial that takes this many times the best so far is given up.
 HOPELESS = 1.25
@@ -47,9 +54,10 @@ def run(course: Course, start: str, arm: str, choice: Choice, seed: int) -> list
 
 
 def race(course: Course, start: str, arm: str, seed: int, kept: Path) -> list[dict]:
-    file = kept / f"{course.recipe}-{arm}-{seed}.json"
+    choice = course.tuned[TUNED_AS[arm]]
+    file = kept / f"{course.recipe}-{arm}-{'x'.join(map(str, choice))}-{seed}.json"
     if not file.exists():
-        write_text(file, json.dumps(run(course, start, arm, course.tuned[TUNED_AS[arm]], seed)))
+        write_text(file, json.dumps(run(course, start, arm, choice, seed)))
     return json.loads(file.read_text())
 
 
@@ -119,16 +127,35 @@ def as_text(result: dict) -> str:
     return f"{text_table(rows)}\n\n{verdict}\nA run that did not reach the target counts as far as it went."
 
 
-def main() -> None:
+def seed_list(text: str) -> list[int]:
+    seeds = [int(seed) for seed in text.split(",")]
+    if len(set(seeds)) < len(seeds) or min(seeds) < 0:
+        raise argparse.ArgumentTypeError(f"seeds must differ and be 0 or more, not {text}")
+    return seeds
+
+
+def read_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=lambda text: [int(seed) for seed in text.split(",")], default=[0, 1, 2, 3, 4])
-    parser.add_argument("--course", choices=COURSES, default="chains-wide")
+    parser.add_argument("--seeds", type=seed_list, default="0,1,2,3,4", help="default: %(default)s")
+    parser.add_argument("--course", choices=COURSES, default="chains-wide", help="default: %(default)s")
     parser.add_argument("--json", action="store_true", help="print only JSON, which race_plot.py draws")
-    parser.add_argument("--skip", nargs="+", choices=["engine", "curator"], default=[], help="arms to leave out")
+    parser.add_argument("--skip", nargs="+", choices=list(ARMS)[1:-1], default=[], help="arms to leave out")
     parser.add_argument("--tune", nargs="+", choices=set(TUNED_AS.values()), help="search the grid instead of racing")
     parser.add_argument("--processes", type=int, default=2, help="runs at once, each on a core of its own")
     parser.add_argument("--keep", type=Path, help="a folder for finished runs, from which a stopped race goes on")
     options = parser.parse_args()
+    if options.processes < 1:
+        parser.error(f"--processes must be 1 or more, not {options.processes}")
+    if options.keep:
+        try:
+            options.keep.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            parser.error(f"--keep cannot make the folder {options.keep}: {error.strerror}")
+    return options
+
+
+def main() -> None:
+    options = read_options()
     course = COURSES[options.course]
     cores, free = FORK.SimpleQueue(), sorted(os.sched_getaffinity(0))[: options.processes]
     for core in free:
@@ -140,7 +167,7 @@ def main() -> None:
                 print(json.dumps(search.result()))
             return
         arms = [arm for arm in ARMS if arm not in options.skip]
-        (kept := options.keep or Path(folder)).mkdir(parents=True, exist_ok=True)
+        kept = options.keep or Path(folder)
         # Seed by seed, so that all arms meet the machine's drift alike.
         runs = {
             (arm, seed): pool.submit(race, course, start, arm, seed, kept) for seed in options.seeds for arm in arms

@@ -27,11 +27,13 @@ class Course:
     grid: tuple[Choice, ...]
     tuned: dict[str, Choice]
     warmup_steps: int = 0
+    stalled_after: int | None = None
+    """The step after which Etude is evaluated a tenth as often."""
 
 
 TINY = (16, 8, 2e-4), (16, 8, 3e-4), (8, 8, 2e-4), (8, 8, 1e-4), (16, 4, 2e-4), (32, 4, 3e-4)
 PRETRAINED = (4, 4, 1e-5), (2, 4, 1e-5), (4, 4, 2e-5), (8, 4, 2e-5)
-ON_CHAINS = {"trl": (16, 8, 3e-4), "allocation": (8, 8, 2e-4)}
+ON_CHAINS = {"trl": (8, 8, 1e-4), "allocation": (8, 8, 2e-4)}
 ON_SMALLEST = {"trl": (4, 4, 1e-5), "allocation": (4, 4, 2e-5)}
 
 COURSES = {
@@ -42,7 +44,19 @@ COURSES = {
         ),
         Course("chains", "A tiny model on chains", "chains", 0.95, 100, 5, 500, 600, 128, TINY, ON_CHAINS),
         Course(
-            "quickstart", "Pretrained SmolLM2-135M", "smallest", 0.6, 16, 2, 128, 1100, 4, PRETRAINED, ON_SMALLEST, 4
+            "quickstart",
+            "Pretrained SmolLM2-135M",
+            "smallest",
+            0.6,
+            16,
+            2,
+            128,
+            1100,
+            4,
+            PRETRAINED,
+            ON_SMALLEST,
+            warmup_steps=4,
+            stalled_after=48,
         ),
     )
 }

@@ -21,7 +21,6 @@ from etude.models.hardware import reuse_freed_memory
 from etude.tasks import TASKS
 
 MAX_STEPS = 100_000
-CLOSE_LOOKS = 24
 
 
 @cache
@@ -127,17 +126,19 @@ def run_trl(course: Course, start: str, settings: dict, seed: int, out: Path) ->
     return judge.curve
 
 
-def train_etude(settings: dict) -> None:
-    """A stalled run's steps are so quick that its evaluations would take hours. Fewer can only cost it time."""
-    every = settings["eval.every"]
-    etude.train(**settings | {"steps": min(CLOSE_LOOKS * every, settings["steps"])})
-    etude.train(**settings | {"eval.every": 10 * every})
+def train_etude(course: Course, settings: dict) -> None:
+    if course.stalled_after:
+        # A stalled run's steps are so quick that its evaluations would take hours. Fewer can only cost it time.
+        etude.train(**settings | {"steps": min(course.stalled_after, settings["steps"])})
+        settings = settings | {"eval.every": 10 * course.every}
+    etude.train(**settings)
 
 
 def run_etude(course: Course, start: str, settings: dict, seed: int, out: Path) -> list[dict]:
     usual = {"model": start, "data.train": rows(course.task, "train"), "seed": seed, "out": out, "steps": MAX_STEPS}
     usual |= {"eval.every": course.every, "checkpoint.every": 0, "optim.warmup_steps": course.warmup_steps}
-    run = multiprocessing.get_context("fork").Process(target=train_etude, args=[common(course) | usual | settings])
+    settings = common(course) | usual | settings
+    run = multiprocessing.get_context("fork").Process(target=train_etude, args=[course, settings])
     run.start()
     curve: list[dict] = []
     running = True

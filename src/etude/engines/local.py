@@ -65,7 +65,7 @@ class LocalEngine:
             return
         self._reserve(jobs)
         slots = self._cache.slots
-        groups = [list(same) for _, same in groupby(jobs, lambda job: job.rollout.prompt)]
+        groups = _by_prompt(jobs)
         waiting = deque(group[start : start + slots] for group in groups for start in range(0, len(group), slots))
         running: list[Row] = []
         try:
@@ -177,6 +177,14 @@ class LocalEngine:
 
     def _logits(self, hidden: Tensor) -> Tensor:
         return project(hidden, self._head.weight, self._head.bias)
+
+
+def _by_prompt(jobs: list[Job]) -> list[list[Job]]:
+    """Wherever they stand: episodes that have gone alike so far need not be neighbours."""
+    groups: dict[tuple[int, ...], list[Job]] = {}
+    for prompt, neighbours in groupby(jobs, lambda job: job.rollout.prompt):
+        groups.setdefault(tuple(prompt), []).extend(neighbours)
+    return list(groups.values())
 
 
 def _spread(rows: list[Row]) -> tuple[list[Job], Tensor | slice]:

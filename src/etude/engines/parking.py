@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import groupby
+from operator import itemgetter
 
 import numpy as np
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from etude.engines.cache import Cache
 from etude.engines.sampling import Job
-from etude.models.packing import Indices, padded
+from etude.models.packing import Indices, padded, shared_length
 from etude.types import Rollout
 
 
@@ -23,7 +24,7 @@ class Block:
 
 
 class Parking:
-    """A group's prompt is held once. Rollouts that do not fit in `room` tokens are left out, to be run again."""
+    """A shared beginning is held once. Rollouts that do not fit in `room` tokens are left out, to be run again."""
 
     def __init__(self, room: int) -> None:
         self._room = room
@@ -36,15 +37,14 @@ class Parking:
         """Copy the (slot, job) pairs out of the cache. Each one's last token is left for the step that resumes it."""
         slots: list[int] = []
         positions: list[int] = []
-        prompts: dict[int, Indices] = {}
         paths: dict[Rollout, Indices] = {}
-        for slot, job in jobs:
-            prompt = job.rollout.prompt
-            shared = prompts.get(id(prompt), np.empty(0, dtype=np.int64))[: job.length - 1]
-            unshared = range(len(shared), job.length - 1)
-            if job.length > 1 and len(unshared) <= self._room:
-                paths[job.rollout] = np.concatenate([shared, len(slots) + np.arange(len(unshared))])
-                prompts.setdefault(id(prompt), paths[job.rollout][: len(prompt)])
+        previous: list[int] = []
+        path: Indices = np.empty(0, dtype=np.int64)
+        for held, slot, job in sorted(((job.sequence[:-1], slot, job) for slot, job in jobs), key=itemgetter(0)):
+            unshared = range(shared_length(previous, held), len(held))
+            if held and len(unshared) <= self._room:
+                path = np.concatenate([path[: unshared.start], len(slots) + np.arange(len(unshared))])
+                paths[job.rollout], previous = path, held
                 slots += [slot] * len(unshared)
                 positions += unshared
                 self._room -= len(unshared)

@@ -11,7 +11,7 @@ from etude.learner.correction import Regularisers
 from etude.learner.learner import Learner
 from etude.learner.optimizer import Optimizer, Schedule
 from etude.learner.scoring import Scorer
-from etude.models.loading import add_lora
+from etude.models.adapters import add_lora
 from etude.models.policy import Policy
 from etude.types import Sample
 

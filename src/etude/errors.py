@@ -45,5 +45,5 @@ def explained() -> Iterator[None]:
             raise
         raise EtudeError(
             "Out of memory. Lower optim.micro_batch_tokens or rollout.batch_tokens and run again, "
-            "with optim.gradient_checkpointing=true if need be, or start a run with optim.lora_rank=16."
+            "or start a run with optim.lora_rank=16. `etude plan` shows what takes the memory."
         ) from error

@@ -123,6 +123,8 @@ class Rollout:
     """Whether a next turn may follow, so that the engine should leave its keys and values in `history`."""
     history: Any = None
     """The engine's cache of the conversation's first tokens, which passes from one turn's rollout to the next."""
+    in_thought: bool = False
+    """Whether its prompt opened a thought that `text` never closes."""
 
     @property
     def reply(self) -> list[int]:

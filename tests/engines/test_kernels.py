@@ -8,7 +8,7 @@ from tiny_models import make_model
 
 from etude.engines import kernels, make_engine
 from etude.engines.compiled import CompiledStack
-from etude.models.loading import add_lora
+from etude.models.adapters import add_lora
 from etude.models.policy import Policy
 from etude.types import Rollout, Sampling
 

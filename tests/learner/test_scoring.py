@@ -53,8 +53,7 @@ def test_lora_equals_a_plain_pass(name):
 
 @pytest.mark.parametrize("name", ["mistral", "phi"])
 def test_small_chunks_and_many_attention_blocks_change_nothing(name, monkeypatch):
-    monkeypatch.setattr(head, "CHUNK_LOGITS", 40 * 7)
-    monkeypatch.setattr(head, "CUDA_CHUNK_LOGITS", 40 * 7)
+    monkeypatch.setattr(head, "CHUNK_LOGITS", {False: 40 * 7, True: 40 * 7})
     monkeypatch.setattr(packing, "CALL_COST", 0)
     assert_equals_plain(make_policy(name))
 

@@ -13,6 +13,7 @@ from etude.cli import (
     evaluate,
     export,
     inspect,
+    plan,
     recipes,
     report,
     score,
@@ -35,6 +36,7 @@ TAKES_SETTINGS = {"ignore_unknown_options": True}
 app.command("train", context_settings=TAKES_SETTINGS)(train.command)
 app.command("eval", context_settings=TAKES_SETTINGS)(evaluate.command)
 app.command("inspect", context_settings=TAKES_SETTINGS)(inspect.command)
+app.command("plan", context_settings=TAKES_SETTINGS)(plan.command)
 app.command("compare", context_settings=TAKES_SETTINGS)(compare.command)
 app.command("audit", context_settings=TAKES_SETTINGS)(audit.command)
 app.command("discover", context_settings=TAKES_SETTINGS)(discover.command)

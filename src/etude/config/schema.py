@@ -162,8 +162,10 @@ class Optim(Section):
     lora_rank: Count = 0
     lora_alpha: Annotated[float, Field(gt=0)] | None = None
     lora_targets: list[str] = []
-    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
-    gradient_checkpointing: bool = False
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    gradient_checkpointing: bool | Literal["auto"] = "auto"
+    memory_gib: Annotated[float, Field(gt=0, le=1e6)] | None = None
+    freeze_vision: bool = True
     quantize: Literal["nf4"] | None = None
     parallel: Literal["auto", "ddp", "fsdp"] = "auto"
 

@@ -34,6 +34,7 @@ ANSWER_COLUMNS = (
 COMPLETION_COLUMNS = ("completion", "response", "output", "solution", "answer")
 # These hold a bare question, which other columns complete. A `prompt` is taken to be finished.
 QUESTION_COLUMNS = ("question", "problem", "query")
+SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool", "function_response": "tool"}
 MAX_NESTING = 64
 
 
@@ -177,10 +178,22 @@ def _from_sharegpt(row: Row, place: str) -> list[Row] | None:
     turns = _find(row, ["conversations"], place)[1]
     if not (isinstance(turns, list) and all(isinstance(turn, Mapping) for turn in turns)):
         return None
-    roles = {"human": "user", "gpt": "assistant"}
-    return [
-        {"role": roles.get(str(t["from"]), t["from"]), "content": t.get("value")} if "from" in t else t for t in turns
-    ]
+    return [_sharegpt_turn(turn["from"], turn.get("value"), place) if "from" in turn else turn for turn in turns]
+
+
+def _sharegpt_turn(speaker: Any, value: Any, place: str) -> Row:
+    if speaker != "function_call":
+        return {"role": SHAREGPT_ROLES.get(str(speaker), speaker), "content": value}
+    try:
+        calls = json.loads(value)
+        functions = [{"name": c["name"], "arguments": c.get("arguments", {})} for c in _as_list(calls)]
+    except (ValueError, TypeError, KeyError, RecursionError):
+        raise EtudeError(f"{place}: a function_call must be JSON with a 'name', not {value!r:.60}.") from None
+    return {"role": "assistant", "content": "", "tool_calls": [{"type": "function", "function": f} for f in functions]}
+
+
+def _as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
 
 
 def _find(row: Row, names: Sequence[str], place: str) -> tuple[str, Any]:

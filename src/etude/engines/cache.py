@@ -1,13 +1,15 @@
 """Preallocated keys and values, a slot for each rollout, and the two layouts that fill them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
 
 from etude.engines import kernels
-from etude.models.attention import additive_mask, fits_flash, flash_attention
+from etude.models import recurrence
+from etude.models.attention import additive_mask, fits_flash, flash_attention, skips_unfilled_keys
 from etude.models.packing import Packing, gather_heads, padded
 
 
@@ -18,6 +20,13 @@ class Cache:
         self.slots = slots
         self.length = length
         self._layers: dict[int, list[Tensor]] = {}
+        self.states: dict[tuple[int, str], Tensor] = {}
+        """A hybrid model's recurrent states and latest inputs, by layer and kind, as [slots, ...]."""
+
+    def write_states(self, index: int, kind: str, states: Tensor, first_slot: int) -> None:
+        if (index, kind) not in self.states:
+            self.states[index, kind] = states.new_empty(self.slots, *states.shape[1:])
+        self.states[index, kind][first_slot : first_slot + len(states)] = states
 
     def layer(self, index: int, key: Tensor, value: Tensor) -> list[Tensor]:
         """Keys and values as [slots, heads, length, dim], shaped after the first that come."""
@@ -42,6 +51,8 @@ class Cache:
             for store in stores:
                 used = store[:, :, :length]
                 used.index_copy_(0, targets, used.index_select(0, sources))
+        for states in self.states.values():
+            states.index_copy_(0, targets, states.index_select(0, sources))
 
 
 class Prefill(Packing):
@@ -57,6 +68,18 @@ class Prefill(Packing):
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
         self._cache.write(layer, key, value, self._first_slot, self._paths_bt)
         return super().attend(layer, query, key, value, scale, window)
+
+    def convolve(self, layer: int, inputs: Tensor, weights_kc: Tensor) -> Tensor:
+        latest = torch.stack([self._tree.earlier(steps)[self.ends] for steps in range(len(weights_kc) - 2, -1, -1)], 1)
+        self._cache.write_states(layer, "inputs", pad(inputs, (0, 0, 0, 1))[latest], self._first_slot)
+        return super().convolve(layer, inputs, weights_kc)
+
+    def recur(self, layer: int, writes: recurrence.Writes, rule: Callable[..., Any]) -> Tensor:
+        read, states = self._tree.recur(writes, rule, keep=True)
+        self._cache.write_states(
+            layer, "state", torch.stack([states[path[-1]] for path in self.paths]), self._first_slot
+        )
+        return read
 
 
 class Decode:
@@ -88,7 +111,7 @@ class Decode:
             window = None
         if self.rows_3b is not None and kernels.can_attend(query, keys, values):
             return kernels.attend(query, keys, values, self.rows_3b, scale, window).view(rows, heads, dim)
-        if window is None and fits_flash(query, value):
+        if window is None and fits_flash(query, value) and skips_unfilled_keys(query.device, query.dtype):
             return self._flash(query, keys[:rows], values[:rows], scale).view(rows, heads, dim)
         if window not in self._masks:
             self._masks[window] = additive_mask(self.positions[:, None], self._span, window, query.dtype)
@@ -96,6 +119,15 @@ class Decode:
             query, keys[:rows, :, : self._span], values[:rows, :, : self._span], self._masks[window], scale=scale
         )
         return output.reshape(rows, heads, -1)
+
+    def convolve(self, layer: int, inputs: Tensor, weights_kc: Tensor) -> Tensor:
+        latest = self.cache.states[layer, "inputs"][: len(inputs)]
+        window = torch.cat([latest, inputs[:, None]], 1)
+        latest.copy_(window[:, 1:])
+        return (window * weights_kc).sum(1)
+
+    def recur(self, layer: int, writes: recurrence.Writes, rule: Callable[..., Any]) -> Tensor:
+        return recurrence.step(self.cache.states[layer, "state"][: len(self.tokens)], writes)
 
     def _flash(self, query: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
         """Each key head of each slot is a ragged row, of which only the filled part is read."""

@@ -21,14 +21,14 @@ from etude.engines.kernels import project
 from etude.engines.parking import Parking
 from etude.engines.sampling import Job, choose, draws_of, keep_hidden, open_jobs, record
 from etude.models.attention import Layout, hidden_states
+from etude.models.footprint import footprint
+from etude.models.memory import MAX_ROWS, PREFILL_TOKENS, state_tokens
 from etude.models.packing import packed_batches
 from etude.models.policy import Policy
 from etude.types import Rollout, Sampling
 
 # Tokens that an accelerator decodes before the host looks at them.
 BURST = 8
-# Logits take rows × vocabulary, however short the sequences are.
-MAX_ROWS = 512
 
 Row = list[Job]
 """Rollouts with the same tokens so far, which share a slot of the cache."""
@@ -39,7 +39,11 @@ class LocalEngine:
         self._policy = policy
         self._device = policy.device
         self._batch_tokens = batch_tokens
-        self._prefill_tokens = 1024 if self._device.type == "cpu" else 16384
+        self._prefill_tokens = PREFILL_TOKENS[self._device.type != "cpu"]
+        shape = footprint(policy.network)
+        self._state_tokens = state_tokens(shape, policy.dtype.itemsize)
+        # Only keys and values are kept outside a slot, so a hybrid model runs a paused rollout again.
+        self._spare_tokens = 0 if shape.state else batch_tokens
         self._head = policy.network.get_output_embeddings()
         self.fused = fuse(policy.network)
         self._forward: Callable[[Layout], Tensor] = self.fused or partial(hidden_states, policy.network)
@@ -47,20 +51,20 @@ class LocalEngine:
         self._cache = Cache(0, 0)
         self._graphs: DecodeGraphs | None = None
         self._compiled = CompiledStack(self.fused) if self.fused and CompiledStack.fits(self.fused) else None
-        self._parked = Parking(batch_tokens)
-        self._histories = Histories(batch_tokens)
+        self._parked = Parking(self._spare_tokens)
+        self._histories = Histories(self._spare_tokens)
 
     @torch.no_grad()
     def sync(self, version: int) -> None:
         self._version = version
-        self._parked, self._histories = Parking(self._batch_tokens), Histories(self._batch_tokens)
+        self._parked, self._histories = Parking(self._spare_tokens), Histories(self._spare_tokens)
         if self.fused:
             self.fused.sync()
 
     @torch.no_grad()
     def generate(self, rollouts: Sequence[Rollout], sampling: Sampling, pause_at: int | None = None) -> None:
         jobs = open_jobs(rollouts, self._policy, sampling, pause_at, self._version)
-        parked, self._parked = self._parked, Parking(self._batch_tokens)
+        parked, self._parked = self._parked, Parking(self._spare_tokens)
         if not jobs:
             return
         self._reserve(jobs)
@@ -78,7 +82,11 @@ class LocalEngine:
                 self._regroup(running)
         finally:
             if self._graphs is None:
-                self._cache = Cache(0, 0)  # The update needs the memory.
+                self.release()
+
+    def release(self) -> None:
+        """Free the cache, with the CUDA graphs that read it, for the update."""
+        self._cache, self._graphs = Cache(0, 0), None
 
     def _reserve(self, jobs: list[Job]) -> None:
         graphed = self.fused is not None and self._device.type == "cuda"
@@ -86,9 +94,10 @@ class LocalEngine:
         if graphed:
             # Room to finish, even before a pause, so that one set of graphs serves both calls.
             length = -(-max(len(job.rollout.prompt) + job.limit for job in jobs) // 64) * 64
-        slots = max(1, min(rows, MAX_ROWS, self._batch_tokens // length))
+        slots = max(1, min(rows, MAX_ROWS, self._batch_tokens // (length + self._state_tokens)))
         if self._cache.length >= length and self._cache.slots >= slots:
             return
+        self.release()
         self._cache = Cache(slots, length, masked=self._compiled is None)
         self._graphs = DecodeGraphs(self._forward, self._cache, self._device) if graphed else None
 

@@ -102,7 +102,10 @@ class Job:
             self.done = self.paused = True
             return
         if math.isnan(logprob):
-            raise EtudeError("The model's output is NaN. If training made it so, start again with a lower optim.lr.")
+            raise EtudeError(
+                "The model's output is NaN. If training made it so, start again with a lower optim.lr. "
+                "If it runs in float16, which some models overflow, set optim.dtype=float32."
+            )
         rollout = self.rollout
         rollout.tokens.append(token)
         rollout.logprobs.append(logprob)

@@ -1,25 +1,18 @@
 """How tools are offered, called and answered in one model's conversation."""
 
-import json
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
+from etude.envs.call_syntax import MAX_CALLS, json_call, read_calls
 from etude.envs.toolbox import Call, Toolbox
 from etude.errors import EtudeError
+from etude.models import thoughts
+from etude.models.turns import results_turn, tool_instructions
 from etude.types import MARK, Messages, Row
 
 if TYPE_CHECKING:
     from etude.models.prompts import Prompter
-
-TAGGED = re.compile(r"<tool_call>(.*?)(?:</tool_call>|\Z)", re.DOTALL)
-MAX_CALLS = 16
-INSTRUCTIONS = """You can call these tools:
-{}
-To call one, write <tool_call>{{"name": NAME, "arguments": {{...}}}}</tool_call> and end your reply. \
-The result comes back in <tool_response> tags."""
 
 
 @dataclass(frozen=True)
@@ -44,8 +37,7 @@ class CallFormat:
         if self.native:
             prompter.offer(arguments={"tools": self._schemas})
         else:
-            described = (json.dumps(schema["function"], ensure_ascii=False) for schema in self._schemas)
-            prompter.offer(instructions=INSTRUCTIONS.format("\n".join(described)))
+            prompter.offer(instructions=tool_instructions(self._schemas))
 
     def _round_trips(self) -> bool:
         call, question = Call(self._schemas[0]["function"]["name"], {"x": MARK}), {"role": "user", "content": "?"}
@@ -73,11 +65,12 @@ class CallFormat:
                 message = {}
             if made := [call["function"] for call in message.get("tool_calls") or []][:MAX_CALLS]:
                 return message.get("content") or "", [Call(str(f.get("name")), f.get("arguments") or {}) for f in made]
-        text = tokenizer.decode(reply[:-1]).rpartition("</think>")[2]
-        if tagged := TAGGED.findall(text):
-            return TAGGED.sub("", text).strip(), [_call(body) for body in tagged[:MAX_CALLS]]
+        text = thoughts.tagged(tokenizer.decode(reply[:-1])).rpartition(thoughts.CLOSE)[2]
+        said, calls = read_calls(text, self._schemas)
+        if calls:
+            return said, calls
         # Llama 3 writes a call as its whole reply.
-        bare = _call(self._prompter.decode([reply[:-1]])[0])
+        bare = json_call(self._prompter.decode([reply[:-1]])[0])
         return ("", [bare]) if any(bare.name == schema["function"]["name"] for schema in self._schemas) else (text, [])
 
     def after(self, calls: Sequence[Call], results: Sequence[str], ended: bool = True) -> list[int]:
@@ -88,37 +81,8 @@ class CallFormat:
             turns += [assistant_message("", [Call(call.name, {"x": MARK}) for call in calls[:1]])]
             turns += map(tool_message, calls, texts)
         else:
-            turns += [{"role": "assistant", "content": MARK}, _results_turn(texts)]
+            turns += [{"role": "assistant", "content": MARK}, results_turn(texts)]
         return self._prompter.after_mark(turns, ended)
-
-
-def _results_turn(texts: Sequence[str]) -> Row:
-    return {"role": "user", "content": "\n".join(f"<tool_response>{text}</tool_response>" for text in texts)}
-
-
-def in_plain_turns(messages: Messages) -> Messages:
-    """Earlier calls and results as tags, for a template that does not write them."""
-    turns = []
-    for are_results, run in groupby(messages, lambda message: message["role"] == "tool"):
-        if are_results:
-            turns.append(_results_turn([message["content"] for message in run]))
-        else:
-            turns += [{"role": message["role"], "content": _with_calls(message)} for message in run]
-    return turns
-
-
-def _with_calls(message: Row) -> str:
-    calls = (json.dumps(call["function"], ensure_ascii=False) for call in message.get("tool_calls") or [])
-    return str(message["content"]) + "".join(f"<tool_call>{call}</tool_call>" for call in calls)
-
-
-def _call(body: str) -> Call:
-    try:
-        given = json.loads(body)
-        arguments = given.get("arguments", given.get("parameters", {}))
-        return Call(str(given["name"]), json.loads(arguments) if isinstance(arguments, str) else arguments)
-    except (ValueError, KeyError, AttributeError, RecursionError):
-        return Call("unknown", None)
 
 
 def assistant_message(text: str, calls: Sequence[Call]) -> dict[str, Any]:

@@ -67,6 +67,7 @@ def _write(
     import torch
 
     from etude.learner.learner import saved_weights
+    from etude.models.adapters import merged
     from etude.models.policy import Policy
     from etude.models.source import ModelSource
     from etude.training.state import check_fit
@@ -75,7 +76,7 @@ def _write(
     plain = {"device": "cpu", "optim.dtype": "float32", "optim.quantize": None, "engine.use": "local"}
     config = load_config({key: value for key, value in settings.items() if not key.startswith("engine.")} | plain)
     source = ModelSource(config.model, config.tokenizer, config)
-    policy = source.load()
+    policy = source.load_dequantized()
     if state:
         # A checkpoint lacks the weights that the caller froze, which the run's saved model has.
         frozen = policy.masters if was_object and not policy.has_adapter else {}
@@ -87,7 +88,7 @@ def _write(
                 f"The adapter's base was a Python object, and is read again from {source.home}. If you changed its "
                 "weights after loading it, this model lacks that change: use merge_and_unload() on your own instead."
             )
-        model = model.merge_and_unload()
+        model = merged(model)
     elif merge:
         note("This run trained all its weights, so there is no adapter to merge.")
     source.export(Policy(model, getattr(torch, dtype), policy.stop_ids, trainable=False), folder)

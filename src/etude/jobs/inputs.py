@@ -18,6 +18,7 @@ from etude.data.unshown import unshown_columns
 from etude.envs.opening import open_world
 from etude.envs.world import World
 from etude.errors import EtudeError
+from etude.models.turns import schemas_in
 from etude.rewards.functions import WantsMessages, function_name
 from etude.rewards.grader import Grader
 from etude.rewards.types import Attempt
@@ -117,7 +118,8 @@ class Inputs:
             return []
         mapped = [name for name in (config.data.prompt, config.data.answer, config.warm_start.completion) if name]
         code = CODE_COLUMNS if "code" in (*config.reward.use, *self._source_rewards().values()) else ()
-        return unshown_columns(problems, [*config.data.ignore, *mapped, *code, *self.grader.columns])
+        tools = ["tools"] * bool(problems and schemas_in(problems[0].row.get("tools")))
+        return unshown_columns(problems, [*config.data.ignore, *tools, *mapped, *code, *self.grader.columns])
 
     @cached_property
     def grader(self) -> Grader:

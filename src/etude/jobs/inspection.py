@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from etude.config import Settings
 from etude.console import note
@@ -12,7 +13,10 @@ from etude.jobs.inputs import read_inputs
 from etude.rewards.types import Attempt
 from etude.runs import checkpoints
 from etude.runs.folder import RunFolder
-from etude.types import Row
+from etude.types import Problem, Row
+
+if TYPE_CHECKING:
+    from etude.models.prompts import Prompter
 
 BATCH = 256
 
@@ -35,7 +39,7 @@ def inspect_rows(settings: Settings) -> Iterator[Row]:
 
         prompter = ModelSource(inputs.config.model, inputs.config.tokenizer, inputs.config).prompter
     attempts = {
-        index: Attempt(problem, text, prompter.encode_text(text) if prompter else [])
+        index: _attempt(problem, text, prompter)
         for index, problem in enumerate(problems)
         if (text := completion_of(problem)) is not None
     }
@@ -56,6 +60,13 @@ def inspect_rows(settings: Settings) -> Iterator[Row]:
                 if index in grades:
                     row |= {"completion": attempts[index].text, "reward": grades[index].reward}
                 yield row
+
+
+def _attempt(problem: Problem, text: str, prompter: "Prompter | None") -> Attempt:
+    if not prompter:
+        return Attempt(problem, text, [])
+    in_thought = prompter.leaves_thought_open(prompter.encode(problem), text)
+    return Attempt(problem, text, prompter.encode_text(text), in_thought=in_thought)
 
 
 def score_rows(run: Path, changes: Settings) -> Iterator[Row]:

@@ -37,22 +37,25 @@ def preflight(inputs: Inputs, demonstrations: Demonstrations, *sets: list[Proble
         toolbox = world.toolbox(inputs.source("tools.use"))
 
         from etude.envs.tool_format import CallFormat
+        from etude.training.planning import measure_prompts
         from etude.training.policies import Policies
         from etude.training.serving import check_engine
 
-        sources = _sources(inputs)
+        sources = model_sources(inputs)
         first, distinct = next(iter(sources.values())), list(dict.fromkeys(sources.values()))
         check_engine(config, [*sources.values()])
         world.tools = CallFormat(first.prompter, toolbox) if toolbox else None
-        kept = [_fitting(problems, world.openings(problems), first, config) for problems in sets]
+        openings = [_fitting(problems, world.openings(problems), first, config) for problems in sets]
+        kept = [[problem for problem, _ in pairs] for pairs in openings]
         for source in distinct:
+            measure_prompts(source, [opening for _, opening in openings[0]])
             _check_lengths(demonstrations, source)
         if config.reward.check and world.grader and world.can_try_rewards:
             try_rewards(world.grader, kept[0][0], config.rollout.group, first.prompter.encode_text)
         yield Cleared(kept, distinct, partial(Policies, config, sources, world))
 
 
-def _sources(inputs: Inputs) -> dict[str, "ModelSource"]:
+def model_sources(inputs: Inputs) -> dict[str, "ModelSource"]:
     """Each policy's model, by the policy's name."""
     from etude.models.source import ModelSource
 
@@ -61,17 +64,21 @@ def _sources(inputs: Inputs) -> dict[str, "ModelSource"]:
     models = config.team.models or [inputs.source("model")] * len(names)
     tokenizer = inputs.source("tokenizer")
     distinct = {model: ModelSource(model, tokenizer, config, inputs.processes) for model in dict.fromkeys(models)}
+    for model, source in distinct.items():
+        source.policies = models.count(model)
     return {name: distinct[model] for name, model in zip(names, models, strict=True)}
 
 
-def _fitting(problems: list[Problem], shown: list[Problem], source: "ModelSource", config: Config) -> list[Problem]:
-    """The problems within data.max_prompt_tokens, as `shown`. A prompt that leaves the model no room is an error."""
+def _fitting(
+    problems: list[Problem], shown: list[Problem], source: "ModelSource", config: Config
+) -> list[tuple[Problem, Problem]]:
+    """The problems within data.max_prompt_tokens, each with how it is `shown`. One that leaves no room is an error."""
     wanted, room = config.data.max_prompt_tokens, (source.context or 1 << 30) - 1
     kept = []
     for problem, opening in zip(problems, shown, strict=True):
         length = source.prompter.overlong(opening, min(wanted or room, room))
         if length is None:
-            kept.append(problem)
+            kept.append((problem, opening))
         elif not wanted:
             raise EtudeError(
                 f"The prompt of {problem.place} is too long: it has {length}, and the model reads at most "

@@ -85,8 +85,12 @@ def _train(inputs: Inputs) -> RunFolder:
 
         from etude.training.loop import Trainer
         from etude.training.methods import make_methods, make_objective
+        from etude.training.planning import check_memory
         from etude.training.state import load_checkpoint_weights
 
+        for source in cleared.sources:
+            source.check_trainable()
+            check_memory(config, source)
         if not is_main:
             objective = make_objective(config, inputs.source, bank, cleared.sources)
             with closing(cleared.load(True)) as policies:
@@ -126,8 +130,8 @@ def _origin(path: str, folder: RunFolder) -> Stored | None:
 @contextmanager
 def _launched(inputs: Inputs) -> Iterator[Inputs]:
     """With the processes that `torchrun` or `accelerate launch` started, if one did. Only the main one speaks."""
-    if os.environ.get("ACCELERATE_MIXED_PRECISION") in ("fp16", "fp8"):
-        raise EtudeError("Etude trains in bf16 or fp32. Launch it with --mixed_precision bf16 or no.")
+    if os.environ.get("ACCELERATE_MIXED_PRECISION") == "fp8":
+        raise EtudeError("Etude does not train in fp8. Launch it with --mixed_precision bf16, fp16 or no.")
     if os.environ.get("ACCELERATE_USE_DEEPSPEED") == "true":
         raise EtudeError("Etude does not use DeepSpeed. Launch it without, and shard with optim.parallel=fsdp.")
     if "LOCAL_RANK" not in os.environ or int(os.environ.get("WORLD_SIZE", 1)) == 1:

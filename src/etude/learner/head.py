@@ -9,20 +9,15 @@ from torch.nn.functional import linear
 from torch.utils.checkpoint import checkpoint
 
 from etude.models.hardware import to_device
+from etude.models.memory import CHUNK_LOGITS, KEPT_CHUNKS
 from etude.models.packing import Indices
-
-# Logits in a chunk. A GPU needs large ones to keep busy.
-CHUNK_LOGITS = 1 << 24
-CUDA_CHUNK_LOGITS = 1 << 27
-# So many chunks are kept for the backward pass; the rest are computed again.
-KEPT_CHUNKS = 4
 
 
 def token_logprobs(hidden: Tensor, head: nn.Linear, states: Indices, targets: Indices, temperature: float) -> Tensor:
     """For each i, log p(targets[i]) after hidden[states[i]]. A state that is asked twice is computed once."""
     order = np.argsort(states, kind="stable")
     distinct, rows = np.unique(states[order], return_inverse=True)
-    size = max(1, (CUDA_CHUNK_LOGITS if hidden.is_cuda else CHUNK_LOGITS) // head.out_features)
+    size = max(1, CHUNK_LOGITS[hidden.is_cuda] // head.out_features)
     bounds = np.searchsorted(rows, np.arange(0, len(distinct) + size, size))
     picks = to_device((rows % size) * head.out_features + targets[order], hidden.device)
     logprobs: Tensor = _ChunkedHead.apply(
@@ -48,7 +43,8 @@ def state_entropies(hidden: Tensor, head: nn.Linear, states: Indices, temperatur
         return entropy_of((linear(chunk, head.weight, head.bias).float() / temperature).log_softmax(-1))
 
     distinct, rows = np.unique(states, return_inverse=True)
-    chunks = hidden.index_select(0, to_device(distinct, hidden.device)).split(max(1, CHUNK_LOGITS // head.out_features))
+    size = max(1, CHUNK_LOGITS[False] // head.out_features)
+    chunks = hidden.index_select(0, to_device(distinct, hidden.device)).split(size)
     entropies = torch.cat([checkpoint(of_chunk, chunk, use_reentrant=False) for chunk in chunks])
     return entropies.index_select(0, to_device(rows, hidden.device))
 

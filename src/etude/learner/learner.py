@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import groupby
@@ -12,7 +13,7 @@ from torch import Tensor
 from etude import plugins
 from etude.errors import EtudeError
 from etude.learner.correction import Correction, Regularisers, kl_estimate
-from etude.learner.optimizer import Optimizer, Schedule
+from etude.learner.optimizer import Optimizer, Overflow, Schedule
 from etude.learner.scoring import Scorer
 from etude.learner.steering import Slopes, SteeredRate, pull
 from etude.models.hardware import to_device
@@ -156,8 +157,8 @@ class Learner:
             if schedule.by_update and done >= schedule.steps:
                 break
             rate = schedule(done) if schedule.by_update else rate
-            if report := self.accumulate(part, references, moved):
-                reports.append(report | self._step(part, rate))
+            if report := self._descend(part, references, moved, rate):
+                reports.append(report)
             elif schedule.by_update and not self._steering:
                 self._optimizer.coast(rate)
             moved = bool(reports) or schedule.by_update
@@ -169,6 +170,14 @@ class Learner:
             values = [report[name] for report in reports if name in report]
             metrics[name] = sum(values) / len(values)
         return metrics
+
+    def _descend(
+        self, samples: Sequence[Sample], references: dict[Sample, Tensor], moved: bool, rate: float
+    ) -> dict[str, float]:
+        while True:
+            with suppress(Overflow):
+                report = self.accumulate(samples, references, moved)
+                return report and report | self._step(samples, rate)
 
     @torch.no_grad()
     def _move_reference(self, updates: int) -> None:
@@ -241,13 +250,24 @@ class Learner:
 
         `moved` says that the weights have changed since the batch began.
         """
-        average, device, bonus = self._objective.average, self._policy.device, self._regularisers.entropy
         lengths = {sample: sum(sample.mask) for sample in samples}
-        # Samples that are skipped below still count here.
-        counts = len(samples), sum(lengths.values()), self._max_tokens
         useful = list(filter(self._teaches, samples))
+        local = [sample for sample in useful if sample not in self._others]
+        sums = self._scorer.within_memory(local, partial(self._backpropagate, lengths, references, moved))
+        trained, report = sum(lengths[sample] for sample in useful), defaultdict[str, float](float)
+        for part in self._processes.gather({name: float(total) for name, total in sums.items()}):
+            for name, total in part.items():
+                report[name] += total / (1 if name == "loss" else trained)
+        return dict(report)
+
+    def _backpropagate(
+        self, lengths: dict[Sample, int], references: dict[Sample, Tensor], moved: bool, batches: list[list[Sample]]
+    ) -> dict[str, Tensor]:
+        """Returns the sums of what is reported. `lengths` has the trained tokens of every sample, skipped or not."""
+        average, device, bonus = self._objective.average, self._policy.device, self._regularisers.entropy
+        counts = len(lengths), sum(lengths.values()), self._max_tokens
         sums: dict[str, Tensor] = defaultdict(lambda: torch.zeros((), device=device))
-        for batch in self._scorer.batches([sample for sample in useful if sample not in self._others]):
+        for batch in batches:
             logprobs, entropies = self._scorer.with_entropies(batch) if bonus else (self._scorer(batch), None)
             if not batch:
                 self._optimizer.backward(logprobs.sum())
@@ -286,11 +306,7 @@ class Learner:
                 sums[name] += torch.as_tensor(values).detach().sum()
             sums["loss"] += loss.detach()
             self._optimizer.backward(loss)
-        trained, report = sum(lengths[sample] for sample in useful), defaultdict[str, float](float)
-        for part in self._processes.gather({name: float(total) for name, total in sums.items()}):
-            for name, total in part.items():
-                report[name] += total / (1 if name == "loss" else trained)
-        return dict(report)
+        return sums
 
     def _losses(self, tokens: Tokens) -> Tensor:
         losses = self._objective.loss(tokens)

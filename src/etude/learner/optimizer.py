@@ -18,6 +18,12 @@ from etude.types import State
 MAX_SKIPPED = 3
 # Slopes are estimated from one in so many columns of a matrix this wide, which makes them cheap beside the step.
 THINNING, WIDE = 8, 512
+# In fp16 the loss is scaled up, so that small gradients do not round to zero. The scale doubles every so many steps.
+FIRST_SCALE, MAX_SCALE, GROWTH_STEPS = 2.0**12, 2.0**24, 100
+
+
+class Overflow(Exception):
+    """The gradient passed fp16's range and was dropped. The loss scale is now lower, so compute it again."""
 
 
 @dataclass(frozen=True)
@@ -53,6 +59,8 @@ class Optimizer:
         self._max_norm = max_norm
         self._skipped = 0
         self.steps_begun = 0
+        self._scales = policy.dtype == torch.float16
+        self._loss_scale, self._steps_at_scale = FIRST_SCALE if self._scales else 1.0, 0
         masters = list(policy.masters.values())
         self._adam = torch.optim.AdamW(
             [
@@ -66,7 +74,7 @@ class Optimizer:
 
     def backward(self, loss: Tensor) -> None:
         """Backpropagate a micro-batch's loss, and add its gradients to the others' in fp32."""
-        loss.backward()
+        (loss * self._loss_scale if self._scales else loss).backward()
         self._policy.collect_gradients()
 
     def coast(self, rate: float) -> None:
@@ -77,10 +85,14 @@ class Optimizer:
 
     def step(self, rate: float | Callable[[Slopes], float]) -> float:
         """Apply and clear the gradient. Returns its norm before clipping, or NaN if it had to be skipped."""
-        norm = self._policy.combine_gradients()
+        norm = self._policy.combine_gradients() / self._loss_scale
         grads = [master.grad for master in self._policy.masters.values() if master.grad is not None]
         if not math.isfinite(norm):
             self._adam.zero_grad()
+            if self._scales and self._loss_scale > 1 / FIRST_SCALE:
+                self._loss_scale, self._steps_at_scale = self._loss_scale / 4, 0
+                raise Overflow
+            self._loss_scale = FIRST_SCALE if self._scales else 1.0  # The scale was not the cause.
             self._skipped += 1
             if self._skipped >= MAX_SKIPPED:
                 raise EtudeError(
@@ -91,8 +103,11 @@ class Optimizer:
         self._skipped = 0
         self.steps_begun += 1
         shrink = self._max_norm / norm if 0 < self._max_norm < norm else 1.0
-        if shrink < 1:
-            torch._foreach_mul_(grads, shrink)
+        if shrink < 1 or self._scales:
+            torch._foreach_mul_(grads, shrink / self._loss_scale)
+        self._steps_at_scale += 1
+        if self._scales and self._steps_at_scale % GROWTH_STEPS == 0:
+            self._loss_scale = min(2 * self._loss_scale, MAX_SCALE)
         if callable(rate):
             rate = rate(Slopes(*(slope / shrink for slope in self._slopes())))
         for group in self._adam.param_groups:
@@ -130,7 +145,10 @@ class Optimizer:
         return [sum(slopes) for slopes in zip(*parts, strict=True)] if self._policy.is_sharded else parts[0]
 
     def state(self) -> State:
-        return moments(self._adam, self._policy.masters)
+        scaling = {"loss_scale": [self._loss_scale, self._steps_at_scale]} if self._scales else {}
+        return moments(self._adam, self._policy.masters) | scaling
 
     def restore(self, state: State) -> None:
         restore_moments(self._adam, self._policy.masters, state)
+        if self._scales and "loss_scale" in state:  # The run may have begun on a card with bf16.
+            self._loss_scale, self._steps_at_scale = state["loss_scale"]

@@ -1,13 +1,15 @@
 """The log-probabilities of samples' trained tokens, in micro-batches."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from functools import partial
+from typing import TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from etude.console import note
 from etude.learner.head import entropy_of, state_entropies, token_logprobs
 from etude.models.attention import hidden_states
 from etude.models.fit import plain_logits
@@ -17,6 +19,7 @@ from etude.models.recomputing import recomputing
 from etude.types import Sample
 
 IDLE = Sample([1, 1], [False, True], 0.0)
+Result = TypeVar("Result")
 
 
 class Scorer:
@@ -31,6 +34,32 @@ class Scorer:
         batches = list(self._batches(samples))
         most = max(self._policy.processes.gather(len(batches))) if self._policy.is_sharded else 0
         return batches + [[]] * (most - len(batches))
+
+    def within_memory(self, samples: Sequence[Sample], work: Callable[[list[list[Sample]]], Result]) -> Result:
+        """Have `work` take the gradient of these samples' micro-batches. If memory runs out, it begins again."""
+        while True:
+            batches = self.batches(samples)
+            try:
+                return work(batches)
+            except torch.OutOfMemoryError:
+                # With FSDP the other processes are waiting inside the pass.
+                if self._policy.is_sharded or not self._use_less(samples, len(batches)):
+                    raise
+            self._policy.drop_gradients()
+
+    def _use_less(self, samples: Sequence[Sample], batches: int) -> bool:
+        """Halve the micro-batch until these samples need more of them. Failing that, recompute blocks."""
+        usual = self._batch_tokens
+        while self._batch_tokens > 1:
+            self._batch_tokens //= 2
+            if len(self.batches(samples)) > batches:
+                note(f"Memory ran out in the update, which goes on with micro-batches of {self._batch_tokens} tokens.")
+                return True
+        if self._recomputes:
+            return False
+        self._batch_tokens, self._recomputes = usual, True
+        note("Memory ran out in the update, which goes on with gradient checkpointing.")
+        return True
 
     def _batches(self, samples: Sequence[Sample]) -> Iterator[list[Sample]]:
         if not self._policy.why_unsupported:

@@ -1,13 +1,17 @@
 """Runs a `transformers` model on a flat row of tokens, with attention left to a layout of ours."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
+
+from etude.models.hardware import has_flash
+from etude.models.image_text import decoder_of
+from etude.models.recurrence import DELTA_LAYERS, Writes, delta_layer, has_state
 
 IMPLEMENTATION = "etude"
 # Arguments that change what attention computes, and that no layout implements.
@@ -26,31 +30,42 @@ class Layout(Protocol):
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
         """Tensors in and out are [tokens, heads, dim]."""
 
+    def convolve(self, layer: int, inputs: Tensor, weights_kc: Tensor) -> Tensor:
+        """For a hybrid model: each channel's sum over a token and those just before. The last weight is its own."""
+
+    def recur(self, layer: int, writes: Writes, rule: Callable[..., Any]) -> Tensor:
+        """For a hybrid model: what each token reads from its sequence's state. `rule` runs whole sequences."""
+
 
 def rms_norm(module: Any, states: Tensor) -> Tensor:
     return nn.functional.rms_norm(states, states.shape[-1:], module.weight, module.variance_epsilon)
 
 
 @contextmanager
-def our_attention(config: Any, fused: nn.Module | None = None) -> Iterator[None]:
-    """Attention is left to the layout, and the norms within `fused` run as one operation where that is faster."""
+def our_attention(config: Any, root: nn.Module, fuse_norms: bool = False) -> Iterator[None]:
+    """Within `root`, attention and recurrence are left to the layout, and norms may run as one operation."""
+    config, forwards = config.get_text_config(), dict[str, Any]()
+    if fuse_norms and next(root.parameters()).device.type == FUSED_NORM_DEVICE:
+        forwards |= dict.fromkeys(PLAIN_NORMS, rms_norm)
+    if has_state(config):
+        forwards |= dict.fromkeys(DELTA_LAYERS, delta_layer)
+    modules = root.modules() if forwards else ()
+    replaced = [module for module in modules if type(module).__name__ in forwards and "forward" not in vars(module)]
     previous, config._attn_implementation = config._attn_implementation, IMPLEMENTATION
-    modules = fused.modules() if fused and next(fused.parameters()).device.type == FUSED_NORM_DEVICE else ()
-    norms = [module for module in modules if type(module).__name__ in PLAIN_NORMS and "forward" not in vars(module)]
-    for norm in norms:
-        norm.forward = partial(rms_norm, norm)
+    for module in replaced:
+        module.forward = partial(forwards[type(module).__name__], module)
     try:
         yield
     finally:
         config._attn_implementation = previous
-        for norm in norms:
-            del norm.forward
+        for module in replaced:
+            del module.forward
 
 
 def hidden_states(model: Any, layout: Layout, fuse_norms: bool = False) -> Tensor:
     """The last hidden state of each of the layout's tokens."""
-    with our_attention(model.config, model if fuse_norms else None):
-        output = model.base_model(
+    with our_attention(model.config, model, fuse_norms):
+        output = decoder_of(model)(
             input_ids=layout.tokens[None], position_ids=layout.positions[None], use_cache=False, etude_layout=layout
         )
     hidden: Tensor = output[0][0]
@@ -87,15 +102,18 @@ def additive_mask(positions_bt: Tensor, key_count: int, window: int | None, dtyp
 
 def fits_flash(query: Tensor, value: Tensor) -> bool:
     dim = query.shape[-1]
-    return (
-        query.is_cuda
-        and query.dtype == torch.bfloat16
-        and dim == value.shape[-1]
-        and dim % 8 == 0
-        and dim <= 128
-        and torch.backends.cuda.is_flash_attention_available()
-        and torch.cuda.get_device_capability(query.device) >= (8, 0)
-    )
+    return has_flash(query.device, query.dtype) and dim == value.shape[-1] and dim % 8 == 0 and dim <= 128
+
+
+@cache
+def skips_unfilled_keys(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether the fused operator takes `keys_used`. On ROCm, torch 2.11's does not."""
+    states, starts = torch.zeros(2, 1, 8, dtype=dtype, device=device), torch.tensor([0, 2], device=device).int()
+    try:
+        flash_attention(states, states, states, starts, starts, (2, 2), 1.0, keys_used=starts[1:] - 1)
+    except RuntimeError:
+        return False
+    return True
 
 
 def flash_attention(

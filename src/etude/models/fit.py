@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from etude.errors import brief
 from etude.models.attention import hidden_states
 from etude.models.packing import Packing
+from etude.models.recurrence import DELTA_LAYERS
 
 LOCAL_LAYERS = {"full_attention": False, "sliding_attention": True}
 
@@ -45,14 +46,15 @@ def looks_ahead(model: Any) -> bool:
     return disagree(first[:2], second[:2], model.dtype)
 
 
-@torch.no_grad()
-def why_unsupported(model: Any) -> str | None:
-    """Why the fast path does not fit this model, or None if it does."""
-    config = model.config.get_text_config()
-    kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * getattr(config, "num_hidden_layers", 0)
-    head = model.get_output_embeddings()
-    # A short probe cannot see these.
-    if unknown := set(kinds) - set(LOCAL_LAYERS):
+def _layer_kinds(config: Any) -> list[str]:
+    return getattr(config, "layer_types", None) or ["sliding_attention"] * getattr(config, "num_hidden_layers", 0)
+
+
+def plainly_unsupported(model: Any) -> str | None:
+    """The reasons that need no weights. A short probe would miss most of them."""
+    config, head = model.config.get_text_config(), model.get_output_embeddings()
+    is_delta = any(type(module).__name__ in DELTA_LAYERS for module in model.modules())
+    if unknown := set(_layer_kinds(config)) - {*LOCAL_LAYERS, *["linear_attention"] * is_delta}:
         return f"it has {min(unknown)} layers"
     if type(head) is not nn.Linear or getattr(config, "final_logit_softcapping", None):
         return "its output layer is not a plain linear one"
@@ -60,7 +62,17 @@ def why_unsupported(model: Any) -> str | None:
         return "it scales its logits"
     if not model._supports_attention_backend:
         return "its attention cannot be replaced"
+    if any(name.endswith(".sinks") for name, _ in model.named_parameters()):
+        return "its attention has sinks"
+    return None
 
+
+@torch.no_grad()
+def why_unsupported(model: Any) -> str | None:
+    """Why the fast path does not fit this model, or None if it does."""
+    if reason := plainly_unsupported(model):
+        return reason
+    config, head = model.config.get_text_config(), model.get_output_embeddings()
     tokens = probe_tokens(model, 16)
     sequences = [tokens[:8], tokens[:3] + tokens[8:11], tokens[11:]]
     packing = _Watched(sequences, head.weight.device)
@@ -72,7 +84,8 @@ def why_unsupported(model: Any) -> str | None:
     except Exception as error:  # Any failure in an architecture's own code means the same thing.
         return f"it cannot run on packed tokens ({brief(error)})"
     window = getattr(config, "sliding_window", None) or None
-    if packing.windows != [(layer, window if LOCAL_LAYERS[kind] else None) for layer, kind in enumerate(kinds)]:
+    attending = [(layer, kind) for layer, kind in enumerate(_layer_kinds(config)) if kind in LOCAL_LAYERS]
+    if packing.windows != [(layer, window if LOCAL_LAYERS[kind] else None) for layer, kind in attending]:
         return "its layers do not attend as its configuration says"
     for sequence, path in zip(sequences, packing.paths, strict=True):
         theirs = plain_logits(model, torch.tensor([sequence], device=ours.device))[0]

@@ -1,15 +1,21 @@
-"""Which device and number type to use, and how large a batch suits them."""
+"""Which device and number type to use, and how much memory there is."""
 
 import ctypes
+import math
 import os
 import platform
+from functools import cache
+from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 
 from etude.errors import EtudeError
 
 M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # From glibc's malloc.h.
+ACCELERATE_DTYPES = {"bf16": "bfloat16", "fp16": "float16"}
+CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
 def choose_device(name: str) -> torch.device:
@@ -23,47 +29,37 @@ def choose_device(name: str) -> torch.device:
     return device
 
 
-def choose_dtype(name: str, device: torch.device) -> torch.dtype:
-    """The dtype of this name. 'auto' is bf16 only where the hardware multiplies it faster."""
-    if name == "auto" and os.environ.get("ACCELERATE_MIXED_PRECISION") == "bf16":
-        name = "bfloat16"
-    if name == "auto":
-        if device.type == "cuda":
-            fast = torch.cuda.is_bf16_supported(including_emulation=False)
-        else:
-            fast = device.type == "cpu" and torch.cpu._is_amx_tile_supported()
-        name = "bfloat16" if fast else "float32"
-    return torch.bfloat16 if name == "bfloat16" else torch.float32
+def choose_dtype(name: str, device: torch.device, fp16_is_safe: bool = False) -> torch.dtype:
+    """The dtype of this name. 'auto' has 16 bits only where the hardware multiplies them faster."""
+    if name == "auto" and (asked := ACCELERATE_DTYPES.get(os.environ.get("ACCELERATE_MIXED_PRECISION", ""))):
+        name = asked if asked == "bfloat16" or fp16_is_safe else "float32"
+    if name == "auto" and device.type == "cuda":
+        has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
+        name = "bfloat16" if has_bf16 else "float16" if fp16_is_safe else "float32"
+    elif name == "auto":
+        name = "bfloat16" if device.type == "cpu" and torch.cpu._is_amx_tile_supported() else "float32"
+    dtype: torch.dtype = getattr(torch, name)
+    return dtype
 
 
-def batch_tokens(
-    model: Any,
-    holds_logits: bool = False,
-    recomputes: bool = False,
-    device: torch.device | None = None,
-    dtype: torch.dtype | None = None,
-) -> tuple[int, int]:
-    """How many tokens the sampler's cache should hold, and how many a micro-batch of the update.
-
-    Each gets a share of a GPU's memory, or a fixed amount elsewhere, by a rough count of bytes a token.
-    """
-    config, size = model.config.get_text_config(), (dtype or model.dtype).itemsize
-    vocabulary, width = model.get_input_embeddings().weight.shape
-    layers, heads = (getattr(config, name, None) or 1 for name in ("num_hidden_layers", "num_attention_heads"))
-    key_width = (getattr(config, "num_key_value_heads", None) or heads) * (
-        getattr(config, "head_dim", None) or width // heads
+@cache
+def has_flash(device: torch.device, dtype: torch.dtype) -> bool:
+    return (
+        device.type == "cuda"
+        and dtype.itemsize == 2
+        and torch.backends.cuda.is_flash_attention_available()
+        and torch.cuda.get_device_capability(device) >= (8, 0)
     )
-    inner = getattr(config, "intermediate_size", None)
-    cached = 2 * layers * key_width * size
-    in_block = 10 * width + 4 * (inner if isinstance(inner, int) else 4 * width)
-    saved = (layers * width + 2 * in_block if recomputes else layers * in_block) * size
-    saved += 16 * vocabulary * holds_logits
-    if (device := device or model.device).type == "cuda":
-        memory = torch.cuda.get_device_properties(device).total_memory
-        cache_bytes, update_bytes = memory // 8, memory // 3
-    else:
-        cache_bytes, update_bytes = 2 << 30, 1 << 30
-    return max(4096, cache_bytes // cached), min(16_384, max(512, update_bytes // saved))
+
+
+def capacity(device: torch.device) -> int:
+    """The bytes that this process may use: what others have left of a GPU, or the machine's or container's memory."""
+    if device.type == "cuda":
+        free, total = torch.cuda.mem_get_info(device)
+        allowed = int(total * torch.cuda.get_per_process_memory_fraction(device))
+        return min(free + torch.cuda.memory_reserved(device), allowed)
+    limit = CONTAINER_LIMIT.read_text().strip() if CONTAINER_LIMIT.is_file() else ""
+    return int(min(psutil.virtual_memory().total, int(limit) if limit.isdigit() else math.inf))
 
 
 def to_device(values: Any, device: torch.device, dtype: torch.dtype | None = None) -> torch.Tensor:

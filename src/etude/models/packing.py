@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -14,6 +14,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from etude.models.attention import additive_mask, fits_flash, flash_attention
 from etude.models.hardware import to_device
+from etude.models.recurrence import Tree, Writes
 
 Item = TypeVar("Item")
 Indices = NDArray[np.int64]
@@ -131,6 +132,16 @@ class Packing:
             for (queries, keys), mask in zip(blocks, self._masks[window], strict=True)
         ]
         return (torch.cat(outputs) if len(outputs) > 1 else outputs[0]).index_select(0, unpad)
+
+    def convolve(self, layer: int, inputs: Tensor, weights_kc: Tensor) -> Tensor:
+        return self._tree.convolve(inputs, weights_kc)
+
+    def recur(self, layer: int, writes: Writes, rule: Callable[..., Any]) -> Tensor:
+        return self._tree.recur(writes, rule)[0]
+
+    @cached_property
+    def _tree(self) -> Tree:
+        return Tree(self.paths, len(self.tokens), self.device)
 
     @cached_property
     def _ragged(self) -> tuple[Tensor, Tensor, Tensor, tuple[int, int]]:

@@ -55,8 +55,8 @@ class Policy:
                 self.trained[name] = weight
                 is_fp32 = self.dtype == torch.float32
                 self.masters[name] = weight if is_fp32 else weight.detach().to(torch.float32, copy=True)
-            # Buffers keep their type: rotary frequencies need fp32.
-            if weight.is_floating_point() and weight.dtype != self.dtype:
+            # Buffers keep their type: rotary frequencies need fp32. So do 4-bit weights that are packed into floats.
+            if weight.is_floating_point() and not hasattr(weight, "quant_state") and weight.dtype != self.dtype:
                 if name not in self.trained:
                     self._originals[name] = weight.data.cpu()
                 weight.data = weight.data.to(self.dtype)
@@ -72,6 +72,10 @@ class Policy:
             if weight is not master and weight.grad is not None:
                 master.grad = weight.grad.float() if master.grad is None else master.grad.add_(weight.grad)
                 weight.grad = None
+
+    def drop_gradients(self) -> None:
+        for weight in (*self.trained.values(), *self.masters.values()):
+            weight.grad = None
 
     def combine_gradients(self) -> float:
         """Add the processes' gradients up, and return the norm. A process may have had nothing to learn from."""
@@ -129,6 +133,10 @@ class Policy:
         defaults = getattr(self.network, "generation_config", None)
         if defaults and not defaults.do_sample and any((defaults.temperature, defaults.top_p, defaults.top_k)):
             defaults.temperature = defaults.top_p = defaults.top_k = None
+        declared = getattr(defaults, "eos_token_id", None)
+        declared = [declared] if isinstance(declared, int) else list(declared or ())
+        if defaults and (added := sorted(self.stop_ids - {*declared})):  # So that it stops where it was trained to.
+            defaults.eos_token_id = declared + added
         # peft would ask the hub whether the vocabulary has changed.
         options = {"save_embedding_layers": False} if self.has_adapter and (weights or not exact) else {}
         with no_bars():

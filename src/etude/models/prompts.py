@@ -6,18 +6,30 @@ from functools import cached_property
 from typing import Any
 
 from etude.errors import EtudeError, brief
-from etude.types import MARK, Messages, Problem
+from etude.models import thoughts, turns
+from etude.types import MARK, Messages, Problem, Row
 
 # The most that a tokenizer adds around a text.
 ADDED_TOKENS = 4
 # A tokenizer takes hundreds of bytes for each character, so a long text is counted in pieces. A cut adds a few tokens.
 PIECE_CHARS, TOKENS_A_CUT = 1 << 15, 16
+# gpt-oss and Gemma 4 end a tool call with a token of its own.
+CALL_ENDS = ("<|call|>", "<|tool_response>")
+# Enough of a prompt's last tokens to hold the opening of a thought.
+OPENING_TOKENS = 24
 
 
 class Prompter:
     def __init__(
-        self, tokenizer: Any, system: str | None = None, chat: bool = True, chat_args: dict[str, Any] | None = None
+        self,
+        tokenizer: Any,
+        system: str | None = None,
+        chat: bool = True,
+        chat_args: dict[str, Any] | None = None,
+        shows_tools: bool = True,
     ) -> None:
+        """`shows_tools` says whether a row's `tools` column is a part of its prompt."""
+        self._shows_tools = shows_tools
         self.tokenizer = tokenizer
         self._system = system
         self._chat = chat
@@ -54,31 +66,64 @@ class Prompter:
 
     @cached_property
     def turn_ends(self) -> set[int]:
-        return {token for token in (self._turn_end, self.tokenizer.eos_token_id) if token is not None}
+        call_ends = [token for token, text in self._special.items() if text in CALL_ENDS]
+        return {token for token in (self._turn_end, self.tokenizer.eos_token_id, *call_ends) if token is not None}
 
     def _templated(self, problem: Problem) -> bool:
         return bool(self.tokenizer.chat_template) and (self._chat or not isinstance(problem.prompt, str))
 
     def render(self, problem: Problem) -> str:
         """The text that the model sees. Without a template, messages are joined by blank lines."""
-        messages = problem.messages
+        messages = turns.developer_as_system(problem.messages)
         system = row_system if isinstance(row_system := problem.row.get("system"), str) and row_system else self._system
         if system and messages[0]["role"] != "system":
             messages = [{"role": "system", "content": system}, *messages]
-        if self._instructions:
-            first_system = [message["content"] for message in messages[:1] if message["role"] == "system"]
-            joined = "\n\n".join([*first_system, self._instructions])
-            messages = [{"role": "system", "content": joined}, *messages[len(first_system) :]]
-        if not self._templated(problem):
-            return "\n\n".join(message["content"] for message in messages)
-        continues = messages[-1]["role"] == "assistant"
+        tools, continues = self._tools_of(problem), messages[-1]["role"] == "assistant"
         try:
+            is_templated, messages = self._templated(problem), turns.with_parsed_arguments(messages)
+            if tools and not (is_templated and self._writes_tools):
+                messages, tools = turns.with_instructions(messages, turns.tool_instructions(tools)), []
+            if self._instructions:
+                messages = turns.with_instructions(messages, self._instructions)
+            if any(message.get("tool_calls") for message in messages) and not (is_templated and self._writes_calls):
+                messages = turns.in_plain_turns(messages)
+            if not is_templated:
+                return "\n\n".join(message["content"] for message in messages)
             row_args = problem.row.get("chat_template_kwargs") or {}
-            arguments = {"add_generation_prompt": not continues, "continue_final_message": continues}
+            arguments: Row = {"add_generation_prompt": not continues, "continue_final_message": continues}
+            arguments |= {"tools": tools} if tools else {}
             arguments |= self._chat_args | {key: value for key, value in row_args.items() if value is not None}
             return self.template(messages, **arguments)
         except Exception as error:  # A template may raise anything.
             raise EtudeError(f"The chat template refuses {problem.place} ({brief(error)})") from error
+
+    def _tools_of(self, problem: Problem) -> list[Row]:
+        """Those of its `tools` column, unless the run offers its own, or the prompt already describes them."""
+        is_finished = isinstance(problem.prompt, str) and not self._chat
+        if is_finished or not self._shows_tools or self._instructions or "tools" in self._chat_args:
+            return []
+        tools = turns.schemas_in(problem.row.get("tools"))
+        descriptions = [str(tool["function"].get("description") or MARK) for tool in tools]
+        return [] if all(text in problem.text for text in descriptions) else tools
+
+    @cached_property
+    def _writes_tools(self) -> bool:
+        function = {"name": MARK, "description": "?", "parameters": {"type": "object", "properties": {}}}
+        return MARK in self._tried([{"role": "user", "content": "?"}], tools=turns.schemas_in([function]))
+
+    @cached_property
+    def _writes_calls(self) -> bool:
+        call = {"type": "function", "id": "a" * 9, "function": {"name": "f", "arguments": {"x": MARK}}}
+        called = {"role": "assistant", "content": "", "tool_calls": [call]}
+        result = {"role": "tool", "name": "f", "tool_call_id": call["id"], "content": MARK}
+        return self._tried([{"role": "user", "content": "?"}, called, result]).count(MARK) > 1
+
+    def _tried(self, messages: Messages, **arguments: Any) -> str:
+        """What the template writes, or nothing if it refuses."""
+        try:
+            return self.template(messages, **arguments)
+        except Exception:  # A template may raise anything.
+            return ""
 
     def encode(self, problem: Problem) -> list[int]:
         text = self.render(problem)
@@ -111,25 +156,27 @@ class Prompter:
 
     @cached_property
     def _turn_end(self) -> int | None:
-        turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "reply"}]
-        after = self.tokenizer.apply_chat_template(turns, tokenize=False).rpartition("reply")[2]
+        exchange = [{"role": "user", "content": "?"}, {"role": "assistant", "content": MARK}]
+        after = self._tried(exchange, add_generation_prompt=False).partition(MARK)[2]
         return next((token for token in self.encode_text(after) if token in self._special), None)
 
     def between_replies(self, messages: Messages, ended: bool) -> list[int]:
         """The tokens that show these messages after a reply, and open the next. `ended` is false if it was cut off."""
         if not self.has_template:
             return self.encode_text("".join(f"\n\n{message['content']}" for message in messages) + "\n\n")
-        turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": MARK}, *messages]
+        marked = [{"role": "user", "content": "?"}, {"role": "assistant", "content": MARK}, *messages]
         try:
-            return self.after_mark(turns, ended)
+            return self.after_mark(marked, ended)
         except Exception as error:  # A template may raise anything.
             raise EtudeError(f"The chat template refuses the observation {messages!r:.80} ({brief(error)})") from error
 
-    def after_mark(self, turns: Messages, ended: bool) -> list[int]:
+    def after_mark(self, messages: Messages, ended: bool) -> list[int]:
         """The tokens after the turn that holds `MARK`. Unless that has `ended`, they begin with its stop token."""
-        ids = self.encode_text(MARK + self.template(turns).partition(MARK)[2])
-        end = self.end_of_marked_turn(ids)
-        return ids[len(self.encode_text(MARK)) if end is None else end + ended :]
+        after = self.template(messages).partition(MARK)[2]
+        ids, start = self.encode_text(MARK + after), len(self.encode_text(MARK))
+        # gpt-oss ends a reply with <|return|>, which its template writes as <|end|> in earlier turns.
+        end = start if after.startswith("<|end|><|start|>") else self.end_of_marked_turn(ids)
+        return ids[start if end is None else end + ended :]
 
     def end_of_marked_turn(self, ids: list[int]) -> int | None:
         """The place of the first token after `MARK` that may end a reply."""
@@ -137,8 +184,24 @@ class Prompter:
         return next((place for place in stops if MARK in self.tokenizer.decode(ids[:place])), None)
 
     def decode(self, replies: Sequence[list[int]]) -> list[str]:
-        options = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
-        return [self.tokenizer.decode(reply, **options) for reply in replies]
+        """Without special tokens, except that those around a thought become `<think>` tags."""
+        return list(map(self._decoded, replies))
+
+    def _decoded(self, reply: list[int]) -> str:
+        is_plain = self._thought_marks.isdisjoint(reply)
+        text: str = self.tokenizer.decode(reply, skip_special_tokens=is_plain, clean_up_tokenization_spaces=False)
+        if is_plain:
+            return text
+        kept = (thoughts.OPEN, thoughts.CLOSE)
+        return self._spelled.sub(lambda token: token[0] * (token[0] in kept), thoughts.tagged(text))
+
+    @cached_property
+    def _thought_marks(self) -> set[int]:
+        added = self.tokenizer.added_tokens_decoder
+        return {index for index, token in added.items() if token.content in thoughts.TOKENS}
+
+    def leaves_thought_open(self, prompt: list[int], reply: str) -> bool:
+        return thoughts.is_left_open(self.tokenizer.decode(prompt[-OPENING_TOKENS:]), reply)
 
     def far_over(self, text: str, limit: int) -> bool:
         """Whether the start of a long text has over `limit` tokens by itself."""

@@ -26,8 +26,8 @@ def recomputing(model: Any) -> Iterator[None]:
     """Checkpoint every block. `transformers`' switch needs training mode, and would recompute with plain attention."""
 
     def run(block: nn.Module, forward: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-        packed = model.config._attn_implementation == IMPLEMENTATION
-        again = our_attention(model.config, block) if packed else nullcontext()
+        packed = model.config.get_text_config()._attn_implementation == IMPLEMENTATION
+        again = our_attention(model.config, block, fuse_norms=True) if packed else nullcontext()
         work = partial(forward, **options)
         return checkpoint(work, *arguments, use_reentrant=False, context_fn=lambda: (nullcontext(), again))
 

@@ -9,13 +9,19 @@ import torch
 
 from etude.config import Config
 from etude.config.sources import TINY_MODEL
+from etude.console import note
 from etude.distributed import ProcessGroup
 from etude.errors import EtudeError
-from etude.models import loading, tiny
-from etude.models.hardware import choose_device, choose_dtype
+from etude.models import adapters, image_text, loading, quantization, tiny
+from etude.models.hardware import capacity, choose_device, choose_dtype
 from etude.models.policy import Policy
 from etude.models.prompts import Prompter
 from etude.seeds import derive_seed
+
+# Their activations pass fp16's largest number.
+OVERFLOW_IN_FP16 = ("gemma", "glm")
+# Until the data is read, and for an environment's prompts.
+ASSUMED_PROMPT_TOKENS = 512
 
 
 class ModelSource:
@@ -27,11 +33,11 @@ class ModelSource:
         self.is_callers = not isinstance(model, str)
         self.name = config.model if self.is_callers else model
         self._config = config
-        self._processes = processes or ProcessGroup()
-        self._shards = self._processes.size > 1 and config.optim.shards
-        self._device = choose_device(config.device)
+        self.processes = processes or ProcessGroup()
+        self._shards = self.processes.size > 1 and config.optim.shards
+        self.device = choose_device(config.device)
         trust = config.trust_remote_code
-        self._base = None
+        self._base, self._adapter = None, {}
         if self.is_callers:
             if not hasattr(model, "generate"):
                 raise EtudeError(f"model must be a name or a causal language model, not a {type(model).__name__}.")
@@ -41,7 +47,8 @@ class ModelSource:
         elif model == TINY_MODEL:
             model_config, origin = tiny.tiny_config(), model
         else:
-            self._base = loading.adapter_base(model)
+            self._adapter = adapters.adapter_config(model)
+            self._base = self._adapter.get("base_model_name_or_path")
             model_config = loading.load_model_config(self._base or model, trust)
             origin = model if self._base and Path(model, "tokenizer_config.json").is_file() else self._base or model
         if model_config.is_encoder_decoder:
@@ -52,7 +59,17 @@ class ModelSource:
         known = getattr(model_config.get_text_config(), "vocab_size", None)
         if known and tokenizer.vocab_size > known:
             raise EtudeError(f"The tokenizer has {tokenizer.vocab_size} tokens, but the model reads only {known}.")
-        self.prompter = Prompter(tokenizer, config.data.system, config.data.chat, config.data.chat_args)
+        data = config.data
+        self.prompter = Prompter(tokenizer, data.system, data.chat, data.chat_args, "tools" not in data.ignore)
+        self._model_config, self.quantized_by = model_config, quantization.stored_method(model_config)
+        self.dtype = choose_dtype(
+            config.optim.dtype, self.device, not model_config.model_type.startswith(OVERFLOW_IN_FP16)
+        )
+        self.capacity = int(config.optim.memory_gib * 2**30) if config.optim.memory_gib else capacity(self.device)
+        self.prompt_tokens = ASSUMED_PROMPT_TOKENS
+        """The longest prompt's."""
+        self.policies = 1
+        """How many are made from it."""
         self.context = loading.context_length(model_config)
         self.home: str | None = model.name_or_path if self.is_callers else self._base or model
         """The name or folder of the weights that are not an adapter's."""
@@ -61,6 +78,7 @@ class ModelSource:
         self._check_options()
 
     def _check_options(self) -> None:
+        quantization.check_method(str(self.name), self._model_config, bool(self._config.optim.quantize))
         if self._config.optim.quantize:
             if self.is_callers or not self.home:
                 raise EtudeError("optim.quantize works as a model loads, so it needs a hub name or a folder in model.")
@@ -68,54 +86,111 @@ class ModelSource:
                 raise EtudeError("optim.quantize freezes the weights, so it needs an adapter. Set optim.lora_rank=16.")
             if self._shards:
                 raise EtudeError("4-bit weights cannot be sharded. Use optim.parallel=ddp, or drop optim.quantize.")
-            loading.four_bit(torch.float32)
+            quantization.four_bit(torch.float32)
         if self._shards and self.is_callers:
             raise EtudeError("FSDP shards a model as it loads, so it needs a hub name or a folder in model.")
         if self.will_have_adapter and not self.home and (self._shards or self._config.engine.is_vllm):
             raise EtudeError("With FSDP or vLLM, an adapter needs a hub name or a folder in model.")
+
+    def check_trainable(self) -> None:
+        if not quantization.stored_bytes(self._model_config):
+            return
+        if not self.will_have_adapter:
+            raise EtudeError(
+                f"'{self.name}' is quantised with {self.quantized_by}, and such weights cannot be trained. Train an "
+                "adapter on them with optim.lora_rank=16, or name the checkpoint that it was made from."
+            )
+        if self._shards:
+            raise EtudeError(f"'{self.name}' is quantised, so it cannot be sharded. Use optim.parallel=ddp.")
+
+    @property
+    def pending_rank(self) -> int:
+        """The rank of the adapter that the skeleton is yet to be given."""
+        if hasattr(self._model, "active_peft_config"):
+            return 0
+        return int(self._adapter.get("r") or self._config.optim.lora_rank)
+
+    def skeleton(self) -> Any:
+        """The model with no memory behind its weights, the caller's own, or None if its code cannot be built so."""
+        if self.is_callers:
+            return self._model.get_base_model() if hasattr(self._model, "get_base_model") else self._model
+        config, trust = copy.deepcopy(self._model_config), self._config.trust_remote_code
+        try:
+            with torch.device("meta"):
+                return image_text.model_class(config).from_config(config, trust_remote_code=trust)
+        except Exception:  # An architecture's own code may raise anything.
+            return None
+
+    def load_dequantized(self) -> Policy:
+        """An adapter that is folded into 4-bit weights would be rounded away."""
+        model = self._load_model(self.dtype, True, dequantize=self.quantized_by == "bitsandbytes")
+        return Policy(model, self.dtype, loading.stop_ids(model, self.prompter.turn_ends), self.context)
 
     def load(self, trainable: bool = True) -> Policy:
         return self.load_copies(1, trainable)[0]
 
     def load_copies(self, count: int, trainable: bool) -> list[Policy]:
         """Policies that start alike. Each has its own trained weights, and all share the frozen ones."""
-        dtype = choose_dtype(self._config.optim.dtype, self._device)
+        dtype = self.dtype
         if self._shards and trainable:
             return [self._load_sharded(dtype) for _ in range(count)]
         # Weights that will be trained load in fp32, for their masters.
         model = self._load_model(dtype if self.will_have_adapter or not trainable else torch.float32, trainable)
         frozen_weights = {id(w): w for w in model.parameters() if not (trainable and w.requires_grad)}
         models = [model, *(copy.deepcopy(model, dict(frozen_weights)) for _ in range(count - 1))]
-        stop_ids = loading.stop_ids(model, self.prompter.tokenizer)
-        return [Policy(replica, dtype, stop_ids, self.context, trainable, self._processes) for replica in models]
+        stop_ids = loading.stop_ids(model, self.prompter.turn_ends)
+        return [Policy(replica, dtype, stop_ids, self.context, trainable, self.processes) for replica in models]
 
     def load_sampler(self) -> Policy:
         """A whole copy of a sharded policy, to sample from."""
-        dtype = choose_dtype(self._config.optim.dtype, self._device)
+        dtype = self.dtype
         model = self._load_model(dtype, trainable=True)
-        return Policy(model, dtype, loading.stop_ids(model, self.prompter.tokenizer), self.context, trainable=False)
+        return Policy(model, dtype, loading.stop_ids(model, self.prompter.turn_ends), self.context, trainable=False)
 
     def _load_sharded(self, dtype: torch.dtype) -> Policy:
         from etude.models.sharding import ShardedPolicy
 
         # In the files' own type, a machine's processes can share the pages that the weights are read from.
         model = self._load_model("auto", True, torch.device("cpu"))
-        stop_ids = loading.stop_ids(model, self.prompter.tokenizer)
-        policy = ShardedPolicy(model, dtype, stop_ids, self.context, processes=self._processes)
-        policy.shard(self._device)
+        stop_ids = loading.stop_ids(model, self.prompter.turn_ends)
+        policy = ShardedPolicy(model, dtype, stop_ids, self.context, processes=self.processes)
+        policy.shard(self.device)
         return policy
 
-    def _load_model(self, dtype: Any, trainable: bool, device: torch.device | None = None) -> Any:
-        config, optim, device = self._config, self._config.optim, device or self._device
+    def _load_pretrained(self, dtype: Any, device: torch.device, dequantize: bool) -> Any:
+        config, stored = self._config, self._model_config
+        whole = config.optim.freeze_vision
+        if self._base and image_text.is_image_text(stored):
+            whole = adapters.fits_whole_checkpoint(self._model)
+        if self.quantized_by in quantization.DEQUANTIZED:
+            note(f"{self.name} is stored in {self.quantized_by}, which cannot be trained, so it is dequantised.")
+        options = quantization.loading_options(stored, bool(config.optim.quantize), dtype)
+        kind, name = image_text.model_class(stored, whole), self._base or self._model
+        model = loading.load_model(kind, name, dtype, device, config.trust_remote_code, **options)
+        if config.optim.quantize and any(w.ndim == 3 and "experts" in key for key, w in model.named_parameters()):
+            note(
+                "optim.quantize leaves the experts whole, which are most of this model: bitsandbytes cannot hold them."
+            )
+        model = model.dequantize(dtype) if dequantize else model
+        for module in model.modules():
+            if hasattr(module, "compute_dtype"):  # A 4-bit checkpoint names its maker's, which this card may lack.
+                module.compute_dtype = self.dtype
+        return adapters.load_adapter(model, self._model) if self._base else model
+
+    def _load_model(
+        self, dtype: Any, trainable: bool, device: torch.device | None = None, dequantize: bool = False
+    ) -> Any:
+        config, optim, device = self._config, self._config.optim, device or self.device
+        if trainable:
+            self.check_trainable()
         if self.is_callers:
             model = self._model.to(device)
         elif self._model == TINY_MODEL:
             model = tiny.tiny_model(config.warm_start.seed).to(device)
         else:
-            options = {"quantization_config": loading.four_bit(dtype)} if optim.quantize else {}
-            model = loading.load_model(self._base or self._model, dtype, device, config.trust_remote_code, **options)
-            if self._base:
-                model = loading.load_adapter(model, self._model)
+            model = self._load_pretrained(dtype, device, dequantize)
+        quantization.check_loaded(str(self.name), model, trainable)
+        network = model.get_base_model() if hasattr(model, "get_base_model") else model
         if hasattr(model, "active_peft_config"):
             rank = getattr(model.active_peft_config, "r", None)
             if optim.lora_rank not in (0, rank):
@@ -124,7 +199,10 @@ class ModelSource:
                 model.set_adapter(model.active_adapter)  # One that was loaded for inference is frozen.
         elif optim.lora_rank and trainable:
             seed = derive_seed(config.seed, "lora")
-            model = loading.add_lora(model, optim.lora_rank, optim.lora_alpha, optim.lora_targets, seed)
+            excluded = image_text.vision_pattern(model) if optim.freeze_vision else None
+            model = adapters.add_lora(model, optim.lora_rank, optim.lora_alpha, optim.lora_targets, seed, excluded)
+        if optim.freeze_vision:
+            image_text.freeze_vision(network)
         if trainable and not any(weight.requires_grad for weight in model.parameters()):
             raise EtudeError("Every weight of the model is frozen. Unfreeze some, or set optim.lora_rank.")
         return model
@@ -134,8 +212,10 @@ class ModelSource:
         if policy.has_adapter and not policy.model.active_peft_config.base_model_name_or_path:
             # An adapter would have no base to name.
             with policy.using_weights(policy.masters):
-                merged = copy.deepcopy(policy.model).float().merge_and_unload()
+                merged = adapters.merged(copy.deepcopy(policy.model).float())
             policy = Policy(merged, torch.float32, policy.stop_ids, trainable=False, processes=policy.processes)
         policy.save(os.fspath(folder))
         if policy.processes.is_main:
             self.prompter.tokenizer.save_pretrained(os.fspath(folder))
+            if self.home and image_text.is_image_text(policy.network.config):
+                image_text.copy_processor(self.home, folder)

@@ -78,7 +78,7 @@ class Code(Reward):
     def __call__(self, attempts: Sequence[Attempt], context: Context) -> list[Score]:
         programs = {id(attempt.problem): attempt.problem for attempt in attempts}
         read = {key: read_program(problem) for key, problem in programs.items()}
-        cases = [(id(a.problem), code_with_helpers(a.text, read[id(a.problem)].names)) for a in attempts]
+        cases = [(id(a.problem), code_with_helpers(a.tagged_text, read[id(a.problem)].names)) for a in attempts]
         distinct = list(dict.fromkeys(cases))
         results = list(self._threads.map(lambda case: faults_of(read[case[0]], case[1], self._sandbox), distinct))
         if overdue := sum(OVERDUE in (faults[0] or "") for faults in results):

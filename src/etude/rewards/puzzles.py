@@ -87,7 +87,7 @@ class Countdown(Verifier):
     def __call__(self, attempts: Sequence[Attempt], context: Context) -> list[Score]:
         puzzles = (countdown_of(attempt.problem.row) for attempt in attempts)
         return [
-            Score(float(puzzle is not None and reaches(given_answer(attempt.text), *puzzle)))
+            Score(float(puzzle is not None and reaches(given_answer(attempt.tagged_text), *puzzle)))
             for attempt, puzzle in zip(attempts, puzzles, strict=True)
         ]
 
@@ -112,7 +112,7 @@ class _SameItems(Verifier):
             return self.item.findall((text or "").casefold())
 
         return [
-            Score(float(items(given_answer(attempt.text)) == items(attempt.problem.answer) != []))
+            Score(float(items(given_answer(attempt.tagged_text)) == items(attempt.problem.answer) != []))
             for attempt in attempts
         ]
 

@@ -61,7 +61,7 @@ class Rubric:
         return PLACEHOLDER.sub(lambda m: f"{{{m[1]}}}" if m[1] else escaped(_column(problem, m[2])), self._text)
 
     def question(self, attempt: Attempt) -> Question:
-        turns = [(str(turn["role"]), _content(turn)) for turn in attempt.earlier] + [("response", attempt.text)]
+        turns = [(str(turn["role"]), _content(turn)) for turn in attempt.earlier] + [("response", attempt.tagged_text)]
         tag = _absent_tag(json.dumps(turns))
         text = PROMPT.format(
             rubric=self.filled(attempt.problem),

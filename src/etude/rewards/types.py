@@ -22,6 +22,13 @@ class Attempt:
     token_ids: list[int]
     earlier: Sequence[Row] = ()
     """The tool calls and results that came before `text`."""
+    in_thought: bool = False
+    """Whether the prompt opened a thought that `text` never closes."""
+
+    @property
+    def tagged_text(self) -> str:
+        """With that thought's opening tag, so that the built-in rewards take nothing in it for an answer."""
+        return "<think>" * self.in_thought + self.text
 
 
 @dataclass(slots=True)

@@ -37,7 +37,8 @@ class Exact(Verifier):
     name = "exact"
 
     def __call__(self, attempts: Sequence[Attempt], context: Context) -> list[Score]:
-        return [Score(float(attempt.text.strip() == attempt.problem.answer)) for attempt in attempts]
+        texts = ((a.problem.answer, a.tagged_text) for a in attempts)
+        return [Score(float(gold in (text.strip(), text.rpartition("</think>")[2].strip()))) for gold, text in texts]
 
 
 class NoReward(Reward):
@@ -106,7 +107,7 @@ class Math(Verifier):
         super().check(problems)
 
     def __call__(self, attempts: Sequence[Attempt], context: Context) -> list[Score]:
-        cases = [(a.text, a.problem.answer, a.problem.messages[-1]["content"]) for a in attempts]
+        cases = [(a.tagged_text, a.problem.answer, a.problem.messages[-1]["content"]) for a in attempts]
         verdicts: dict[Case, bool | None] = {}
         waiting = list(set(cases))
 

@@ -8,8 +8,9 @@ from typing import Any
 
 from etude.envs.agents.chat import Answer, Refusal, Request
 from etude.envs.spec import as_reward
-from etude.envs.tool_format import CallFormat, Offered, assistant_message, in_plain_turns
+from etude.envs.tool_format import CallFormat, Offered, assistant_message
 from etude.errors import EtudeError
+from etude.models.turns import in_plain_turns
 from etude.protocols import Reply, Step
 from etude.rollout import conversation
 from etude.rollout.episode import Episode

@@ -13,10 +13,10 @@ from etude.types import Rollout
 def reply_of(rollout: Rollout, sampler: Sampler) -> Reply:
     """With tool calls, its text is what it says beside them."""
     said, calls = "", ()
-    if sampler.tools and rollout.finish == "stop":
+    if sampler.tools and rollout.finish == "stop" and not rollout.in_thought:
         closing = sorted(sampler.prompter.turn_ends)[:1] if rollout.stopped_by_text else []
         said, calls = sampler.tools.read(rollout.prompt, rollout.tokens + closing)  # type: ignore[assignment]
-    reply = Reply(said if calls else rollout.text)
+    reply = Reply(said if calls else "<think>" * rollout.in_thought + rollout.text)
     reply.truncated, reply.tool_calls = rollout.finish == "length", calls
     return reply
 
@@ -53,6 +53,7 @@ def absorb(whole: Rollout, latest: Rollout) -> None:
     whole.tokens += latest.tokens
     whole.logprobs += latest.logprobs
     whole.finish, whole.stopped_by_text, whole.text = latest.finish, latest.stopped_by_text, latest.text
+    whole.in_thought = latest.in_thought
 
 
 def cut_at_stop(rollout: Rollout, stops: Sequence[str], sampler: Sampler) -> bool:

@@ -211,7 +211,7 @@ class Episode:
             whole.tokens = [token for move in moves for token in move.tokens]
             whole.logprobs = [logprob for move in moves for logprob in move.logprobs]
             whole.finish = "stop" if all(move.finish == "stop" for move in moves) else "length"
-            whole.moves, whole.text = self.nodes, moves[-1].text
+            whole.moves, whole.text, whole.in_thought = self.nodes, moves[-1].text, moves[-1].in_thought
         if spec.is_team:
             roles = (node.labels["role"] for node in self.nodes)
             whole.text = "\n".join(f"{role}: {move.text}" for role, move in zip(roles, self.chosen, strict=True))

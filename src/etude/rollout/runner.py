@@ -142,7 +142,7 @@ class Runner:
         if not (grading := self._grading):
             return
         rollouts = {episode: rollout for episode, rollout in summed.items() if not episode.failure}
-        attempts = [Attempt(e.graded, r.text, r.tokens, r.messages) for e, r in rollouts.items()]
+        attempts = [Attempt(e.graded, r.text, r.tokens, r.messages, r.in_thought) for e, r in rollouts.items()]
         for rollout, grade in zip(rollouts.values(), grading.grade(attempts), strict=True):
             rollout.details |= grade.details
             if grading.alone:

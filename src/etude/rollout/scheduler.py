@@ -254,5 +254,5 @@ class Scheduler:
         rollouts = [rollout for request in requests.values() for rollout in request.rollouts]
         prompter = next(iter(requests.values())).sampler.prompter
         for rollout, text in zip(rollouts, prompter.decode([rollout.reply for rollout in rollouts]), strict=True):
-            rollout.text = text
+            rollout.text, rollout.in_thought = text, prompter.leaves_thought_open(rollout.prompt, text)
         self._ready |= dict.fromkeys(requests)

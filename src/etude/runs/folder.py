@@ -41,6 +41,7 @@ MAY_CHANGE = {
     "rollout.batch_tokens",
     "optim.micro_batch_tokens",
     "optim.gradient_checkpointing",
+    "optim.memory_gib",
     "optim.parallel",
     *(f"engine.{key}" for key in Engine.model_fields),
     *(f"judge.{key}" for key in judge.MAY_CHANGE),
@@ -62,6 +63,7 @@ PLAIN = {
     "safeguards.explore": False,
     "safeguards.recover": False,
     "data.placeholders": [],
+    "optim.freeze_vision": False,
 }
 # A run keeps its own values of these unless told otherwise, since their defaults or its recipe may have changed.
 RATE = ("optim.lr", "optim.schedule", "optim.warmup_steps")

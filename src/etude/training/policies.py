@@ -83,6 +83,8 @@ class Policies:
 
     def update(self, samples: Sequence[Sample]) -> Update:
         workers = self.workers.items()
+        for _, worker in workers:
+            worker.rest()
         return joined({name: worker.update([s for s in samples if s.policy == name]) for name, worker in workers})
 
     def reference_gaps(self, samples: Sequence[Sample]) -> dict[Rollout | None, float]:

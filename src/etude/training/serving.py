@@ -12,6 +12,8 @@ from etude.engines.vllm.client import Client
 from etude.engines.vllm.process import ManagedServer, flags, variables
 from etude.engines.vllm.server import Server
 from etude.errors import EtudeError
+from etude.models.adapters import adapts_experts, largest_rank
+from etude.models.hardware import choose_dtype
 from etude.models.policy import Policy
 from etude.models.source import ModelSource
 from etude.seeds import derive_seed
@@ -24,6 +26,11 @@ def check_engine(config: Config, sources: Sequence[ModelSource]) -> None:
         return
     if len(sources) > 1 and (len({source.home for source in sources}) > 1 or not sources[0].will_have_adapter):
         raise EtudeError("vLLM holds one model, so roles' own policies must be adapters on it. Set optim.lora_rank.")
+    if sources[0].quantized_by and not sources[0].will_have_adapter:
+        raise EtudeError(
+            f"vLLM would hold {sources[0].name} in {sources[0].quantized_by}, and could not take its trained weights. "
+            "Set optim.lora_rank=16, or name the checkpoint that it was made from."
+        )
     if settings.url:
         _client(config, settings.url).get("/v1/models")
     elif not sources[0].home:
@@ -37,8 +44,10 @@ def check_engine(config: Config, sources: Sequence[ModelSource]) -> None:
 
 def open_server(config: Config, source: ModelSource, policies: Sequence[Policy]) -> Server:
     settings, policy = config.engine, policies[0]
-    rank = getattr(policy.model.active_peft_config, "r", 0) if policy.has_adapter else 0
-    needed = flags(rank, len(policies)) + ["--trust-remote-code"] * config.trust_remote_code
+    rank = largest_rank(policy.model) if policy.has_adapter else 0
+    needed = (
+        flags(rank, len(policies), adapts_experts(policy.model)) + ["--trust-remote-code"] * config.trust_remote_code
+    )
     assignments = [f"{name}={value}" for name, value in variables(rank).items()]
     start_it = f"Start it as: {shlex.join([*assignments, 'vllm', 'serve', source.home or 'MODEL', *needed])}"
     parent = Path(settings.folder or config.out).expanduser().absolute()
@@ -46,7 +55,10 @@ def open_server(config: Config, source: ModelSource, policies: Sequence[Policy])
     if settings.url:
         return Server(_client(config, settings.url), folder, start_it)
 
-    needed += ["--dtype", str(policy.dtype).removeprefix("torch."), "--max-model-len", "auto"]
+    dtype = policy.dtype
+    if rank and dtype.itemsize > 2 and policy.device.type == "cuda":  # Its LoRA kernels take only 16 bits.
+        dtype = choose_dtype("auto", policy.device, fp16_is_safe=True)
+    needed += ["--dtype", str(dtype).removeprefix("torch."), "--max-model-len", "auto"]
     if policy.device.type == "cuda":
         needed += ["--enable-sleep-mode", "--gpu-memory-utilization", str(settings.memory)]
     # The user's own flags come last, and so win.

@@ -7,8 +7,9 @@ from typing import Any
 from etude.config import Config
 from etude.errors import EtudeError
 from etude.learner.scoring import Scorer
-from etude.models.hardware import batch_tokens
+from etude.models.memory import plan
 from etude.models.source import ModelSource
+from etude.training.planning import job_of
 from etude.types import Sample
 
 
@@ -38,8 +39,8 @@ class Teacher:
     @cached_property
     def _scorer(self) -> Scorer:
         policy = self._source.load(trainable=False)
-        _, tokens = batch_tokens(policy.network, bool(policy.why_unsupported), False, policy.device, policy.dtype)
-        return Scorer(policy, self._config.rollout.temperature, self._config.optim.micro_batch_tokens or tokens)
+        job = job_of(self._config, self._source, policy.network, trains=False)
+        return Scorer(policy, self._config.rollout.temperature, plan(job).micro_batch_tokens)
 
     def __call__(self, samples: Sequence[Sample]) -> list[list[float]]:
         longest, context = max((len(sample.tokens) for sample in samples), default=0), self._source.context

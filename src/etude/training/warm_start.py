@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Callable
+from contextlib import suppress
 
 import numpy as np
 from filelock import FileLock
@@ -12,7 +13,7 @@ from etude.config.schema import WarmStart
 from etude.console import note
 from etude.errors import EtudeError
 from etude.files import cache_folder, checksum, replacing, write_text
-from etude.learner.optimizer import Optimizer, Schedule
+from etude.learner.optimizer import Optimizer, Overflow, Schedule
 from etude.learner.scoring import Scorer
 from etude.models.policy import Policy
 from etude.models.prompts import Prompter
@@ -45,13 +46,19 @@ class SupervisedLearner:
 
     def _step(self, samples: list[Sample], rate: float) -> float:
         optimizer = self._optimizer = self._optimizer or Optimizer(self._policy)
-        tokens, total = sum(sum(sample.mask) for sample in samples), 0.0
-        for batch in self._scorer.batches(samples[self._processes.rank :: self._processes.size]):
+        tokens = sum(sum(sample.mask) for sample in samples)
+
+        def backpropagate(batch: list[Sample]) -> float:
             loss = -self._scorer(batch).sum() / tokens
             optimizer.backward(loss)
-            total += loss.item()
-        optimizer.step(rate)
-        return sum(self._processes.gather(total))
+            return loss.item()
+
+        local = samples[self._processes.rank :: self._processes.size]
+        while True:
+            total = self._scorer.within_memory(local, lambda batches: sum(map(backpropagate, batches)))
+            with suppress(Overflow):
+                optimizer.step(rate)
+                return sum(self._processes.gather(total))
 
     def finish(self) -> None:
         self._processes.run_on_all(self._forget)

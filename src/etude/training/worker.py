@@ -1,7 +1,7 @@
 """One policy, with the engine that samples from it and the learner that trains it."""
 
 from collections.abc import Sequence
-from dataclasses import fields
+from dataclasses import fields, replace
 from functools import partial
 from pathlib import Path
 
@@ -10,6 +10,7 @@ from torch import Tensor
 from etude.config import Config
 from etude.console import note
 from etude.engines import make_engine
+from etude.engines.local import LocalEngine
 from etude.engines.shared import SharedEngine
 from etude.engines.vllm.companion import WithHiddenStates, check_agreement
 from etude.engines.vllm.engine import VllmEngine
@@ -21,10 +22,12 @@ from etude.learner.reading import Reader
 from etude.learner.scoring import Scorer
 from etude.learner.steering import TARGET, SteeredRate
 from etude.models.fit import probe_tokens
-from etude.models.hardware import batch_tokens, reuse_freed_memory
+from etude.models.hardware import reuse_freed_memory
+from etude.models.memory import plan
 from etude.models.policy import Policy
 from etude.models.source import ModelSource
 from etude.protocols import Objective
+from etude.training.planning import job_of
 from etude.training.warm_start import SupervisedLearner
 from etude.types import Engine, Sample, State, Update
 
@@ -40,21 +43,22 @@ class PolicyWorker:
     ) -> None:
         self.source, self.policy = source, policy
         self._config, self._processes, self._server = config, policy.processes, server
-        cache_tokens, micro_tokens = batch_tokens(
-            policy.network,
-            bool(policy.why_unsupported),
-            config.optim.gradient_checkpointing,
-            policy.device,
-            policy.dtype,
+        # A sharded model's own weights are no longer whole.
+        counted = source.skeleton() if policy.is_sharded else None
+        job = job_of(
+            config, source, counted or policy.network, source.pending_rank if counted else 0, bool(policy.masters)
         )
-        self.micro_batch_tokens = config.optim.micro_batch_tokens or micro_tokens
+        self._plan = plan(replace(job, is_general=bool(policy.why_unsupported)))
+        self.micro_batch_tokens = self._plan.micro_batch_tokens
         self._processes.register(self)
         self._reader = Reader(policy, self.micro_batch_tokens)
         # Decoding cannot gather shards for every token, so it gets a whole copy.
         self._sampler = source.load_sampler() if policy.is_sharded and not server else policy
         self._sampler.decode = partial(source.prompter.tokenizer.decode, clean_up_tokenization_spaces=False)
-        cache_tokens = config.rollout.batch_tokens or cache_tokens
-        self.engine: Engine = VllmEngine(server, name, policy) if server else make_engine(self._sampler, cache_tokens)
+        self.engine: Engine = (
+            VllmEngine(server, name, policy) if server else make_engine(self._sampler, self._plan.cache_tokens)
+        )
+        self._local = self.engine if isinstance(self.engine, LocalEngine) else None
         if self._processes.size > 1 and not (server and config.engine.url):
             self.engine = SharedEngine(self.engine, self._processes)
         if server:
@@ -70,6 +74,8 @@ class PolicyWorker:
         note(f"{name} on {policy.device}, in {str(policy.dtype).removeprefix('torch.')}.{how}")
         if policy.why_unsupported:
             note(f"This model takes the general path, which is slower, because {policy.why_unsupported}.")
+        if policy.masters and self._plan.recomputes and self._config.optim.gradient_checkpointing == "auto":
+            note("Gradient checkpointing is on, since the update would not fit without it.")
 
     def check_server(self) -> None:
         if self._server:
@@ -79,12 +85,18 @@ class PolicyWorker:
 
     def update(self, samples: Sequence[Sample]) -> Update:
         assert self.learner
-        self.rest()
         return self.learner.update(samples)
 
     def rest(self) -> None:
+        """Free what sampling holds, unless the update has room beside it."""
         if self._server:
             self._processes.run_on_all(self._server.rest)
+        elif self.policy.device.type == "cuda" and not self._plan.holds_cache:
+            self._processes.run_on_all(self._release)
+
+    def _release(self) -> None:
+        if self._local:
+            self._local.release()
 
     def sync(self) -> None:
         """The engine samples from the weights as they are now."""
@@ -115,7 +127,7 @@ class PolicyWorker:
         self.source.export(self.policy, folder)
 
     def _scorer(self, temperature: float) -> Scorer:
-        return Scorer(self.policy, temperature, self.micro_batch_tokens, self._config.optim.gradient_checkpointing)
+        return Scorer(self.policy, temperature, self.micro_batch_tokens, self._plan.recomputes)
 
     def add_learner(self, objective: Objective) -> None:
         config, optim, engine = self._config, self._config.optim, self._config.engine

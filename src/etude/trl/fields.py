@@ -9,7 +9,7 @@ def _names(text: str) -> frozenset[str]:
 
 
 MAPPED = _names("""
-    etude output_dir seed use_cpu resume_from_checkpoint model_init_kwargs trust_remote_code bf16
+    etude output_dir seed use_cpu resume_from_checkpoint model_init_kwargs trust_remote_code bf16 fp16
     activation_checkpointing gradient_checkpointing
     per_device_train_batch_size gradient_accumulation_steps generation_batch_size steps_per_generation num_iterations
     num_train_epochs max_steps shuffle_dataset
@@ -53,7 +53,6 @@ HARMLESS = _names("""
 
 SHARD = "Shard with `etude.train`, which takes optim.parallel=fsdp."
 REFUSED = {
-    "fp16": "Use bf16, or fp32 with bf16=False.",
     "fsdp": SHARD,
     "deepspeed": SHARD,
     "parallelism_config": SHARD,

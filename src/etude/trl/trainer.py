@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 
 import torch
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM, AutoTokenizer, set_seed
+from transformers import AutoConfig, AutoTokenizer, set_seed
 from transformers.integrations import get_reporting_integration_callbacks
 from transformers.trainer_callback import CallbackHandler, DefaultFlowCallback, TrainerControl, TrainerState
 from transformers.trainer_utils import TrainOutput
@@ -22,6 +22,8 @@ from etude.console import note
 from etude.errors import EtudeError, brief
 from etude.files import write_text
 from etude.models.hardware import choose_device
+from etude.models.image_text import model_class
+from etude.models.quantization import loading_options
 from etude.rewards.functions import function_name
 from etude.runs import checkpoints
 from etude.trl.config import BadConfig, GRPOConfig, OnlineConfig, RLOOConfig
@@ -101,7 +103,11 @@ class OnlineTrainer:
             return model
         options = {"dtype": "float32"} | (self.args.model_init_kwargs or {})
         options |= {"quantization_config": quantization} if quantization else {}
-        return self._pretrained(AutoModelForCausalLM, str(model), **options)
+        stored = self._pretrained(
+            AutoConfig, str(model), **{key: options[key] for key in options.keys() & {"revision", "trust_remote_code"}}
+        )
+        options = loading_options(stored, False, torch.float32) | options
+        return self._pretrained(model_class(stored), str(model), **options)
 
     def _adapted(self, model: Any, peft_config: Any) -> Any:
         if peft_config is not None:

@@ -54,15 +54,15 @@ def _choice(name: str, value: Any, choices: Collection[Any]) -> Any:
 
 def sampling_settings(args: OnlineConfig) -> Settings:
     """Those that an evaluation needs too."""
+    by_bf16 = {None: "auto", True: "bfloat16" if torch.cuda.is_available() else "auto"}
     settings: Settings = {
         "seed": args.seed,
         "device": "cpu" if args.use_cpu else "auto",
-        "optim.dtype": {None: "auto", True: "bfloat16" if torch.cuda.is_available() else "auto"}.get(
-            args.bf16, "float32"
-        ),
+        "optim.dtype": "float16" if args.fp16 else by_bf16.get(args.bf16, "float32"),
         "trust_remote_code": args.trust_remote_code,
         "data.prompt": "prompt",
         "data.chat": False,
+        "data.ignore": ["tools"],  # TRL gives that column to the rewards alone.
         "data.chat_args": args.chat_template_kwargs or {},
         "data.placeholders": [],
         "reward.check": False,
@@ -97,7 +97,7 @@ def training_settings(args: OnlineConfig, plan: StepPlan) -> Settings:
         "optim.epsilon": args.adam_epsilon,
         "optim.weight_decay": args.weight_decay,
         "optim.max_grad_norm": args.max_grad_norm or 0.0,
-        "optim.gradient_checkpointing": any(recomputes) if recomputes else torch.cuda.is_available(),
+        "optim.gradient_checkpointing": any(recomputes) if recomputes else "auto",
         "eval.every": plan.batches(plan.interval(args.eval_strategy, args.eval_steps)),
         "eval.at_start": args.eval_on_start,
         "checkpoint.every": plan.batches(plan.interval(args.save_strategy, args.save_steps)),

@@ -33,12 +33,13 @@ os.killpg(0, signal.SIGKILL)
 """
 
 
-def flags(lora_rank: int, adapters: int) -> list[str]:
+def flags(lora_rank: int, adapters: int, adapts_experts: bool = False) -> list[str]:
     """The `vllm serve` flags that training needs. The server also needs the environment from `variables`."""
     words = ["--logprobs-mode", "processed_logprobs"]
     if lora_rank:
         rank = next((rank for rank in LORA_RANKS if rank >= lora_rank), lora_rank)
         words += ["--enable-lora", "--max-lora-rank", str(rank), "--max-loras", str(adapters)]
+        words += ["--enable-mixed-moe-lora-format"] * adapts_experts
     return words
 
 

@@ -11,6 +11,7 @@ import torch
 from etude.engines.vllm.client import Client, Refusal
 from etude.engines.vllm.process import ManagedServer
 from etude.errors import EtudeError
+from etude.models.adapters import adapts_experts
 from etude.models.policy import Policy
 
 
@@ -54,18 +55,19 @@ class Server:
             self._wake()
             try:
                 if policy.has_adapter:
-                    self._load_adapter(label, place / label, earlier)
+                    self._load_adapter(label, place / label, earlier, adapts_experts(policy.model))
                 else:
                     self._load_weights(place / label)
             except Refusal as refusal:
                 raise EtudeError(f"{refusal} It must be able to read {self._folder}. {self.start_it}") from None
         processes.gather(None)  # Every server has read them.
 
-    def _load_adapter(self, label: str, path: Path, earlier: str | None) -> None:
+    def _load_adapter(self, label: str, path: Path, earlier: str | None, has_experts: bool) -> None:
         if earlier:
             self._unload(self.client, earlier)
         # In place, so that a retry after a lost answer is no error.
-        self.client.send("/v1/load_lora_adapter", {"lora_name": label, "lora_path": str(path), "load_inplace": True})
+        request = {"lora_name": label, "lora_path": str(path), "load_inplace": True}
+        self.client.send("/v1/load_lora_adapter", request | ({"is_3d_lora_weight": True} if has_experts else {}))
 
     def _load_weights(self, path: Path) -> None:
         self.client.send("/pause?mode=abort&clear_cache=true", {})

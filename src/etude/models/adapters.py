@@ -1,0 +1,86 @@
+"""LoRA: adding an adapter, loading one, and folding it in."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from transformers.utils import find_adapter_config_file
+
+from etude.errors import EtudeError, brief, suggestion
+from etude.models.loading import unreachable
+
+
+def adapter_config(name: str) -> dict[str, Any]:
+    """Empty unless `name` is a peft adapter."""
+    try:
+        file = find_adapter_config_file(name)
+        config: dict[str, Any] = json.loads(Path(file).read_bytes()) if file else {}
+        return config and config | {"base_model_name_or_path": str(config["base_model_name_or_path"])}
+    except Exception as error:
+        raise unreachable("model", name, error) from error
+
+
+def fits_whole_checkpoint(name: str) -> bool:
+    """Whether an image-text model's adapter was made on all of it, and not on its language model alone."""
+    from peft import load_peft_weights
+
+    try:
+        return not any(key.startswith("base_model.model.model.layers.") for key in load_peft_weights(name, "cpu"))
+    except Exception as error:
+        raise EtudeError(f"Cannot load the adapter '{name}' ({brief(error)})") from error
+
+
+def load_adapter(model: Any, name: str) -> Any:
+    from peft import PeftModel
+
+    try:
+        return PeftModel.from_pretrained(model, name, is_trainable=True)
+    except Exception as error:
+        raise EtudeError(f"Cannot load the adapter '{name}' ({brief(error)})") from error
+
+
+def add_lora(
+    model: Any, rank: int, alpha: float | None, targets: list[str], seed: int, excluded: str | None = None
+) -> Any:
+    from peft import LoraConfig, get_peft_model
+
+    names = [name for name, _ in model.named_modules()]
+    for target in targets:
+        if not any(f".{name}".endswith(f".{target}") for name in names):
+            near = suggestion(target, {name.rpartition(".")[2] for name in names})
+            raise EtudeError(f"optim.lora_targets has '{target}', but the model has no such layer.{near}")
+    settings = LoraConfig(
+        task_type="CAUSAL_LM",
+        r=rank,
+        lora_alpha=alpha or 2 * rank,
+        target_modules=targets or "all-linear",
+        exclude_modules=excluded,
+    )
+    torch.manual_seed(seed)
+    try:
+        return get_peft_model(model, settings)
+    except ValueError as error:
+        raise EtudeError(f"LoRA does not fit this model; check optim.lora_targets ({brief(error)})") from error
+
+
+def merged(model: Any) -> Any:
+    """The base model with the adapter folded in. A weight that two layers share is parted if either is adapted."""
+    network = model.get_base_model()
+    embeddings, head = network.get_input_embeddings(), network.get_output_embeddings()
+    if any(hasattr(layer, "base_layer") for layer in (embeddings, head)) and head.weight is embeddings.weight:
+        getattr(head, "base_layer", head).weight = nn.Parameter(head.weight.detach().clone(), requires_grad=False)
+        network.config.tie_word_embeddings = network.config.get_text_config().tie_word_embeddings = False
+    return model.merge_and_unload()
+
+
+def largest_rank(model: Any) -> int:
+    """peft gives fused experts a multiple of the rank that was asked for."""
+    config = model.active_peft_config
+    return int(max([getattr(config, "r", 0), *(getattr(config, "rank_pattern", None) or {}).values()]))
+
+
+def adapts_experts(model: Any) -> bool:
+    """Whether it has factors for all experts stacked in one tensor, which vLLM calls the 3D format."""
+    return bool(getattr(getattr(model, "active_peft_config", None), "target_parameters", None))

@@ -1,0 +1,99 @@
+"""How much memory a model takes for its weights and for each token. The model may be on the meta device."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from etude.models.image_text import decoder_of, text_weights
+
+
+@dataclass(frozen=True)
+class Weights:
+    """Counts of weights."""
+
+    total: int
+    trained: int
+    linear: int
+    """Those that a quantised form shrinks: not embeddings, the output layer or fused experts."""
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """Counts of values, whatever their type."""
+
+    vocabulary: int
+    width: int
+    layers: int
+    cached: int
+    """Keys and values, for a token."""
+    state: int
+    """Recurrent state, for a sequence."""
+    saved: int
+    """What the backward pass keeps of a token, in all layers."""
+    heads_per_key: int
+
+
+def count_weights(model: Any, lora_rank: int = 0, lora_targets: Sequence[str] = ()) -> Weights:
+    """With `lora_rank`, as if the model had been given such an adapter."""
+    text, head = text_weights(model), model.get_output_embeddings()
+    linears = [m.weight for m in model.modules() if isinstance(m, nn.Linear) and m is not head]
+    total, linear = sum(map(_count, model.parameters())), sum(map(_count, linears))
+    if not lora_rank:
+        return Weights(total, sum(weight.numel() for weight in text if weight.requires_grad), linear)
+    adapted = 0
+    for name, weight in model.named_parameters():
+        owner = name.removesuffix(".weight")
+        is_named = any(f".{owner}".endswith(f".{target}") for target in lora_targets)
+        is_layer = weight.ndim > 1 and not any(part in name for part in ("embed", "lm_head", "conv1d", "wte", "wpe"))
+        if weight in text and (is_named if lora_targets else is_layer):
+            *experts, rows, columns = getattr(getattr(weight, "quant_state", None), "shape", weight.shape)
+            fused = 2 if experts and "gate_up" in name else 1
+            adapted += lora_rank * fused * (rows + columns) * (experts[0] if experts else 1)
+    return Weights(total + adapted, adapted, linear)
+
+
+def _count(weight: Any) -> int:
+    """bitsandbytes packs two weights in a byte, and keeps their shape beside them."""
+    return int(getattr(getattr(weight, "quant_state", None), "shape", weight.shape).numel())
+
+
+def footprint(model: Any) -> Footprint:
+    config = model.config.get_text_config()
+    vocabulary, width = model.get_input_embeddings().weight.shape
+    layers = _size(config, "num_hidden_layers") or 1
+    kinds = getattr(config, "layer_types", None) or ["full_attention"] * layers
+    per_layer = config.per_layer_config if getattr(config, "is_heterogeneous", False) else [config] * len(kinds)
+    cached = state = saved = 0
+    heads_per_key = 1
+    for kind, layer in zip(kinds, per_layer, strict=False):
+        saved += 6 * width + _feed_forward(layer, width)
+        if kind == "linear_attention" and (value_heads := _size(layer, "linear_num_value_heads")):
+            key_dim, value_dim = layer.linear_key_head_dim, layer.linear_value_head_dim
+            state += value_heads * key_dim * value_dim
+            # The chunked delta rule keeps many copies of a token's keys and values.
+            saved += value_heads * (17 * key_dim + 17 * value_dim)
+        else:
+            heads = _size(layer, "num_attention_heads") or 1
+            key_heads, dim = _size(layer, "num_key_value_heads") or heads, _size(layer, "head_dim") or width // heads
+            heads_per_key = heads // key_heads
+            cached += 2 * key_heads * dim
+            saved += 3 * heads * dim
+    # Norms of single heads keep their inputs too, and a copy.
+    head_norms = (name for name, _ in decoder_of(model).named_modules() if name.endswith("self_attn.q_norm"))
+    saved += (heads_per_key + 1) * cached * any(head_norms)
+    return Footprint(vocabulary, width, layers, cached, state, saved, heads_per_key)
+
+
+def _feed_forward(config: Any, width: int) -> int:
+    inner = _size(config, "intermediate_size") or 4 * width
+    if not (active := _size(config, "num_experts_per_tok")):
+        return 4 * inner
+    shared = _size(config, "shared_expert_intermediate_size")
+    return active * (4 * (_size(config, "moe_intermediate_size") or inner) + 2 * width) + 4 * shared
+
+
+def _size(config: Any, name: str) -> int:
+    value = getattr(config, name, None)
+    return value if isinstance(value, int) else 0

@@ -1,0 +1,176 @@
+"""Shares out what the weights and the optimiser leave, between the sampler's cache and the update."""
+
+from dataclasses import dataclass, replace
+
+from etude.models.footprint import Footprint, Weights
+
+GIB = 1 << 30
+# An allocator cannot use every byte, and the figures for a token are estimates.
+USABLE = 0.92
+# On a CPU, larger ones are no faster.
+CPU_CACHE_BYTES, CPU_UPDATE_BYTES = 2 * GIB, GIB
+MAX_MICRO_BATCH = 16_384
+# A GPU idles on a smaller micro-batch than this, so computing each block twice is then the better way.
+EFFICIENT_MICRO_BATCH = 1024
+# Logits take rows × vocabulary, however short the sequences are.
+MAX_ROWS = 512
+# By whether the device is a GPU, which needs large ones to keep busy: tokens in a pass over prompts, logits in a chunk.
+PREFILL_TOKENS = {False: 1024, True: 16_384}
+CHUNK_LOGITS = {False: 1 << 24, True: 1 << 27}
+# So many chunks of logits are kept for the backward pass; the rest are computed again.
+KEPT_CHUNKS = 4
+
+
+@dataclass(frozen=True)
+class Job:
+    """All that decides a training process's memory."""
+
+    weights: Weights
+    footprint: Footprint
+    capacity: int
+    """The bytes that the process may use."""
+    is_gpu: bool
+    itemsize: int
+    problems: int
+    group: int
+    prompt_tokens: int
+    reply_tokens: int
+    is_general: bool = False
+    """Whether the model takes the general path, which pads sequences and holds all their logits."""
+    has_flash: bool = False
+    quantized_bytes: float | None = None
+    has_reference: bool = False
+    policies: int = 1
+    shards: int = 1
+    samples_here: bool = True
+    trains: bool = True
+    cache_tokens: int | None = None
+    micro_batch_tokens: int | None = None
+    recomputes: bool | None = None
+    """These three are the user's, or None to have them chosen."""
+
+    @property
+    def length(self) -> int:
+        return self.prompt_tokens + self.reply_tokens
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Bytes by part, for the longest prompt with every reply at its limit."""
+
+    always: dict[str, int]
+    sampling: dict[str, int]
+    update: dict[str, int]
+    capacity: int
+    cache_tokens: int
+    micro_batch_tokens: int
+    recomputes: bool
+    holds_cache: bool
+    """Whether the cache stays during the update, which spares capturing its CUDA graphs again."""
+
+    @property
+    def peak(self) -> int:
+        return sum(self.always.values()) + max(sum(self.sampling.values()), sum(self.update.values()))
+
+    @property
+    def fits(self) -> bool:
+        return self.peak <= self.capacity
+
+
+def plan(job: Job) -> Plan:
+    always, gradients = _for_weights(job)
+    left = USABLE * job.capacity - sum(always.values())
+    passing = _sampling_passes(job)
+    slot = (job.length * job.footprint.cached * job.itemsize + 4 * job.footprint.state) * job.samples_here
+    # Half is left for paused rollouts and earlier turns, which may take as much again.
+    cache_bytes = min((left - passing) / 2, job.capacity / 4 if job.is_gpu else CPU_CACHE_BYTES)
+    slot_tokens = job.length + state_tokens(job.footprint, job.itemsize)
+    cache_tokens = job.cache_tokens or max(slot_tokens, int(cache_bytes / max(1, slot) * slot_tokens))
+    cache = slot * max(1, min(job.problems * job.group, MAX_ROWS, cache_tokens // slot_tokens))
+    holds_cache = job.is_gpu and cache * job.policies <= (left - gradients) / 4
+    held = cache * job.policies * holds_cache
+
+    room = left - gradients - held
+    recomputes = job.recomputes
+    if recomputes is None:
+        wanted = max(job.length, min(_step_tokens(job), EFFICIENT_MICRO_BATCH * job.is_gpu))
+        recomputes = sum(_for_tokens(job, wanted, False).values()) > room
+    tokens = job.micro_batch_tokens or _largest_micro_batch(job, room, recomputes)
+    update = {"gradients": gradients, "cache": held} | _for_tokens(job, max(tokens, job.length), recomputes)
+    sampling = {"cache": cache, "activations": passing} if job.samples_here else {}
+    return Plan(
+        always, sampling, update if job.trains else {}, job.capacity, cache_tokens, tokens, recomputes, holds_cache
+    )
+
+
+def could_fit(job: Job) -> bool:
+    """False only if it would not even fit with the shortest sequences."""
+    return plan(replace(job, prompt_tokens=1, reply_tokens=1)).fits
+
+
+def state_tokens(footprint: Footprint, itemsize: int) -> int:
+    """A sequence's recurrent state, as the tokens of cache that take as much memory."""
+    return 4 * footprint.state // (max(1, footprint.cached) * itemsize)
+
+
+def _for_weights(job: Job) -> tuple[dict[str, int], int]:
+    """The parts that stay, and the gradients."""
+    weights, size, is_half = job.weights, job.itemsize, job.itemsize < 4
+    small = weights.linear if job.quantized_bytes else 0
+    frozen = (weights.total - weights.trained - small) * size + small * (job.quantized_bytes or 0)
+    trained = weights.trained * job.policies * job.trains
+    if job.shards > 1:
+        # Shards are fp32 masters. Sampling needs a whole copy beside them.
+        held = frozen / job.shards + weights.total * size * job.samples_here
+        masters, gradients, reference = 4 * trained, 4 * trained, 8 * trained
+    else:
+        held = frozen + max(trained, weights.trained) * size
+        masters, reference = 4 * trained * is_half, size * trained
+        gradients = (4 + size * is_half) * weights.trained
+    shared = {"fp32 masters": masters, "Adam": 8 * trained, "KL reference": reference * job.has_reference}
+    return {"weights": int(held)} | {name: size // job.shards for name, size in shared.items()}, gradients // job.shards
+
+
+def _step_tokens(job: Job) -> int:
+    return job.problems * (
+        job.group * job.length if job.is_general else job.prompt_tokens + job.group * job.reply_tokens
+    )
+
+
+def _for_tokens(job: Job, tokens: int, recomputes: bool) -> dict[str, int]:
+    """For a micro-batch of the update."""
+    shape, tokens = job.footprint, min(tokens, _step_tokens(job))
+    # Each reply gathers its prompt's keys and values, and without FlashAttention a GPU repeats them for every head.
+    attended = tokens * job.problems * job.group * job.length / _step_tokens(job)
+    repeats = shape.heads_per_key if job.is_gpu and not job.has_flash else 1
+    saved = tokens * shape.saved + attended * shape.cached * repeats
+    # The backward pass has a block's gradients in hand.
+    values = (
+        saved / shape.layers * 2 + tokens * shape.width * shape.layers if recomputes else saved * (1 + 1 / shape.layers)
+    )
+    replies = tokens * job.problems * job.group * job.reply_tokens / _step_tokens(job)
+    if job.is_general:
+        logits = shape.vocabulary * (2 * tokens * job.itemsize + 12 * replies)
+    else:
+        chunk = min(replies * shape.vocabulary, CHUNK_LOGITS[job.is_gpu])
+        logits = 4 * (min(replies * shape.vocabulary, KEPT_CHUNKS * chunk) + chunk)
+    return {"activations": int(values * job.itemsize), "logits": int(logits)}
+
+
+def _largest_micro_batch(job: Job, room: float, recomputes: bool) -> int:
+    def fits(tokens: int) -> bool:
+        parts = _for_tokens(replace(job, problems=MAX_MICRO_BATCH), tokens, recomputes)
+        is_useful = (
+            job.is_gpu or tokens <= 512 or parts["activations"] + parts["logits"] * job.is_general <= CPU_UPDATE_BYTES
+        )
+        return is_useful and sum(_for_tokens(job, tokens, recomputes).values()) <= room
+
+    return next((tokens for tokens in range(MAX_MICRO_BATCH, 64, -64) if fits(tokens)), 64)
+
+
+def _sampling_passes(job: Job) -> int:
+    """One block's values for the prompts, and the logits of every row with their softmax and its sums."""
+    shape, rows = job.footprint, min(job.problems * job.group, MAX_ROWS)
+    prompts = rows if job.is_general else job.problems
+    tokens = max(job.prompt_tokens, min(prompts * job.prompt_tokens, PREFILL_TOKENS[job.is_gpu]))
+    return tokens * shape.saved // shape.layers * job.itemsize + 16 * rows * shape.vocabulary

@@ -1,0 +1,75 @@
+"""Checkpoints that are stored in few bits, and the 4-bit form that `optim.quantize` makes."""
+
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+from transformers import BitsAndBytesConfig
+from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
+
+from etude.errors import EtudeError
+
+# Their kernels have no backward pass, and transformers can restore their weights as they load.
+DEQUANTIZED = ("fp8", "mxfp4", "compressed-tensors")
+WHOLE_CHECKPOINT = (
+    "Name the checkpoint that it was made from; optim.quantize=nf4 with optim.lora_rank=16 makes that small."
+)
+
+
+def _stored(config: Any) -> Any:
+    return getattr(config, "quantization_config", None) or getattr(
+        config.get_text_config(), "quantization_config", None
+    )
+
+
+def stored_method(config: Any) -> str | None:
+    if not (stored := _stored(config)):
+        return None
+    stored = stored if isinstance(stored, dict) else stored.to_dict()
+    method = "bitsandbytes" if stored.get("load_in_4bit") or stored.get("load_in_8bit") else stored.get("quant_method")
+    return str(getattr(method, "value", method))
+
+
+def stored_bytes(config: Any) -> float | None:
+    """For each weight of a linear layer, if they stay quantised in memory."""
+    if stored_method(config) in (None, *DEQUANTIZED):
+        return None
+    stored = _stored(config) if isinstance(_stored(config), dict) else _stored(config).to_dict()
+    return 1.03 * (8 if stored.get("load_in_8bit") else stored.get("bits") or 4) / 8
+
+
+def check_method(name: str, config: Any, quantize: bool) -> None:
+    method = stored_method(config)
+    if method not in (None, "bitsandbytes", *AUTO_QUANTIZER_MAPPING):
+        raise EtudeError(f"'{name}' is quantised with {method}, which transformers cannot read. {WHOLE_CHECKPOINT}")
+    if quantize and method not in (None, "bitsandbytes"):
+        raise EtudeError(
+            f"'{name}' is already quantised, with {method}, so drop optim.quantize. Or: {WHOLE_CHECKPOINT}"
+        )
+
+
+def loading_options(config: Any, quantize: bool, dtype: torch.dtype) -> dict[str, Any]:
+    """The arguments of `from_pretrained` that give weights which a gradient can pass through."""
+    if stored_method(config) in DEQUANTIZED:
+        config = type(config).from_dict(config.to_dict())
+        _stored(config)["dequantize"] = True
+        return {"config": config}
+    return {"quantization_config": four_bit(dtype)} if quantize and not stored_method(config) else {}
+
+
+def check_loaded(name: str, model: Any, trainable: bool) -> None:
+    """FP8 weights would be cast without their scales, and be silently wrong."""
+    has_fp8 = any(weight.is_floating_point() and weight.element_size() == 1 for weight in model.parameters())
+    quantizer = getattr(model, "hf_quantizer", None)
+    if has_fp8 or (trainable and quantizer and not quantizer.is_trainable):
+        method = stored_method(model.config) or "fp8"
+        advice = "Give its name in place of the loaded model." if method in DEQUANTIZED else WHOLE_CHECKPOINT
+        raise EtudeError(f"'{name}' holds {method} weights, which Etude cannot use as they are. {advice}")
+
+
+def four_bit(dtype: torch.dtype) -> Any:
+    if not find_spec("bitsandbytes"):
+        raise EtudeError("optim.quantize needs bitsandbytes. Run `pip install 'etude-rl[qlora]'`.")
+    return BitsAndBytesConfig(
+        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype
+    )

@@ -1,0 +1,147 @@
+"""Qwen3.5's gated delta layers on a flat row of tokens. A layout supplies what came before each token."""
+
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn.functional import pad, silu, softplus
+
+from etude.models.hardware import to_device
+
+DELTA_LAYERS = {"Qwen3_5GatedDeltaNet", "Qwen3_5MoeGatedDeltaNet"}
+CHUNK = 64
+
+
+class Writes(NamedTuple):
+    """What each token asks of the recurrent state and writes to it, as [tokens, heads, ...]."""
+
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    log_decay: Tensor
+    strength: Tensor
+
+
+def has_state(config: Any) -> bool:
+    return "linear_attention" in (getattr(config.get_text_config(), "layer_types", None) or ())
+
+
+def delta_layer(module: Any, hidden_states: Tensor, etude_layout: Any, **_: Any) -> Tensor:
+    """Stands in for the layer's own forward pass."""
+    inputs, heads = hidden_states[0], module.num_v_heads
+    mixed = silu(etude_layout.convolve(module.layer_idx, module.in_proj_qkv(inputs), module.conv1d.weight[:, 0].T))
+    *queries_and_keys, value = mixed.split([module.key_dim, module.key_dim, module.value_dim], -1)
+    query, key = (part.unflatten(1, (module.num_k_heads, -1)) for part in queries_and_keys)
+    if heads > module.num_k_heads:
+        query, key = (part.repeat_interleave(heads // module.num_k_heads, 1) for part in (query, key))
+    log_decay = -module.A_log.float().exp() * softplus(module.in_proj_a(inputs).float() + module.dt_bias)
+    writes = Writes(query, key, value.unflatten(1, (heads, -1)), log_decay, module.in_proj_b(inputs).sigmoid())
+    # transformers' own, which uses flash-linear-attention where that is installed.
+    rule = sys.modules[type(module).__module__].torch_chunk_gated_delta_rule
+    read = etude_layout.recur(module.layer_idx, writes, rule).reshape(-1, module.head_v_dim)
+    gated = module.norm(read, module.in_proj_z(inputs).view(-1, module.head_v_dim))
+    output: Tensor = module.out_proj(gated.view(1, len(inputs), -1))
+    return output
+
+
+def step(states_bhkv: Tensor, writes: Writes) -> Tensor:
+    """One token for each row, in place. Returns what each query then reads."""
+    query, key, value, log_decay, strength = (part.float().flatten(0, 1) for part in writes)
+    query, key = (part * (part.square().sum(-1, keepdim=True) + 1e-6).rsqrt() for part in (query, key))
+    states = states_bhkv.flatten(0, 1).mul_(log_decay.exp()[:, None, None])
+    # Both are read in one pass over the state, and the query's reading is then corrected for the write.
+    by_query, by_key = torch.bmm(torch.stack([query, key], 1), states).unbind(1)
+    change = (value - by_key) * strength[:, None]
+    states.addcmul_(key[:, :, None], change[:, None, :])
+    read = (by_query + (query * key).sum(-1, keepdim=True) * change) * query.shape[-1] ** -0.5
+    return read.view_as(writes.value).to(writes.value.dtype)
+
+
+@dataclass(frozen=True)
+class _Round:
+    """Unbranched runs of tokens, of like length, whose earlier tokens are done."""
+
+    tokens_bt: Tensor
+    """Padded with the index after the last token."""
+    parents: list[int]
+    ends: list[int]
+    is_last: bool
+
+
+class Tree:
+    """A packing's tokens as a tree, so that a shared beginning's state is computed once."""
+
+    def __init__(self, paths: Sequence[NDArray[np.int64]], count: int, device: torch.device) -> None:
+        # The index `count` stands for no token.
+        self._count, self._device = count, device
+        self._parents = np.full(count + 1, count)
+        for path in paths:
+            self._parents[path[1:]] = path[:-1]
+        self._earlier: dict[int, Tensor] = {}
+        children = np.bincount(self._parents[:count], minlength=count + 1)
+        ends = sorted({int(path[-1]) for path in paths if len(path)} | set(np.flatnonzero(children[:count] > 1)))
+        depths, runs = {count: 0}, defaultdict[tuple[int, int], list[range]](list)
+        for start, end in zip([0, *(end + 1 for end in ends)], ends, strict=False):
+            depths[end] = depths[self._parents[start]] + 1
+            # Runs that nothing follows can all wait for the end, and go together.
+            runs[depths[end] if children[end] else count + 1, int(end - start).bit_length()].append(
+                range(start, end + 1)
+            )
+        self._rounds, places, done = [], np.empty(count, dtype=np.int64), 0
+        for (depth, _), alike in sorted(runs.items()):
+            tokens = np.full((len(alike), max(map(len, alike))), count)
+            for row, run in zip(tokens, alike, strict=True):
+                row[: len(run)], places[run] = run, done + np.arange(len(run))
+                done += len(row)
+            parents, last = [int(self._parents[run[0]]) for run in alike], [run[-1] for run in alike]
+            self._rounds.append(_Round(to_device(tokens, device), parents, last, depth > count))
+        self._places = to_device(places, device)
+
+    def earlier(self, steps: int) -> Tensor:
+        """For each token, the one so many steps before it."""
+        if steps not in self._earlier:
+            tokens = np.arange(self._count)
+            for _ in range(steps):
+                tokens = self._parents[tokens]
+            self._earlier[steps] = to_device(tokens, self._device)
+        return self._earlier[steps]
+
+    def convolve(self, inputs: Tensor, weights_kc: Tensor) -> Tensor:
+        padded, output = pad(inputs, (0, 0, 0, 1)), inputs * weights_kc[-1]
+        for steps in range(1, len(weights_kc)):
+            # Weighted before it is gathered, so that the backward pass keeps one copy of the inputs.
+            output = output + (padded * weights_kc[-1 - steps]).index_select(0, self.earlier(steps))
+        return output
+
+    def recur(self, writes: Writes, rule: Callable[..., Any], keep: bool = False) -> tuple[Tensor, dict[int, Tensor]]:
+        """What each token reads, and the state after each token where sequences part or, with `keep`, end."""
+        # A padding of zeros neither decays the state nor writes to it.
+        padded = [torch.cat([part, part.new_zeros(1, *part.shape[1:])]) for part in writes]
+        states, reads = dict[int, Tensor](), []
+        for runs in self._rounds:
+            query, key, value, log_decay, strength = (
+                part.index_select(0, runs.tokens_bt.flatten()).unflatten(0, runs.tokens_bt.shape) for part in padded
+            )
+            if self._count not in states:
+                states[self._count] = key.new_zeros(*key.shape[2:], value.shape[-1], dtype=torch.float32)
+            read, after = rule(
+                query,
+                key,
+                value,
+                g=log_decay,
+                beta=strength,
+                initial_state=torch.stack([states[parent] for parent in runs.parents]),
+                output_final_state=keep or not runs.is_last,
+                use_qk_l2norm_in_kernel=True,
+                **({"chunk_size": min(CHUNK, query.shape[1])} if query.is_cpu else {}),
+            )
+            reads.append(read.flatten(0, 1))
+            if after is not None:
+                states.update(zip(runs.ends, after.unbind(), strict=True))
+        return torch.cat(reads).index_select(0, self._places), states

@@ -1,0 +1,21 @@
+"""Each family's marks around a thought, as the `<think>` tags that rewards look for."""
+
+import re
+
+OPEN, CLOSE = "<think>", "</think>"
+# Special tokens that mark a thought, which would vanish with the others when a reply is decoded.
+TOKENS = {OPEN, CLOSE, "[THINK]", "[/THINK]", "<|channel>", "<channel|>", "<|channel|>"}
+# Mistral's, Gemma 4's and gpt-oss's.
+OPENINGS = re.compile(r"\[THINK\]|<\|channel>(?:thought\n?)?|<\|channel\|>analysis<\|message\|>")
+CLOSINGS = re.compile(r"\[/THINK\]|<channel\|>|<\|end\|><\|start\|>assistant")
+FINAL_CHANNEL = "<|channel|>final<|message|>"
+
+
+def tagged(text: str) -> str:
+    """`text` still has its special tokens."""
+    return CLOSINGS.sub(CLOSE, OPENINGS.sub(OPEN, text)).replace(FINAL_CHANNEL, "")
+
+
+def is_left_open(prompt: str, reply: str) -> bool:
+    """Whether the prompt ends by opening a thought that the reply never closes."""
+    return tagged(prompt).rstrip().endswith(OPEN) and CLOSE not in reply

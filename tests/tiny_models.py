@@ -101,4 +101,4 @@ def take_gradient(policy):
 
 
 def relative_error(ours, theirs):
-    return float((ours - theirs).norm() / theirs.norm())
+    return ((ours - theirs).norm() / theirs.norm()).item()

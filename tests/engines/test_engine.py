@@ -10,6 +10,7 @@ from tiny_models import ARCHITECTURES, DEVICE, make_learner, make_policy, make_s
 from etude.engines import make_engine
 from etude.engines.sampling import choose
 from etude.errors import EtudeError
+from etude.models.attention import skips_unfilled_keys
 from etude.types import Rollout, Sampling
 
 STOPS = (3, 4, 5)
@@ -208,3 +209,22 @@ def test_nan_output_is_a_clear_error():
     policy.network.base_model.norm.weight.data.fill_(torch.nan)
     with pytest.raises(EtudeError, match="NaN"):
         sampled(policy, engine=engine)
+
+
+def test_an_attention_operator_that_refuses_unfilled_keys_is_tried_once(monkeypatch):
+    """As ROCm's does with torch 2.11."""
+    tries = []
+
+    def refusing(*_, keys_used=None, **__):
+        tries.append(keys_used)
+        raise RuntimeError("[ROCm] seqused_k must be nullopt")
+
+    monkeypatch.setattr("etude.engines.cache.fits_flash", lambda *_: True)
+    monkeypatch.setattr("etude.models.attention.flash_attention", refusing)
+    monkeypatch.setattr("etude.engines.kernels.can_attend", lambda *_: False)
+    skips_unfilled_keys.cache_clear()
+    policy, rollout = make_policy("gpt2"), Rollout([3, 4, 5], 0)
+    make_engine(policy, 1000).generate([rollout], Sampling(4))
+    skips_unfilled_keys.cache_clear()
+    plain = plain_logprobs(policy.network, rollout.prompt + rollout.tokens, [False] * 3 + [True] * 4)
+    assert (len(tries), rollout.logprobs) == (1, pytest.approx(plain.tolist(), abs=1e-4))

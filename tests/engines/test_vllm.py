@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from families import FAMILIES, save
 from helpers import TESTS, Digits
 from small_runs import lay_out, outcome, save_model
 from small_vllm import serving
@@ -186,3 +187,13 @@ def test_the_correction_weights_the_gradient_by_capped_ratios(per_token):
         (-sample.advantage * (ratios.clamp(max=2) * logprobs).sum() / len(samples)).backward()
     assert relative_error(gradient, take_gradient(policy)) < 1e-4
     assert 0 < ours["capped"] == pytest.approx(capped / sum(sum(sample.mask) for sample in samples))
+
+
+def test_vllm_is_told_of_the_experts_doubled_rank_and_their_format(monkeypatch):
+    def started(words, *_):
+        raise etude.EtudeError(shlex.join(words))
+
+    monkeypatch.setattr("etude.training.serving.ManagedServer", started)
+    engine = {"use": "vllm", "command": COMMAND}
+    with pytest.raises(etude.EtudeError, match=r"--max-lora-rank 32 .*--enable-mixed-moe-lora-format"):
+        train(save(FAMILIES["Qwen3 MoE"], "experts"), None, engine=engine, **{"optim.lora_rank": 16})

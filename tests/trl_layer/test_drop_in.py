@@ -162,7 +162,7 @@ def test_etudes_methods_are_one_argument_away(base):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"fp16": True, "top_entropy_quantile": 0.2}, "fp16=True is not supported. Use bf16.*top_entropy_quantile=0.2"),
+        ({"fsdp": True, "top_entropy_quantile": 0.2}, "fsdp=True is not supported. Shard.*top_entropy_quantile=0.2"),
         ({"loss_type": "ppo"}, "loss_type='ppo' is not supported. Use one of: grpo"),
         ({"optim": "sgd"}, "optim='sgd' is not supported"),
         ({"lr_scheduler_type": "polynomial"}, "lr_scheduler_type='polynomial'"),

@@ -46,7 +46,7 @@ def _xml_call(body: str, schemas: Sequence[Row]) -> Call | None:
     """Qwen3.5's form. Its values have no quotes, so only the schema tells the text '7' from the number."""
     if not (function := XML_FUNCTION.fullmatch(body)):
         return None
-    described = next((s["function"] for s in schemas if s["function"]["name"] == function[1]), {})
+    described: Row = next((s["function"] for s in schemas if s["function"]["name"] == function[1]), {})
     properties = (described.get("parameters") or {}).get("properties") or {}
 
     def value(name: str, text: str) -> Any:

@@ -1,5 +1,6 @@
 """The log-probabilities of samples' trained tokens, in micro-batches."""
 
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from functools import partial
@@ -9,7 +10,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from etude.console import note
 from etude.learner.head import entropy_of, state_entropies, token_logprobs
 from etude.models.attention import hidden_states
 from etude.models.fit import plain_logits
@@ -19,12 +19,20 @@ from etude.models.recomputing import recomputing
 from etude.types import Sample
 
 IDLE = Sample([1, 1], [False, True], 0.0)
+RAN_OUT = "Memory ran out in the update, which goes on with"
 Result = TypeVar("Result")
 
 
 class Scorer:
-    def __init__(self, policy: Policy, temperature: float, batch_tokens: int, recomputes: bool = False) -> None:
-        self._policy = policy
+    def __init__(
+        self,
+        policy: Policy,
+        temperature: float,
+        batch_tokens: int,
+        recomputes: bool = False,
+        tell: Callable[[str], None] = warnings.warn,
+    ) -> None:
+        self._policy, self._tell = policy, tell
         self._temperature = temperature
         self._batch_tokens = batch_tokens
         self._recomputes = recomputes
@@ -53,12 +61,12 @@ class Scorer:
         while self._batch_tokens > 1:
             self._batch_tokens //= 2
             if len(self.batches(samples)) > batches:
-                note(f"Memory ran out in the update, which goes on with micro-batches of {self._batch_tokens} tokens.")
+                self._tell(f"{RAN_OUT} micro-batches of {self._batch_tokens} tokens.")
                 return True
         if self._recomputes:
             return False
         self._batch_tokens, self._recomputes = usual, True
-        note("Memory ran out in the update, which goes on with gradient checkpointing.")
+        self._tell(f"{RAN_OUT} gradient checkpointing.")
         return True
 
     def _batches(self, samples: Sequence[Sample]) -> Iterator[list[Sample]]:

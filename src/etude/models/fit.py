@@ -60,7 +60,8 @@ def plainly_unsupported(model: Any) -> str | None:
         return "its output layer is not a plain linear one"
     if any(getattr(config, name, 1) not in (1, None) for name in ("logit_scale", "logits_scaling")):
         return "it scales its logits"
-    if not model._supports_attention_backend:
+    # Qwen3.5 does not declare it, but takes its attention from the same registry.
+    if not (model._supports_attention_backend or is_delta):
         return "its attention cannot be replaced"
     if any(name.endswith(".sinks") for name, _ in model.named_parameters()):
         return "its attention has sinks"

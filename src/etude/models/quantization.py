@@ -67,6 +67,13 @@ def check_loaded(name: str, model: Any, trainable: bool) -> None:
         raise EtudeError(f"'{name}' holds {method} weights, which Etude cannot use as they are. {advice}")
 
 
+def keep_differentiable(model: Any) -> None:
+    """On a CPU with AVX-512, bitsandbytes would repack its weights for a kernel that silently passes no gradient."""
+    for module in model.modules():
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            module.support_avx512bf16_for_cpu = False
+
+
 def four_bit(dtype: torch.dtype) -> Any:
     if not find_spec("bitsandbytes"):
         raise EtudeError("optim.quantize needs bitsandbytes. Run `pip install 'etude-rl[qlora]'`.")

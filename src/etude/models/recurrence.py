@@ -60,7 +60,8 @@ def step(states_bhkv: Tensor, writes: Writes) -> Tensor:
     change = (value - by_key) * strength[:, None]
     states.addcmul_(key[:, :, None], change[:, None, :])
     read = (by_query + (query * key).sum(-1, keepdim=True) * change) * query.shape[-1] ** -0.5
-    return read.view_as(writes.value).to(writes.value.dtype)
+    output: Tensor = read.view_as(writes.value).to(writes.value.dtype)
+    return output
 
 
 @dataclass(frozen=True)
@@ -85,14 +86,13 @@ class Tree:
             self._parents[path[1:]] = path[:-1]
         self._earlier: dict[int, Tensor] = {}
         children = np.bincount(self._parents[:count], minlength=count + 1)
-        ends = sorted({int(path[-1]) for path in paths if len(path)} | set(np.flatnonzero(children[:count] > 1)))
+        forks = map(int, np.flatnonzero(children[:count] > 1))
+        ends = sorted({*(int(path[-1]) for path in paths if len(path)), *forks})
         depths, runs = {count: 0}, defaultdict[tuple[int, int], list[range]](list)
         for start, end in zip([0, *(end + 1 for end in ends)], ends, strict=False):
             depths[end] = depths[self._parents[start]] + 1
             # Runs that nothing follows can all wait for the end, and go together.
-            runs[depths[end] if children[end] else count + 1, int(end - start).bit_length()].append(
-                range(start, end + 1)
-            )
+            runs[depths[end] if children[end] else count + 1, (end - start).bit_length()].append(range(start, end + 1))
         self._rounds, places, done = [], np.empty(count, dtype=np.int64), 0
         for (depth, _), alike in sorted(runs.items()):
             tokens = np.full((len(alike), max(map(len, alike))), count)

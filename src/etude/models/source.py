@@ -190,6 +190,7 @@ class ModelSource:
         else:
             model = self._load_pretrained(dtype, device, dequantize)
         quantization.check_loaded(str(self.name), model, trainable)
+        quantization.keep_differentiable(model)
         network = model.get_base_model() if hasattr(model, "get_base_model") else model
         if hasattr(model, "active_peft_config"):
             rank = getattr(model.active_peft_config, "r", None)

@@ -127,7 +127,7 @@ class PolicyWorker:
         self.source.export(self.policy, folder)
 
     def _scorer(self, temperature: float) -> Scorer:
-        return Scorer(self.policy, temperature, self.micro_batch_tokens, self._plan.recomputes)
+        return Scorer(self.policy, temperature, self.micro_batch_tokens, self._plan.recomputes, note)
 
     def add_learner(self, objective: Objective) -> None:
         config, optim, engine = self._config, self._config.optim, self._config.engine

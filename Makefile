@@ -3,10 +3,14 @@ BIN := .venv/bin
 # pip compiles nothing here, so Python must keep what it compiles, or every process would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test types suite setup sandbox browser
+.PHONY: demo gpu test types suite setup sandbox browser
 
 demo: .venv/.has-base
 	$(BIN)/etude train quickstart
+
+# Installs nothing, since a machine with a GPU may have no network. ARGS may name parts: see benchmarks/gpu.py.
+gpu:
+	PYTHONPATH="$(CURDIR)/src$${PYTHONPATH:+:$$PYTHONPATH}" $(or $(wildcard $(BIN)/python),$(PYTHON)) benchmarks/gpu.py $(ARGS)
 
 # pip and mypy each use one core, so each has company.
 test:

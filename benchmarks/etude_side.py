@@ -5,7 +5,7 @@ from itertools import pairwise
 from unittest.mock import patch
 
 import torch
-from workloads import GROUP, LEARNING_RATE, NEW_TOKENS, Workload, reward
+from workloads import GROUP, LEARNING_RATE, Workload, reward
 
 import etude
 from etude.algorithms.curricula.uniform import Uniform
@@ -27,12 +27,12 @@ def run(model, tokenizer, workload: Workload, rows, problems, steps, dtype, out,
             reward=reward,
             curriculum="uniform",
             objective="dapo",  # TRL's default.
-            rollout={"problems": problems, "group": GROUP, "max_tokens": NEW_TOKENS},
+            rollout={"problems": problems, "group": GROUP, "max_tokens": workload.new_tokens},
             optim={"lr": LEARNING_RATE, "lora_rank": workload.lora_rank, "dtype": dtype} | settings,
             steps=steps,
             out=out,
         ).metrics
-    assert metrics[-1]["tokens"] == steps * problems * GROUP * NEW_TOKENS
+    assert metrics[-1]["tokens"] == steps * problems * GROUP * workload.new_tokens
     assert all(row["informative"] == (0.5 if workload.half_flat else 1) for row in metrics)
 
     needed = [needed_flops(model, tokenizer, rows[step * problems :][:problems], workload) for step in range(1, steps)]
@@ -54,7 +54,7 @@ def needed_flops(model, tokenizer, rows, workload: Workload) -> dict[str, float]
 
     def forward(row) -> int:
         prompt = len(tokenizer.apply_chat_template(row["prompt"], add_generation_prompt=True, return_dict=False))
-        return 2 * (body * (prompt + GROUP * (NEW_TOKENS - 1)) + head * GROUP * NEW_TOKENS)
+        return 2 * (body * (prompt + GROUP * (workload.new_tokens - 1)) + head * GROUP * workload.new_tokens)
 
     passes = 2 if workload.lora_rank else 3  # Frozen weights need no gradient.
     return {"sample": sum(map(forward, rows)), "update": passes * sum(forward(row) for row in rows if not row["flat"])}

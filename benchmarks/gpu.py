@@ -1,125 +1,85 @@
-"""Check and time the CUDA path against `transformers`, on a random model of 1.5B weights in bf16.
+"""Check on a GPU what has been run only on CPUs. It downloads nothing, and adds each result to one JSON file.
 
-Needs only torch, transformers and peft, and no download:  PYTHONPATH=src python benchmarks/gpu.py
+Parts run in the order given, or all of them, most valuable first. Exits with 1 if a check fails.
 """
 
 import argparse
-import random
-import statistics
+import json
+import os
+import signal
+import subprocess
 import sys
+import tempfile
 import time
+from importlib.metadata import version
+from pathlib import Path
 
-import torch
-from transformers import AutoModelForCausalLM, Qwen2Config
-
-from etude.algorithms.credit import credit
-from etude.algorithms.objectives import OBJECTIVES
-from etude.engines import make_engine
-from etude.learner.learner import Learner
-from etude.learner.optimizer import Optimizer, Schedule
-from etude.learner.scoring import Scorer
-from etude.models.hardware import batch_tokens
-from etude.models.policy import Policy
-from etude.types import Group, Rollout, Sampling, rollouts_of
-
-# The shape of Qwen2.5-1.5B.
-SHAPE = Qwen2Config(
-    vocab_size=151_936,
-    hidden_size=1536,
-    intermediate_size=8960,
-    num_hidden_layers=28,
-    num_attention_heads=12,
-    num_key_value_heads=2,
-    tie_word_embeddings=True,
-)
-# Mean difference in a token's log-probability that bf16 rounding explains.
-TOLERANCE = 0.05
+PART_SECONDS = 530
+PARTS = {
+    "learning": ("device_tests", "learning"),
+    "speed": ("step_against_trl", "update_against_transformers", "hybrid_against_trl", "step_against_trl_with_vllm"),
+    "memory": ("learning_in_fp16", "planned_peaks", "learning_with_qlora"),
+    "methods": ("vllm", "curator", "pair", "team"),
+    "discovery": ("discovery_on_mjx",),
+}
+CHECKS = Path(__file__).with_name("gpu_checks.py")
 
 
-def timed(work, repeats: int) -> tuple[float, float]:
-    """Median seconds after one call to warm up, and peak GiB."""
-    work()
-    torch.cuda.reset_peak_memory_stats()
-    seconds = []
-    for _ in range(repeats):
-        torch.cuda.synchronize()
-        started = time.perf_counter()
-        work()
-        torch.cuda.synchronize()
-        seconds.append(time.perf_counter() - started)
-    return statistics.median(seconds), torch.cuda.max_memory_allocated() / 2**30
-
-
-def plain_logprobs(model, samples, new_tokens: int):
-    tokens = torch.tensor([sample.tokens for sample in samples], device="cuda")
-    logits = model(input_ids=tokens[:, :-1], logits_to_keep=new_tokens, use_cache=False).logits
-    return logits.float().log_softmax(-1).gather(2, tokens[:, -new_tokens:, None])[..., 0]
+def run_check(name: str, seconds: float, flags: list[str]) -> dict:
+    """In a process group of its own, so that a crash or a hang costs only this check."""
+    with tempfile.TemporaryDirectory() as folder, open(Path(folder, "log"), "w+", errors="replace") as log:
+        child = subprocess.Popen(
+            [sys.executable, CHECKS, name, *flags],
+            cwd=folder,
+            env=os.environ | {"HF_HUB_OFFLINE": "1", "PYTHONUNBUFFERED": "1"},
+            stdout=log,
+            stderr=log,
+            start_new_session=True,
+        )
+        try:
+            problem = f"exit status {child.wait(max(0, seconds))}"
+        except subprocess.TimeoutExpired:
+            problem = f"its part's {PART_SECONDS} seconds ran out"
+        finally:
+            if child.poll() is None:
+                os.killpg(child.pid, signal.SIGKILL)
+                child.wait()
+        result = Path(folder, "result.json")
+        found = json.loads(result.read_bytes()) if result.exists() else {"passed": False, "error": problem}
+        log.seek(0)
+        return found | ({"log": log.read()[-3000:]} if found.get("passed") is False else {})
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    for name, default in {"problems": 16, "group": 8, "prompt": 128, "new": 256, "repeats": 3}.items():
-        parser.add_argument(f"--{name}", type=int, default=default)
-    args = parser.parse_args()
-    if not torch.cuda.is_available():
-        sys.exit("This benchmark needs a CUDA GPU.")
-    torch.manual_seed(0)
-    with torch.device("cuda"):
-        model = AutoModelForCausalLM.from_config(SHAPE)
-    policy = Policy(model, torch.bfloat16, frozenset())
-    cache_tokens, micro_tokens = batch_tokens(model)
-    engine, scorer, optimizer = make_engine(policy, cache_tokens), Scorer(policy, 1, micro_tokens), Optimizer(policy)
-    learner = Learner(policy, OBJECTIVES["dapo"](), scorer, optimizer, Schedule(1e-7, 1), args.new)
-    rng = random.Random(0)
-    prompts = [[rng.randrange(SHAPE.vocab_size) for _ in range(args.prompt)] for _ in range(args.problems)]
+    parser.add_argument("names", nargs="*", metavar="PART", help=f"{', '.join(PARTS)}, or one check of a part")
+    parser.add_argument("--out", type=Path, default=Path("runs/gpu.json"))
+    parser.add_argument("--model", help="SmolLM2-135M-Instruct's folder, if it is not in the hub's cache")
+    parser.add_argument("--tiny", action="store_true", help="try the checks themselves, at a size that a CPU can run")
+    options = parser.parse_args()
+    choices = PARTS | {check: (check,) for checks in PARTS.values() for check in checks if check not in PARTS}
+    if unknown := set(options.names) - set(choices):
+        parser.error(f"'{min(unknown)}' is not one of: {', '.join(choices)}")
 
-    def our_sampling():
-        groups = [
-            Group(None, [Rollout(prompt, rng.getrandbits(60), reward=i % 2) for i in range(args.group)])
-            for prompt in prompts
-        ]
-        engine.generate(rollouts_of(groups), Sampling(args.new))
-        return credit(groups, OBJECTIVES["dr-grpo"]())
+    import torch
 
-    def their_sampling():
-        tokens = torch.tensor(prompts, device="cuda").repeat_interleave(args.group, 0)
-        model.generate(
-            tokens,
-            attention_mask=torch.ones_like(tokens),
-            do_sample=True,
-            top_k=0,
-            max_new_tokens=args.new,
-            pad_token_id=0,
-        )
-
-    samples = our_sampling()
-    first = samples[: args.group]
-    with torch.no_grad():
-        plain = plain_logprobs(model, first, args.new)
-    gaps = {
-        "sampler": (torch.tensor([sample.logprobs for sample in first], device="cuda") - plain).abs().mean().item(),
-        "learner": (torch.stack(scorer.each(first)) - plain).abs().mean().item(),
-    }
-
-    def their_update():
-        # The same optimiser, and micro-batches as large as ours, as far as their logits fit in memory.
-        rows = min(32, -(-micro_tokens // args.new))
-        for start in range(0, len(samples), rows):
-            batch = samples[start : start + rows]
-            advantages = torch.tensor([sample.advantage for sample in batch], device="cuda")
-            gain = (plain_logprobs(model, batch, args.new) * advantages[:, None]).sum()
-            optimizer.backward(-gain / (len(samples) * args.new))
-        optimizer.step(1e-7)
-
-    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, {vars(args)}")
-    print("Mean |log-probability - transformers'|:", ", ".join(f"{name} {gap:.4f}" for name, gap in gaps.items()))
-    print("| Part | transformers, s | Etude, s | Speed | transformers, GiB | Etude, GiB |\n|---|---|---|---|---|---|")
-    parts = {"sampling": (their_sampling, our_sampling), "update": (their_update, lambda: learner.update(samples))}
-    for name, sides in parts.items():
-        (theirs, their_peak), (ours, our_peak) = (timed(side, args.repeats) for side in sides)
-        print(f"| {name} | {theirs:.2f} | {ours:.2f} | {theirs / ours:.1f}× | {their_peak:.1f} | {our_peak:.1f} |")
-    if not max(gaps.values()) < TOLERANCE:
-        sys.exit("The log-probabilities differ by more than rounding explains.")
+    if not (torch.cuda.is_available() or options.tiny):
+        sys.exit("torch finds no GPU here. With --tiny, the checks run at a small size on a CPU.")
+    machine = {"device": torch.cuda.get_device_name() if torch.cuda.is_available() else "cpu", "tiny": options.tiny}
+    machine |= {name: version(name) for name in ("torch", "transformers", "peft")}
+    flags = ["--tiny"] * options.tiny + ([f"--model={Path(options.model).absolute()}"] if options.model else [])
+    results, failed = json.loads(options.out.read_bytes()) if options.out.exists() else {}, []
+    options.out.parent.mkdir(parents=True, exist_ok=True)
+    for part in options.names or PARTS:
+        deadline = time.monotonic() + PART_SECONDS
+        for check in choices[part]:
+            started = time.monotonic()
+            result = run_check(check, deadline - started, flags) | {"seconds": round(time.monotonic() - started)}
+            results[check] = result | {"machine": machine}
+            options.out.write_text(json.dumps(results, indent=1))
+            print(check, json.dumps(result), flush=True)
+            failed += [check] * (result.get("passed") is False)
+    sys.exit(f"Failed: {', '.join(failed)}. See {options.out}." if failed else 0)
 
 
 if __name__ == "__main__":

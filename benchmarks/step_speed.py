@@ -37,9 +37,14 @@ def measure_here(args: argparse.Namespace) -> dict:
     with tempfile.TemporaryDirectory() as out:
         side = importlib.import_module(f"{args.side}_side")
         result = side.run(model, tokenizer, workload, rows, args.problems, steps, args.dtype, out, settings)
+    return result | {"seconds": result["seconds"][1:], "gib": peak_gib()}  # The first step warms up.
+
+
+def peak_gib() -> float:
+    import torch
+
     resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    peak = torch.cuda.max_memory_allocated() if torch.cuda.is_available() else resident
-    return result | {"seconds": result["seconds"][1:], "gib": peak / 2**30}  # The first step warms up.
+    return (torch.cuda.max_memory_allocated() if torch.cuda.is_available() else resident) / 2**30
 
 
 def measure(side: str, work: str) -> dict:

@@ -8,7 +8,7 @@ from datasets import Dataset
 from peft import LoraConfig
 from transformers import TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
-from workloads import GROUP, LEARNING_RATE, NEW_TOKENS, Workload, reward
+from workloads import GROUP, LEARNING_RATE, Workload, reward
 
 
 class StepClock(TrainerCallback):
@@ -24,14 +24,14 @@ class StepClock(TrainerCallback):
 
 
 def run(model, tokenizer, workload: Workload, rows, problems, steps, dtype, out, settings) -> dict:
-    chosen = {"per_device_train_batch_size": GROUP, "activation_checkpointing": False} | settings
+    chosen = {"per_device_train_batch_size": GROUP, "activation_checkpointing": False}
+    chosen |= {"generation_kwargs": {"min_new_tokens": workload.new_tokens}} | settings
     config = GRPOConfig(
         output_dir=out,
         max_steps=steps,
         gradient_accumulation_steps=problems * GROUP // chosen["per_device_train_batch_size"],
         num_generations=GROUP,
-        max_completion_length=NEW_TOKENS,
-        generation_kwargs={"min_new_tokens": NEW_TOKENS},
+        max_completion_length=workload.new_tokens,
         learning_rate=LEARNING_RATE,
         shuffle_dataset=False,
         bf16=dtype == "bfloat16",

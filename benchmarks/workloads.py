@@ -6,7 +6,6 @@ from pathlib import Path
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GROUP = 8
-NEW_TOKENS = 64
 FEW_SHOT_TOKENS = 512
 LEARNING_RATE = 1e-6
 
@@ -18,6 +17,7 @@ class Workload:
     half_flat: bool = False
     few_shot: bool = False
     lora_rank: int = 0
+    new_tokens: int = 64
 
 
 WORKLOADS = {

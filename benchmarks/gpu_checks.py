@@ -1,0 +1,173 @@
+"""The checks of gpu.py. Each runs in an empty folder, and returns figures with `passed`, or why it was `skipped`."""
+
+import argparse
+import json
+import os
+import shutil
+import subprocess
+import sys
+from dataclasses import dataclass, replace
+from importlib.util import find_spec
+from pathlib import Path
+
+import planned_memory
+import shape_speed
+import shapes
+import update_speed
+from huggingface_hub import try_to_load_from_cache
+from workloads import MODEL, reward
+
+import etude
+
+ROOT = Path(__file__).parents[1]
+# Points of held-out accuracy, well beyond an evaluation's noise, that each recipe gains on a CPU with room to spare.
+GAIN = 0.1
+# The mean difference in a token's log-probability that rounding to 16 bits explains.
+SAMPLER_GAP = 0.05
+TINY_RUN = {"steps": 1, "warm_start.steps": 1, "warm_start.until": None, "warm_start.cache": False}
+TINY_RUN |= {"rollout.problems": 2, "rollout.max_tokens": 4, "eval.problems": 4}
+
+
+@dataclass(frozen=True)
+class Options:
+    tiny: bool = False
+    model: str | None = None
+
+    @property
+    def pretrained(self) -> str | None:
+        is_cached = isinstance(try_to_load_from_cache(MODEL, "model.safetensors"), str)
+        return None if self.tiny else self.model or (MODEL if is_cached else None)
+
+
+def lacking(*packages: str) -> dict | None:
+    missing = [name for name in packages if not find_spec(name)]
+    return {"skipped": f"not installed: {', '.join(missing)}"} if missing else None
+
+
+def device_tests(options: Options) -> dict:
+    files = ["engines/test_engine.py", "learner", *["models/test_families.py"] * (not lacking("trl"))]
+    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", *(f"tests/{file}" for file in files)]
+    done = subprocess.run(
+        command + (["--collect-only"] if options.tiny else ["-n", "4"]),
+        cwd=ROOT,
+        env=os.environ | {"ETUDE_TEST_DEVICE": shapes.DEVICE},
+        capture_output=True,
+        text=True,
+    )
+    print(done.stdout, done.stderr)
+    return {"passed": not done.returncode, "summary": done.stdout.strip().rpartition("\n")[2]}
+
+
+def learns(options: Options, recipe: str, **settings) -> dict:
+    metrics = etude.train(recipe, out="run", **settings | (TINY_RUN if options.tiny else {})).metrics
+    before, *_, after = (row["eval_accuracy"] for row in metrics if "eval_accuracy" in row)
+    return {"recipe": recipe, "before": before, "after": after, "passed": after >= before + GAIN}
+
+
+def learning(options: Options, dtype: str = "auto") -> dict:
+    if model := options.pretrained:
+        return learns(options, "quickstart", model=model, optim={"dtype": dtype}) | {"model": model}
+    result = learns(options, "chains", steps=100, optim={"dtype": dtype})
+    return result | {"model": "tiny, since no pretrained weights are at hand"}
+
+
+def learning_in_fp16(options: Options) -> dict:
+    return learning(options, "float16")
+
+
+def learning_with_qlora(options: Options) -> dict:
+    if skipped := lacking("bitsandbytes"):
+        return skipped
+    if model := options.pretrained:
+        return learns(options, "quickstart", model=model, **planned_memory.QLORA)
+    rows = random_steps(options, **planned_memory.QLORA)
+    return {"model": "random, so learning is not checked", "passed": all(row["grad_norm"] > 0 for row in rows)}
+
+
+def random_steps(options: Options, **settings) -> list[dict]:
+    shape = "tiny" if options.tiny else "SmolLM2-135M"
+    shapes.save_checkpoint(shape, "base")
+    data, rollout = shapes.random_rows(shape, 8, 16), {"problems": 2, "max_tokens": 4 if options.tiny else 32}
+    usual = {"model": "base", "data": data, "reward": reward, "rollout": rollout, "curriculum": "uniform"}
+    return etude.train(**usual | settings, steps=2, out="run").metrics
+
+
+def against_trl(options: Options, race: shape_speed.Race, with_vllm: bool = False) -> dict:
+    if options.tiny:
+        race = replace(race, shape="tiny", problems=1, prompt=4, new=2, steps=1, trl_micro_batch=8)
+    return lacking("trl", "datasets", *["vllm"] * with_vllm) or shape_speed.measure(race, with_vllm)
+
+
+DENSE_RACE = shape_speed.Race("Qwen2.5-1.5B", 4.0, problems=16, new=256, trl_micro_batch=16)
+
+
+def step_against_trl(options: Options) -> dict:
+    return against_trl(options, DENSE_RACE)
+
+
+def step_against_trl_with_vllm(options: Options) -> dict:
+    return against_trl(options, replace(DENSE_RACE, target=1.0), with_vllm=True)
+
+
+def hybrid_against_trl(options: Options) -> dict:
+    return against_trl(options, shape_speed.Race(problems=8, new=128, trl_micro_batch=16))
+
+
+def update_against_transformers(options: Options) -> dict:
+    return update_speed.measure(*(("tiny", 1, 4, 2) if options.tiny else ()))
+
+
+def planned_peaks(options: Options) -> dict:
+    results = {}
+    for name, case in planned_memory.GPU_CASES.items():
+        if options.tiny:
+            case = replace(case, shape="tiny", prompt=4, new=2, settings=case.settings | planned_memory.SMALL)
+        skipped = lacking("bitsandbytes") if "optim.quantize" in case.settings else None
+        results[name] = skipped or planned_memory.measure(case)
+        print(name, results[name])
+    return results | {"passed": all(result.get("passed", True) for result in results.values())}
+
+
+def vllm(options: Options) -> dict:
+    """ETUDE_TEST_VLLM names the command of a vLLM that has an environment of its own."""
+    command = os.environ.get("ETUDE_TEST_VLLM") or (shutil.which("vllm") and "vllm serve")
+    if not command:
+        return {"skipped": "there is no vllm command, and ETUDE_TEST_VLLM names none"}
+    # Large updates, so that stale weights would be far from the trainer's.
+    engine, optim = {"use": "vllm", "command": f"{command} --enforce-eager"}, {"lora_rank": 16, "lr": 1e-3}
+    gap = max(row["sampler_gap"] for row in random_steps(options, engine=engine, optim=optim))
+    return {"sampler_gap": gap, "passed": gap < SAMPLER_GAP}
+
+
+def curator(options: Options) -> dict:
+    return learns(options, "chains-wide", curriculum="curator", steps=60, optim={"lr": 2e-4, "dtype": "auto"})
+
+
+def pair(options: Options) -> dict:
+    return learns(options, "chains-wide", allocation="pair", steps=60, optim={"lr": 2e-4, "dtype": "auto"})
+
+
+def team(options: Options) -> dict:
+    return learns(options, "plan-path-tiny", steps=60, optim={"dtype": "auto"})
+
+
+def discovery_on_mjx(options: Options) -> dict:
+    if skipped := lacking("jax", "mujoco") or (not shutil.which("bwrap") and {"skipped": "bubblewrap is missing"}):
+        return skipped
+    import jax
+
+    if jax.default_backend() == "cpu" and not options.tiny:
+        return {"skipped": "this JAX has no GPU, so the arm would not run on MJX"}
+    search = {"iterations": 1, "episodes": 1} if options.tiny else {"iterations": 3, "target": 0.95}
+    ppo = {"steps": 8, "envs": 2, "horizon": 2, "epochs": 1, "minibatches": 1} if options.tiny else {}
+    found = etude.discover("panda", search=search | {"seeds": 1, "final_seeds": 2}, ppo=ppo, out="run")
+    return {"backend": jax.default_backend(), "success": found["success"], "passed": found["success"] > 0.5}
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("check")
+    parser.add_argument("--tiny", action="store_true")
+    parser.add_argument("--model")
+    given = parser.parse_args()
+    Path("result.json").write_text(json.dumps(globals()[given.check](Options(given.tiny, given.model))))

@@ -28,10 +28,10 @@ def data(scratch):
         Path(f"{name}.jsonl").write_text("".join(json.dumps(row) + "\r\n" for row in rows), encoding="utf-8-sig")
 
 
-def script(name, *words):
+def script(name, *words, file="train.py"):
     sys.argv, usual = ["train.py", *words], sys.argv
     try:
-        return runpy.run_path(str(EXAMPLES / name / "train.py"), run_name="__main__" if words else None)
+        return runpy.run_path(str(EXAMPLES / name / file), run_name="__main__" if words else None)
     finally:
         sys.argv = usual
 
@@ -51,14 +51,19 @@ def test_an_expression_earns_1_for_its_value_and_is_never_run():
     assert [example["expression_reward"](reply, **rows[0]) for reply in replies] == [1, 1, 0, 0, 0, 0, 0, 0]
 
 
+@pytest.fixture
+def small():
+    tokenizer = byte_tokenizer(TAGS)
+    tokenizer.save_pretrained("small")
+    make_model(vocab_size=len(tokenizer), max_position_embeddings=2048).save_pretrained("small")
+
+
 @pytest.mark.parametrize(
     ("name", "flags"),
     [("function_calls", []), ("function_calls", ["--imitate"]), ("word_problems", ["--wide", "--svamp", "--imitate"])],
 )
-def test_the_command_trains_with_no_rate_or_method_named(name, flags, monkeypatch):
-    tokenizer, train = byte_tokenizer(TAGS), etude.train
-    tokenizer.save_pretrained("small")
-    make_model(vocab_size=len(tokenizer), max_position_embeddings=2048).save_pretrained("small")
+def test_the_command_trains_with_no_rate_or_method_named(name, flags, small, monkeypatch):
+    train = etude.train
 
     def shrunk(**settings):
         assert not {"curriculum", "objective", "lr"} & {*settings, *settings.get("optim", {})}
@@ -77,3 +82,34 @@ def test_a_missing_file_or_a_bad_row_is_named(name, file):
     Path(f"{file}.jsonl").write_text('{"text": "hello"}')
     with pytest.raises(SystemExit, match=rf"{file}\.jsonl, line 1"):
         script(name, ".")
+
+
+def test_halving_wins_every_game_and_blind_guesses_do_not_follow_the_hints():
+    game_class = script("guess_the_number")["Game"]
+
+    def last_info(seed, guess):
+        game = game_class()
+        game.reset(seed)
+        for turn in range(4):
+            *_, is_over, _, info = game.step(f"[{guess(game, turn)}]")
+            if is_over:
+                return info
+        pytest.fail("The game allows a fifth guess.")
+
+    halving = [last_info(seed, lambda game, _: (game.low + game.high) // 2) for seed in range(30)]
+    assert all(info["success"] and info["well_formed"] == info.get("follows_hints", 1) == 1 for info in halving)
+    blind = [last_info(seed, lambda _, turn: (5, 9, 1, 7)[turn]) for seed in range(30)]
+    assert {info["follows_hints"] < 1 for info in blind if not info["success"]} == {True}
+
+
+def test_the_game_is_the_same_as_an_environment_and_as_an_agent(small, monkeypatch):
+    train, shown = etude.train, []
+    few = {"model": "small", "rollout": {"problems": 1, "group": 2, "max_tokens": 3}, "eval.problems": 2}
+    monkeypatch.setattr(etude, "train", lambda **settings: train(**settings | few))
+    monkeypatch.syspath_prepend(EXAMPLES / "guess_the_number")
+    for file in ("train.py", "agent.py"):
+        script("guess_the_number", "--steps", "1", "--out", f"run-{file}", file=file)
+        assert json.loads(Path(f"run-{file}/metrics.jsonl").read_text().splitlines()[1])["reward/well_formed"] == 0
+        sample = json.loads(Path(f"run-{file}/samples.jsonl").read_text().splitlines()[0])
+        shown.append([message["content"] for message in sample["messages"] if message["role"] == "user"])
+    assert shown[0] == shown[1] != []

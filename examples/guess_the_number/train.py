@@ -59,14 +59,14 @@ def settings() -> dict[str, Any]:
         "eval.every": 0,
         "rollout": {"problems": 8, "group": 8, "max_tokens": 6},
         "optim": {"micro_batch_tokens": 2048},  # A whole step at once, so that the rules run once.
-        "steps": 50,
+        "steps": 30,
     }
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=0, help="0 by default")
-    parser.add_argument("--steps", type=int, help="50 by default")
+    parser.add_argument("--steps", type=int, help="30 by default")
     parser.add_argument("--out", default="runs/guess_the_number", help="the run's folder")
     options = parser.parse_args()
     steps = {} if options.steps is None else {"steps": options.steps}

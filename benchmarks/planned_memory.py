@@ -2,8 +2,8 @@
 
     python benchmarks/planned_memory.py [CASE]...
 
-Every reply runs to its limit, and every group teaches. On a CPU the peak is the growth of the process's resident
-memory; on a GPU it is what torch allocated, under a cap of the card's size. Exits with 1 if a plan is out by over 20%.
+Every reply runs to its limit, and every group teaches. Each case has a cap on its memory. On a CPU the peak is the
+growth of the process's resident memory, and on a GPU what torch allocated. Exits with 1 if a plan is out by over 20%.
 """
 
 import json
@@ -33,16 +33,17 @@ class Case:
     prompt: int
     new: int
     settings: dict = field(default_factory=dict)
-    card_gb: float | None = None
+    gigabytes: float = 8
 
 
 SMALL = {"rollout.problems": 2, "rollout.group": 4}
+WARM = SMALL | LORA | {"rollout.max_tokens": 2, "optim.gradient_checkpointing": True}
 CPU_CASES = {
-    "all weights": Case("SmolLM2-135M", 128, 64, SMALL),
-    "LoRA, long prompts": Case("SmolLM2-135M", 1024, 32, SMALL | LORA),
-    "checkpointing": Case("SmolLM2-135M", 1024, 32, SMALL | LORA | {"optim.gradient_checkpointing": True}),
-    "large vocabulary": Case("Gemma-3-270M", 128, 64, SMALL | {"objective.kl": 0.01}),
-    "LoRA": Case("Qwen3-0.6B", 128, 64, SMALL | LORA),
+    "all weights": Case("SmolLM2-135M", 128, 64, SMALL, 4.5),
+    "LoRA, long prompts": Case("SmolLM2-135M", 1024, 32, SMALL | LORA, 4),
+    "checkpointing": Case("SmolLM2-135M", 1024, 32, SMALL | LORA | {"optim.gradient_checkpointing": True}, 4),
+    "large vocabulary": Case("Gemma-3-270M", 128, 64, SMALL | {"objective.kl": 0.01}, 9),
+    "LoRA": Case("Qwen3-0.6B", 128, 64, SMALL | LORA, 6),
     "hybrid": Case("Qwen3.5-0.8B", 128, 64, SMALL | LORA),
 }
 GPU_CASES = {
@@ -56,18 +57,22 @@ GPU_CASES = {
 
 def peaks(case: Case, folder: str) -> tuple[float, float]:
     """Planned and measured GiB."""
-    if case.card_gb and shapes.DEVICE == "cuda":
+    cap = {"optim.memory_gib": case.gigabytes * 1e9 / 2**30} if shapes.DEVICE == "cpu" else {}
+    if not cap:
         total = torch.cuda.get_device_properties().total_memory
-        torch.cuda.set_per_process_memory_fraction(min(1.0, (case.card_gb * 1e9 - 2**29) / total))
+        torch.cuda.set_per_process_memory_fraction(min(1.0, (case.gigabytes * 1e9 - 2**29) / total))
     data = Path(folder, "rows.jsonl")
     data.write_text("\n".join(map(json.dumps, shapes.random_rows(case.shape, 64, case.prompt))))
     settings = {"model": folder, "data.train": str(data), "rollout.max_tokens": case.new, "curriculum.use": "uniform"}
-    planned = plan_job(settings | case.settings | {"reward.use": f"{Path(__file__).parent}/workloads.py:reward"})
-    import etude.training.loop as _  # noqa: F401  Libraries are no part of the plan.
-
+    settings |= case.settings | cap
+    planned = plan_job(settings | {"reward.use": f"{Path(__file__).parent}/workloads.py:reward"})
+    # Libraries are no part of the plan, so a tiny run loads them first.
+    etude.train(
+        model="tiny", data=[{"prompt": "1?", "flat": False}], reward=reward, steps=1, out=f"{folder}/tiny", **WARM
+    )
     before = psutil.Process().memory_info().rss / 2**30 if shapes.DEVICE == "cpu" else 0
     with patch("etude.models.loading.stop_ids", return_value=frozenset()):
-        etude.train(**settings | case.settings, reward=reward, steps=2, out=f"{folder}/run")
+        etude.train(**settings, reward=reward, steps=2, out=f"{folder}/run")
     return planned["peak"] / 2**30, peak_gib() - before
 
 

@@ -67,6 +67,17 @@ def test_the_advice_is_the_smallest_change_and_it_fits(size, change, words):
     assert f"{changed['peak'] / GIB:.1f} GiB" in planned["advice"]
 
 
+def test_a_cpu_keeps_freed_memory_only_with_room_for_its_heap_to_grow():
+    def planned(gib, **settings):
+        return plan_job(qwen3("0.6B", **{"optim.memory_gib": gib, "optim.lora_rank": 16, "device": "cpu"} | settings))
+
+    roomy = planned(64)
+    assert roomy["peak"] < roomy["heap_limit"] < 64 * GIB
+    assert f"up to {roomy['heap_limit'] / GIB:.1f} GiB" in plan_text(roomy)
+    assert plan_text(planned(6)).endswith("It fits.")
+    assert planned(64, **{"optim.gradient_checkpointing": True})["heap_limit"] is None
+
+
 def test_what_cannot_fit_is_refused_before_any_weights_load():
     assert plan_job(qwen3("32B"), 16)["advice"].startswith("No setting makes it fit")
     with pytest.raises(etude.EtudeError, match=r"needs up to .* 14\.0 GiB is free.*optim\.lora_rank=16"):

@@ -39,6 +39,7 @@ def plan_job(settings: Settings, card: float | None = None) -> Row:
         "prompt_tokens": job.prompt_tokens,
         "reply_tokens": job.reply_tokens,
         "peak": planned.peak,
+        "heap_limit": planned.heap_limit if planned.keeps_freed and not job.is_gpu else None,
         "fits": planned.fits,
         "advice": None if planned.fits else advice(job, source, model),
     }
@@ -51,6 +52,10 @@ def plan_text(plan: Row) -> str:
         for part, size in plan[phase].items()
         if size
     ]
+    spare = plan["heap_limit"] and (
+        f" With so much room, it keeps freed memory for speed, up to {plan['heap_limit'] / GIB:.1f} GiB in all. "
+        "A lower optim.memory_gib stops that."
+    )
     return "\n".join(
         [
             f"{plan['model']} on {plan['device']}, in {plan['bits']} bits, with prompts of {plan['prompt_tokens']} "
@@ -59,6 +64,6 @@ def plan_text(plan: Row) -> str:
             f"A micro-batch has {plan['micro_batch_tokens']:,} tokens, {'with' if plan['recomputes'] else 'without'} "
             f"gradient checkpointing, and the cache may hold {plan['cache_tokens']:,}.",
             f"The peak is {plan['peak'] / GIB:.1f} GiB of {plan['capacity'] / GIB:.1f}. "
-            + ("It fits." if plan["fits"] else f"It does not fit. {plan['advice']}"),
+            + (f"It fits.{spare or ''}" if plan["fits"] else f"It does not fit. {plan['advice']}"),
         ]
     )

@@ -13,7 +13,7 @@ import torch
 
 from etude.errors import EtudeError
 
-M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # From glibc's malloc.h.
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MMAP_MAX = -1, -3, -4  # From glibc's malloc.h.
 ACCELERATE_DTYPES = {"bf16": "bfloat16", "fp16": "float16"}
 CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
@@ -67,9 +67,10 @@ def to_device(values: Any, device: torch.device, dtype: torch.dtype | None = Non
     return torch.as_tensor(values, dtype=dtype).to(device, non_blocking=device.type == "cuda")
 
 
-def reuse_freed_memory() -> None:
-    """Make glibc keep freed pages. By default it hands them back, and faulting them in is a sixth of an update."""
+def keep_freed_memory(keep: bool) -> None:
+    """Faulting pages in again is a sixth of an update or more. But glibc's heap fits few tensors into others' holes."""
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
-        libc.mallopt(M_MMAP_MAX, 0)
-        libc.mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
+        libc.mallopt(M_MMAP_MAX, 0 if keep else 1 << 16)
+        libc.mallopt(M_MMAP_THRESHOLD, 1 << 18)
+        libc.mallopt(M_TRIM_THRESHOLD, 2**31 - 1 if keep else 1 << 24)

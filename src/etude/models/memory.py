@@ -19,6 +19,8 @@ PREFILL_TOKENS = {False: 1024, True: 16_384}
 CHUNK_LOGITS = {False: 1 << 24, True: 1 << 27}
 # So many chunks of logits are kept for the backward pass; the rest are computed again.
 KEPT_CHUNKS = 4
+# A CPU's heap that keeps freed memory has been seen to grow to three times what comes and goes.
+HEAP_GROWTH = 4
 
 
 @dataclass(frozen=True)
@@ -71,6 +73,17 @@ class Plan:
     @property
     def peak(self) -> int:
         return sum(self.always.values()) + max(sum(self.sampling.values()), sum(self.update.values()))
+
+    @property
+    def heap_limit(self) -> int:
+        """What a process on a CPU may grow to, if it keeps freed memory."""
+        steady = sum(self.always.values()) + self.update.get("gradients", 0)
+        return steady + HEAP_GROWTH * (self.peak - steady)
+
+    @property
+    def keeps_freed(self) -> bool:
+        """Whether there is room for that, which is faster. It would undo what recomputing saves."""
+        return not self.recomputes and self.heap_limit <= self.capacity
 
     @property
     def fits(self) -> bool:

@@ -22,7 +22,7 @@ from etude.learner.reading import Reader
 from etude.learner.scoring import Scorer
 from etude.learner.steering import TARGET, SteeredRate
 from etude.models.fit import probe_tokens
-from etude.models.hardware import reuse_freed_memory
+from etude.models.hardware import keep_freed_memory
 from etude.models.memory import plan
 from etude.models.policy import Policy
 from etude.models.source import ModelSource
@@ -66,7 +66,7 @@ class PolicyWorker:
         self.supervised = SupervisedLearner(policy, self._scorer(1.0))
         self.learner: Learner | None = None
         if policy.device.type == "cpu":
-            reuse_freed_memory()
+            keep_freed_memory(self._plan.keeps_freed)
 
     def introduce(self, name: str | None) -> None:
         policy, size = self.policy, self._processes.size

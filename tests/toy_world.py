@@ -32,6 +32,9 @@ class ToyWorld:
     def decode(self, replies):
         return [""] * len(replies)
 
+    def leaves_thought_open(self, prompt, text):
+        return False
+
     def length(self, rollout):
         return 1 + int(self._length * (1 + rollout.prompt[0]) * random.Random(rollout.seed).expovariate(2))
 

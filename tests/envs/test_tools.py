@@ -155,6 +155,7 @@ def test_the_learner_agrees_with_the_sampler_across_results(pause_at):
 
     policy = make_policy(stop_ids=range(8))
     prompter = SimpleNamespace(encode=lambda _: [9, 10, 11], decode=lambda replies: [""] * len(replies))
+    prompter.leaves_thought_open = lambda *_: False
     allocator = etude.Allocator()
     allocator.prefix = pause_at
     engine, problem = make_engine(policy, 4096), Problem("?", None, {}, "here")

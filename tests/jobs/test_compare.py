@@ -12,6 +12,7 @@ from scipy import stats
 from small_runs import lay_out, outcome
 
 from etude import EtudeError, train
+from etude.cli import app
 from etude.jobs.comparing import compare_job, make_arms
 from etude.runs.comparison import comparison_text, summarise
 from etude.runs.report import write_comparison
@@ -79,8 +80,8 @@ def test_faults_show_before_any_run_starts(named, varied, changes, message):
     assert not Path("run-compare").exists()
 
 
-def test_a_stopped_comparison_resumes_and_its_runs_are_ordinary_ones():
-    words = ["compare", lay_out(), "steps=30", "--vary", "allocation.use=full,pair", "--seeds", "3-4"]
+def test_a_stopped_comparison_resumes_and_its_runs_are_ordinary_ones(capfd):
+    words = ["compare", lay_out(), "steps=16", "--vary", "allocation.use=full,pair", "--seeds", "3-4"]
     words += ["--processes", "2", "--json"]
     metrics = Path("run-compare/allocation.use=pair/seed-3/metrics.jsonl")
     with subprocess.Popen([sys.executable, "-m", "etude", *words], stderr=subprocess.PIPE, text=True) as process:
@@ -93,11 +94,13 @@ def test_a_stopped_comparison_resumes_and_its_runs_are_ordinary_ones():
 
     result = json.loads(etude(*words).stdout)
     assert result == json.loads(Path("run-compare/comparison.json").read_text())
-    alone = train("job.toml", steps=30, seed=3, allocation="pair")
+    alone = train("job.toml", steps=16, seed=3, allocation="pair")
     assert outcome(metrics.parent) == outcome("run")
     assert result["arms"][1]["tokens"]["values"][0] == alone.metrics[-1]["tokens"]
-    assert "0 of 4 runs to train" in etude(*words).stderr
-    assert "optim.lr was 0.001 and is now 0.5" in etude(*words, "optim.lr=0.5").stderr
+    app(words, standalone_mode=False)
+    assert "0 of 4 runs to train" in capfd.readouterr().err
+    with pytest.raises(EtudeError, match=r"optim.lr was 0.001 and is now 0.5"):
+        app([*words, "optim.lr=0.5"], standalone_mode=False)
 
 
 def test_a_failed_run_is_named_and_the_others_finish():

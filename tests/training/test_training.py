@@ -122,7 +122,8 @@ def test_every_stop_id_of_the_model_is_used_and_saved(job):
     model.generation_config.eos_token_id = list(range(1, 20))
     result = etude.train(job, model=save_base(model), steps=1)
     assert (result.metrics[1]["length"], result.metrics[1]["truncated"]) == (1, 0)
-    assert AutoModelForCausalLM.from_pretrained(result.model).generation_config.eos_token_id == list(range(1, 20))
+    saved = AutoModelForCausalLM.from_pretrained(result.model).generation_config.eos_token_id
+    assert saved == [*range(1, 20), 0]  # The last is the tokenizer's.
 
 
 def test_warm_start_stops_on_accuracy_and_is_cached(job, capsys):

@@ -86,3 +86,5 @@ if __name__ == "__main__":
         sys.exit(f"There is no {error.filename}. README.md says how to make it.")
     except (OSError, etude.EtudeError) as error:
         sys.exit(str(error))
+    except KeyboardInterrupt:
+        sys.exit(130)

@@ -39,3 +39,5 @@ if __name__ == "__main__":
         etude.train(**task | steps, seed=options.seed, out=options.out)
     except (OSError, etude.EtudeError) as error:
         sys.exit(str(error))
+    except KeyboardInterrupt:
+        sys.exit(130)

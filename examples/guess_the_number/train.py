@@ -74,3 +74,5 @@ if __name__ == "__main__":
         etude.train(**settings() | steps, seed=options.seed, out=options.out)
     except (OSError, etude.EtudeError) as error:
         sys.exit(str(error))
+    except KeyboardInterrupt:
+        sys.exit(130)

@@ -137,6 +137,16 @@ def test_an_agent_that_never_ends_or_returns_nothing_is_named():
         run(lambda problem, base_url, api_key: None)
 
 
+def test_an_agent_that_hides_a_refused_request_is_told_so_once(capsys):
+    def careless(problem, base_url, api_key):
+        with pytest.raises(openai.AuthenticationError):
+            chat(base_url, "EMPTY").create(model="any", messages=HI)
+        return 0.0
+
+    run(careless, size=2)
+    assert capsys.readouterr().err.count("careless got no reply from the model on here") == 1
+
+
 def test_named_roles_train_a_policy_each():
     def team(problem, base_url, api_key):
         ask, said = chat(base_url, api_key).create, problem.prompt

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import sqlite3
 import threading
 import time
@@ -175,3 +176,31 @@ def test_allocators_take_episodes_of_which_some_failed(allocation):
     ).metrics
     assert sum(row.get("failed/raised", 0) for row in rows) > 0
     assert (rows[-1]["eval_failed"], len(closed)) == (0.25, len(resets))
+
+
+def test_a_run_that_never_succeeds_shows_its_reward_and_figures_and_may_allow_more_failures(capsys):
+    class Hopeless:
+        def reset(self, seed=None):
+            return "?", {}
+
+        def step(self, reply):
+            return "", 1 + sum(map(ord, reply)) % 3, True, False, {"success": False, "patience": 7}
+
+    environment = {"use": Hopeless, "eval_seeds": 2}
+    etude.train(**USUAL, environment=environment)
+    last = etude.train(**USUAL | {"steps": 5}, environment=environment | {"max_failures": 0.9}).metrics[-1]
+    said, page = capsys.readouterr().err, Path("run/report.html").read_text()
+    assert f"; reward {last['eval_reward']:.3g}" in said
+    assert "no episode succeeded" in said
+    assert "eval.threshold" not in said
+    assert "No episode succeeded, so read the reward" in page
+    assert re.search(r'"name": ?"patience"', page)
+
+
+def test_a_reset_that_takes_nothing_is_told_gymnasiums_form():
+    class Bare(ledger()[0]):
+        def reset(self):
+            return "?", {}
+
+    with pytest.raises(etude.EtudeError, match=r"Bare\.reset.*must take \(self, seed=None, options=None\)"):
+        etude.train(**USUAL, environment=Bare)

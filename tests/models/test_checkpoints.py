@@ -9,13 +9,20 @@ from chat_models import PLAIN, byte_tokenizer
 from families import FAMILIES, TEXT, save, tokenizer_of
 from safetensors.torch import load_file, save_file
 from tiny_models import make_model, relative_error, take_gradient
-from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig, GenerationConfig
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    BitsAndBytesConfig,
+    GenerationConfig,
+)
 
 import etude
 from etude.config import load_config
 from etude.jobs.inspection import inspect_rows
 from etude.models.prompts import Prompter
 from etude.models.source import ModelSource
+from etude.types import Problem
 
 IDS = torch.arange(40, 60)[None]
 QWEN = FAMILIES["Qwen3"]
@@ -146,3 +153,19 @@ def test_an_adapter_on_tied_embeddings_is_saved_as_it_was_trained():
     lora = {"optim.lora_rank": 2, "optim.lora_targets": ["q_proj", "lm_head"]}
     saved = logits(train(model, tokenizer=tokenizer, **lora).model)
     assert relative_error(saved, model(IDS).logits) < 1e-4 < relative_error(saved, before)
+
+
+def test_an_image_text_model_that_trains_in_16_bits_loads_back_unrounded():
+    base = save(FAMILIES["Qwen3.5"], "base")
+    saved = AutoModelForImageTextToText.from_pretrained(train(base, **{"optim.dtype": "bfloat16"}).model)
+    assert {weight.dtype for weight in saved.parameters()} == {torch.float32}
+    tower = AutoModelForImageTextToText.from_pretrained(base, dtype=torch.float32).model.visual
+    assert all(map(torch.equal, tower.parameters(), saved.model.visual.parameters()))
+
+
+@pytest.mark.parametrize("otherwise", ["", "{{ raise_exception('No system turn.') }}"], ids=["drops", "refuses"])
+def test_a_template_with_no_system_role_gets_that_text_from_the_user(otherwise):
+    turn = "{% if m.role == 'system' %}" + otherwise + "{% else %}[{{ m.content }}]{% endif %}"
+    prompter = Prompter(byte_tokenizer("{% for m in messages %}" + turn + "{% endfor %}"), "Be brief.")
+    prompter.offer(instructions="Call f.")
+    assert prompter.render(Problem("Why?", None, {}, "here")) == "[Be brief.\n\nCall f.\n\nWhy?]"

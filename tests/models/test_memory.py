@@ -3,6 +3,7 @@
 import json
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -65,6 +66,44 @@ def test_the_advice_is_the_smallest_change_and_it_fits(size, change, words):
     changed = plan_job(qwen3(size, **change), 16)
     assert changed["fits"]
     assert f"{changed['peak'] / GIB:.1f} GiB" in planned["advice"]
+
+
+class Shop:
+    def reset(self, seed=None, options=None):
+        return "Buy.", {}
+
+    def step(self, reply):
+        return "More.", 0.0, False, False, {}
+
+
+def test_the_advice_for_an_environment_is_a_limit_on_each_reply():
+    settings = qwen3("8B", **{"environment.use": "test_memory:Shop", "optim.lora_rank": 16, "optim.quantize": "nf4"})
+    advice = plan_job(settings | {"rollout.max_tokens": 2048}, 16)["advice"]
+    tokens = int(advice.removesuffix(".").rpartition("rollout.max_tokens=")[2])
+    assert [plan_job(settings | {"rollout.max_tokens": own}, 16)["fits"] for own in (tokens, 2 * tokens)] == [1, 0]
+
+
+def test_other_roles_models_and_a_server_of_ours_share_the_card():
+    alone = qwen3("8B", **{"optim.lora_rank": 16, "device": "cuda"})
+    assert plan_job(alone, 24)["fits"]
+    assert plan_job(alone | {"engine.url": "http://localhost:1"}, 24)["fits"]
+    assert plan_job(alone | {"engine.use": "vllm"}, 24)["advice"].endswith("with engine=local.")
+    team = {"team.use": "plan-path", "data.train": "plan-path", "team.policies": "per-role"}
+    pairs = (["8B", qwen3("0.6B")["model"]], [qwen3("32B")["model"], "0.6B"], ["0.6B", "32B"])
+    plans = [plan_job(alone | team | {"team.models": models}, 24) for models in pairs]
+    assert [(Path(each["model"]).name, each["fits"]) for each in plans] == [
+        ("8B", True),
+        ("32B", False),
+        ("32B", False),
+    ]
+    assert 1.1 * GIB < plans[0]["always"]["other roles' models"] < 1.4 * GIB
+
+
+def test_memory_that_other_programs_hold_is_not_free_but_stops_no_run(monkeypatch, capsys):
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=99 * GIB, available=0))
+    monkeypatch.setattr("psutil.Process.memory_info", lambda _: SimpleNamespace(rss=2**20))
+    assert len(etude.train(lay_out(), steps=1, device="cpu").metrics) == 2
+    assert "0.0 GiB is free on cpu" in capsys.readouterr().err
 
 
 def test_a_cpu_keeps_freed_memory_only_with_room_for_its_heap_to_grow():

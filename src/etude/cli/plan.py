@@ -7,7 +7,7 @@ import typer
 from etude.cli.common import AsJson, data_output, split_arguments
 
 Words = typer.Argument(metavar="[CONFIG] [key=value]...", help="A TOML file or a recipe, and settings, as for train.")
-Card = typer.Option(min=1, max=100_000, metavar="GB", help="Plan for a GPU of this size, and not for this machine.")
+Card = typer.Option(min=1, max=1000, metavar="GB", help="Plan for a GPU of this size, and not for this machine.")
 
 
 def command(

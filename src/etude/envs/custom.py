@@ -81,6 +81,11 @@ def custom_spec(
         if not is_factory:
             raise EtudeError(f"Each episode needs its own {name}, so give the class, or a function that makes one.")
         return EnvSpec(name, partial(GymEnv, GymKind(kind, make)), turns, (ACTOR,), seconds, False, kind, max_failures)
+    if inspect.isfunction(reset := getattr(kind, "reset", None)) and str(inspect.signature(reset)).startswith("(self)"):
+        raise EtudeError(
+            f"{plugins.place_of(kind, 'reset')} must take (self, seed=None, options=None) in Gymnasium's style, or "
+            "(self, problem) as an etude.Env."
+        )
     check_methods(kind, Env, may_be_async=True)
     roles: Sequence[str] = _peek(make, lambda env: getattr(env, "roles", Env.roles))
     check_roles(name, roles)

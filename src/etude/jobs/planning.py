@@ -2,6 +2,7 @@
 
 from contextlib import closing
 from dataclasses import asdict
+from typing import TYPE_CHECKING
 
 from etude.config import Settings
 from etude.errors import EtudeError
@@ -10,27 +11,31 @@ from etude.jobs.preflight import model_sources
 from etude.runs.tables import text_table
 from etude.types import Row
 
+if TYPE_CHECKING:
+    from etude.models.memory import Job
+    from etude.models.source import ModelSource
+
 GIB = 1 << 30
 PHASES = {"always": "Always", "sampling": "While sampling", "update": "In the update"}
 
 
 def plan_job(settings: Settings, card: float | None = None) -> Row:
-    """For the first policy's model. Sizes are in bytes."""
-    inputs = read_inputs(settings)
+    """For the model that needs the most. Sizes are in bytes."""
+    inputs = read_inputs(settings | ({"device": "cpu"} if card else {}))
     config, problems = inputs.config, inputs.problems("data.train", "train")
 
     from etude.models.memory import plan
-    from etude.training.planning import advice, job_of, measure_prompts, on_card
+    from etude.training.planning import advice, jobs_of, measure_prompts
 
     with closing(inputs.world) as world:
-        source = next(iter(model_sources(inputs).values()))
-        measure_prompts(source, world.openings(problems) if problems else [])
-    source.check_trainable()
-    source.prompt_tokens = min(source.prompt_tokens, config.data.max_prompt_tokens or source.prompt_tokens)
-    if (model := source.skeleton()) is None:
-        raise EtudeError(f"'{source.name}' cannot be built without its weights, so its memory cannot be planned.")
-    job = job_of(config, source, model, source.pending_rank)
-    job = on_card(job, source, config, card) if card else job
+        sources, openings = list(dict.fromkeys(model_sources(inputs).values())), world.openings(problems or [])
+    for source in sources:
+        measure_prompts(source, openings)
+        source.prompt_tokens = min(source.prompt_tokens, config.data.max_prompt_tokens or source.prompt_tokens)
+    jobs = jobs_of(config, sources, card)
+    if unbuilt := [source.name for source in sources if source not in (built for built, *_ in jobs)]:
+        raise EtudeError(f"'{unbuilt[0]}' cannot be built without its weights, so its memory cannot be planned.")
+    source, model, job = max(jobs, key=lambda found: (not plan(found[2]).fits, found[2].weights.total))
     planned = plan(job)
     return asdict(planned) | {
         "model": source.name,
@@ -38,11 +43,26 @@ def plan_job(settings: Settings, card: float | None = None) -> Row:
         "bits": 8 * job.itemsize,
         "prompt_tokens": job.prompt_tokens,
         "reply_tokens": job.reply_tokens,
+        "turns": job.turns,
+        "cache_tokens": planned.cache_tokens if job.samples_here else None,
+        "notes": _notes(source, job),
         "peak": planned.peak,
         "heap_limit": planned.heap_limit if planned.keeps_freed and not job.is_gpu else None,
         "fits": planned.fits,
         "advice": None if planned.fits else advice(job, source, model),
     }
+
+
+def _notes(source: "ModelSource", job: "Job") -> list[str]:
+    """Why the weights may take more than their files do, or than is shown."""
+    notes = {
+        f"Its {source.quantized_by} weights are dequantised.": source.quantized_by and not job.quantized_bytes,
+        "Embeddings and fused experts stay whole.": job.quantized_bytes and job.weights.linear < job.weights.total / 2,
+        "On a card without bf16, such as a T4, it takes 32 bits: plan that with optim.dtype=float32.": (
+            job.is_gpu and job.itemsize == 2 and not source.fp16_is_safe
+        ),
+    }
+    return [text for text, holds in notes.items() if holds]
 
 
 def plan_text(plan: Row) -> str:
@@ -52,6 +72,8 @@ def plan_text(plan: Row) -> str:
         for part, size in plan[phase].items()
         if size
     ]
+    turns = f" in all, over {plan['turns']} turns" if plan["turns"] > 1 else ""
+    cache = f", and the cache may hold {plan['cache_tokens']:,} tokens" if plan["cache_tokens"] else ""
     spare = plan["heap_limit"] and (
         f" With so much room, it keeps freed memory for speed, up to {plan['heap_limit'] / GIB:.1f} GiB in all. "
         "A lower optim.memory_gib stops that."
@@ -59,10 +81,11 @@ def plan_text(plan: Row) -> str:
     return "\n".join(
         [
             f"{plan['model']} on {plan['device']}, in {plan['bits']} bits, with prompts of {plan['prompt_tokens']} "
-            f"tokens and replies of {plan['reply_tokens']}.",
+            f"tokens and replies of {plan['reply_tokens']}{turns}.",
             text_table(rows),
+            *plan["notes"],
             f"A micro-batch has {plan['micro_batch_tokens']:,} tokens, {'with' if plan['recomputes'] else 'without'} "
-            f"gradient checkpointing, and the cache may hold {plan['cache_tokens']:,}.",
+            f"gradient checkpointing{cache}.",
             f"The peak is {plan['peak'] / GIB:.1f} GiB of {plan['capacity'] / GIB:.1f}. "
             + (f"It fits.{spare or ''}" if plan["fits"] else f"It does not fit. {plan['advice']}"),
         ]

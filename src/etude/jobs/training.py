@@ -88,9 +88,7 @@ def _train(inputs: Inputs) -> RunFolder:
         from etude.training.planning import check_memory
         from etude.training.state import load_checkpoint_weights
 
-        for source in cleared.sources:
-            source.check_trainable()
-            check_memory(config, source)
+        check_memory(config, cleared.sources)
         if not is_main:
             objective = make_objective(config, inputs.source, bank, cleared.sources)
             with closing(cleared.load(True)) as policies:

@@ -41,16 +41,20 @@ def load_adapter(model: Any, name: str) -> Any:
         raise EtudeError(f"Cannot load the adapter '{name}' ({brief(error)})") from error
 
 
-def add_lora(
-    model: Any, rank: int, alpha: float | None, targets: list[str], seed: int, excluded: str | None = None
-) -> Any:
-    from peft import LoraConfig, get_peft_model
-
+def check_targets(model: Any, targets: list[str]) -> None:
     names = [name for name, _ in model.named_modules()]
     for target in targets:
         if not any(f".{name}".endswith(f".{target}") for name in names):
             near = suggestion(target, {name.rpartition(".")[2] for name in names})
             raise EtudeError(f"optim.lora_targets has '{target}', but the model has no such layer.{near}")
+
+
+def add_lora(
+    model: Any, rank: int, alpha: float | None, targets: list[str], seed: int, excluded: str | None = None
+) -> Any:
+    from peft import LoraConfig, get_peft_model
+
+    check_targets(model, targets)
     settings = LoraConfig(
         task_type="CAUSAL_LM",
         r=rank,

@@ -53,11 +53,16 @@ def has_flash(device: torch.device, dtype: torch.dtype) -> bool:
 
 
 def capacity(device: torch.device) -> int:
-    """The bytes that this process may use: what others have left of a GPU, or the machine's or container's memory."""
+    """The bytes that this process may use: what others have left of a GPU, or of the machine."""
     if device.type == "cuda":
         free, total = torch.cuda.mem_get_info(device)
         allowed = int(total * torch.cuda.get_per_process_memory_fraction(device))
         return min(free + torch.cuda.memory_reserved(device), allowed)
+    return min(int(psutil.virtual_memory().available + psutil.Process().memory_info().rss), host_memory())
+
+
+def host_memory() -> int:
+    """All the bytes of the machine, or of its container."""
     limit = CONTAINER_LIMIT.read_text().strip() if CONTAINER_LIMIT.is_file() else ""
     return int(min(psutil.virtual_memory().total, int(limit) if limit.isdigit() else math.inf))
 

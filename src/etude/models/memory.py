@@ -1,6 +1,6 @@
 """Shares out what the weights and the optimiser leave, between the sampler's cache and the update."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from etude.models.footprint import Footprint, Weights
 
@@ -37,6 +37,8 @@ class Job:
     group: int
     prompt_tokens: int
     reply_tokens: int
+    turns: int = 1
+    """How many replies share `reply_tokens`."""
     is_general: bool = False
     """Whether the model takes the general path, which pads sequences and holds all their logits."""
     has_flash: bool = False
@@ -45,6 +47,10 @@ class Job:
     policies: int = 1
     shards: int = 1
     samples_here: bool = True
+    server_share: float | None = None
+    """The share of the device that a vLLM server of ours takes while it samples."""
+    beside: dict[str, int] = field(default_factory=dict)
+    """The bytes that others always hold, by part."""
     trains: bool = True
     cache_tokens: int | None = None
     micro_batch_tokens: int | None = None
@@ -92,6 +98,7 @@ class Plan:
 
 def plan(job: Job) -> Plan:
     always, gradients = _for_weights(job)
+    always |= job.beside
     left = USABLE * job.capacity - sum(always.values())
     passing = _sampling_passes(job)
     slot = (job.length * job.footprint.cached * job.itemsize + 4 * job.footprint.state) * job.samples_here
@@ -111,6 +118,8 @@ def plan(job: Job) -> Plan:
     tokens = job.micro_batch_tokens or _largest_micro_batch(job, room, recomputes)
     update = {"gradients": gradients, "cache": held} | _for_tokens(job, max(tokens, job.length), recomputes)
     sampling = {"cache": cache, "activations": passing} if job.samples_here else {}
+    if job.server_share is not None:  # It holds the model unquantised.
+        sampling = {"vLLM": int(max(job.server_share * job.capacity * job.is_gpu, 2 * job.weights.total / USABLE))}
     return Plan(
         always, sampling, update if job.trains else {}, job.capacity, cache_tokens, tokens, recomputes, holds_cache
     )

@@ -125,8 +125,17 @@ class Policy:
     def save(self, folder: str, exact: bool = True) -> None:
         """Save for plain `transformers` or `peft`: the fp32 masters if `exact`. Only the main process writes."""
         if self.processes.is_main:
-            with self.using_weights(self.masters) if exact else nullcontext():
+            with self.using_weights(self._frozen_in_fp32() | self.masters) if exact else nullcontext():
                 self._write(folder, None, exact)
+
+    def _frozen_in_fp32(self) -> dict[str, Tensor]:
+        """Those that are saved. transformers loads a whole checkpoint in the type of its first weight."""
+        frozen = () if self.has_adapter else self.model.named_parameters()
+        return {
+            name: self._originals.get(name, weight).float()
+            for name, weight in frozen
+            if name not in self.trained and weight.is_floating_point() and not hasattr(weight, "quant_state")
+        }
 
     def _write(self, folder: str, weights: dict[str, Tensor] | None, exact: bool) -> None:
         # transformers refuses to save sampling defaults that it happily loads.
@@ -144,14 +153,15 @@ class Policy:
 
     @contextmanager
     def using_weights(self, weights: Mapping[str, Tensor]) -> Iterator[None]:
-        """Stand other values in for the trained weights, without copying either."""
-        previous = {name: weight.data for name, weight in self.trained.items()}
+        """Stand other values in for the trained weights, and any others named, without copying either."""
+        replaced = {name: weight for name, weight in self.model.named_parameters() if name in weights} | self.trained
+        previous = {name: weight.data for name, weight in replaced.items()}
         try:
-            for name, weight in self.trained.items():
+            for name, weight in replaced.items():
                 weight.data = weights[name].data
             yield
         finally:
-            for name, weight in self.trained.items():
+            for name, weight in replaced.items():
                 weight.data = previous[name]
 
     def release(self) -> None:

@@ -89,6 +89,8 @@ class Prompter:
                 messages = turns.in_plain_turns(messages)
             if not is_templated:
                 return "\n\n".join(message["content"] for message in messages)
+            if messages[0]["role"] == "system" and not self._writes_system:
+                messages = turns.system_in_first_turn(messages)
             row_args = problem.row.get("chat_template_kwargs") or {}
             arguments: Row = {"add_generation_prompt": not continues, "continue_final_message": continues}
             arguments |= {"tools": tools} if tools else {}
@@ -105,6 +107,10 @@ class Prompter:
         tools = turns.schemas_in(problem.row.get("tools"))
         descriptions = [str(tool["function"].get("description") or MARK) for tool in tools]
         return [] if all(text in problem.text for text in descriptions) else tools
+
+    @cached_property
+    def _writes_system(self) -> bool:
+        return MARK in self._tried([{"role": "system", "content": MARK}, {"role": "user", "content": "?"}])
 
     @cached_property
     def _writes_tools(self) -> bool:

@@ -44,7 +44,8 @@ def check_method(name: str, config: Any, quantize: bool) -> None:
         raise EtudeError(f"'{name}' is quantised with {method}, which transformers cannot read. {WHOLE_CHECKPOINT}")
     if quantize and method not in (None, "bitsandbytes"):
         raise EtudeError(
-            f"'{name}' is already quantised, with {method}, so drop optim.quantize. Or: {WHOLE_CHECKPOINT}"
+            f"'{name}' is already quantised, with {method}. Drop optim.quantize, or name the checkpoint that it was "
+            "made from."
         )
 
 

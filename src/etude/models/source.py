@@ -62,14 +62,15 @@ class ModelSource:
         data = config.data
         self.prompter = Prompter(tokenizer, data.system, data.chat, data.chat_args, "tools" not in data.ignore)
         self._model_config, self.quantized_by = model_config, quantization.stored_method(model_config)
-        self.dtype = choose_dtype(
-            config.optim.dtype, self.device, not model_config.model_type.startswith(OVERFLOW_IN_FP16)
-        )
+        self.fp16_is_safe = not model_config.model_type.startswith(OVERFLOW_IN_FP16)
+        self.dtype = choose_dtype(config.optim.dtype, self.device, self.fp16_is_safe)
         self.capacity = int(config.optim.memory_gib * 2**30) if config.optim.memory_gib else capacity(self.device)
         self.prompt_tokens = ASSUMED_PROMPT_TOKENS
         """The longest prompt's."""
         self.policies = 1
         """How many are made from it."""
+        self.beside: dict[str, int] = {}
+        """The bytes that the run's other models hold."""
         self.context = loading.context_length(model_config)
         self.home: str | None = model.name_or_path if self.is_callers else self._base or model
         """The name or folder of the weights that are not an adapter's."""

@@ -29,6 +29,13 @@ def with_instructions(messages: Messages, instructions: str) -> Messages:
     return [{"role": "system", "content": "\n\n".join([*system, instructions])}, *messages[len(system) :]]
 
 
+def system_in_first_turn(messages: Messages) -> Messages:
+    """For a template that refuses a system turn, or drops it."""
+    system, *rest = messages
+    first = [message["content"] for message in rest[:1] if message["role"] == "user"]
+    return [{"role": "user", "content": "\n\n".join([system["content"], *first])}, *rest[len(first) :]]
+
+
 def tool_instructions(schemas: Sequence[Row]) -> str:
     return TOOL_INSTRUCTIONS.format("\n".join(json.dumps(schema["function"], ensure_ascii=False) for schema in schemas))
 

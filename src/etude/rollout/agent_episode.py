@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from etude.console import note
 from etude.envs.agents.chat import Answer, Refusal, Request
 from etude.envs.spec import as_reward
 from etude.envs.tool_format import CallFormat, Offered, assistant_message
@@ -100,6 +101,12 @@ class AgentEpisode(Episode):
             raise EpisodeFailure(
                 f"{self.rules.spec.name} returned {given!r:.80} on {self.problem.place}. It must return its reward: a "
                 "finite number, or a dict with one in 'reward'."
+            )
+        if not (self._conversations or self.rules.has_warned):
+            self.rules.has_warned = True
+            note(
+                f"{self.rules.spec.name} got no reply from the model on {self.problem.place}, so that episode trains "
+                "nothing. Does it use the base_url and api_key that it is given, and does it hide an error?"
             )
         numbers = {str(key): as_reward(value) for key, value in result.items() if key not in ("reward", "success")}
         details = {key: number for key, number in numbers.items() if number is not None}

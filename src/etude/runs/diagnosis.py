@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Iterable
 
 from etude.runs.progress import judged_by
-from etude.runs.signal import HINT_AFTER, NEW_RUN, flat_payment, unpaid_rewards
+from etude.runs.signal import HINT_AFTER, NEW_RUN, READ_EPISODES, flat_payment, unpaid_rewards
 from etude.types import Row
 
 # Steps that a finding rests on.
@@ -59,6 +59,8 @@ class Diagnosis:
         if len(rows) < HINT_AFTER or not self._mean("informative") or "turns" in rows[-1]:
             return {}
         span, means = f"In steps {rows[0]['step']} to {rows[-1]['step']}", self._means()
+        if means["accuracy"] == 0 and "replies" in means:
+            return {"unsolved": f"{span}, no episode succeeded, so the model learns from part rewards. {READ_EPISODES}"}
         if means["accuracy"] == 0:
             return {
                 "unsolved": f"{span}, no answer was right{judged_by(means)}, so the model learns only what else the "

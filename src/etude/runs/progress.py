@@ -93,7 +93,10 @@ class Progress:
         if "eval_accuracy" in row:
             low, high = row["eval_pass@1_interval"]
             accuracy = f"{row['eval_accuracy']:.1%} (95% interval {low:.1%} to {high:.1%})"
-            note(f"step {row['step']}: held-out accuracy {accuracy}{judged_by(row)}")
+            reward, failed = row.get("eval_reward"), row.get("eval_failed")
+            paid = "" if reward in (None, row["eval_accuracy"]) else f"; reward {reward:.3g}"
+            lost = f"; {failed:.0%} of episodes failed, and count as unsolved" if failed else ""
+            note(f"step {row['step']}: held-out accuracy {accuracy}{judged_by(row)}{paid}{lost}")
 
 
 def _formatted(name: str, value: Any) -> str:

@@ -1,6 +1,7 @@
 """The pages of a training run and of a comparison."""
 
 import re
+from itertools import islice
 from pathlib import Path
 
 from etude.runs import summary
@@ -15,6 +16,7 @@ from etude.runs.transcripts import at_step, prompt_text, reward_text
 from etude.types import Row
 
 HEAT_MAPS = 4
+MAX_PARTS = 20
 PERIODS = 20
 ACCURACY = {"accuracy": "training batch", "eval_accuracy": "held out"}
 SHARES = {
@@ -94,7 +96,9 @@ def _curves(rows: list[Row]) -> list[Chart]:
             charts.append(Chart(f"{key.capitalize()} by {kind}", "steps", traces, shares=key != "reward"))
     by_role = {key: key.split("/")[1] for row in rows[-1:] for key in row if re.fullmatch("role/[^/]+/reward", key)}
     charts += [Chart(title, "steps", lines(series, rows), shares=True) for title, series in SHARES.items()]
-    figures = FIGURES | {"Reward by role": by_role}
+    names = {key: None for row in rows for key in row if key.startswith("reward/") and row[key] != row.get("reward")}
+    parts = {key: key.removeprefix("reward/") for key in islice(names, MAX_PARTS)}
+    figures = FIGURES | {"Reward by role": by_role, "Each reward, and other logged figures": parts}
     return charts + [Chart(title, "steps", lines(series, rows)) for title, series in figures.items()]
 
 

@@ -7,6 +7,10 @@ from etude.types import Row, State
 HINT_AFTER = 5
 HINT_EVERY = 50
 FEW_FINISHED = 0.25
+READ_EPISODES = (
+    "Read the episodes in report.html, and check what is paid and what counts as `success`. If the task is too hard, "
+    "try worked examples in the prompt, or a larger rollout.group."
+)
 # Most settings cannot change when a run resumes.
 NEW_RUN = "Other settings need a new `out`."
 
@@ -48,7 +52,7 @@ def unpaid_rewards(row: Row) -> str | None:
 def flat_payment(row: Row) -> str | None:
     """A warning if replies that all score alike are paid, though not enough to count as right."""
     paid = row.get(f"reward/{row['judge']}") if row.get("judge") else row.get("reward")
-    if not paid or paid < 0 or row.get("accuracy") or "turns" in row:
+    if not paid or paid < 0 or row.get("accuracy") or "turns" in row or "replies" in row:
         return None
     return (
         f"A problem's replies all get the same score, {paid:.3g} on average. Check with `etude inspect` that the "
@@ -72,6 +76,8 @@ def _hint(row: Row, all_masked: bool) -> str:
         return unpaid_rewards(row) or f"{passed}. Try harder problems, or check that the reward can fail."
     if "turns" in row:
         return "Read `etude transcript RUN`. If replies are cut off, raise rollout.max_tokens, or try a warm start."
+    if "replies" in row:
+        return READ_EPISODES
     if paid := flat_payment(row):
         return paid
     if row["truncated"] > 0.5:

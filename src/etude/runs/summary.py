@@ -94,7 +94,8 @@ def accuracy_text(rows: list[Row], step: int) -> str:
         text += f" The model has trained for {_steps(step - last['step'])} since."
     text += " That is the only evaluation." if first is last else f" The first evaluation gave {measurement(first)}."
     if last.get("eval_reward") and not last["eval_accuracy"]:
-        text += " No score reached eval.threshold, so read the reward instead."
+        cause = "No episode succeeded" if "replies" in rows[-1] else "No score reached eval.threshold"
+        text += f" {cause}, so read the reward instead: it was {last['eval_reward']:.3g}."
     return text
 
 

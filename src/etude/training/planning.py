@@ -1,5 +1,6 @@
 """A run's settings as a job for the memory plan, and the advice for one that does not fit."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -10,9 +11,10 @@ from etude.config import Config
 from etude.console import note
 from etude.errors import EtudeError
 from etude.models import quantization
+from etude.models.adapters import check_targets
 from etude.models.fit import plainly_unsupported
 from etude.models.footprint import count_weights, footprint
-from etude.models.hardware import has_flash
+from etude.models.hardware import has_flash, host_memory
 from etude.models.memory import GIB, Job, could_fit, plan
 from etude.models.source import ModelSource
 from etude.types import Problem
@@ -42,6 +44,7 @@ def job_of(config: Config, source: ModelSource, model: Any, lora_rank: int = 0, 
         rollout.group,
         source.prompt_tokens,
         max(1, min(turns * rollout.max_tokens, room)),
+        turns,
         is_general=bool(plainly_unsupported(model)),
         has_flash=has_flash(source.device, source.dtype),
         quantized_bytes=quantization.stored_bytes(model.config) or (NF4_BYTES if optim.quantize else None),
@@ -49,6 +52,8 @@ def job_of(config: Config, source: ModelSource, model: Any, lora_rank: int = 0, 
         policies=source.policies,
         shards=size if optim.shards else 1,
         samples_here=not config.engine.is_vllm,
+        server_share=config.engine.memory if config.engine.is_vllm and not config.engine.url else None,
+        beside=source.beside,
         trains=trains,
         cache_tokens=rollout.batch_tokens,
         micro_batch_tokens=optim.micro_batch_tokens,
@@ -56,10 +61,29 @@ def job_of(config: Config, source: ModelSource, model: Any, lora_rank: int = 0, 
     )
 
 
-def on_card(job: Job, source: ModelSource, config: Config, gigabytes: float) -> Job:
+def jobs_of(
+    config: Config, sources: Sequence[ModelSource], card: float | None = None
+) -> list[tuple[ModelSource, Any, Job]]:
+    """Each source that has a skeleton, with that and its job. They share one device, and take turns to work."""
+    found = []
+    for source in sources:
+        source.check_trainable()
+        if (model := source.skeleton()) is not None:
+            check_targets(model, config.optim.lora_targets if source.pending_rank else [])
+            job = job_of(config, source, model, source.pending_rank)
+            found.append((source, model, _on_card(job, source, config, card) if card else job))
+    held = [sum(plan(job).always.values()) for *_, job in found]
+    return [
+        (source, model, replace(job, beside={"other roles' models": sum(held) - own} if len(held) > 1 else {}))
+        for (source, model, job), own in zip(found, held, strict=True)
+    ]
+
+
+def _on_card(job: Job, source: ModelSource, config: Config, gigabytes: float) -> Job:
     """The job on a GPU that is sold as having so many GB. Its driver takes about half a GiB."""
     dtype = torch.float16 if config.optim.dtype == "auto" else source.dtype
-    return replace(job, capacity=int(gigabytes * 1e9 - GIB / 2), is_gpu=True, itemsize=dtype.itemsize, has_flash=False)
+    capacity = int(min(gigabytes * 1e9 - GIB / 2, (config.optim.memory_gib or math.inf) * GIB))
+    return replace(job, capacity=capacity, is_gpu=True, itemsize=dtype.itemsize, has_flash=False)
 
 
 def advice(job: Job, source: ModelSource, model: Any) -> str:
@@ -77,32 +101,36 @@ def _changes(job: Job, source: ModelSource, model: Any) -> Iterator[tuple[str, J
         job = replace(job, micro_batch_tokens=None, cache_tokens=None, recomputes=None)
         made.append("optim.micro_batch_tokens, optim.gradient_checkpointing and rollout.batch_tokens left unset")
         yield made[0], job
+    if job.server_share is not None and sum(plan(job).sampling.values()) > job.capacity / 2:
+        made.append("engine=local")
+        yield " and ".join(made), (job := replace(job, server_share=None, samples_here=True))
     if job.is_gpu and job.itemsize == 4:
         made.append("optim.dtype=auto")
         yield " and ".join(made), (job := replace(job, itemsize=2))
     if not source.will_have_adapter:
         made.append(f"optim.lora_rank={ADVISED_RANK}")
         yield " and ".join(made), (job := replace(job, weights=count_weights(model, ADVISED_RANK)))
-    if not (job.quantized_bytes or quantization.stored_method(model.config)) and job.shards == 1:
-        made.append("optim.quantize=nf4")
+    if not job.quantized_bytes and job.shards == 1:
+        made.append("optim.quantize=nf4" + " on the checkpoint that it was made from" * bool(source.quantized_by))
         yield " and ".join(made), (job := replace(job, quantized_bytes=NF4_BYTES))
-    while job.reply_tokens >= 128:
-        job = replace(job, reply_tokens=job.reply_tokens // 2)
-        yield " and ".join([*made, f"replies of at most {job.reply_tokens} tokens (rollout.max_tokens)"]), job
+    while (tokens := job.reply_tokens // job.turns // 2) >= 64:
+        job = replace(job, reply_tokens=tokens * job.turns)
+        yield " and ".join([*made, f"rollout.max_tokens={tokens}"]), job
 
 
-def check_memory(config: Config, source: ModelSource) -> None:
+def check_memory(config: Config, sources: Sequence[ModelSource]) -> None:
     """Before any weights load. A run that may fit, if its replies stay short, is only warned."""
-    if (model := source.skeleton()) is None:
-        return
-    job = job_of(config, source, model, source.pending_rank)
-    if (planned := plan(job)).fits:
-        return
-    message = (
-        f"Training {source.name} needs up to {planned.peak / GIB:.1f} GiB, and {job.capacity / GIB:.1f} GiB is free on "
-        f"{source.device}. {advice(job, source, model)} `etude plan` shows the parts, and optim.memory_gib corrects "
-        "what is free."
-    )
-    if not could_fit(job):
-        raise EtudeError(message)
-    note(message)
+    for source, model, job in jobs_of(config, sources):
+        source.beside = job.beside
+        if (planned := plan(job)).fits:
+            continue
+        message = (
+            f"Training {source.name} needs up to {planned.peak / GIB:.1f} GiB, and {job.capacity / GIB:.1f} GiB is "
+            f"free on {source.device}. {advice(job, source, model)} `etude plan` shows the parts, and "
+            "optim.memory_gib corrects what is free."
+        )
+        # A system can take back, or swap out, what other programs hold.
+        may_grow = not (job.is_gpu or config.optim.memory_gib)
+        if not could_fit(replace(job, capacity=host_memory()) if may_grow else job):
+            raise EtudeError(message)
+        note(f"{message} The run goes on, since it may need less, or find more.")

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from helpers import ROOT, TESTS
 
-from etude.tasks import chains
+from etude.tasks import chains, mazes
 
 BENCHMARKS = ROOT / "benchmarks"
 PARTS = runpy.run_path(str(BENCHMARKS / "gpu.py"))["PARTS"]
@@ -26,7 +26,8 @@ def test_each_check_gives_a_verdict(check, monkeypatch, request):
     checks = importlib.import_module("gpu_checks")
     monkeypatch.setattr("shapes.apart", lambda function, *arguments: function(*arguments))
     monkeypatch.setattr("etude_side.product_rate", lambda *_: 1e9)
-    monkeypatch.setattr(chains, "SIZES", dict.fromkeys(chains.SIZES, 50))
+    for task in (chains, mazes):
+        monkeypatch.setattr(task, "SIZES", dict.fromkeys(task.SIZES, 50))
     monkeypatch.setenv("ETUDE_TEST_VLLM", shlex.join([sys.executable, str(TESTS / "small_vllm.py")]))
     if check == "discovery_on_mjx":
         request.getfixturevalue("isolated")

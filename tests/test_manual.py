@@ -14,7 +14,7 @@ from etude.cli import app
 from etude.config import Config
 from etude.jobs import comparing
 from etude.jobs.training import train_job
-from etude.tasks import chains
+from etude.tasks import chains, mazes
 
 # Results takes hours, and test_discovery runs the searches. Servers have their own tests.
 PAGES = [
@@ -53,7 +53,8 @@ def small(monkeypatch):
         return validate(given | {"steps": 1})
 
     monkeypatch.setattr(Config, "model_validate", shrunk)
-    monkeypatch.setattr(chains, "SIZES", dict.fromkeys(chains.SIZES, 50))
+    for task in (chains, mazes):
+        monkeypatch.setattr(task, "SIZES", dict.fromkeys(task.SIZES, 50))
     monkeypatch.setattr(comparing, "train_all", lambda runs, _: [train_job(own) for own in runs.values()])
 
 

@@ -88,7 +88,7 @@ def test_other_roles_models_and_a_server_of_ours_share_the_card():
     assert plan_job(alone, 24)["fits"]
     assert plan_job(alone | {"engine.url": "http://localhost:1"}, 24)["fits"]
     assert plan_job(alone | {"engine.use": "vllm"}, 24)["advice"].endswith("with engine=local.")
-    team = {"team.use": "plan-path", "data.train": "plan-path", "team.policies": "per-role"}
+    team = {"team.use": "helpers:Digits", "team.policies": "per-role"}
     pairs = (["8B", qwen3("0.6B")["model"]], [qwen3("32B")["model"], "0.6B"], ["0.6B", "32B"])
     plans = [plan_job(alone | team | {"team.models": models}, 24) for models in pairs]
     assert [(Path(each["model"]).name, each["fits"]) for each in plans] == [

@@ -96,8 +96,8 @@ def _curves(rows: list[Row]) -> list[Chart]:
             charts.append(Chart(f"{key.capitalize()} by {kind}", "steps", traces, shares=key != "reward"))
     by_role = {key: key.split("/")[1] for row in rows[-1:] for key in row if re.fullmatch("role/[^/]+/reward", key)}
     charts += [Chart(title, "steps", lines(series, rows), shares=True) for title, series in SHARES.items()]
-    names = {key: None for row in rows for key in row if key.startswith("reward/") and row[key] != row.get("reward")}
-    parts = {key: key.removeprefix("reward/") for key in islice(names, MAX_PARTS)}
+    logged = {key: None for row in rows for key in row if key.startswith("reward/") and row[key] != row.get("reward")}
+    parts = {key: key.removeprefix("reward/") for key in islice(logged, MAX_PARTS)}
     figures = FIGURES | {"Reward by role": by_role, "Each reward, and other logged figures": parts}
     return charts + [Chart(title, "steps", lines(series, rows)) for title, series in figures.items()]
 

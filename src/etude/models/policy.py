@@ -129,8 +129,8 @@ class Policy:
                 self._write(folder, None, exact)
 
     def _frozen_in_fp32(self) -> dict[str, Tensor]:
-        """Those that are saved. transformers loads a whole checkpoint in the type of its first weight."""
-        frozen = () if self.has_adapter else self.model.named_parameters()
+        """Those that are saved beside masters. transformers loads a whole checkpoint in the type of its first weight."""
+        frozen = self.model.named_parameters() if self.masters and not self.has_adapter else ()
         return {
             name: self._originals.get(name, weight).float()
             for name, weight in frozen

@@ -129,7 +129,7 @@ class Policy:
                 self._write(folder, None, exact)
 
     def _frozen_in_fp32(self) -> dict[str, Tensor]:
-        """Those that are saved beside masters. transformers loads a whole checkpoint in the type of its first weight."""
+        """Those saved beside masters. transformers loads a whole checkpoint in the type of its first weight."""
         frozen = self.model.named_parameters() if self.masters and not self.has_adapter else ()
         return {
             name: self._originals.get(name, weight).float()

@@ -58,7 +58,7 @@ GPU_CASES = {
 def peaks(case: Case, folder: str) -> tuple[float, float]:
     """Planned and measured GiB."""
     cap = {"optim.memory_gib": case.gigabytes * 1e9 / 2**30} if shapes.DEVICE == "cpu" else {}
-    if not cap:
+    if shapes.DEVICE == "cuda":
         total = torch.cuda.get_device_properties().total_memory
         torch.cuda.set_per_process_memory_fraction(min(1.0, (case.gigabytes * 1e9 - 2**29) / total))
     data = Path(folder, "rows.jsonl")

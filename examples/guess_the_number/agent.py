@@ -1,13 +1,9 @@
 """The game of train.py, played by an agent's own code through the `openai` client."""
 
-import argparse
-import sys
 from typing import Any
 
 import openai
-from train import GUESSES, Game, settings
-
-import etude
+from train import GUESSES, Game, main, settings
 
 
 def play(problem: Any, base_url: str, api_key: str) -> dict[str, float]:
@@ -25,19 +21,8 @@ def play(problem: Any, base_url: str, api_key: str) -> dict[str, float]:
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seed", type=int, default=0, help="0 by default")
-    parser.add_argument("--steps", type=int, help="30 by default")
-    parser.add_argument("--out", default="runs/guess_the_number-agent", help="the run's folder")
-    options = parser.parse_args()
     task = {name: value for name, value in settings().items() if name != "environment"}
     task |= {"agent": play, "data": [{"seed": seed} for seed in range(10_000)]}
     task |= {"eval": [{"seed": 10**9 + seed} for seed in range(128)]}
     task |= {"curriculum": "uniform"}  # A seed gives a curriculum nothing to read.
-    steps = {} if options.steps is None else {"steps": options.steps}
-    try:
-        etude.train(**task | steps, seed=options.seed, out=options.out)
-    except (OSError, etude.EtudeError) as error:
-        sys.exit(str(error))
-    except KeyboardInterrupt:
-        sys.exit(130)
+    main(task, "runs/guess_the_number-agent", __doc__)

@@ -63,16 +63,20 @@ def settings() -> dict[str, Any]:
     }
 
 
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
+def main(task: dict[str, Any], out: str, description: str | None) -> None:
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--seed", type=int, default=0, help="0 by default")
     parser.add_argument("--steps", type=int, help="30 by default")
-    parser.add_argument("--out", default="runs/guess_the_number", help="the run's folder")
+    parser.add_argument("--out", default=out, help="the run's folder")
     options = parser.parse_args()
     steps = {} if options.steps is None else {"steps": options.steps}
     try:
-        etude.train(**settings() | steps, seed=options.seed, out=options.out)
+        etude.train(**task | steps, seed=options.seed, out=options.out)
     except (OSError, etude.EtudeError) as error:
         sys.exit(str(error))
     except KeyboardInterrupt:
         sys.exit(130)
+
+
+if __name__ == "__main__":
+    main(settings(), "runs/guess_the_number", __doc__)

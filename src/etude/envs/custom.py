@@ -81,7 +81,8 @@ def custom_spec(
         if not is_factory:
             raise EtudeError(f"Each episode needs its own {name}, so give the class, or a function that makes one.")
         return EnvSpec(name, partial(GymEnv, GymKind(kind, make)), turns, (ACTOR,), seconds, False, kind, max_failures)
-    if inspect.isfunction(reset := getattr(kind, "reset", None)) and str(inspect.signature(reset)).startswith("(self)"):
+    reset = getattr(kind, "reset", None)
+    if inspect.isfunction(reset) and list(inspect.signature(reset).parameters) == ["self"]:
         raise EtudeError(
             f"{plugins.place_of(kind, 'reset')} must take (self, seed=None, options=None) in Gymnasium's style, or "
             "(self, problem) as an etude.Env."

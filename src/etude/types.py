@@ -81,6 +81,8 @@ class Sampling:
     min_p: float = 0.0
     stop: tuple[str, ...] = ()
     """A reply ends with the token that completes one of these."""
+    trains: bool = field(default=False, repr=False)
+    """Whether an update may follow, for which an engine may keep what it computes."""
 
 
 @dataclass(slots=True, eq=False)

@@ -6,5 +6,7 @@ from etude.models.policy import Policy
 from etude.types import Engine
 
 
-def make_engine(policy: Policy, batch_tokens: int) -> Engine:
-    return GeneralEngine(policy, batch_tokens) if policy.why_unsupported else LocalEngine(policy, batch_tokens)
+def make_engine(policy: Policy, batch_tokens: int, taped: int = 0, taped_logits: int = 0) -> Engine:
+    if policy.why_unsupported:
+        return GeneralEngine(policy, batch_tokens)
+    return LocalEngine(policy, batch_tokens, taped, taped_logits)

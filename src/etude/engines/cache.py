@@ -14,9 +14,7 @@ from etude.models.packing import Packing, gather_heads, padded
 
 
 class Cache:
-    def __init__(self, slots: int, length: int, masked: bool = True) -> None:
-        """`masked` says that attention reads the unfilled part too, where a NaN would spoil its sum."""
-        self._allocate = Tensor.new_zeros if masked else Tensor.new_empty
+    def __init__(self, slots: int, length: int) -> None:
         self.slots = slots
         self.length = length
         self._layers: dict[int, list[Tensor]] = {}
@@ -31,8 +29,9 @@ class Cache:
     def layer(self, index: int, key: Tensor, value: Tensor) -> list[Tensor]:
         """Keys and values as [slots, heads, length, dim], shaped after the first that come."""
         if index not in self._layers:
+            # Zeros, since masked attention reads the unfilled part too, where a NaN would spoil its sum.
             self._layers[index] = [
-                self._allocate(like, self.slots, like.shape[1], self.length, like.shape[2]) for like in (key, value)
+                like.new_zeros(self.slots, like.shape[1], self.length, like.shape[2]) for like in (key, value)
             ]
         return self._layers[index]
 

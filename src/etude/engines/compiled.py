@@ -1,51 +1,69 @@
-"""A fused model's decoding step as one call into kernels.c. In a small model, torch's overhead is most of a step."""
+"""A fused model's layers as the kernels in c/ read them, and the forward pass through them."""
 
 import ctypes
 from ctypes import c_float, c_int64, c_void_p
-from weakref import WeakKeyDictionary
+from itertools import accumulate
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from etude.engines import kernels
-from etude.engines.cache import Cache, Decode
 from etude.engines.fused import FusedStack, Projection
-from etude.models.attention import rms_norm
+from etude.engines.token_tree import NodeStates
+from etude.models.packing import Indices
+
+# More tokens in one pass are no faster, and their values leave the processor's cache.
+PASS_TOKENS = 384
+ROTARY_BLOCK = 512
 
 
 class _Projection(ctypes.Structure):
     _fields_ = [(name, c_void_p) for name in ("weight", "bias", "down", "up")] + [("sizes", c_int64 * 3)]
 
 
+class _Attention(ctypes.Structure):
+    _fields_ = [("held", c_void_p * 2), ("sizes", c_int64 * 5), ("scale", c_float)]
+
+
 class _Layer(ctypes.Structure):
     _fields_ = [
         ("projections", _Projection * 4),
-        ("tensors", c_void_p * 6),
-        ("sizes", c_int64 * 5),
-        ("scale", c_float),
+        ("norms", c_void_p * 4),
+        ("attention", _Attention),
+        ("kept", c_int64 * 5),
         ("epsilon", c_float),
     ]
 
 
-Bound = tuple[ctypes.Array[_Layer], Tensor, Tensor, Tensor]
-"""The layers as the kernel reads them, the rotary cosines and sines, and scratch memory."""
+class Tree(ctypes.Structure):
+    _fields_ = [("nodes", c_void_p * 3), ("rows", c_int64), ("rotary", c_void_p * 2), ("span", c_int64)]
 
 
-def _addresses(*tensors: Tensor | None) -> tuple[int | None, ...]:
+def addresses(*tensors: Tensor | None) -> tuple[int | None, ...]:
     return tuple(None if tensor is None else tensor.data_ptr() for tensor in tensors)
 
 
 def _describe(projection: Projection) -> _Projection:
     down, up = projection.factors or (None, None)
     sizes = *projection.weight.shape, 0 if down is None else len(down)
-    return _Projection(*_addresses(projection.weight, projection.bias, down, up), sizes)
+    return _Projection(*addresses(projection.weight, projection.bias, down, up), sizes)
 
 
 class CompiledStack:
     def __init__(self, fused: FusedStack) -> None:
-        self._fused = fused
-        # A cache lasts for one call to the engine, and no weight moves meanwhile.
-        self._bound: WeakKeyDictionary[Cache, Bound] = WeakKeyDictionary()
+        self.fused, config = fused, fused.config
+        first, (qkv, out, gate_up, _) = fused.layers[0]
+        self.heads, self.key_heads = config.num_attention_heads, config.num_key_value_heads
+        self.dim, self.width = first.self_attn.head_dim, qkv.weight.shape[1]
+        # A token's record has these for each layer in turn, as `Offsets` in c/forward.h names them.
+        self._kept = [self.width, len(qkv.weight), out.weight.shape[1], self.width, len(gate_up.weight)]
+        self.record_width = sum(self._kept) * len(fused.layers)
+        self._rotary = torch.empty(2, 0, self.dim)
+        self._scratch = torch.empty(0)
+        self.layers = (_Layer * len(fused.layers))()
+        self.bind()
 
     @staticmethod
     def fits(fused: FusedStack) -> bool:
@@ -54,38 +72,61 @@ class CompiledStack:
         return (
             all(weight.is_cpu and weight.dtype == torch.float32 for weight in fused.base.parameters())
             and all(width % kernels.LANES == 0 for width in widths)
-            and all(not p.factors or len(p.factors[0]) >= kernels.TILE for p in projections)
             and kernels.library() is not None
         )
 
-    def __call__(self, layout: Decode) -> Tensor:
-        assert layout.rows_3b is not None
-        base, cache = self._fused.base, layout.cache
-        hidden = base.embed_tokens(layout.tokens)
-        if cache not in self._bound:
-            self._bound[cache] = self._bind(cache, hidden)
-        layers, cos, sin, scratch = self._bound[cache]
-        tensors = _addresses(hidden, cos, sin, *layout.rows_3b.unbind())
-        spare = scratch.data_ptr(), scratch.shape[1]
-        kernels.library().decode(layers, len(layers), *tensors, len(hidden), *spare, torch.get_num_threads())
-        return rms_norm(base.norm, hidden)
+    def norms(self, index: int) -> list[Tensor | None]:
+        """A layer's norms' weights: before attention, after it, and of query and key heads."""
+        layer = self.fused.layers[index][0]
+        of_heads = [getattr(layer.self_attn, name, None) for name in ("q_norm", "k_norm")]
+        return [norm and norm.weight for norm in (layer.input_layernorm, layer.post_attention_layernorm, *of_heads)]
 
-    def _bind(self, cache: Cache, like: Tensor) -> Bound:
-        fused, config = self._fused, self._fused.config
-        layers = (_Layer * len(fused.layers))()
-        for index, (layer, projections) in enumerate(fused.layers):
-            attention = layer.self_attn
-            shape = like.new_empty(0, config.num_key_value_heads, attention.head_dim)
-            norms = [layer.input_layernorm, layer.post_attention_layernorm]
-            norms += [attention.q_norm, attention.k_norm] if config.model_type == "qwen3" else [None, None]
-            layers[index] = _Layer(
+    def bind(self) -> None:
+        """Point the kernels at the weights, wherever they are now."""
+        for index, (layer, projections) in enumerate(self.fused.layers):
+            sizes = 0, self.heads, self.key_heads, self.dim, self.fused.window(layer.self_attn) or 1 << 30
+            self.layers[index] = _Layer(
                 tuple(map(_describe, projections)),
-                _addresses(*(norm and norm.weight for norm in norms), *cache.layer(index, shape, shape)),
-                (config.num_attention_heads, *shape.shape[1:], cache.length, fused.window(attention) or cache.length),
-                attention.scaling,
+                addresses(*self.norms(index)),
+                _Attention((None, None), sizes, layer.self_attn.scaling),
+                tuple(accumulate(self._kept[:-1], initial=index * sum(self._kept))),
                 layer.input_layernorm.variance_epsilon,
             )
-        cos, sin = (part.contiguous() for part in fused.base.rotary_emb(like, torch.arange(cache.length)[None]))
-        widest = max(max(projection.sizes) for layer in layers for projection in layer.projections)
-        stride = max((cache.slots + kernels.PANEL) * widest, torch.get_num_threads() * (cache.length + kernels.LANES))
-        return layers, cos, sin, like.new_empty(5, stride)
+        ranks = [len(p.factors[0]) for _, projections in self.fused.layers for p in projections if p.factors]
+        self._buffers = torch.empty(3, PASS_TOKENS, max(*self._kept, *ranks))
+
+    def states(self, capacity: int) -> NodeStates:
+        return NodeStates(capacity, len(self.layers), self.key_heads, self.dim, self.width)
+
+    def tree(self, states: NodeStates, nodes: NDArray[np.int32]) -> tuple[Tree, Tensor]:
+        """The nodes as attention reads them, and its scratch memory. Both are good until the next call."""
+        longest = int(states.positions[nodes].max()) + 1
+        while self._rotary.shape[1] < longest:  # In fixed blocks, so that a position always rounds alike.
+            positions = torch.arange(ROTARY_BLOCK) + self._rotary.shape[1]
+            block = torch.cat(self.fused.base.rotary_emb(self._rotary, positions[None]))
+            self._rotary = torch.cat([self._rotary, block], 1)
+        span = min(int(nodes.max()) + 1, longest * (kernels.WIDE * self.key_heads // self.heads + 2)) + kernels.KEYS
+        needed = torch.get_num_threads() * kernels.WIDE * (3 * span + 2 * self.dim)
+        if len(self._scratch) < needed:
+            self._scratch = torch.empty(2 * needed)
+        arrays = tuple(array.ctypes.data for array in (states.parents, states.positions, nodes))
+        return Tree(arrays, len(nodes), addresses(*self._rotary), span), self._scratch
+
+    def run(self, states: NodeStates, nodes: Indices, embedded: Tensor, records: Indices) -> None:
+        """Fill these nodes' states, given their ancestors'. `records` has where to keep each one's record, or 0."""
+        for start in range(0, len(nodes), PASS_TOKENS):
+            part = slice(start, start + PASS_TOKENS)
+            hidden, own = embedded[part].clone(), nodes[part].astype(np.int32)
+            tree, scratch = self.tree(states, own)
+            kernels.library().forward(
+                self.layers,
+                len(self.layers),
+                ctypes.byref(tree),
+                states.held.data_ptr(),
+                states.capacity,
+                hidden.data_ptr(),
+                records[part].ctypes.data,
+                *addresses(*self._buffers, scratch),
+                torch.get_num_threads(),
+            )
+            states.hidden.index_copy_(0, torch.from_numpy(nodes[part]), hidden)

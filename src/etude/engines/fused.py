@@ -66,23 +66,46 @@ class Projection:
         self.factors: tuple[Tensor, Tensor] | None = None
         self.sync()
 
-    def sync(self) -> None:
+    def _joined_factors(self) -> tuple[Tensor, Tensor] | None:
         adapters = [_adapter(module) for module in self._modules]
         if not any(adapters):
-            return
+            return None
         pairs = [
             adapter or (self.weight[:0], module.weight[:, :0])
             for adapter, module in zip(adapters, self._modules, strict=True)
         ]
-        down, up = torch.cat([pair[0] for pair in pairs]), torch.block_diag(*(pair[1] for pair in pairs))
-        # In place after the first time, because CUDA graphs hold the addresses.
-        self.factors = (self.factors[0].copy_(down), self.factors[1].copy_(up)) if self.factors else (down, up)
+        return torch.cat([pair[0] for pair in pairs]), torch.block_diag(*(pair[1] for pair in pairs))
+
+    def sync(self) -> None:
+        if joined := self._joined_factors():
+            down, up = joined
+            # In place after the first time, because CUDA graphs hold the addresses.
+            self.factors = (self.factors[0].copy_(down), self.factors[1].copy_(up)) if self.factors else joined
 
     def __call__(self, inputs: Tensor) -> Tensor:
         output = project(inputs, self.weight, self.bias)
         if self.factors:
             output.addmm_(linear(inputs, self.factors[0]), self.factors[1].T)
         return output
+
+    def parameters(self) -> list[Tensor | None]:
+        """The weights, the biases and the two joined factors, as autograd knows them."""
+        own = [getattr(module, kind) for kind in ("weight", "bias") for module in self._modules]
+        return [*own, *(self._joined_factors() or (None, None))]
+
+    def input_gradient(self, output_grads: Tensor) -> Tensor:
+        grads = output_grads @ self.weight
+        return grads.addmm_(output_grads @ self.factors[1], self.factors[0]) if self.factors else grads
+
+    def gradients(self, inputs: Tensor, output_grads: Tensor) -> list[Tensor | None]:
+        """Those of `parameters`, or None for a frozen one."""
+        parts = list(zip(self._modules, output_grads.split([len(m.weight) for m in self._modules], 1), strict=True))
+        weights = [grads.T @ inputs if module.weight.requires_grad else None for module, grads in parts]
+        biases = [grads.sum(0) if getattr(module.bias, "requires_grad", False) else None for module, grads in parts]
+        if not self.factors:
+            return [*weights, *biases, None, None]
+        down, up = self.factors
+        return [*weights, *biases, (output_grads @ up).T @ inputs, output_grads.T @ linear(inputs, down)]
 
 
 def _linears(layer: Any) -> list[tuple[Any, ...]]:

@@ -1,4 +1,4 @@
-"""Compiles and calls kernels.c. Where that cannot be done, torch does the same work more slowly."""
+"""Compiles and calls the kernels in c/. Where that cannot be done, torch does the same work more slowly."""
 
 import ctypes
 import os
@@ -16,7 +16,7 @@ from torch.nn.functional import linear
 # Past this many rows, or under this many weights, the library's product is as fast.
 MAX_ROWS = 128
 MIN_WEIGHTS = 1 << 16
-TILE, LANES, PANEL = 6, 8, 32  # As in kernels.c, at its widest.
+LANES, WIDE, KEYS = 8, 16, 8  # As in c/, at its widest.
 FLAGS = ["-O2", "-march=native", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC"]
 
 
@@ -29,17 +29,28 @@ def library() -> Any:
         return None
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         binary = os.path.join(folder, "kernels.so")
-        source = Path(__file__).with_name("kernels.c")
+        source = Path(__file__).parent / "c" / "kernels.c"
         try:
             subprocess.run([compiler, *FLAGS, source, "-o", binary, "-lm"], check=True, capture_output=True, timeout=60)
             loaded = ctypes.CDLL(binary)
         except (OSError, subprocess.SubprocessError):
             return None
     pointer, size = ctypes.c_void_p, ctypes.c_int64
-    loaded.few_rows.argtypes = [pointer] * 4 + [size] * 3 + [ctypes.c_int]
+    loaded.product.argtypes = [pointer] * 3 + [size] * 3 + [ctypes.c_int]
     loaded.attend.argtypes = [pointer] * 8 + [size] * 6 + [ctypes.c_float, ctypes.c_int]
-    loaded.decode.argtypes = [pointer, size, *[pointer] * 6, size, pointer, size, ctypes.c_int]
+    loaded.forward.argtypes = [pointer, size, pointer, pointer, size, *[pointer] * 6, ctypes.c_int]
+    loaded.gate_backward.argtypes = [pointer, pointer, size, pointer, pointer, ctypes.c_int]
+    loaded.norm_backward.argtypes = [pointer, pointer, size, size, *[pointer] * 3, ctypes.c_int]
+    loaded.attention_backward.argtypes = [*[pointer] * 8, size, pointer, ctypes.c_int]
     return loaded
+
+
+def product(inputs: Tensor, weight: Tensor) -> Tensor:
+    """inputs @ weight.T, in fp32 on a CPU. A row's result is the same to the bit in any batch."""
+    inputs, weight, result = inputs.contiguous(), weight.contiguous(), inputs.new_empty(len(inputs), len(weight))
+    pointers = inputs.data_ptr(), weight.data_ptr(), result.data_ptr()
+    library().product(*pointers, len(inputs), *weight.shape, torch.get_num_threads())
+    return result
 
 
 def project(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -48,13 +59,10 @@ def project(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     fp32_on_cpu = inputs.is_cpu and weight.is_cpu and inputs.dtype == weight.dtype == torch.float32
     if not fp32_on_cpu or rows > MAX_ROWS or outputs * width < MIN_WEIGHTS:
         return linear(inputs, weight, bias)
-    inputs = inputs.contiguous()
-    if library() and outputs >= TILE and weight.is_contiguous() and inputs.shape[1] == width:
-        result, panels = inputs.new_empty(rows, outputs), inputs.new_empty(rows + PANEL, width)
-        pointers = (inputs.data_ptr(), weight.data_ptr(), result.data_ptr(), panels.data_ptr())
-        library().few_rows(*pointers, rows, outputs, width, torch.get_num_threads())
+    if library() and inputs.shape[1] == width:
+        result = product(inputs, weight)
     else:
-        result = torch.mm(weight, inputs.T).T  # BLAS is faster with the weights on the left.
+        result = torch.mm(weight, inputs.contiguous().T).T  # BLAS is faster with the weights on the left.
     return result if bias is None else result.add_(bias)
 
 

@@ -3,6 +3,7 @@
 import math
 from array import array
 from collections.abc import Sequence
+from itertools import groupby
 
 import numpy as np
 import torch
@@ -15,14 +16,15 @@ from etude.types import Rollout, Sampling
 NUCLEUS_GUESS = 128
 
 
-def choose(logits_bv: Tensor, draws_b: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor]:
-    """A token for each row, from a uniform draw in (0, 1], and its log-probability before any cut."""
+def choose(logits_bv: Tensor, draws: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor]:
+    """A token for each uniform draw in (0, 1], and its log-probability before any cut. A row has one draw, or a row."""
+    draws_bd = draws.view(len(draws), -1)
     if sampling.temperature not in (0, 1):
         logits_bv = logits_bv.float() / sampling.temperature
     probabilities = logits_bv.softmax(-1, dtype=torch.float32)
     if sampling.temperature == 0:
-        chance, tokens = probabilities.max(-1)
-        return tokens, chance.log()
+        chance, tokens = probabilities.max(-1, keepdim=True)
+        return tokens.expand_as(draws_bd).view_as(draws), chance.log().expand_as(draws_bd).view_as(draws)
 
     order = None
     cuts_top_k = 0 < sampling.top_k < probabilities.shape[-1]
@@ -40,9 +42,9 @@ def choose(logits_bv: Tensor, draws_b: Tensor, sampling: Sampling) -> tuple[Tens
         likely = probabilities >= sampling.min_p * probabilities.amax(-1, keepdim=True)
         cumulative = (probabilities * likely).cumsum(-1)
         total = torch.minimum(total, cumulative[:, -1:]) if sampling.top_p < 1 else cumulative[:, -1:]
-    index = torch.searchsorted(cumulative, total * draws_b[:, None]).clamp_(max=last)
+    index = torch.searchsorted(cumulative, total * draws_bd).clamp_(max=last)
     chosen = index if order is None else order.gather(1, index)
-    return chosen[:, 0], probabilities.gather(1, index)[:, 0].log()
+    return chosen.view_as(draws), probabilities.gather(1, index).log().view_as(draws)
 
 
 def _likeliest(probabilities: Tensor, mass: float) -> tuple[Tensor, Tensor]:
@@ -124,6 +126,10 @@ class Job:
         return any(text in tail for text in self.stop_texts)
 
 
+Row = list[Job]
+"""Rollouts with the same tokens so far."""
+
+
 def open_jobs(
     rollouts: Sequence[Rollout], policy: Policy, sampling: Sampling, pause_at: int | None, version: int
 ) -> list[Job]:
@@ -134,6 +140,26 @@ def open_jobs(
         if not job.done:
             job.rollout.hidden = None
     return [job for job in jobs if not job.done]
+
+
+def by_prompt(jobs: Sequence[Job]) -> list[list[Job]]:
+    """Wherever they stand: episodes that have gone alike so far need not be neighbours."""
+    groups: dict[tuple[int, ...], list[Job]] = {}
+    for prompt, neighbours in groupby(jobs, lambda job: job.rollout.prompt):
+        groups.setdefault(tuple(prompt), []).extend(neighbours)
+    return list(groups.values())
+
+
+def advance(rows: Sequence[Row], hidden_bd: Tensor, logits_bv: Tensor, sampling: Sampling) -> None:
+    """Give each rollout its next token, by its own draw from its row's logits."""
+    width = max(map(len, rows))
+    draws = [[job.draws[len(job.rollout.tokens)] for job in row] + [1.0] * (width - len(row)) for row in rows]
+    chosen = choose(logits_bv, torch.as_tensor(np.array(draws, dtype=np.float32), device=logits_bv.device), sampling)
+    for row, tokens, logprobs in zip(rows, *(part.tolist() for part in chosen), strict=True):
+        for job, token, logprob in zip(row, tokens, logprobs, strict=False):
+            job.append(token, logprob)
+    if paused := [(place, job) for place, row in enumerate(rows) for job in row if job.paused]:
+        keep_hidden([job for _, job in paused], hidden_bd[[place for place, _ in paused]])
 
 
 def draws_of(jobs: Sequence[Job], count: int, device: torch.device) -> Tensor:

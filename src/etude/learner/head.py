@@ -1,5 +1,6 @@
 """Log-probabilities from hidden states, without ever holding all the logits."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -12,18 +13,32 @@ from etude.models.hardware import to_device
 from etude.models.memory import CHUNK_LOGITS, KEPT_CHUNKS
 from etude.models.packing import Indices
 
+Logits = Callable[[Indices, Tensor], Tensor]
+"""From some hidden states' places and values, a new tensor of their logits."""
 
-def token_logprobs(hidden: Tensor, head: nn.Linear, states: Indices, targets: Indices, temperature: float) -> Tensor:
+
+def token_logprobs(
+    hidden: Tensor, head: nn.Linear, states: Indices, targets: Indices, temperature: float, known: Logits | None = None
+) -> Tensor:
     """For each i, log p(targets[i]) after hidden[states[i]]. A state that is asked twice is computed once."""
     order = np.argsort(states, kind="stable")
     distinct, rows = np.unique(states[order], return_inverse=True)
     size = max(1, CHUNK_LOGITS[hidden.is_cuda] // head.out_features)
     bounds = np.searchsorted(rows, np.arange(0, len(distinct) + size, size))
     picks = to_device((rows % size) * head.out_features + targets[order], hidden.device)
+    weight, bias = head.weight, head.bias
+
+    def log_softmax(index: int, chunk: Tensor) -> Tensor:
+        logits = known(distinct[index * size :][:size], chunk) if known else linear(chunk, weight, bias).float()
+        if temperature != 1:
+            logits /= temperature
+        return torch.log_softmax(logits, -1, out=logits)
+
     logprobs: Tensor = _ChunkedHead.apply(
         hidden.index_select(0, to_device(distinct, hidden.device)),
-        head.weight,
-        head.bias,
+        weight,
+        bias,
+        log_softmax,
         picks.split(np.diff(bounds).tolist()),
         size,
         temperature,
@@ -49,13 +64,6 @@ def state_entropies(hidden: Tensor, head: nn.Linear, states: Indices, temperatur
     return entropies.index_select(0, to_device(rows, hidden.device))
 
 
-def _log_softmax(hidden: Tensor, weight: Tensor, bias: Tensor | None, temperature: float) -> Tensor:
-    logits = linear(hidden, weight, bias).float()
-    if temperature != 1:
-        logits /= temperature
-    return torch.log_softmax(logits, -1, out=logits)
-
-
 class _ChunkedHead(torch.autograd.Function):
     """`picks` holds, for each chunk of `size` rows, flat indices into that chunk's logits."""
 
@@ -65,16 +73,17 @@ class _ChunkedHead(torch.autograd.Function):
         hidden: Tensor,
         weight: Tensor,
         bias: Tensor | None,
+        log_softmax: Callable[[int, Tensor], Tensor],
         picks: tuple[Tensor, ...],
         size: int,
         temperature: float,
         keep: int,
     ) -> Tensor:
         ctx.save_for_backward(hidden, weight, bias)
-        ctx.picks, ctx.size, ctx.temperature, ctx.kept = picks, size, temperature, []
+        ctx.log_softmax, ctx.picks, ctx.size, ctx.temperature, ctx.kept = log_softmax, picks, size, temperature, []
         picked = []
-        for chunk, pick in zip(hidden.split(size), picks, strict=True):
-            logprobs = _log_softmax(chunk, weight, bias, temperature)
+        for index, (chunk, pick) in enumerate(zip(hidden.split(size), picks, strict=True)):
+            logprobs = log_softmax(index, chunk)
             picked.append(logprobs.view(-1)[pick])
             if len(ctx.kept) < keep:
                 ctx.kept.append(logprobs)
@@ -86,8 +95,8 @@ class _ChunkedHead(torch.autograd.Function):
         upstream = (grad_outputs[0] / ctx.temperature).split([len(pick) for pick in ctx.picks])
         hidden_grads = []
         weight_grad = bias_grad = None
-        for chunk, pick, grad in zip(hidden.split(ctx.size), ctx.picks, upstream, strict=True):
-            logprobs = ctx.kept.pop(0) if ctx.kept else _log_softmax(chunk, weight, bias, ctx.temperature)
+        for index, (chunk, pick, grad) in enumerate(zip(hidden.split(ctx.size), ctx.picks, upstream, strict=True)):
+            logprobs = ctx.kept.pop(0) if ctx.kept else ctx.log_softmax(index, chunk)
             row_grads = grad.new_zeros(len(chunk)).index_add_(0, pick // len(weight), grad)
             logit_grads = logprobs.exp_().mul_(-row_grads[:, None])
             logit_grads.view(-1).index_add_(0, pick, grad)
@@ -97,4 +106,4 @@ class _ChunkedHead(torch.autograd.Function):
                 weight_grad = logit_grads.T @ chunk if weight_grad is None else weight_grad.addmm_(logit_grads.T, chunk)
             if bias is not None and ctx.needs_input_grad[2]:
                 bias_grad = logit_grads.sum(0) + (0 if bias_grad is None else bias_grad)
-        return torch.cat(hidden_grads), weight_grad, bias_grad, None, None, None, None
+        return torch.cat(hidden_grads), weight_grad, bias_grad, None, None, None, None, None

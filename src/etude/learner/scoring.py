@@ -4,13 +4,13 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from functools import partial
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from etude.learner.head import entropy_of, state_entropies, token_logprobs
+from etude.learner.head import Logits, entropy_of, state_entropies, token_logprobs
 from etude.models.attention import hidden_states
 from etude.models.fit import plain_logits
 from etude.models.packing import Packing, packed_batches
@@ -23,6 +23,15 @@ RAN_OUT = "Memory ran out in the update, which goes on with"
 Result = TypeVar("Result")
 
 
+class Replay(Protocol):
+    """An engine's own passes through the model, which reuse what it computed while sampling."""
+
+    @property
+    def is_usable(self) -> bool: ...
+
+    def __call__(self, packing: Packing) -> tuple[Tensor, Logits]: ...
+
+
 class Scorer:
     def __init__(
         self,
@@ -31,8 +40,9 @@ class Scorer:
         batch_tokens: int,
         recomputes: bool = False,
         tell: Callable[[str], None] = warnings.warn,
+        replay: Replay | None = None,
     ) -> None:
-        self._policy, self._tell = policy, tell
+        self._policy, self._tell, self._replay = policy, tell, replay
         self._temperature = temperature
         self._batch_tokens = batch_tokens
         self._recomputes = recomputes
@@ -120,9 +130,12 @@ class Scorer:
         trained = np.concatenate([sample.mask[1:] for sample in batch])
         states = np.concatenate(packing.paths)[trained]
         targets = np.concatenate([sample.tokens[1:] for sample in batch])[trained]
-        hidden = hidden_states(model, packing, fuse_norms=True)
+        if self._replay and self._replay.is_usable and not self._recomputes:
+            hidden, known = self._replay(packing)
+        else:
+            hidden, known = hidden_states(model, packing, fuse_norms=True), None
         head = model.get_output_embeddings()
-        logprobs = token_logprobs(hidden, head, states, targets, self._temperature)
+        logprobs = token_logprobs(hidden, head, states, targets, self._temperature, known)
         return (
             torch.stack([logprobs, state_entropies(hidden, head, states, self._temperature)], 1)
             if entropies

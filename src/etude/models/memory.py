@@ -9,6 +9,8 @@ GIB = 1 << 30
 USABLE = 0.92
 # On a CPU, larger ones are no faster.
 CPU_CACHE_BYTES, CPU_UPDATE_BYTES = 2 * GIB, GIB
+# The activations that a compiled model keeps from sampling for the update, and the finished rollouts' keys and values.
+TAPE_BYTES, IDLE_CACHE_BYTES = 7 * GIB // 4, GIB // 4
 MAX_MICRO_BATCH = 16_384
 # A GPU idles on a smaller micro-batch than this, so computing each block twice is then the better way.
 EFFICIENT_MICRO_BATCH = 1024
@@ -75,6 +77,8 @@ class Plan:
     recomputes: bool
     holds_cache: bool
     """Whether the cache stays during the update, which spares capturing its CUDA graphs again."""
+    taped_tokens: int = 2300
+    taped_logits: int = 1200
 
     @property
     def peak(self) -> int:

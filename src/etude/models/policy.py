@@ -43,6 +43,8 @@ class Policy:
         self.trained: dict[str, nn.Parameter] = {}
         self.masters: dict[str, Tensor] = {}
         self._originals: dict[str, Tensor] = {}
+        self.revision = 0
+        """It rises whenever the trained weights are changed."""
         self._take_masters(trainable)
         self.why_unsupported = why_unsupported(self.network)
         """Why this model takes the general path, or None on the fast one."""
@@ -91,11 +93,13 @@ class Policy:
     @torch.no_grad()
     def refresh(self) -> None:
         """Bring the model up to date with the masters."""
+        self.revision += 1
         if self.dtype != torch.float32:
             torch._foreach_copy_(list(self.trained.values()), list(self.masters.values()))
 
     @torch.no_grad()
     def load(self, weights: Mapping[str, Tensor]) -> None:
+        self.revision += 1
         for name, weight in weights.items():
             master = self.masters[name].copy_(weight)
             if not self.is_sharded and self.trained[name] is not master:
@@ -104,6 +108,7 @@ class Policy:
     @torch.no_grad()
     def follow(self, other: "Policy") -> None:
         """Take the trained weights of another copy of this model."""
+        self.revision += 1
         weights = dict(self.model.named_parameters())
         for name in other.masters:
             weights[name].copy_(other.whole_weight(name))

@@ -108,7 +108,7 @@ class Policies:
         team = self.config.team
         branching = team.continuation if team.use and team.method == "at-grpo" else None
         seed = (self.config.seed, "team") if team.use else (derive_seed(self.config.seed, "train"),)
-        return self.runner(self.sampling, seed, branching)
+        return self.runner(replace(self.sampling, trains=True), seed, branching)
 
     def runner(
         self,

@@ -55,9 +55,8 @@ class PolicyWorker:
         # Decoding cannot gather shards for every token, so it gets a whole copy.
         self._sampler = source.load_sampler() if policy.is_sharded and not server else policy
         self._sampler.decode = partial(source.prompter.tokenizer.decode, clean_up_tokenization_spaces=False)
-        self.engine: Engine = (
-            VllmEngine(server, name, policy) if server else make_engine(self._sampler, self._plan.cache_tokens)
-        )
+        sizes = self._plan.cache_tokens, self._plan.taped_tokens, self._plan.taped_logits
+        self.engine: Engine = VllmEngine(server, name, policy) if server else make_engine(self._sampler, *sizes)
         self._local = self.engine if isinstance(self.engine, LocalEngine) else None
         if self._processes.size > 1 and not (server and config.engine.url):
             self.engine = SharedEngine(self.engine, self._processes)
@@ -127,7 +126,8 @@ class PolicyWorker:
         self.source.export(self.policy, folder)
 
     def _scorer(self, temperature: float) -> Scorer:
-        return Scorer(self.policy, temperature, self.micro_batch_tokens, self._plan.recomputes, note)
+        replay = self._local.replay if self._local and self._sampler is self.policy else None
+        return Scorer(self.policy, temperature, self.micro_batch_tokens, self._plan.recomputes, note, replay)
 
     def add_learner(self, objective: Objective) -> None:
         config, optim, engine = self._config, self._config.optim, self._config.engine

@@ -1,0 +1,116 @@
+/* Llama-shaped layers on a tree of tokens. A token's result is the same to the bit in any batch. */
+#pragma once
+#include "product.h"
+#include "tree_attention.h"
+
+/* compiled.py mirrors these structures. Absent tensors are null. */
+typedef struct {
+    const float *weight, *bias, *down, *up;
+    int64_t outputs, inputs, rank;
+} Projection;
+
+/* Where in a token's record a layer keeps what its backward pass needs. */
+typedef struct {
+    int64_t input, qkv, mixed, middle, gate_up;
+} Offsets;
+
+typedef struct {
+    Projection qkv, out, gate_up, down;
+    const float *first_norm, *second_norm, *query_norm, *key_norm;
+    Attention attention;
+    Offsets kept;
+    float epsilon;
+} Layer;
+
+#define EACH_ROW(rows) _Pragma("omp for schedule(static)") for (int64_t row = 0; row < (rows); row++)
+
+INLINE float inverse_rms(const float *x, int64_t width, float epsilon) { return 1 / sqrtf(dot(x, x, width) / width + epsilon); }
+
+static void normalise(const float *x, const float *weight, float *out, int64_t width, float epsilon)
+{
+    float factor = inverse_rms(x, width, epsilon);
+    for (int64_t i = 0; i < width; i += LANES) AT(out + i) = AT(x + i) * factor * AT(weight + i);
+}
+
+/* Past the caches, which would only lose the weights to it. A record is aligned to 32 bytes, or is null. */
+static void keep(float *record, int64_t offset, const float *values, int64_t count)
+{
+    for (int64_t i = 0; record && i < count; i += LANES) __builtin_ia32_movntps256(record + offset + i, AT(values + i));
+}
+
+/* `low` holds the adapter's rank for each row. */
+static void project(const Projection *p, const float *x, float *out, float *low, int64_t rows, int adds)
+{
+    multiply(x, p->weight, out, rows, p->outputs, p->inputs, adds);
+    if (p->down) {
+        multiply(x, p->down, low, rows, p->rank, p->inputs, 0);
+        multiply(low, p->up, out, rows, p->outputs, p->rank, 1);
+    }
+    if (p->bias) {
+        EACH_ROW(rows) for (int64_t i = 0; i < p->outputs; i += LANES) AT(out + row * p->outputs + i) += AT(p->bias + i);
+    }
+}
+
+/* From a token's projection, its rotated queries, and its key and value in their places. */
+static void place(const Layer *l, const Attention *a, const Tree *tree, int64_t node, const float *qkv, float *queries)
+{
+    int64_t dim = a->dim, half = dim / 2;
+    const float *cosine = tree->cosines + tree->positions[node] * dim, *sine = tree->sines + tree->positions[node] * dim;
+    float normed[dim];
+    for (int64_t head = 0; head < a->heads + a->key_heads; head++) {
+        int64_t held = ((head - a->heads) * a->capacity + node) * dim;
+        const float *from = qkv + head * dim;
+        float *to = head < a->heads ? queries + head * dim : a->keys + held;
+        if (head >= a->heads) memcpy(a->values + held, from + a->key_heads * dim, dim * sizeof(float));
+        if (l->query_norm) normalise(from, head < a->heads ? l->query_norm : l->key_norm, normed, dim, l->epsilon), from = normed;
+        for (int64_t i = 0; i < half; i += 4) {
+            quad first = *(quad *)(from + i), second = *(quad *)(from + half + i);
+            *(quad *)(to + i) = first * *(quad *)(cosine + i) - second * *(quad *)(sine + i);
+            *(quad *)(to + half + i) = second * *(quad *)(cosine + i) + first * *(quad *)(sine + i);
+        }
+    }
+}
+
+/* Takes `hidden`, a row for each of the tree's tokens at work, through the layers.
+ * `held` is the keys and values, as [depth, 2, key_heads, capacity, dim].
+ * `a`, `b` and `low` have room for the widest projection of every row.
+ */
+void forward(const Layer *layers, int64_t depth, const Tree *tree, float *held, int64_t capacity, float *hidden,
+             float *const *records, float *a, float *b, float *low, float *scratch, int threads)
+{
+    int64_t rows = tree->rows;
+#pragma omp parallel num_threads(threads)
+    {
+        for (const Layer *l = layers; l < layers + depth; l++) {
+            int64_t width = l->qkv.inputs, mixed = l->out.inputs, inner = l->down.inputs;
+            Attention own = l->attention;
+            int64_t size = own.key_heads * capacity * own.dim;
+            own.keys = held + 2 * (l - layers) * size, own.values = own.keys + size, own.capacity = capacity;
+            EACH_ROW(rows) {
+                keep(records[row], l->kept.input, hidden + row * width, width);
+                normalise(hidden + row * width, l->first_norm, a + row * width, width, l->epsilon);
+            }
+            project(&l->qkv, a, b, low, rows, 0);
+            EACH_ROW(rows) {
+                keep(records[row], l->kept.qkv, b + row * l->qkv.outputs, l->qkv.outputs);
+                place(l, &own, tree, tree->nodes[row], b + row * l->qkv.outputs, a + row * mixed);
+            }
+            attend_tree(tree, &own, a, b, scratch);
+            project(&l->out, b, hidden, low, rows, 1);
+            EACH_ROW(rows) {
+                keep(records[row], l->kept.mixed, b + row * mixed, mixed);
+                keep(records[row], l->kept.middle, hidden + row * width, width);
+                normalise(hidden + row * width, l->second_norm, a + row * width, width, l->epsilon);
+            }
+            project(&l->gate_up, a, b, low, rows, 0);
+            EACH_ROW(rows) {
+                const float *gates = b + 2 * row * inner;
+                keep(records[row], l->kept.gate_up, gates, 2 * inner);
+                for (int64_t i = 0; i < inner; i += LANES)
+                    AT(a + row * inner + i) = AT(gates + i) / (1 + exponential(-AT(gates + i))) * AT(gates + inner + i);
+            }
+            project(&l->down, a, hidden, low, rows, 1);
+        }
+        __builtin_ia32_sfence();
+    }
+}

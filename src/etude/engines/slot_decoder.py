@@ -1,0 +1,195 @@
+"""Decoding with a slot of the cache for each row: prompts run once, finished rows leave, and waiting ones enter.
+
+Rollouts of one prompt are a single row until their tokens differ.
+"""
+
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+from itertools import groupby
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from etude.engines.cache import Cache, Decode, Prefill
+from etude.engines.fused import FusedStack
+from etude.engines.graphs import DecodeGraphs
+from etude.engines.histories import Continuation, Histories
+from etude.engines.kernels import project
+from etude.engines.parking import Parking
+from etude.engines.sampling import Job, Row, by_prompt, choose, draws_of, keep_hidden, record
+from etude.models.attention import Layout, hidden_states
+from etude.models.footprint import footprint
+from etude.models.memory import MAX_ROWS, PREFILL_TOKENS, state_tokens
+from etude.models.packing import packed_batches
+from etude.models.policy import Policy
+from etude.types import Sampling
+
+# Tokens that an accelerator decodes before the host looks at them.
+BURST = 8
+
+
+class SlotDecoder:
+    def __init__(self, policy: Policy, fused: FusedStack | None, batch_tokens: int) -> None:
+        self._device = policy.device
+        self._batch_tokens = batch_tokens
+        self._prefill_tokens = PREFILL_TOKENS[self._device.type != "cpu"]
+        shape = footprint(policy.network)
+        self._state_tokens = state_tokens(shape, policy.dtype.itemsize)
+        # Only keys and values are kept outside a slot, so a hybrid model runs a paused rollout again.
+        self._spare_tokens = 0 if shape.state else batch_tokens
+        self._head = policy.network.get_output_embeddings()
+        self._fused = fused
+        self._forward: Callable[[Layout], Tensor] = fused or partial(hidden_states, policy.network)
+        self._cache = Cache(0, 0)
+        self._graphs: DecodeGraphs | None = None
+        self._parked = Parking(self._spare_tokens)
+        self._histories = Histories(self._spare_tokens)
+
+    def sync(self) -> None:
+        self._parked, self._histories = Parking(self._spare_tokens), Histories(self._spare_tokens)
+        if self._fused:
+            self._fused.sync()
+
+    def extend(self, jobs: list[Job], sampling: Sampling) -> None:
+        parked, self._parked = self._parked, Parking(self._spare_tokens)
+        self._reserve(jobs)
+        slots = self._cache.slots
+        groups = by_prompt(jobs)
+        waiting = deque(group[start : start + slots] for group in groups for start in range(0, len(group), slots))
+        running: list[Row] = []
+        try:
+            while running or waiting:
+                # A pass for a prompt or two would cost as much as a pass for the whole batch.
+                if waiting and self._free_slots(running) >= max(len(waiting[0]), slots // 8):
+                    self._admit(waiting, running, parked, sampling)
+                else:
+                    self._decode(running, sampling)
+                self._regroup(running)
+        finally:
+            if self._graphs is None:
+                self.release()
+
+    def release(self) -> None:
+        """Free the cache, with the CUDA graphs that read it, for the update."""
+        self._cache, self._graphs = Cache(0, 0), None
+
+    def _reserve(self, jobs: list[Job]) -> None:
+        graphed = self._fused is not None and self._device.type == "cuda"
+        rows, length = len(jobs), max(job.reach for job in jobs)
+        if graphed:
+            # Room to finish, even before a pause, so that one set of graphs serves both calls.
+            length = -(-max(len(job.rollout.prompt) + job.limit for job in jobs) // 64) * 64
+        slots = max(1, min(rows, MAX_ROWS, self._batch_tokens // (length + self._state_tokens)))
+        if self._cache.length >= length and self._cache.slots >= slots:
+            return
+        self.release()
+        self._cache = Cache(slots, length)
+        self._graphs = DecodeGraphs(self._forward, self._cache, self._device) if graphed else None
+
+    def _free_slots(self, running: list[Row]) -> int:
+        """A slot is held for every rollout, since any of them may part from its row."""
+        return self._cache.slots - sum(map(len, running))
+
+    def _admit(self, waiting: deque[list[Job]], running: list[Row], parked: Parking, sampling: Sampling) -> None:
+        """Move waiting groups into the batch and prefill them. Groups enter whole, so that each prompt runs once."""
+        entering: list[Job] = []
+        free = self._free_slots(running)
+        while waiting and len(entering) + len(waiting[0]) <= free:
+            entering += waiting.popleft()
+        running += [[job] for job in parked.restore(entering, self._cache, len(running))]
+        fresh = [job for job in entering if job not in parked]
+        # An accelerator decodes several tokens before the host looks, so its rollouts could not part in time.
+        alike = groupby(fresh, (lambda job: job.sequence) if self._device.type == "cpu" else id)
+        new, continued = list[Row](), list[Row]()
+        for row in (list(same) for _, same in alike):
+            (continued if row[0] in self._histories else new).append(row)
+        for rows in packed_batches(new, lambda row: row[0].sequence, self._prefill_tokens):
+            prefill = Prefill([row[0].sequence for row in rows], self._device, self._cache, len(running))
+            self._begin(rows, prefill, running, sampling)
+        for rows in packed_batches(continued, _unseen, self._prefill_tokens):
+            continuation = Continuation([row[0] for row in rows], self._device, self._cache, len(running))
+            self._begin(rows, continuation, running, sampling)
+
+    def _begin(self, rows: list[Row], layout: Prefill | Continuation, running: list[Row], sampling: Sampling) -> None:
+        jobs, places = _spread(rows)
+        hidden = self._forward(layout)[layout.ends]
+        record(jobs, *choose(self._logits(hidden)[places], draws_of(jobs, 1, self._device)[0], sampling))
+        keep_hidden(jobs, hidden[places])
+        for job in jobs:
+            job.rollout.history = None
+        running += rows
+
+    def _decode(self, running: list[Row], sampling: Sampling) -> None:
+        firsts, (jobs, places) = [row[0] for row in running], _spread(running)
+        steps = 1 if self._device.type == "cpu" else min(BURST, *(job.room for job in jobs))
+        lengths = [job.length for job in firsts]
+        last = [(job.rollout.tokens or job.rollout.prompt)[-1] for job in firsts]
+        tokens, ends = torch.as_tensor(np.array([last, lengths]), device=self._device)
+        positions = ends - 1
+        twins = _twins(firsts) if self._device.type == "cpu" else None
+        chosen = []
+        for step, draws in enumerate(draws_of(jobs, steps, self._device)):
+            if self._graphs:
+                hidden = self._graphs(tokens, positions + step)
+            else:
+                layout = Decode(tokens, positions + step, self._cache, max(lengths) + step, twins)
+                hidden = self._forward(layout)
+            tokens, logprobs = choose(self._logits(hidden)[places], draws, sampling)
+            chosen.append((tokens, logprobs))
+        for tokens, logprobs in chosen:
+            record(jobs, tokens, logprobs)
+        keep_hidden(jobs, hidden[places])
+
+    def _regroup(self, running: list[Row]) -> None:
+        """Drop the rollouts that are done, and part those that drew different tokens. Rows keep the first slots."""
+        branches: dict[tuple[int, ...], Row] = {}
+        paused, ended = [], []
+        for slot, row in enumerate(running):
+            for job in row:
+                if not job.done:
+                    branches.setdefault((slot, *job.rollout.tokens[-1:]), []).append(job)
+                elif job.paused:
+                    paused.append((slot, job))
+                elif job.rollout.keeps_history:
+                    ended.append((slot, job))
+        self._parked.keep(paused, self._cache, self._device)
+        if ended:
+            self._histories.keep(ended, self._cache, self._device)
+        running[:] = [[]] * len(branches)
+        movers = []
+        for (slot, *_), row in branches.items():
+            if slot < len(running) and not running[slot]:
+                running[slot] = row
+            else:
+                movers.append((slot, row))
+        if movers:
+            holes = [slot for slot, row in enumerate(running) if not row]
+            sources, targets = torch.tensor([[slot for slot, _ in movers], holes], device=self._device)
+            self._cache.move(sources, targets, max(row[0].length for _, row in movers))
+            for (_, row), hole in zip(movers, holes, strict=True):
+                running[hole] = row
+
+    def _logits(self, hidden: Tensor) -> Tensor:
+        return project(hidden, self._head.weight, self._head.bias)
+
+
+def _spread(rows: list[Row]) -> tuple[list[Job], Tensor | slice]:
+    """The rows' rollouts, and the index that gives each of them its row's values."""
+    jobs = [job for row in rows for job in row]
+    if len(jobs) == len(rows):
+        return jobs, slice(None)
+    return jobs, torch.as_tensor(np.repeat(np.arange(len(rows)), list(map(len, rows))))
+
+
+def _unseen(row: Row) -> list[int]:
+    """The tokens after its history, behind its seed, so that no two rows seem to share a prefix."""
+    return [row[0].rollout.seed, *row[0].sequence[len(row[0].rollout.history.path) :]]
+
+
+def _twins(running: list[Job]) -> Tensor:
+    """For each row, the first slot whose rollout holds the very same prompt, and that prompt's length."""
+    first: dict[int, int] = {}
+    slots = [first.setdefault(id(job.rollout.prompt), slot) for slot, job in enumerate(running)]
+    return torch.as_tensor(np.array([slots, [len(job.rollout.prompt) for job in running]]))

@@ -1,0 +1,129 @@
+"""Every distinct token that has been run under the present weights, as a prefix tree."""
+
+import mmap
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from etude.models.packing import Indices
+
+ROOT = -1
+"""The parent of a sequence's first token."""
+
+
+def untouched(*shape: int) -> Tensor:
+    """Floats that take memory only once they are written, and give it back when freed, whatever the allocator does."""
+    count = int(np.prod(shape))
+    pages = mmap.mmap(-1, 4 * max(1, count), access=mmap.ACCESS_COPY)
+    return torch.frombuffer(pages, dtype=torch.float32)[:count].view(shape)
+
+
+class TokenTree:
+    """Nodes are numbered as they come, so a parent's number is below its children's."""
+
+    def __init__(self) -> None:
+        self.tokens: list[int] = []
+        self.parents: list[int] = []
+        self.positions: list[int] = []
+        self._children: dict[tuple[int, int], int] = {}
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def child(self, parent: int, token: int) -> int:
+        """The node that continues `parent` with `token`, which is added if it is new."""
+        node = self._children.setdefault((parent, token), len(self.tokens))
+        if node == len(self.tokens):
+            self.tokens.append(token)
+            self.parents.append(parent)
+            self.positions.append(0 if parent == ROOT else self.positions[parent] + 1)
+        return node
+
+    def add(self, sequence: Iterable[int]) -> int:
+        node = ROOT
+        for token in sequence:
+            node = self.child(node, token)
+        return node
+
+    def longest_prefix(self, sequence: Iterable[int]) -> int:
+        node = ROOT
+        for token in sequence:
+            if (following := self._children.get((node, token))) is None:
+                break
+            node = following
+        return node
+
+    def find(self, tokens: Sequence[int], parents: Sequence[int]) -> Indices:
+        """The node here of each of another tree's, or -1."""
+        found: list[int] = []
+        for token, parent in zip(tokens, parents, strict=True):
+            is_lost = parent != ROOT and found[parent] < 0
+            found.append(-1 if is_lost else self._children.get((ROOT if parent == ROOT else found[parent], token), -1))
+        return np.array(found, dtype=np.int64)
+
+    def lineage(self, leaves: Iterable[int]) -> list[int]:
+        """These nodes and their ancestors, in order."""
+        seen = {ROOT}
+        for node in leaves:
+            while node not in seen:
+                seen.add(node)
+                node = self.parents[node]
+        return sorted(seen)[1:]
+
+    def subtree(self, lineage: Sequence[int]) -> tuple["TokenTree", dict[int, int]]:
+        """A tree of only these nodes, and each one's number there."""
+        tree, numbers = TokenTree(), {ROOT: ROOT}
+        for node in lineage:
+            numbers[node] = tree.child(numbers[self.parents[node]], self.tokens[node])
+        return tree, numbers
+
+
+class NodeStates:
+    """What the kernels hold for each node of a tree: its place in it, its keys and values, and its last state."""
+
+    def __init__(self, capacity: int, layers: int, key_heads: int, dim: int, width: int) -> None:
+        self.capacity = capacity
+        self.parents: NDArray[np.int32] = np.empty(capacity, dtype=np.int32)
+        self.positions: NDArray[np.int32] = np.empty(capacity, dtype=np.int32)
+        self.held = untouched(2 * layers * key_heads, capacity, dim)
+        self.hidden = untouched(capacity, width)
+        """Before the final norm."""
+        self.node_bytes = 4 * (2 * layers * key_heads * dim + width)
+
+    def copy_from(self, other: "NodeStates", sources: Indices, targets: Indices) -> None:
+        theirs, ours = torch.from_numpy(sources), torch.from_numpy(targets)
+        for own, given in zip([*self.held, self.hidden], [*other.held, other.hidden], strict=True):
+            own.index_copy_(0, ours, given.index_select(0, theirs))
+
+
+class Tape:
+    """A row of floats for each of the first nodes that ask for one, until `rows` are taken."""
+
+    def __init__(self, rows: int, width: int) -> None:
+        self.values = untouched(rows, width)
+        self._taken = 0
+        self._rows: dict[int, int] = {}
+
+    def clear(self) -> None:
+        self._taken, self._rows = 0, {}
+
+    def take(self, nodes: Iterable[int]) -> None:
+        for node in nodes:
+            if self._taken < len(self.values) and node not in self._rows:
+                self._rows[node] = self._taken
+                self._taken += 1
+
+    def rows(self, nodes: Iterable[int]) -> Indices:
+        """-1 for a node that has none."""
+        return np.array([self._rows.get(node, -1) for node in nodes], dtype=np.int64)
+
+    def addresses(self, nodes: Iterable[int]) -> Indices:
+        """0 for a node that has none."""
+        rows = self.rows(nodes)
+        return np.where(rows < 0, 0, self.values.data_ptr() + 4 * self.values.shape[1] * rows)
+
+    def renumber(self, numbers: dict[int, int]) -> None:
+        self._rows = {numbers[node]: row for node, row in self._rows.items() if node in numbers}

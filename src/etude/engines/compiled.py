@@ -3,6 +3,7 @@
 import ctypes
 from ctypes import c_float, c_int64, c_void_p
 from itertools import accumulate
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from etude.engines import kernels
-from etude.engines.fused import FusedStack, Projection
+from etude.engines.fused import FusedStack, Projection, may_fuse
 from etude.engines.token_tree import NodeStates
 from etude.models.packing import Indices
 
@@ -51,6 +52,14 @@ def _describe(projection: Projection) -> _Projection:
     return _Projection(*addresses(projection.weight, projection.bias, down, up), sizes)
 
 
+def can_compile(model: Any, device: torch.device, dtype: torch.dtype) -> bool:
+    """The model may be on the meta device."""
+    if device.type != "cpu" or dtype != torch.float32 or not may_fuse(model):
+        return False
+    widths = model.base_model.layers[0].self_attn.head_dim, model.config.hidden_size, model.config.intermediate_size
+    return all(width % kernels.LANES == 0 for width in widths) and kernels.library() is not None
+
+
 class CompiledStack:
     def __init__(self, fused: FusedStack) -> None:
         self.fused, config = fused, fused.config
@@ -64,16 +73,6 @@ class CompiledStack:
         self._scratch = torch.empty(0)
         self.layers = (_Layer * len(fused.layers))()
         self.bind()
-
-    @staticmethod
-    def fits(fused: FusedStack) -> bool:
-        projections = [projection for _, four in fused.layers for projection in four]
-        widths = [fused.layers[0][0].self_attn.head_dim, *(size for p in projections for size in p.weight.shape)]
-        return (
-            all(weight.is_cpu and weight.dtype == torch.float32 for weight in fused.base.parameters())
-            and all(width % kernels.LANES == 0 for width in widths)
-            and kernels.library() is not None
-        )
 
     def norms(self, index: int) -> list[Tensor | None]:
         """A layer's norms' weights: before attention, after it, and of query and key heads."""

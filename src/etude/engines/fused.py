@@ -156,20 +156,23 @@ class FusedStack:
         return rms_norm(self.base.norm, hidden)
 
 
+def may_fuse(model: Any) -> bool:
+    """As far as can be told without its weights."""
+    config = model.config
+    return (
+        config.model_type in FAMILIES
+        and config.hidden_act == "silu"
+        # These rescale by the longest position, which a CUDA graph cannot read.
+        and config.rope_parameters["rope_type"] not in ("dynamic", "longrope")
+        and all(_is_plain(module) for layer in model.base_model.layers for same in _linears(layer) for module in same)
+        and not any(hasattr(module, "modules_to_save") for module in model.base_model.modules())
+    )
+
+
 @torch.no_grad()
 def fuse(model: Any) -> FusedStack | None:
     """The model's fused form, if it has one."""
-    config = model.config
-    if (
-        config.model_type not in FAMILIES
-        or config.hidden_act != "silu"
-        # These rescale by the longest position, which a CUDA graph cannot read.
-        or config.rope_parameters["rope_type"] in ("dynamic", "longrope")
-        or not all(
-            _is_plain(module) for layer in model.base_model.layers for same in _linears(layer) for module in same
-        )
-        or any(hasattr(module, "modules_to_save") for module in model.base_model.modules())
-    ):
+    if not may_fuse(model):
         return None
     stack = FusedStack(model)
     packing = Packing([probe_tokens(model, 8)], model.device)

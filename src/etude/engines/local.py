@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from etude.engines.compiled import CompiledStack
+from etude.engines.compiled import CompiledStack, can_compile
 from etude.engines.fused import fuse
 from etude.engines.prefix_cache import PrefixCache
 from etude.engines.replay import Replay
@@ -23,7 +23,7 @@ class LocalEngine:
         self.fused = fuse(policy.network)
         self.replay: Replay | None = None
         self.decoder: TreeDecoder | SlotDecoder
-        if self.fused and CompiledStack.fits(self.fused):
+        if self.fused and can_compile(policy.network, policy.device, policy.dtype):
             cache = PrefixCache(policy, CompiledStack(self.fused), batch_tokens, taped, taped_logits)
             self.decoder, self.replay = TreeDecoder(cache, batch_tokens), Replay(cache)
         else:

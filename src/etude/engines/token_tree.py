@@ -2,6 +2,7 @@
 
 import mmap
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 
 import numpy as np
 import torch
@@ -14,10 +15,13 @@ ROOT = -1
 """The parent of a sequence's first token."""
 
 
-def untouched(*shape: int) -> Tensor:
+def untouched(*shape: int, in_order: bool = False) -> Tensor:
     """Floats that take memory only once they are written, and give it back when freed, whatever the allocator does."""
     count = int(np.prod(shape))
     pages = mmap.mmap(-1, 4 * max(1, count), access=mmap.ACCESS_COPY)
+    if in_order:  # Large pages then waste nothing, and small ones' faults would add a third to the first sampling.
+        with suppress(AttributeError, OSError):
+            pages.madvise(mmap.MADV_HUGEPAGE)
     return torch.frombuffer(pages, dtype=torch.float32)[:count].view(shape)
 
 
@@ -103,7 +107,7 @@ class Tape:
     """A row of floats for each of the first nodes that ask for one, until `rows` are taken."""
 
     def __init__(self, rows: int, width: int) -> None:
-        self.values = untouched(rows, width)
+        self.values = untouched(rows, width, in_order=True)
         self._taken = 0
         self._rows: dict[int, int] = {}
 

@@ -9,8 +9,9 @@ GIB = 1 << 30
 USABLE = 0.92
 # On a CPU, larger ones are no faster.
 CPU_CACHE_BYTES, CPU_UPDATE_BYTES = 2 * GIB, GIB
-# The activations that a compiled model keeps from sampling for the update, and the finished rollouts' keys and values.
+# What a compiled model keeps from sampling: activations and logits for the update, and finished rollouts' keys.
 TAPE_BYTES, IDLE_CACHE_BYTES = 7 * GIB // 4, GIB // 4
+TAPE = "activations kept from sampling"
 MAX_MICRO_BATCH = 16_384
 # A GPU idles on a smaller micro-batch than this, so computing each block twice is then the better way.
 EFFICIENT_MICRO_BATCH = 1024
@@ -43,6 +44,10 @@ class Job:
     """How many replies share `reply_tokens`."""
     is_general: bool = False
     """Whether the model takes the general path, which pads sequences and holds all their logits."""
+    is_compiled: bool = False
+    """Whether the CPU's kernels sample from the model on a tree, and make the update's passes."""
+    reuses: bool = True
+    """Whether a batch's one update follows its sampling, and so can reuse the sampler's activations."""
     has_flash: bool = False
     quantized_bytes: float | None = None
     has_reference: bool = False
@@ -77,8 +82,9 @@ class Plan:
     recomputes: bool
     holds_cache: bool
     """Whether the cache stays during the update, which spares capturing its CUDA graphs again."""
-    taped_tokens: int = 2300
-    taped_logits: int = 1200
+    taped_tokens: int = 0
+    taped_logits: int = 0
+    """For how many tokens the sampler may keep activations, and logits."""
 
     @property
     def peak(self) -> int:
@@ -87,7 +93,7 @@ class Plan:
     @property
     def heap_limit(self) -> int:
         """What a process on a CPU may grow to, if it keeps freed memory."""
-        steady = sum(self.always.values()) + self.update.get("gradients", 0)
+        steady = sum(self.always.values()) + self.update.get("gradients", 0) + self.update.get(TAPE, 0)
         return steady + HEAP_GROWTH * (self.peak - steady)
 
     @property
@@ -113,6 +119,9 @@ def plan(job: Job) -> Plan:
     cache = slot * max(1, min(job.problems * job.group, MAX_ROWS, cache_tokens // slot_tokens))
     holds_cache = job.is_gpu and cache * job.policies <= (left - gradients) / 4
     held = cache * job.policies * holds_cache
+    if job.is_compiled:  # A group's prompt is held once, and the update reads the cache.
+        cache = slot * min(cache_tokens, _step_tokens(job)) // job.length
+        held = cache * job.policies
 
     room = left - gradients - held
     recomputes = job.recomputes
@@ -124,9 +133,23 @@ def plan(job: Job) -> Plan:
     sampling = {"cache": cache, "activations": passing} if job.samples_here else {}
     if job.server_share is not None:  # It holds the model unquantised.
         sampling = {"vLLM": int(max(job.server_share * job.capacity * job.is_gpu, 2 * job.weights.total / USABLE))}
-    return Plan(
+    planned = Plan(
         always, sampling, update if job.trains else {}, job.capacity, cache_tokens, tokens, recomputes, holds_cache
     )
+    return _with_tape(job, planned) if job.is_compiled and job.reuses and job.trains and not recomputes else planned
+
+
+def _with_tape(job: Job, planned: Plan) -> Plan:
+    """It takes up to half of what is left over, so it never decides whether a run fits."""
+    room = max(0, min(TAPE_BYTES, (USABLE * job.capacity - planned.peak) / 2)) / job.policies
+    record, logits, step = 4 * job.footprint.recorded, 4 * job.footprint.vocabulary, _step_tokens(job)
+    replies = job.problems * job.group * job.reply_tokens / step
+    tokens = int(room / (record + replies * logits))
+    kept = {TAPE: int(min(tokens, step) * (record + replies * logits)) * job.policies}
+    spared = min(max(planned.micro_batch_tokens, job.length), step) * min(1, tokens / step) * record
+    update = planned.update | kept | {"activations": int(planned.update["activations"] - spared)}
+    sampling = planned.sampling | kept
+    return replace(planned, sampling=sampling, update=update, taped_tokens=tokens, taped_logits=int(tokens * replies))
 
 
 def could_fit(job: Job) -> bool:
@@ -174,6 +197,8 @@ def _for_tokens(job: Job, tokens: int, recomputes: bool) -> dict[str, int]:
     values = (
         saved / shape.layers * 2 + tokens * shape.width * shape.layers if recomputes else saved * (1 + 1 / shape.layers)
     )
+    if job.is_compiled and not recomputes:
+        values = tokens * (shape.recorded * (1 + 3 / shape.layers) + shape.cached)
     replies = tokens * job.problems * job.group * job.reply_tokens / _step_tokens(job)
     if job.is_general:
         logits = shape.vocabulary * (2 * tokens * job.itemsize + 12 * replies)

@@ -9,6 +9,7 @@ import torch
 
 from etude.config import Config
 from etude.console import note
+from etude.engines.compiled import can_compile
 from etude.errors import EtudeError
 from etude.models import quantization
 from etude.models.adapters import check_targets
@@ -46,6 +47,9 @@ def job_of(config: Config, source: ModelSource, model: Any, lora_rank: int = 0, 
         max(1, min(turns * rollout.max_tokens, room)),
         turns,
         is_general=bool(plainly_unsupported(model)),
+        is_compiled=not (config.engine.is_vllm or optim.shards or optim.quantize)
+        and can_compile(model, source.device, source.dtype),
+        reuses=optim.epochs * optim.minibatches == 1 and not config.engine.depth,
         has_flash=has_flash(source.device, source.dtype),
         quantized_bytes=quantization.stored_bytes(model.config) or (NF4_BYTES if optim.quantize else None),
         has_reference=bool(config.objective.kl),
@@ -83,7 +87,7 @@ def _on_card(job: Job, source: ModelSource, config: Config, gigabytes: float) ->
     """The job on a GPU that is sold as having so many GB. Its driver takes about half a GiB."""
     dtype = torch.float16 if config.optim.dtype == "auto" else source.dtype
     capacity = int(min(gigabytes * 1e9 - GIB / 2, (config.optim.memory_gib or math.inf) * GIB))
-    return replace(job, capacity=capacity, is_gpu=True, itemsize=dtype.itemsize, has_flash=False)
+    return replace(job, capacity=capacity, is_gpu=True, itemsize=dtype.itemsize, has_flash=False, is_compiled=False)
 
 
 def advice(job: Job, source: ModelSource, model: Any) -> str:

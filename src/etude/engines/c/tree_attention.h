@@ -95,8 +95,8 @@ static void score(const Block *b, const float *rows, const float *table, const f
             keys[key] = table + b->nodes[first + key] * dim;
             sums[key] = (wide){0};
         }
-        /* A row's tokens lie far apart, where the processor would not look for them by itself. */
-        for (int64_t key = first; key < first + KEYS && next; key++)
+        /* A reply's tokens lie far apart, where the processor would not look for them by itself. */
+        for (int64_t key = first; key < first + KEYS && next && keys[0] - keys[KEYS - 1] >= KEYS * dim; key++)
             for (int64_t i = 0; i < dim; i += 16) {
                 __builtin_prefetch(table + b->nodes[LEAST(key + 2 * KEYS, b->count)] * dim + i, 0, 2);
                 __builtin_prefetch(next + b->nodes[key] * dim + i, 0, 2);

@@ -45,7 +45,12 @@ def lacking(*packages: str) -> dict | None:
 
 
 def device_tests(options: Options) -> dict:
-    files = ["engines/test_engine.py", "learner", *["models/test_families.py"] * (not lacking("trl"))]
+    files = [
+        "engines/test_engine.py",
+        "engines/test_tree.py",
+        "learner",
+        *["models/test_families.py"] * (not lacking("trl")),
+    ]
     command = [sys.executable, "-m", "pytest", "-q", "--tb=short", *(f"tests/{file}" for file in files)]
     done = subprocess.run(
         command + (["--collect-only"] if options.tiny else ["-n", "4"]),

@@ -1,8 +1,11 @@
 """Random models of real architectures, and the plain `transformers` results that ours must equal."""
 
 import os
+import platform
 import random
+import shutil
 
+import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -16,6 +19,9 @@ from etude.models.policy import Policy
 from etude.types import Sample
 
 DEVICE = os.environ.get("ETUDE_TEST_DEVICE", "cpu")
+needs_gcc = pytest.mark.skipif(
+    DEVICE != "cpu" or platform.machine() != "x86_64" or not shutil.which("gcc"), reason="needs gcc on an x86-64 CPU"
+)
 VOCABULARY = 40
 COMMON = {"vocab_size": VOCABULARY, "pad_token_id": None, "bos_token_id": None, "eos_token_id": None}
 SMALL = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "initializer_range": 0.2}

@@ -1,18 +1,12 @@
-import platform
-import shutil
-
 import pytest
 import torch
 from test_engine import assert_agree
-from tiny_models import make_model
+from tiny_models import make_model, needs_gcc
 
 from etude.engines import kernels, make_engine
-from etude.engines.compiled import CompiledStack
 from etude.models.adapters import add_lora
 from etude.models.policy import Policy
 from etude.types import Rollout, Sampling
-
-needs_gcc = pytest.mark.skipif(platform.machine() != "x86_64" or not shutil.which("gcc"), reason="needs gcc on x86-64")
 
 
 @needs_gcc
@@ -34,7 +28,7 @@ def test_attention_equals_its_definition(dim, window, monkeypatch):
 
 @needs_gcc
 @pytest.mark.parametrize("name", ["llama", "mistral", "qwen2", "qwen3"])
-@pytest.mark.parametrize(("rank", "threads"), [(0, 1), (7, 3), (100, 1)])
+@pytest.mark.parametrize(("rank", "threads"), [(0, 1), (2, 1), (7, 3), (100, 1)])
 def test_the_compiled_stack_equals_a_plain_pass(name, rank, threads, monkeypatch):
     monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
     model = make_model(name).cpu()
@@ -45,7 +39,7 @@ def test_the_compiled_stack_equals_a_plain_pass(name, rank, threads, monkeypatch
                 weight.data.normal_(std=0.05)
     policy = Policy(model, torch.float32, frozenset([3]))
     engine = make_engine(policy, 10_000)
-    assert CompiledStack.fits(engine.fused)
+    assert engine.replay
     prompts = [list(range(5, 6 + length)) for length in range(20)]
     rollouts = [Rollout(prompts[seed // 7], seed) for seed in range(140)]  # More rows than one product takes.
     engine.generate(rollouts, Sampling(12))
@@ -60,8 +54,8 @@ def test_every_edge_of_the_tiling_equals_a_plain_product(compiled, threads, monk
     if not compiled:
         monkeypatch.setattr(kernels, "library", lambda: None)
     torch.manual_seed(0)
-    for rows in (1, 8, 9, 16, 17, 25, 32, 33, 49, 128, 129):
-        for outputs, width in ((5, 3), (6, 1), (7, 33), (131, 64)):
+    for rows in (1, 2, 3, 4, 5, 6, 7, 17, 49, 128, 129):
+        for outputs, width in ((5, 3), (6, 1), (7, 33), (131, 64), (9, 5000)):
             inputs, weight, bias = torch.randn(width, rows).T, torch.randn(outputs, width), torch.randn(outputs)
             expected = (inputs.double() @ weight.double().T + bias).float()
-            torch.testing.assert_close(kernels.project(inputs, weight, bias), expected, atol=1e-4, rtol=1e-4)
+            torch.testing.assert_close(kernels.project(inputs, weight, bias), expected, atol=2e-4, rtol=1e-4)

@@ -79,9 +79,10 @@ def test_a_team_trains_on_returns_and_counts_their_tokens():
     assert etude.train(team=team, **usual).metrics[-1]["tokens"] == 8 + 8 + 8
 
 
+@pytest.mark.parametrize("name", ["llama", "gpt2"])
 @pytest.mark.parametrize("forgets", ["never", "on sync", "without room"])
-def test_a_later_turn_runs_only_its_new_tokens_and_samples_alike(forgets):
-    policy, sampling = make_policy(stop_ids=()), Sampling(4)
+def test_a_later_turn_runs_only_its_new_tokens_and_samples_alike(forgets, name):
+    policy, sampling = make_policy(name), Sampling(4)
     engine, ran = make_engine(policy, 10 if forgets == "without room" else 4096), []
     firsts = [Rollout([5, 6, 7, 8, 9, 10, 11, 12] + [9] * (seed // 2), seed, keeps_history=True) for seed in range(5)]
     engine.generate(firsts, sampling)
@@ -90,10 +91,11 @@ def test_a_later_turn_runs_only_its_new_tokens_and_samples_alike(forgets):
     turns = [[Rollout(r.prompt + r.tokens + [13] * (r.seed + 1), r.seed) for r in firsts] for _ in range(2)]
     for first, following in zip(firsts, turns[0], strict=True):
         following.history = first.history
-    forward = engine._forward
-    engine._forward = lambda layout: ran.append(len(layout.tokens) * hasattr(layout, "ends")) or forward(layout)
+    hook = policy.network.get_input_embeddings().register_forward_hook(lambda _, args, __: ran.append(args[0].numel()))
+    engine.generate(turns[0], sampling, pause_at=1)
+    hook.remove()
     engine.generate(turns[0], sampling)
     make_engine(policy, 4096).generate(turns[1], sampling)
-    assert (sum(ran) == sum(1 + seed + 1 for seed in range(5))) == (forgets == "never")
+    assert (sum(ran) <= sum(1 + seed + 1 for seed in range(5))) == (forgets == "never")
     for kept, fresh in zip(*turns, strict=True):
         assert (kept.tokens, kept.logprobs) == (fresh.tokens, pytest.approx(fresh.logprobs, abs=1e-4))

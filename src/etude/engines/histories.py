@@ -57,7 +57,7 @@ class Continuation(Packing):
         for history, span in zip(histories, spans, strict=True):
             if history.block not in self._starts:
                 self._starts[history.block] = held
-                held += len(next(iter(history.block.layers.values()))[0])
+                held += history.block.tokens
             queries = np.arange(added, added := added + len(span))
             self.paths.append(np.concatenate([self._starts[history.block] + history.path, queries]))
             self._branches.append(Branch(queries, self.paths[-1]))

@@ -22,6 +22,10 @@ class Block:
     layers: dict[int, list[Tensor]]
     device: torch.device
 
+    @property
+    def tokens(self) -> int:
+        return len(next(iter(self.layers.values()))[0])
+
 
 class Parking:
     """A shared beginning is held once. Rollouts that do not fit in `room` tokens are left out, to be run again."""

@@ -17,8 +17,9 @@ from etude.engines.fused import FusedStack
 from etude.engines.graphs import DecodeGraphs
 from etude.engines.histories import Continuation, Histories
 from etude.engines.kernels import project
-from etude.engines.parking import Parking
-from etude.engines.sampling import Job, Row, by_prompt, choose, draws_of, keep_hidden, record
+from etude.engines.parking import Block, Parking
+from etude.engines.sampling import Job, Row, advance, by_prompt, choose, draws_of, keep_hidden, record
+from etude.engines.stems import AfterStem, common_stem
 from etude.models.attention import Layout, hidden_states
 from etude.models.footprint import footprint
 from etude.models.memory import MAX_ROWS, PREFILL_TOKENS, state_tokens
@@ -28,11 +29,15 @@ from etude.types import Sampling
 
 # Tokens that an accelerator decodes before the host looks at them.
 BURST = 8
+# Rollouts can share a row only if the host looks after every token. On an accelerator that pays for a batch of more
+# than so many, while it saves this share of the rows.
+SHARING_FROM, SHARING_SAVES = 64, 0.25
 
 
 class SlotDecoder:
     def __init__(self, policy: Policy, fused: FusedStack | None, batch_tokens: int) -> None:
         self._device = policy.device
+        self.bursts = self._device.type != "cpu"
         self._batch_tokens = batch_tokens
         self._prefill_tokens = PREFILL_TOKENS[self._device.type != "cpu"]
         shape = footprint(policy.network)
@@ -46,8 +51,11 @@ class SlotDecoder:
         self._graphs: DecodeGraphs | None = None
         self._parked = Parking(self._spare_tokens)
         self._histories = Histories(self._spare_tokens)
+        self._stem: list[int] = []
+        self._stem_block: Block | None = None
 
     def sync(self) -> None:
+        self._stem, self._stem_block = [], None
         self._parked, self._histories = Parking(self._spare_tokens), Histories(self._spare_tokens)
         if self._fused:
             self._fused.sync()
@@ -55,6 +63,8 @@ class SlotDecoder:
     def extend(self, jobs: list[Job], sampling: Sampling) -> None:
         parked, self._parked = self._parked, Parking(self._spare_tokens)
         self._reserve(jobs)
+        fresh = [job.sequence for job in jobs if job not in parked and job not in self._histories]
+        stem = self._run_stem(common_stem(fresh) if self._spare_tokens else [])
         slots = self._cache.slots
         groups = by_prompt(jobs)
         waiting = deque(group[start : start + slots] for group in groups for start in range(0, len(group), slots))
@@ -63,7 +73,7 @@ class SlotDecoder:
             while running or waiting:
                 # A pass for a prompt or two would cost as much as a pass for the whole batch.
                 if waiting and self._free_slots(running) >= max(len(waiting[0]), slots // 8):
-                    self._admit(waiting, running, parked, sampling)
+                    self._admit(waiting, running, parked, stem, sampling)
                 else:
                     self._decode(running, sampling)
                 self._regroup(running)
@@ -88,11 +98,21 @@ class SlotDecoder:
         self._cache = Cache(slots, length)
         self._graphs = DecodeGraphs(self._forward, self._cache, self._device) if graphed else None
 
+    def _run_stem(self, stem: list[int]) -> Block | None:
+        """It always has a pass of its own, so that it rounds alike whether or not an earlier call has run it."""
+        if stem and stem != self._stem:
+            self._forward(Prefill([stem], self._device, self._cache, 0))
+            places = torch.arange(len(stem), device=self._device)
+            self._stem, self._stem_block = stem, Block(self._cache.read(places * 0, places), self._device)
+        return self._stem_block if stem else None
+
     def _free_slots(self, running: list[Row]) -> int:
         """A slot is held for every rollout, since any of them may part from its row."""
         return self._cache.slots - sum(map(len, running))
 
-    def _admit(self, waiting: deque[list[Job]], running: list[Row], parked: Parking, sampling: Sampling) -> None:
+    def _admit(
+        self, waiting: deque[list[Job]], running: list[Row], parked: Parking, stem: Block | None, sampling: Sampling
+    ) -> None:
         """Move waiting groups into the batch and prefill them. Groups enter whole, so that each prompt runs once."""
         entering: list[Job] = []
         free = self._free_slots(running)
@@ -100,47 +120,53 @@ class SlotDecoder:
             entering += waiting.popleft()
         running += [[job] for job in parked.restore(entering, self._cache, len(running))]
         fresh = [job for job in entering if job not in parked]
-        # An accelerator decodes several tokens before the host looks, so its rollouts could not part in time.
-        alike = groupby(fresh, (lambda job: job.sequence) if self._device.type == "cpu" else id)
         new, continued = list[Row](), list[Row]()
-        for row in (list(same) for _, same in alike):
+        for row in (list(same) for _, same in groupby(fresh, lambda job: job.sequence)):
             (continued if row[0] in self._histories else new).append(row)
         for rows in packed_batches(new, lambda row: row[0].sequence, self._prefill_tokens):
-            prefill = Prefill([row[0].sequence for row in rows], self._device, self._cache, len(running))
-            self._begin(rows, prefill, running, sampling)
+            sequences = [row[0].sequence for row in rows]
+            if stem:
+                self._begin(rows, AfterStem(sequences, stem, self._cache, len(running)), running, sampling)
+            else:
+                self._begin(rows, Prefill(sequences, self._device, self._cache, len(running)), running, sampling)
         for rows in packed_batches(continued, _unseen, self._prefill_tokens):
             continuation = Continuation([row[0] for row in rows], self._device, self._cache, len(running))
             self._begin(rows, continuation, running, sampling)
 
-    def _begin(self, rows: list[Row], layout: Prefill | Continuation, running: list[Row], sampling: Sampling) -> None:
-        jobs, places = _spread(rows)
+    def _begin(
+        self, rows: list[Row], layout: Prefill | AfterStem | Continuation, running: list[Row], sampling: Sampling
+    ) -> None:
         hidden = self._forward(layout)[layout.ends]
-        record(jobs, *choose(self._logits(hidden)[places], draws_of(jobs, 1, self._device)[0], sampling))
-        keep_hidden(jobs, hidden[places])
-        for job in jobs:
-            job.rollout.history = None
+        advance(rows, hidden, self._logits(hidden), sampling)
+        for row in rows:
+            for job in row:
+                job.rollout.history = None
         running += rows
 
     def _decode(self, running: list[Row], sampling: Sampling) -> None:
-        firsts, (jobs, places) = [row[0] for row in running], _spread(running)
-        steps = 1 if self._device.type == "cpu" else min(BURST, *(job.room for job in jobs))
+        firsts = [row[0] for row in running]
         lengths = [job.length for job in firsts]
         last = [(job.rollout.tokens or job.rollout.prompt)[-1] for job in firsts]
         tokens, ends = torch.as_tensor(np.array([last, lengths]), device=self._device)
-        positions = ends - 1
         twins = _twins(firsts) if self._device.type == "cpu" else None
-        chosen = []
-        for step, draws in enumerate(draws_of(jobs, steps, self._device)):
+
+        def hidden_after(tokens: Tensor, step: int) -> Tensor:
             if self._graphs:
-                hidden = self._graphs(tokens, positions + step)
-            else:
-                layout = Decode(tokens, positions + step, self._cache, max(lengths) + step, twins)
-                hidden = self._forward(layout)
-            tokens, logprobs = choose(self._logits(hidden)[places], draws, sampling)
+                return self._graphs(tokens, ends + (step - 1))
+            return self._forward(Decode(tokens, ends + (step - 1), self._cache, max(lengths) + step, twins))
+
+        if not self.bursts or any(len(row) > 1 for row in running):
+            hidden = hidden_after(tokens, 0)
+            advance(running, hidden, self._logits(hidden), sampling)
+            return
+        chosen = []
+        for step, draws in enumerate(draws_of(firsts, min(BURST, *(job.room for job in firsts)), self._device)):
+            hidden = hidden_after(tokens, step)
+            tokens, logprobs = choose(self._logits(hidden), draws, sampling)
             chosen.append((tokens, logprobs))
         for tokens, logprobs in chosen:
-            record(jobs, tokens, logprobs)
-        keep_hidden(jobs, hidden[places])
+            record(firsts, tokens, logprobs)
+        keep_hidden(firsts, hidden)
 
     def _regroup(self, running: list[Row]) -> None:
         """Drop the rollouts that are done, and part those that drew different tokens. Rows keep the first slots."""
@@ -157,6 +183,9 @@ class SlotDecoder:
         self._parked.keep(paused, self._cache, self._device)
         if ended:
             self._histories.keep(ended, self._cache, self._device)
+        going = sum(map(len, branches.values()))
+        if self.bursts and (going <= SHARING_FROM or len(branches) > (1 - SHARING_SAVES) * going):
+            branches = {(*key, place): [job] for key, row in branches.items() for place, job in enumerate(row)}
         running[:] = [[]] * len(branches)
         movers = []
         for (slot, *_), row in branches.items():
@@ -173,14 +202,6 @@ class SlotDecoder:
 
     def _logits(self, hidden: Tensor) -> Tensor:
         return project(hidden, self._head.weight, self._head.bias)
-
-
-def _spread(rows: list[Row]) -> tuple[list[Job], Tensor | slice]:
-    """The rows' rollouts, and the index that gives each of them its row's values."""
-    jobs = [job for row in rows for job in row]
-    if len(jobs) == len(rows):
-        return jobs, slice(None)
-    return jobs, torch.as_tensor(np.repeat(np.arange(len(rows)), list(map(len, rows))))
 
 
 def _unseen(row: Row) -> list[int]:

@@ -13,11 +13,12 @@ from typing import Any
 
 from etude import plugins
 from etude.config import Config
+from etude.cores import usable_cores
 from etude.errors import EtudeError, brief
 from etude.rewards.calling import event_loop
 from etude.rewards.deadline import Deadline, Overdue
 from etude.rewards.functions import function_name
-from etude.sandbox.process import Sandbox, cores
+from etude.sandbox.process import Sandbox
 from etude.types import Row
 
 PYTHON = "python"
@@ -56,7 +57,7 @@ def _as_result(value: Any) -> Result:
 
 def _python_tool(sandbox: Sandbox) -> Callable[..., Any]:
     sandbox.check()
-    threads = ThreadPoolExecutor(cores())
+    threads = ThreadPoolExecutor(usable_cores())
 
     async def python(code: str) -> str:
         """Run a Python program, and return what it prints.

@@ -9,6 +9,7 @@ from etude.config import Config, Settings, read_settings
 from etude.config.section import FROM_PYTHON
 from etude.config.sources import override
 from etude.console import note
+from etude.cores import sharing_cores
 from etude.errors import EtudeError, explained
 from etude.jobs.inputs import Inputs, read_inputs
 from etude.jobs.preflight import preflight
@@ -79,7 +80,7 @@ def _frozen(
         note(warning)
     origin = Stored.at(inputs.config.start_from) if inputs.config.start_from and not (folder or other_weights) else None
     demonstrations, checks = ([], []) if folder or other_weights or origin else inputs.warm_start_data(None)
-    with explained(), preflight(inputs, demonstrations, problems, checks) as cleared:
+    with explained(), preflight(inputs, demonstrations, problems, checks) as cleared, sharing_cores():
         problems, checks = cleared.sets
 
         from etude.training.state import load_checkpoint_weights

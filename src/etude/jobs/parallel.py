@@ -12,6 +12,7 @@ from typing import Any
 
 from etude.config import Settings
 from etude.console import note
+from etude.cores import usable_cores
 from etude.errors import EtudeError
 from etude.interrupts import interruptible
 from etude.jobs.training import train_job
@@ -27,7 +28,7 @@ def train_all(runs: dict[str, Settings], processes: int | None) -> None:
         return
     import torch
 
-    cores = torch.get_num_threads() if "OMP_NUM_THREADS" not in os.environ else os.cpu_count() or 1
+    cores = usable_cores() if "OMP_NUM_THREADS" in os.environ else min(torch.get_num_threads(), usable_cores())
     gpus = torch.cuda.device_count() if any(run.get("device") != "cpu" for run in runs.values()) else 0
     processes = min(len(runs), processes or gpus or min(cores, USUAL_MOST))
     threads = min(torch.get_num_threads(), max(1, cores // processes))

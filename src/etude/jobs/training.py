@@ -9,6 +9,7 @@ from pathlib import Path
 from etude.config import Settings
 from etude.config.sources import override
 from etude.console import hushed, note
+from etude.cores import sharing_cores
 from etude.data.digests import digest, running_digests
 from etude.data.overlap import overlap
 from etude.errors import EtudeError, explained
@@ -80,7 +81,7 @@ def _train(inputs: Inputs) -> RunFolder:
     warnings += inputs.unshown(data.bank) or inputs.unshown(data.held_out)
     for warning in warnings:
         note(warning)
-    with preflight(inputs, demonstrations, data.bank, data.held_out, data.checks) as cleared:
+    with preflight(inputs, demonstrations, data.bank, data.held_out, data.checks) as cleared, sharing_cores():
         bank, held_out, checks = cleared.sets
 
         from etude.training.loop import Trainer

@@ -7,11 +7,12 @@ from functools import cache
 from importlib.machinery import PathFinder
 
 from etude.console import note
+from etude.cores import usable_cores
 from etude.errors import EtudeError
 from etude.rewards.types import Attempt, Context, Reward, Score
 from etude.sandbox.exams import Faults, FunctionExam
 from etude.sandbox.isolation import package_folders
-from etude.sandbox.process import OVERDUE, Sandbox, cores
+from etude.sandbox.process import OVERDUE, Sandbox
 from etude.tasks.programs import CODE_COLUMNS, Program, program_of
 from etude.tasks.scopes import imported_packages
 from etude.tasks.snippets import code_with_helpers, parse
@@ -53,7 +54,7 @@ class Code(Reward):
 
     def __init__(self, sandbox: Sandbox) -> None:
         self._sandbox = sandbox
-        self._threads = ThreadPoolExecutor(cores())
+        self._threads = ThreadPoolExecutor(usable_cores())
 
     def check(self, problems: Sequence[Problem]) -> None:
         self._sandbox.check()

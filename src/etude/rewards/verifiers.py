@@ -1,13 +1,13 @@
 """The built-in rewards, which compare a completion with the row's answer."""
 
 import json
-import os
 import subprocess
 import sys
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
+from etude.cores import usable_cores
 from etude.errors import EtudeError
 from etude.rewards.types import Attempt, Context, Reward, Score
 from etude.types import Problem
@@ -95,7 +95,7 @@ class Math(Verifier):
     name = "math"
 
     def __init__(self, timeout: float | None) -> None:
-        count = min(MAX_WORKERS, max(1, (os.cpu_count() or 1) // 2))
+        count = min(MAX_WORKERS, max(1, usable_cores() // 2))
         self._workers = [_Worker(timeout or MATH_SECONDS) for _ in range(count)]
         self._threads = ThreadPoolExecutor(count)
 

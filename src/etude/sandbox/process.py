@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import IO
 
 from etude.console import note
+from etude.cores import allowed_cores
 from etude.errors import EtudeError
 from etude.sandbox import isolation
 
@@ -36,10 +37,6 @@ VARIABLES = {
 @cache
 def script(name: str) -> str:
     return (files("etude.sandbox.inside") / name).read_text(encoding="utf-8")
-
-
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 @dataclass(frozen=True)
@@ -130,7 +127,7 @@ class Sandbox:
         """Runs main.py of `sources`, until the block ends. For one that is `lasting`, the caller keeps the time."""
         self.check()
         # The clock is ours. This limit only ends a process that outlives us.
-        cpu_seconds = 0 if lasting else math.ceil(self.seconds * cores()) + 1
+        cpu_seconds = 0 if lasting else math.ceil(self.seconds * allowed_cores()) + 1
         limits = [self.memory_mb << 20, OUTPUT_BYTES, cpu_seconds]
         isolated = not _why_not_isolated()
         with _started(sources, stdin, keep_fds, variables or {}, limits, isolated, isolated and _has_proc()) as process:

@@ -63,6 +63,7 @@ void attention_backward(const Layer *l, float *const *records, const Tree *tree,
 #pragma omp parallel num_threads(threads)
     {
         EACH_ROW(rows) place(l, &a, tree, row, records[row] + l->kept.qkv, queries + row * width);
+#pragma omp barrier
         attend_tree_backward(tree, &a, queries, mixed, query_grads, held_grads, parts, scratch);
         EACH_ROW(rows) {
             const float *cosine = tree->cosines + tree->positions[row] * dim, *sine = tree->sines + tree->positions[row] * dim;

@@ -22,7 +22,7 @@ typedef struct {
     float epsilon;
 } Layer;
 
-#define EACH_ROW(rows) _Pragma("omp for schedule(static)") for (int64_t row = 0; row < (rows); row++)
+#define EACH_ROW(rows) _Pragma("omp for schedule(static) nowait") for (int64_t row = 0; row < (rows); row++)
 
 INLINE float inverse_rms(const float *x, int64_t width, float epsilon) { return 1 / sqrtf(dot(x, x, width) / width + epsilon); }
 
@@ -38,17 +38,21 @@ static void keep(float *record, int64_t offset, const float *values, int64_t cou
     for (int64_t i = 0; record && i < count; i += LANES) __builtin_ia32_movntps256(record + offset + i, AT(values + i));
 }
 
-/* `low` holds the adapter's rank for each row. */
-static void project(const Projection *p, const float *x, float *out, float *low, int64_t rows, int adds)
+/* The team meets before and after. `low` holds the adapter's rank for each row. */
+static void project(const Projection *p, const float *x, float *out, float *low, int64_t rows, int adds, int64_t *arrivals)
 {
+    meet(arrivals);
     multiply(x, p->weight, out, rows, p->outputs, p->inputs, adds);
     if (p->down) {
         multiply(x, p->down, low, rows, p->rank, p->inputs, 0);
+        meet(arrivals);
         multiply(low, p->up, out, rows, p->outputs, p->rank, 1);
     }
     if (p->bias) {
+        meet(arrivals);
         EACH_ROW(rows) for (int64_t i = 0; i < p->outputs; i += LANES) AT(out + row * p->outputs + i) += AT(p->bias + i);
     }
+    meet(arrivals);
 }
 
 /* From a token's projection, its rotated queries, and its key and value in their places. */
@@ -78,7 +82,7 @@ static void place(const Layer *l, const Attention *a, const Tree *tree, int64_t 
 void forward(const Layer *layers, int64_t depth, const Tree *tree, float *held, int64_t capacity, float *hidden,
              float *const *records, float *a, float *b, float *low, float *scratch, int threads)
 {
-    int64_t rows = tree->rows;
+    int64_t rows = tree->rows, arrivals = 0;
 #pragma omp parallel num_threads(threads)
     {
         for (const Layer *l = layers; l < layers + depth; l++) {
@@ -90,26 +94,27 @@ void forward(const Layer *layers, int64_t depth, const Tree *tree, float *held, 
                 keep(records[row], l->kept.input, hidden + row * width, width);
                 normalise(hidden + row * width, l->first_norm, a + row * width, width, l->epsilon);
             }
-            project(&l->qkv, a, b, low, rows, 0);
+            project(&l->qkv, a, b, low, rows, 0, &arrivals);
             EACH_ROW(rows) {
                 keep(records[row], l->kept.qkv, b + row * l->qkv.outputs, l->qkv.outputs);
                 place(l, &own, tree, tree->nodes[row], b + row * l->qkv.outputs, a + row * mixed);
             }
+            meet(&arrivals);
             attend_tree(tree, &own, a, b, scratch);
-            project(&l->out, b, hidden, low, rows, 1);
+            project(&l->out, b, hidden, low, rows, 1, &arrivals);
             EACH_ROW(rows) {
                 keep(records[row], l->kept.mixed, b + row * mixed, mixed);
                 keep(records[row], l->kept.middle, hidden + row * width, width);
                 normalise(hidden + row * width, l->second_norm, a + row * width, width, l->epsilon);
             }
-            project(&l->gate_up, a, b, low, rows, 0);
+            project(&l->gate_up, a, b, low, rows, 0, &arrivals);
             EACH_ROW(rows) {
                 const float *gates = b + 2 * row * inner;
                 keep(records[row], l->kept.gate_up, gates, 2 * inner);
                 for (int64_t i = 0; i < inner; i += LANES)
                     AT(a + row * inner + i) = AT(gates + i) / (1 + exponential(-AT(gates + i))) * AT(gates + inner + i);
             }
-            project(&l->down, a, hidden, low, rows, 1);
+            project(&l->down, a, hidden, low, rows, 1, &arrivals);
         }
         __builtin_ia32_sfence();
     }

@@ -64,7 +64,7 @@ INLINE void tile(const float *x, const float *w, float *out, int64_t n, int64_t 
     }
 }
 
-/* out[rows, n] = x[rows, k] · w[n, k]ᵀ, or += if `adds`. Every thread of a parallel region calls it.
+/* out[rows, n] = x[rows, k] · w[n, k]ᵀ, or += if `adds`. Every thread of a team calls it, and waits for no other.
  *
  * With few rows, reading the weights takes as long as multiplying by them, and BLAS does one after the other.
  * This fetches the next tile of weights while it multiplies by the present one.
@@ -88,7 +88,6 @@ static void multiply(const float *x, const float *w, float *out, int64_t rows, i
             }
         }
     }
-#pragma omp barrier
 }
 
 void product(const float *x, const float *w, float *out, int64_t rows, int64_t n, int64_t k, int threads)

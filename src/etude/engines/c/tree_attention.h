@@ -160,12 +160,12 @@ static void spread(const Block *b, const wide *weights, const float *rows, float
         }
 }
 
-/* `queries` and `out` are [rows, heads, dim]. Every thread of a parallel region calls this, and the next. */
+/* `queries` and `out` are [rows, heads, dim]. Every thread of a team calls it, and waits for no other. */
 static void attend_tree(const Tree *tree, const Attention *a, const float *queries, float *out, float *scratch)
 {
     Block b = open_block(scratch, tree->span, a->dim);
     int64_t tasks = count_blocks(tree, a) * a->key_heads, chunk = tasks < 8 * omp_get_num_threads() * a->key_heads ? 1 : a->key_heads;
-#pragma omp for schedule(dynamic, chunk)
+#pragma omp for schedule(dynamic, chunk) nowait
     for (int64_t task = 0; task < tasks; task++) {
         int64_t head = task % a->key_heads, own = head * (a->heads / a->key_heads) * a->dim, held = head * a->capacity * a->dim;
         list_keys(&b, task / a->key_heads, tree, a);
@@ -176,6 +176,7 @@ static void attend_tree(const Tree *tree, const Attention *a, const float *queri
 }
 
 /* The gradients of the queries, and of the keys and values as [parts, 2, key_heads, capacity, dim], yet to be summed.
+ * Every thread of a team calls it.
  * The work is cut into `parts` whatever the number of threads, so that the sums always round alike.
  */
 static void attend_tree_backward(const Tree *tree, const Attention *a, const float *queries, const float *out_grads,

@@ -24,6 +24,18 @@ typedef int32_t integers __attribute__((vector_size(4 * LANES), aligned(4)));
 
 #define AT(pointer) (*(vector *)(pointer))
 
+#define SPINS 2000
+
+/* A barrier. On a busy machine OpenMP's own is made to sleep almost at once (see cores.py), so this first waits for
+ * as long as a running thread may lag. `arrivals` is shared by the team, and starts at zero.
+ */
+static void meet(int64_t *arrivals)
+{
+    int64_t team = omp_get_num_threads(), all = (__atomic_fetch_add(arrivals, 1, __ATOMIC_RELAXED) / team + 1) * team;
+    for (int spin = 0; spin < SPINS && __atomic_load_n(arrivals, __ATOMIC_RELAXED) < all; spin++) __builtin_ia32_pause();
+#pragma omp barrier
+}
+
 INLINE vector pick(integers mask, vector yes, vector no)
 {
     return (vector)((mask & (integers)yes) | (~mask & (integers)no));

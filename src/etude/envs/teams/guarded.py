@@ -11,6 +11,7 @@ from typing import Any, Self
 
 from etude import plugins
 from etude.config import Config
+from etude.cores import usable_cores
 from etude.envs.custom import check_models, check_roles
 from etude.envs.spec import EnvSpec, as_reward, checked_prompt, overdue
 from etude.envs.teams import coding, mathematics, planning
@@ -20,7 +21,6 @@ from etude.protocols import Env, Prompt, Reply, Step
 from etude.rewards.calling import CALL_SECONDS
 from etude.rewards.deadline import Deadline, Overdue
 from etude.rewards.types import MAX_REWARD
-from etude.sandbox.process import cores
 from etude.types import Problem
 
 BUILT_IN: dict[str, type[Environment]] = {
@@ -63,7 +63,7 @@ class GuardedEnvironment:
         )
         self._environment.sandbox = config.sandbox.make()
         self._environment.alone = config.team.method == "single"
-        self._threads = ThreadPoolExecutor(cores())
+        self._threads = ThreadPoolExecutor(usable_cores())
         self._check_form(kind)
 
     def _check_form(self, kind: type[Environment]) -> None:

@@ -1,0 +1,192 @@
+"""Decoding a group as a tree, against decoding each rollout alone and with no cache."""
+
+import gc
+import random
+
+import numpy as np
+import pytest
+import torch
+from tiny_models import DEVICE, make_learner, make_model, make_policy, make_samples, needs_gcc, random_tokens
+
+from etude.engines import make_engine, slot_decoder
+from etude.engines.sampling import choose
+from etude.engines.stems import common_stem
+from etude.models.policy import Policy
+from etude.types import Rollout, Sampling
+
+STOPS = (3, 4)
+# Cold, so that a group's replies begin alike.
+SAMPLING = Sampling(10, temperature=0.25)
+KINDS = ["llama", "mistral", "gpt2", "llama in bursts", "gpt2 in bursts"]
+
+
+@pytest.fixture
+def open_engine(monkeypatch):
+    """'in bursts' decodes as an accelerator does, with any batch large enough to share rows."""
+
+    def opened(kind, batch_tokens=10_000):
+        name, *bursts = kind.split(" in ")
+        monkeypatch.setattr(slot_decoder, "SHARING_FROM", 0)
+        if bursts:
+            monkeypatch.setattr("etude.engines.kernels.library", lambda: None)
+        policy = make_policy(name, stop_ids=STOPS)
+        engine, ran = make_engine(policy, batch_tokens), []
+        if bursts:
+            engine.decoder.bursts = True
+        policy.network.get_input_embeddings().register_forward_hook(lambda _, args, __: ran.append(args[0].numel()))
+        return policy, engine, ran
+
+    return opened
+
+
+def make_groups(opening=2, groups=4, size=8, seed=0):
+    common, rng = random_tokens(random.Random(0), opening, opening), random.Random(seed)
+    prompts = [common + random_tokens(rng, 2, 9) for _ in range(groups)]
+    return [Rollout(prompt, 100 * number + i) for number, prompt in enumerate(prompts) for i in range(size)]
+
+
+@torch.no_grad()
+def assert_as_if_alone(policy, rollouts, sampling=SAMPLING):
+    for rollout in rollouts:
+        logits = policy.model(torch.tensor([rollout.prompt + rollout.tokens], device=DEVICE)).logits[0]
+        draws = 1 - np.random.default_rng(rollout.seed).random(len(rollout.tokens), dtype=np.float32)
+        tokens, logprobs = choose(logits[len(rollout.prompt) - 1 : -1], torch.tensor(draws, device=DEVICE), sampling)
+        assert (rollout.tokens, rollout.logprobs) == (tokens.tolist(), pytest.approx(logprobs.tolist(), abs=5e-4))
+        assert rollout.tokens[-1] in STOPS or len(rollout.tokens) == sampling.max_tokens
+
+
+def distinct_tokens(rollouts):
+    """Those that must be run: a rollout's last is not."""
+    sequences = [rollout.prompt + rollout.tokens[:-1] for rollout in rollouts]
+    return len({tuple(sequence[:end]) for sequence in sequences for end in range(1, len(sequence) + 1)})
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("batch_tokens", [1, 120, 10_000])
+@pytest.mark.parametrize("pauses", [(), (0, 2, 5)])
+def test_a_tree_gives_plain_decodings_tokens_and_logprobs(kind, batch_tokens, pauses, open_engine):
+    (policy, engine, _), rollouts = open_engine(kind, batch_tokens), make_groups()
+    for pause_at in (*pauses, None):
+        engine.generate(rollouts, SAMPLING, pause_at)
+    assert 4 < len({(*rollout.prompt, *rollout.tokens[:2]) for rollout in rollouts}) < len(rollouts)
+    assert_as_if_alone(policy, rollouts)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("batch_tokens", [150, 10_000])
+def test_so_it_does_after_a_tools_result_and_in_a_new_engine(kind, batch_tokens, open_engine):
+    (policy, engine, _), rollouts = open_engine(kind, batch_tokens), make_groups()
+    for turn in range(3):
+        for rollout in rollouts:
+            rollout.keeps_history = True
+        engine.generate(rollouts, SAMPLING, pause_at=2)
+        engine = make_engine(policy, batch_tokens) if turn == 2 else engine
+        engine.generate(rollouts, SAMPLING)
+        assert_as_if_alone(policy, rollouts)
+        rollouts = [Rollout([*r.prompt, *r.tokens, 9, 9], r.seed + 1000, history=r.history) for r in rollouts]
+
+
+def test_bursts_share_rows_while_that_saves_enough_of_them(open_engine):
+    (_, engine, ran), rollouts = open_engine("gpt2 in bursts"), make_groups()
+    engine.generate(rollouts, SAMPLING)
+    assert ran[1] == len({(*r.prompt, r.tokens[0]) for r in rollouts if len(r.tokens) > 1}) < len(rollouts) / 2
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_common_beginning_is_kept_until_the_weights_change(kind, open_engine):
+    policy, engine, ran = open_engine(kind)
+
+    def prompt_tokens_run(seed):
+        ran.clear()
+        rollouts = make_groups(opening=70, seed=seed)
+        engine.generate(rollouts, SAMPLING, pause_at=0)
+        count = sum(ran)
+        engine.generate(rollouts, SAMPLING)
+        assert_as_if_alone(policy, rollouts[::5])
+        return count
+
+    assert prompt_tokens_run(1) > 70 > 45 > prompt_tokens_run(2)
+    make_learner(policy, lr=0.05).update(make_samples())
+    engine.sync(1)
+    assert prompt_tokens_run(3) > 70
+
+
+def test_a_stem_leaves_every_sequence_a_token():
+    assert common_stem([[1] * 80, [1] * 80 + [2]]) == [1] * 64
+    assert common_stem([[1] * 81, [1] * 90, [1] * 85 + [0]]) == [1] * 80
+    assert common_stem([[1] * 90] * 2) == common_stem([[1] * 63 + [2], [1] * 90]) == common_stem([]) == []
+
+
+@needs_gcc
+def test_each_distinct_token_runs_once_through_pauses_and_repeats(open_engine):
+    (_, engine, ran), rollouts, again = open_engine("llama"), make_groups(), make_groups()
+    for pause_at in (0, 3, None):
+        engine.generate(rollouts, SAMPLING, pause_at)
+    engine.generate(again, SAMPLING)
+    assert sum(ran) == distinct_tokens(rollouts) < sum(len(rollout.tokens) for rollout in rollouts)
+
+
+@needs_gcc
+def test_a_rollout_is_the_same_to_the_bit_in_any_batch_and_on_any_threads(open_engine, monkeypatch):
+    results = []
+    for batch_tokens, threads in ((10_000, 1), (1, 1), (200, 3)):
+        monkeypatch.setattr(torch, "get_num_threads", lambda threads=threads: threads)
+        open_engine("mistral", batch_tokens)[1].generate(rollouts := make_groups(), SAMPLING)
+        results.append([rollout.logprobs for rollout in rollouts])
+    assert results[0] == results[1] == results[2]
+
+
+@needs_gcc
+def test_a_waiting_rollout_enters_as_soon_as_another_ends(open_engine, monkeypatch):
+    monkeypatch.setattr("etude.engines.tree_decoder.MAX_ROWS", 4)
+    (_, engine, ran), rollouts = open_engine("llama"), [Rollout([5 + number], number) for number in range(30)]
+    engine.generate(rollouts, Sampling(10, temperature=3))
+    assert len({len(rollout.tokens) for rollout in rollouts}) > 3
+    assert set(ran[:-10]) == {4}
+
+
+@needs_gcc
+def test_a_large_cache_drops_finished_rollouts_and_keeps_open_conversations(open_engine, monkeypatch):
+    monkeypatch.setattr("etude.engines.prefix_cache.IDLE_CACHE_BYTES", 0)
+    (policy, engine, ran), talk = open_engine("llama"), Rollout([7] * 12, 0, keeps_history=True)
+    engine.generate([talk, *make_groups()], SAMPLING)
+    gc.collect()
+    engine.generate([other := Rollout([8], 0)], SAMPLING)
+    assert len(engine.decoder.cache.tree) == distinct_tokens([talk, other])
+    ran.clear()
+    engine.generate([following := Rollout([*talk.prompt, *talk.tokens, 9], 1)], SAMPLING)
+    assert ran[0] == 2
+    assert_as_if_alone(policy, [following])
+
+
+@needs_gcc
+def test_weights_that_change_without_a_sync_are_noticed(open_engine):
+    policy, engine, _ = open_engine("llama")
+    engine.generate(make_groups(), SAMPLING)
+    with torch.no_grad():
+        policy.network.base_model.layers[0].self_attn.v_proj.weight.mul_(-1)
+    engine.generate(rollouts := make_groups(), SAMPLING)
+    assert_as_if_alone(policy, rollouts)
+
+
+@needs_gcc
+def test_an_interrupted_pass_leaves_nothing_behind(open_engine):
+    policy, engine, _ = open_engine("llama")
+
+    def interrupt(*_):
+        hook.remove()
+        raise KeyboardInterrupt
+
+    hook = policy.network.get_input_embeddings().register_forward_hook(interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        engine.generate(make_groups(), SAMPLING)
+    engine.generate(rollouts := make_groups(seed=1), SAMPLING)
+    assert_as_if_alone(policy, rollouts)
+
+
+@pytest.mark.parametrize(("heads", "key_heads"), [(1, 1), (7, 1), (9, 3), (20, 1)])
+def test_any_grouping_of_heads_with_a_prompt_longer_than_a_pass(heads, key_heads):
+    shape = {"num_attention_heads": heads, "num_key_value_heads": key_heads, "hidden_size": 8 * heads}
+    policy = Policy(make_model("llama", max_position_embeddings=1024, **shape), torch.float32, frozenset(STOPS))
+    make_engine(policy, 10_000).generate(rollouts := make_groups(opening=520, groups=2, size=3), SAMPLING)
+    assert_as_if_alone(policy, rollouts)

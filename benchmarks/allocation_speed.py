@@ -2,10 +2,12 @@
 
     python benchmarks/allocation_speed.py --gsm8k PATH/train.jsonl
 
-The sides take turns, seed by seed. The predictor's warm-up step is left out of both.
+The sides take turns, seed by seed. The predictor's warm-up step is left out of both. Exits with 1 if it takes
+over 65% of the seconds.
 """
 
 import argparse
+import sys
 import tempfile
 
 import etude
@@ -13,6 +15,7 @@ from etude.runs.comparison import estimate
 from etude.runs.tables import text_table
 
 WARMUP_STEPS = 1
+TARGET = 0.65
 
 
 def train(allocation: str, seed: int, args: argparse.Namespace) -> dict[str, float]:
@@ -40,11 +43,11 @@ def percent(shares: list[float]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--gsm8k", required=True)
-    parser.add_argument("--allocation", default="pair")
+    parser.add_argument("--allocation", default="two-level")
     parser.add_argument("--budget", type=float, default=0.5)
-    parser.add_argument("--problems", type=int, default=2)
-    parser.add_argument("--steps", type=int, default=4)
-    parser.add_argument("--seeds", type=int, default=5)
+    parser.add_argument("--problems", type=int, default=8)
+    parser.add_argument("--steps", type=int, default=3)
+    parser.add_argument("--seeds", type=int, default=3)
     args = parser.parse_args()
     pairs = [(train("full", seed, args), train(args.allocation, seed, args)) for seed in range(args.seeds)]
     steps = args.seeds * args.steps
@@ -57,6 +60,7 @@ def main() -> None:
         "Groups whose rewards differ": f"{sum(full['informative'] for full, _ in pairs) / steps:.0%}",
     }
     print(text_table([row]))
+    sys.exit(sum(ours["seconds"] for _, ours in pairs) > TARGET * sum(full["seconds"] for full, _ in pairs))
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ from workloads import GROUP, LEARNING_RATE, Workload, reward
 
 import etude
 from etude.algorithms.curricula.uniform import Uniform
+from etude.engines.compiled import can_compile
 
 
 def run(model, tokenizer, workload: Workload, rows, problems, steps, dtype, out, settings) -> dict:
@@ -35,8 +36,9 @@ def run(model, tokenizer, workload: Workload, rows, problems, steps, dtype, out,
     assert metrics[-1]["tokens"] == steps * problems * GROUP * workload.new_tokens
     assert all(row["informative"] == (0.5 if workload.half_flat else 1) for row in metrics)
 
-    needed = [needed_flops(model, tokenizer, rows[step * problems :][:problems], workload) for step in range(1, steps)]
-    rate = product_rate(model.device, getattr(torch, dtype))
+    batches, dtype = [rows[step * problems :][:problems] for step in range(1, steps)], getattr(torch, dtype)
+    needed = [needed_flops(model, tokenizer, batch, workload, dtype) for batch in batches]
+    rate = product_rate(model.device, dtype)
     shares = {
         part: sum(flops[part] for flops in needed) / sum(row[f"{part}_seconds"] for row in metrics[1:]) / rate
         for part in ("sample", "update")
@@ -45,7 +47,7 @@ def run(model, tokenizer, workload: Workload, rows, problems, steps, dtype, out,
     return {"seconds": seconds, "rate": rate, "shares": shares}
 
 
-def needed_flops(model, tokenizer, rows, workload: Workload) -> dict[str, float]:
+def needed_flops(model, tokenizer, rows, workload: Workload, dtype) -> dict[str, float]:
     """Products with the model's weights, if each prompt runs once. Attention and adapters are not counted."""
     head = model.get_output_embeddings().weight.numel()
     body = sum(
@@ -56,7 +58,8 @@ def needed_flops(model, tokenizer, rows, workload: Workload) -> dict[str, float]
         prompt = len(tokenizer.apply_chat_template(row["prompt"], add_generation_prompt=True, return_dict=False))
         return 2 * (body * (prompt + GROUP * (workload.new_tokens - 1)) + head * GROUP * workload.new_tokens)
 
-    passes = 2 if workload.lora_rank else 3  # Frozen weights need no gradient.
+    # Frozen weights need no gradient, and a compiled model's forward pass is the sampler's.
+    passes = (2 if workload.lora_rank else 3) - can_compile(model, model.device, dtype)
     return {"sample": sum(map(forward, rows)), "update": passes * sum(forward(row) for row in rows if not row["flat"])}
 
 

@@ -15,7 +15,7 @@ from unittest.mock import patch
 
 import torch
 from torch import nn
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import etude
 from etude.config.sources import parse_overrides
@@ -27,25 +27,25 @@ from etude.runs.tables import text_table
 from etude.training.loop import Trainer
 
 PARTS = {
-    "Prompts": (LocalEngine, "_admit"),
-    "Decoding": (LocalEngine, "_decode"),
+    "Sampling": (LocalEngine, "generate"),
     "Forward": (Scorer, "__call__"),
     "Backward": (Optimizer, "backward"),
     "Adam": (Optimizer, "step"),
 }
 # These touch the optimiser's memory for the first time.
 WARMUP_STEPS = 3
+PROMPT = "Ana has 12 pens and buys 5 more. How many pens does she have? Let us think step by step."
 
 
 def parts(options: argparse.Namespace) -> list[dict[str, str]]:
     seconds: Counter[str] = Counter()
 
     def timed(name: str, method):
-        def call(self, *arguments):
+        def call(self, *arguments, **options):
             if name == "Step" and self._state.tally.step == WARMUP_STEPS:
                 seconds.clear()
             started = time.perf_counter()
-            result = method(self, *arguments)
+            result = method(self, *arguments, **options)
             seconds[name] += time.perf_counter() - started
             return result
 
@@ -65,7 +65,7 @@ def parts(options: argparse.Namespace) -> list[dict[str, str]]:
 
 @torch.no_grad()
 def precision(options: argparse.Namespace) -> list[dict[str, str]]:
-    """One pass's products with the model's weights, and making the copy that each update would outdate."""
+    """One pass's products with the model's weights, making the copy that each update would outdate, and its error."""
     model = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
     layers = nn.ModuleList(layer for layer in model.base_model.modules() if isinstance(layer, nn.Linear))
     copies = {
@@ -81,11 +81,27 @@ def precision(options: argparse.Namespace) -> list[dict[str, str]]:
         inputs = [torch.randn(rows, layer.in_features, dtype=dtype) for layer in layers]
         return best(lambda: [product(own) for product, own in zip(products, inputs, strict=True)])
 
+    tokens = AutoTokenizer.from_pretrained(options.model)(PROMPT, return_tensors="pt").input_ids
+    tokens = model.generate(tokens, do_sample=True, top_k=0, min_new_tokens=64, max_new_tokens=64)
+
+    def logprobs(network) -> torch.Tensor:
+        """A token at a time, as a sampler would scale its activations."""
+        cache, found = None, []
+        for place in range(tokens.shape[1] - 1):
+            output = network(tokens[:, place, None], past_key_values=cache)
+            cache = output.past_key_values
+            found.append(output.logits[0, 0].float().log_softmax(-1)[tokens[0, place + 1]])
+        return torch.stack(found[-64:])
+
+    in_int8 = copy.deepcopy(model)
+    torch.ao.quantization.quantize_dynamic(in_int8.base_model, {nn.Linear}, inplace=True)
+    sampled = {"fp32": logprobs(model), "bf16": logprobs(copy.deepcopy(model).bfloat16()), "int8": logprobs(in_int8)}
     table = []
     for name, make in copies.items():
         products, dtype = make(), torch.bfloat16 if name == "bf16" else torch.float32
         passes = {f"{rows} rows, ms": a_pass(products, rows, dtype) for rows in (16, 128)}
-        table.append({"Weights": name} | passes | {"The copy, ms": best(make)})
+        error = f"{(sampled[name] - sampled['fp32']).abs().mean():.2f}"
+        table.append({"Weights": name} | passes | {"The copy, ms": best(make), "A log-probability's error": error})
     return table
 
 
@@ -101,4 +117,5 @@ if __name__ == "__main__":
     command.set_defaults(run=precision)
     options = parser.parse_args()
     torch.set_num_threads(1)
+    torch.manual_seed(0)
     print(text_table(options.run(options)))

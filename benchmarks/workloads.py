@@ -21,9 +21,9 @@ class Workload:
 
 
 WORKLOADS = {
-    "informative": Workload("every group informative", 2.5),
-    "half-flat": Workload("half the groups with equal rewards", 3.5, half_flat=True),
-    "few-shot": Workload("few-shot prompts of 512 tokens", 4.0, few_shot=True),
+    "informative": Workload("every group informative", 4),
+    "half-flat": Workload("half the groups with equal rewards", 5, half_flat=True),
+    "few-shot": Workload("few-shot prompts of 512 tokens", 7, few_shot=True),
     "lora": Workload("every group informative, LoRA rank 16", lora_rank=16),
 }
 

@@ -69,7 +69,7 @@ class CompiledStack:
         # A token's record has these for each layer in turn, as `Offsets` in c/forward.h names them.
         self._kept = [self.width, len(qkv.weight), out.weight.shape[1], self.width, len(gate_up.weight)]
         self.record_width = sum(self._kept) * len(fused.layers)
-        self._rotary = torch.empty(2, 0, self.dim)
+        self._cosines = self._sines = torch.empty(0, self.dim)
         self._scratch = torch.empty(0)
         self.layers = (_Layer * len(fused.layers))()
         self.bind()
@@ -92,7 +92,7 @@ class CompiledStack:
                 layer.input_layernorm.variance_epsilon,
             )
         ranks = [len(p.factors[0]) for _, projections in self.fused.layers for p in projections if p.factors]
-        self._buffers = torch.empty(3, PASS_TOKENS, max(*self._kept, *ranks))
+        self._buffers = torch.empty(3, PASS_TOKENS, max(*self._kept, *ranks)).unbind()
 
     def states(self, capacity: int) -> NodeStates:
         return NodeStates(capacity, len(self.layers), self.key_heads, self.dim, self.width)
@@ -100,16 +100,15 @@ class CompiledStack:
     def tree(self, states: NodeStates, nodes: NDArray[np.int32]) -> tuple[Tree, Tensor]:
         """The nodes as attention reads them, and its scratch memory. Both are good until the next call."""
         longest = int(states.positions[nodes].max()) + 1
-        while self._rotary.shape[1] < longest:  # In fixed blocks, so that a position always rounds alike.
-            positions = torch.arange(ROTARY_BLOCK) + self._rotary.shape[1]
-            block = torch.cat(self.fused.base.rotary_emb(self._rotary, positions[None]))
-            self._rotary = torch.cat([self._rotary, block], 1)
+        while (known := self._sines.shape[0]) < longest:  # In fixed blocks, so that a position always rounds alike.
+            cosines, sines = self.fused.base.rotary_emb(self._sines, torch.arange(known, known + ROTARY_BLOCK)[None])
+            self._cosines, self._sines = torch.cat([self._cosines, cosines[0]]), torch.cat([self._sines, sines[0]])
         span = min(int(nodes.max()) + 1, longest * (kernels.WIDE * self.key_heads // self.heads + 2)) + kernels.KEYS
         needed = torch.get_num_threads() * kernels.WIDE * (3 * span + 2 * self.dim)
-        if len(self._scratch) < needed:
+        if self._scratch.numel() < needed:
             self._scratch = torch.empty(2 * needed)
         arrays = tuple(array.ctypes.data for array in (states.parents, states.positions, nodes))
-        return Tree(arrays, len(nodes), addresses(*self._rotary), span), self._scratch
+        return Tree(arrays, len(nodes), addresses(self._cosines, self._sines), span), self._scratch
 
     def run(self, states: NodeStates, nodes: Indices, embedded: Tensor, records: Indices) -> None:
         """Fill these nodes' states, given their ancestors'. `records` has where to keep each one's record, or 0."""
@@ -128,4 +127,4 @@ class CompiledStack:
                 *addresses(*self._buffers, scratch),
                 torch.get_num_threads(),
             )
-            states.hidden.index_copy_(0, torch.from_numpy(nodes[part]), hidden)
+            states.hidden.numpy()[own] = hidden.numpy()

@@ -96,19 +96,19 @@ class PrefixCache:
         self.states.parents[new], self.states.positions[new] = tree.parents[new], tree.positions[new]
         if tapes:
             self.records.take(nodes)
-        embedded = self.stack.fused.base.embed_tokens(torch.tensor(tree.tokens[new]))
+        embedded = self.stack.fused.base.embed_tokens(torch.from_numpy(np.array(tree.tokens[new])))
         self.stack.run(self.states, np.arange(new.start, new.stop), embedded, self.records.addresses(nodes))
         self._ran = new.stop
 
     def outputs(self, nodes: list[int], tapes: bool) -> tuple[Tensor, Tensor]:
         """The last hidden states of nodes that have been run, and their logits."""
-        hidden = rms_norm(self.stack.fused.base.norm, self.states.hidden.index_select(0, torch.tensor(nodes)))
+        hidden = rms_norm(self.stack.fused.base.norm, torch.from_numpy(self.states.hidden.numpy()[nodes]))
         logits = self.head(hidden)
         if tapes:
             self.logits.take(nodes)
-            rows = torch.from_numpy(self.logits.rows(nodes))
+            rows = self.logits.rows(nodes)
             kept = slice(None) if rows.min() >= 0 else rows >= 0
-            self.logits.values.index_copy_(0, rows[kept], logits[kept])
+            self.logits.values.numpy()[rows[kept]] = logits.numpy()[kept]
         return hidden, logits
 
     def head(self, hidden: Tensor) -> Tensor:

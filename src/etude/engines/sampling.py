@@ -3,7 +3,8 @@
 import math
 from array import array
 from collections.abc import Sequence
-from itertools import groupby
+from itertools import count, groupby
+from typing import Any
 
 import numpy as np
 import torch
@@ -152,14 +153,19 @@ def by_prompt(jobs: Sequence[Job]) -> list[list[Job]]:
 
 def advance(rows: Sequence[Row], hidden_bd: Tensor, logits_bv: Tensor, sampling: Sampling) -> None:
     """Give each rollout its next token, by its own draw from its row's logits."""
-    width = max(map(len, rows))
-    draws = [[job.draws[len(job.rollout.tokens)] for job in row] + [1.0] * (width - len(row)) for row in rows]
-    chosen = choose(logits_bv, torch.as_tensor(np.array(draws, dtype=np.float32), device=logits_bv.device), sampling)
-    for row, tokens, logprobs in zip(rows, *(part.tolist() for part in chosen), strict=True):
-        for job, token, logprob in zip(row, tokens, logprobs, strict=False):
-            job.append(token, logprob)
-    if paused := [(place, job) for place, row in enumerate(rows) for job in row if job.paused]:
-        keep_hidden([job for _, job in paused], hidden_bd[[place for place, _ in paused]])
+    jobs, width = [job for row in rows for job in row], max(map(len, rows))
+    places: Any = (
+        [start + at for start, row in zip(count(0, width), rows) for at in range(len(row))] if width > 1 else ...
+    )
+    draws = np.ones(len(rows) * width, dtype=np.float32)
+    draws[places] = [job.draws[len(job.rollout.tokens)] for job in jobs]
+    chosen = choose(logits_bv, torch.as_tensor(draws.reshape(-1, width), device=logits_bv.device), sampling)
+    for job, token, logprob in zip(
+        jobs, *(part.cpu().numpy().ravel()[places].tolist() for part in chosen), strict=True
+    ):
+        job.append(token, logprob)
+    if any(job.paused for job in jobs):
+        keep_hidden(jobs, hidden_bd[[place for place, row in enumerate(rows) for _ in row]])
 
 
 def draws_of(jobs: Sequence[Job], count: int, device: torch.device) -> Tensor:

@@ -1,8 +1,10 @@
 """Every distinct token that has been run under the present weights, as a prefix tree."""
 
+import math
 import mmap
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from itertools import count, repeat
 
 import numpy as np
 import torch
@@ -13,16 +15,17 @@ from etude.models.packing import Indices
 
 ROOT = -1
 """The parent of a sequence's first token."""
+MAX_VOCABULARY = 10_000_019  # A prime, so that the keys' hashes spread.
 
 
 def untouched(*shape: int, in_order: bool = False) -> Tensor:
     """Floats that take memory only once they are written, and give it back when freed, whatever the allocator does."""
-    count = int(np.prod(shape))
-    pages = mmap.mmap(-1, 4 * max(1, count), access=mmap.ACCESS_COPY)
+    size = math.prod(shape)
+    pages = mmap.mmap(-1, 4 * max(1, size), access=mmap.ACCESS_COPY)
     if in_order:  # Large pages then waste nothing, and small ones' faults would add a third to the first sampling.
         with suppress(AttributeError, OSError):
             pages.madvise(mmap.MADV_HUGEPAGE)
-    return torch.frombuffer(pages, dtype=torch.float32)[:count].view(shape)
+    return torch.frombuffer(pages, dtype=torch.float32)[:size].view(shape)
 
 
 class TokenTree:
@@ -32,15 +35,16 @@ class TokenTree:
         self.tokens: list[int] = []
         self.parents: list[int] = []
         self.positions: list[int] = []
-        self._children: dict[tuple[int, int], int] = {}
+        self._children: dict[int, int] = {}
+        """By parent × MAX_VOCABULARY + token. Pairs would keep the garbage collector busy."""
 
     def __len__(self) -> int:
         return len(self.tokens)
 
     def child(self, parent: int, token: int) -> int:
         """The node that continues `parent` with `token`, which is added if it is new."""
-        node = self._children.setdefault((parent, token), len(self.tokens))
-        if node == len(self.tokens):
+        node = self._children.setdefault(parent * MAX_VOCABULARY + token, new := len(self.tokens))
+        if node == new:
             self.tokens.append(token)
             self.parents.append(parent)
             self.positions.append(0 if parent == ROOT else self.positions[parent] + 1)
@@ -55,7 +59,7 @@ class TokenTree:
     def longest_prefix(self, sequence: Iterable[int]) -> int:
         node = ROOT
         for token in sequence:
-            if (following := self._children.get((node, token))) is None:
+            if (following := self._children.get(node * MAX_VOCABULARY + token)) is None:
                 break
             node = following
         return node
@@ -65,7 +69,8 @@ class TokenTree:
         found: list[int] = []
         for token, parent in zip(tokens, parents, strict=True):
             is_lost = parent != ROOT and found[parent] < 0
-            found.append(-1 if is_lost else self._children.get((ROOT if parent == ROOT else found[parent], token), -1))
+            key = (ROOT if parent == ROOT else found[parent]) * MAX_VOCABULARY + token
+            found.append(-1 if is_lost else self._children.get(key, -1))
         return np.array(found, dtype=np.int64)
 
     def lineage(self, leaves: Iterable[int]) -> list[int]:
@@ -115,14 +120,13 @@ class Tape:
         self._taken, self._rows = 0, {}
 
     def take(self, nodes: Iterable[int]) -> None:
-        for node in nodes:
-            if self._taken < len(self.values) and node not in self._rows:
-                self._rows[node] = self._taken
-                self._taken += 1
+        new = [node for node in nodes if node not in self._rows][: self.values.shape[0] - self._taken]
+        self._rows.update(zip(new, count(self._taken)))
+        self._taken += len(new)
 
     def rows(self, nodes: Iterable[int]) -> Indices:
         """-1 for a node that has none."""
-        return np.array([self._rows.get(node, -1) for node in nodes], dtype=np.int64)
+        return np.fromiter(map(self._rows.get, nodes, repeat(-1)), np.int64)
 
     def addresses(self, nodes: Iterable[int]) -> Indices:
         """0 for a node that has none."""

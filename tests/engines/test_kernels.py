@@ -3,6 +3,7 @@ import torch
 from test_engine import assert_agree
 from tiny_models import make_model, needs_gcc
 
+import etude
 from etude.engines import kernels, make_engine
 from etude.models.adapters import add_lora
 from etude.models.policy import Policy
@@ -59,3 +60,12 @@ def test_every_edge_of_the_tiling_equals_a_plain_product(compiled, threads, monk
             inputs, weight, bias = torch.randn(width, rows).T, torch.randn(outputs, width), torch.randn(outputs)
             expected = (inputs.double() @ weight.double().T + bias).float()
             torch.testing.assert_close(kernels.project(inputs, weight, bias), expected, atol=2e-4, rtol=1e-4)
+
+
+@needs_gcc
+@pytest.mark.parametrize("asked", [False, True])
+def test_a_run_without_the_kernels_says_so_unless_that_was_asked_for(asked, monkeypatch, capsys):
+    monkeypatch.setattr(kernels, "library", lambda: None)
+    monkeypatch.setenv("ETUDE_NO_KERNEL", "1" * asked)
+    etude.train(model="tiny", data=[{"prompt": "1", "answer": "1"}], steps=1, rollout={"problems": 1, "max_tokens": 2})
+    assert ("gcc is missing" in capsys.readouterr().err) != asked

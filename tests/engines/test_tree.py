@@ -159,14 +159,17 @@ def test_a_large_cache_drops_finished_rollouts_and_keeps_open_conversations(open
     assert_as_if_alone(policy, [following])
 
 
-@needs_gcc
-def test_weights_that_change_without_a_sync_are_noticed(open_engine):
-    policy, engine, _ = open_engine("llama")
-    engine.generate(make_groups(), SAMPLING)
+@pytest.mark.parametrize("kind", ["llama", "llama in bursts"])
+@pytest.mark.parametrize("in_place", [True, False])
+def test_weights_that_change_without_a_sync_are_noticed(kind, in_place, open_engine):
+    policy, engine, _ = open_engine(kind)
+    engine.generate(make_groups(opening=70), SAMPLING)
+    layer = policy.network.base_model.layers[0]
     with torch.no_grad():
-        policy.network.base_model.layers[0].self_attn.v_proj.weight.mul_(-1)
-    engine.generate(rollouts := make_groups(), SAMPLING)
-    assert_as_if_alone(policy, rollouts)
+        for weight in (layer.self_attn.v_proj.weight, layer.mlp.down_proj.weight, layer.input_layernorm.weight):
+            weight.mul_(-2) if in_place else setattr(weight, "data", weight * -2)
+    engine.generate(rollouts := make_groups(opening=70), SAMPLING)
+    assert_as_if_alone(policy, rollouts[::3])
 
 
 @needs_gcc

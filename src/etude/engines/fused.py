@@ -66,6 +66,14 @@ class Projection:
         self.factors: tuple[Tensor, Tensor] | None = None
         self.sync()
 
+    def rejoin(self) -> None:
+        """Take in the values of any weight that has been given other memory, and make it a view again."""
+        for kind, joined in (("weight", self.weight), ("bias", self.bias)):
+            parts = [] if joined is None else joined.split([len(module.weight) for module in self._modules])
+            for module, part in zip(self._modules, parts, strict=False):
+                if (own := getattr(module, kind)).data_ptr() != part.data_ptr():
+                    own.data = part.copy_(own)
+
     def _joined_factors(self) -> tuple[Tensor, Tensor] | None:
         adapters = [_adapter(module) for module in self._modules]
         if not any(adapters):
@@ -131,6 +139,7 @@ class FusedStack:
     def sync(self) -> None:
         for _, projections in self.layers:
             for projection in projections:
+                projection.rejoin()
                 projection.sync()
 
     def __call__(self, layout: Layout) -> Tensor:

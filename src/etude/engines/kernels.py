@@ -20,12 +20,16 @@ LANES, WIDE, KEYS = 8, 16, 8  # As in c/, at its widest.
 FLAGS = ["-O2", "-march=native", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC"]
 
 
+def is_wanted() -> bool:
+    """Its tiles are sized for AVX2 and AVX-512."""
+    return not os.environ.get("ETUDE_NO_KERNEL") and torch.backends.cpu.get_cpu_capability()[:3] == "AVX"
+
+
 @cache
 def library() -> Any:
     """The library, compiled for this processor in about a second, or None."""
-    compiler = shutil.which("gcc")
-    # It must share torch's OpenMP threads, and its tiles are sized for AVX2 and AVX-512.
-    if not compiler or os.environ.get("ETUDE_NO_KERNEL") or torch.backends.cpu.get_cpu_capability()[:3] != "AVX":
+    compiler = shutil.which("gcc")  # It must share torch's OpenMP threads.
+    if not (compiler and is_wanted()):
         return None
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         binary = os.path.join(folder, "kernels.so")

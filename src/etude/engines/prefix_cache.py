@@ -29,8 +29,7 @@ class PrefixCache:
     def __init__(self, policy: Policy, stack: CompiledStack, capacity: int, taped: int, taped_logits: int) -> None:
         self.stack, self._policy = stack, policy
         self._head = policy.network.get_output_embeddings()
-        self._weights = list(policy.network.parameters())
-        self._homes = self._places()
+        self._homes = policy.addresses()
         self.records, self.logits = Tape(taped, stack.record_width), Tape(taped_logits, self._head.out_features)
         self.states = stack.states(capacity)
         self.tree = TokenTree()
@@ -38,30 +37,27 @@ class PrefixCache:
         self._bookmarks: WeakSet[Bookmark] = WeakSet()
         self._ran = 0
 
-    def _places(self) -> list[int]:
-        return [weight.data_ptr() for weight in self._weights]
-
     @property
     def has_own_weights(self) -> bool:
         """False while others stand in for them, such as the KL term's reference."""
-        return self._places() == self._homes
+        return self._policy.addresses() == self._homes
 
     def forget(self) -> None:
         self._stamp = None
 
     @torch.no_grad()
     def follow_weights(self) -> None:
-        """Start afresh if they have changed. A callback may have changed them without telling anyone."""
-        stamp = self._policy.revision, self._places(), [weight._version for weight in self._weights]
-        if stamp == self._stamp:
+        """Start afresh if they have changed."""
+        if self._policy.stamp() == self._stamp:
             return
         if self.is_large:
             self.states = self.stack.states(self.states.capacity)
-        self._stamp, self.tree, self._ran, self._bookmarks = stamp, TokenTree(), 0, WeakSet()
+        self.tree, self._ran, self._bookmarks = TokenTree(), 0, WeakSet()
         self.records.clear()
         self.logits.clear()
         self.stack.fused.sync()
         self.stack.bind()
+        self._stamp, self._homes = self._policy.stamp(), self._policy.addresses()
 
     @property
     def is_large(self) -> bool:

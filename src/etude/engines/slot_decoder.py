@@ -36,7 +36,8 @@ SHARING_FROM, SHARING_SAVES = 64, 0.25
 
 class SlotDecoder:
     def __init__(self, policy: Policy, fused: FusedStack | None, batch_tokens: int) -> None:
-        self._device = policy.device
+        self._policy, self._device = policy, policy.device
+        self._homes, self._stamp = policy.addresses(), policy.stamp()
         self.bursts = self._device.type != "cpu"
         self._batch_tokens = batch_tokens
         self._prefill_tokens = PREFILL_TOKENS[self._device.type != "cpu"]
@@ -59,8 +60,13 @@ class SlotDecoder:
         self._parked, self._histories = Parking(self._spare_tokens), Histories(self._spare_tokens)
         if self._fused:
             self._fused.sync()
+        if self._homes != self._policy.addresses():
+            self.release()
+        self._homes, self._stamp = self._policy.addresses(), self._policy.stamp()
 
     def extend(self, jobs: list[Job], sampling: Sampling) -> None:
+        if self._stamp != self._policy.stamp():
+            self.sync()
         parked, self._parked = self._parked, Parking(self._spare_tokens)
         self._reserve(jobs)
         fresh = [job.sequence for job in jobs if job not in parked and job not in self._histories]

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -43,8 +44,7 @@ class Policy:
         self.trained: dict[str, nn.Parameter] = {}
         self.masters: dict[str, Tensor] = {}
         self._originals: dict[str, Tensor] = {}
-        self.revision = 0
-        """It rises whenever the trained weights are changed."""
+        self._revision = 0
         self._take_masters(trainable)
         self.why_unsupported = why_unsupported(self.network)
         """Why this model takes the general path, or None on the fast one."""
@@ -62,6 +62,17 @@ class Policy:
                 if name not in self.trained:
                     self._originals[name] = weight.data.cpu()
                 weight.data = weight.data.to(self.dtype)
+
+    @cached_property
+    def _weights(self) -> list[nn.Parameter]:
+        return list(self.network.parameters())
+
+    def addresses(self) -> list[int]:
+        return [weight.data_ptr() for weight in self._weights]
+
+    def stamp(self) -> object:
+        """It changes with the weights, even if a callback changes them, unless that writes into their `.data`."""
+        return self._revision, self.addresses(), [weight._version for weight in self._weights]
 
     def run(self, work: Callable[[], Tensor]) -> Tensor:
         """Run `work`, which reads the model's weights. A sharded policy gathers them for it."""
@@ -93,13 +104,13 @@ class Policy:
     @torch.no_grad()
     def refresh(self) -> None:
         """Bring the model up to date with the masters."""
-        self.revision += 1
+        self._revision += 1
         if self.dtype != torch.float32:
             torch._foreach_copy_(list(self.trained.values()), list(self.masters.values()))
 
     @torch.no_grad()
     def load(self, weights: Mapping[str, Tensor]) -> None:
-        self.revision += 1
+        self._revision += 1
         for name, weight in weights.items():
             master = self.masters[name].copy_(weight)
             if not self.is_sharded and self.trained[name] is not master:
@@ -108,7 +119,7 @@ class Policy:
     @torch.no_grad()
     def follow(self, other: "Policy") -> None:
         """Take the trained weights of another copy of this model."""
-        self.revision += 1
+        self._revision += 1
         weights = dict(self.model.named_parameters())
         for name in other.masters:
             weights[name].copy_(other.whole_weight(name))

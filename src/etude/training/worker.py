@@ -1,15 +1,17 @@
 """One policy, with the engine that samples from it and the learner that trains it."""
 
+import sys
 from collections.abc import Sequence
 from dataclasses import fields, replace
 from functools import partial
 from pathlib import Path
 
+import torch
 from torch import Tensor
 
 from etude.config import Config
 from etude.console import note
-from etude.engines import make_engine
+from etude.engines import kernels, make_engine
 from etude.engines.local import LocalEngine
 from etude.engines.shared import SharedEngine
 from etude.engines.vllm.companion import WithHiddenStates, check_agreement
@@ -73,6 +75,9 @@ class PolicyWorker:
         note(f"{name} on {policy.device}, in {str(policy.dtype).removeprefix('torch.')}.{how}")
         if policy.why_unsupported:
             note(f"This model takes the general path, which is slower, because {policy.why_unsupported}.")
+        is_plain = self._local and policy.device.type == "cpu" and policy.dtype == torch.float32
+        if is_plain and sys.platform == "linux" and kernels.is_wanted() and not kernels.library():
+            note("Steps will be slower, since gcc is missing or could not compile the CPU's kernels.")
         if policy.masters and self._plan.recomputes and self._config.optim.gradient_checkpointing == "auto":
             note("Gradient checkpointing is on, since the update would not fit without it.")
 

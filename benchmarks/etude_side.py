@@ -9,6 +9,7 @@ from workloads import GROUP, LEARNING_RATE, Workload, reward
 
 import etude
 from etude.algorithms.curricula.uniform import Uniform
+from etude.engines import kernels
 from etude.engines.compiled import can_compile
 
 
@@ -67,9 +68,10 @@ def product_rate(device, dtype) -> float:
     """The machine's best FLOP/s on a large square product."""
     size = 2048 if device.type == "cpu" else 8192
     left, right = torch.randn(2, size, size, device=device, dtype=dtype)
+    has_kernels = device.type == "cpu" and dtype == torch.float32 and kernels.library()
     best = float("inf")
     for _ in range(20):
         started = time.perf_counter()
-        (left @ right)[0, 0].item()
+        (kernels.matmul if has_kernels else torch.mm)(left, right)[0, 0].item()
         best = min(best, time.perf_counter() - started)
     return 2 * size**3 / best

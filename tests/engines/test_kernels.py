@@ -28,6 +28,22 @@ def test_attention_equals_its_definition(dim, window, monkeypatch):
 
 
 @needs_gcc
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize(
+    ("m", "n", "k"), [(1, 1, 1), (7, 70, 3), (50, 576, 256), (13, 1163, 515), (0, 8, 8), (5, 8, 0)]
+)
+def test_the_backward_product_equals_its_definition(m, n, k, threads, monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    monkeypatch.setattr(kernels, "outruns_blas", lambda: True)
+    torch.manual_seed(0)
+    right, total = torch.randn(k, n), torch.randn(m, n)
+    for left in (torch.randn(m, k), torch.randn(k, m + 3)[:, 3:].T):
+        expected = (left.double() @ right.double()).float()
+        torch.testing.assert_close(kernels.matmul(left, right), expected, atol=2e-4, rtol=0)
+        torch.testing.assert_close(kernels.matmul(left, right, total.clone()), total + expected, atol=2e-4, rtol=0)
+
+
+@needs_gcc
 @pytest.mark.parametrize("name", ["llama", "mistral", "qwen2", "qwen3"])
 @pytest.mark.parametrize(("rank", "threads"), [(0, 1), (2, 1), (7, 3), (100, 1)])
 def test_the_compiled_stack_equals_a_plain_pass(name, rank, threads, monkeypatch):

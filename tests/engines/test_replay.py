@@ -69,6 +69,7 @@ def test_other_shapes_threads_and_register_widths(shape, wide, monkeypatch):
     monkeypatch.setattr(kernels, "FLAGS", [*kernels.FLAGS, f"-DWIDE={wide}"])
     library = kernels.library.__wrapped__()
     monkeypatch.setattr(kernels, "library", lambda: library)
+    monkeypatch.setattr(kernels, "outruns_blas", lambda: wide == 16)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
     policy = Policy(make_model("llama", **shape), torch.float32, frozenset([3]))
     scorer, samples = sample_and_score(policy)

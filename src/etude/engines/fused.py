@@ -8,7 +8,7 @@ from peft.tuners.lora import Linear as LoraLinear
 from torch import Tensor, nn
 from torch.nn.functional import linear, silu
 
-from etude.engines.kernels import project
+from etude.engines.kernels import matmul, project
 from etude.models.attention import Layout, hidden_states, rms_norm
 from etude.models.fit import disagree, probe_tokens
 from etude.models.packing import Packing
@@ -102,13 +102,13 @@ class Projection:
         return [*own, *(self._joined_factors() or (None, None))]
 
     def input_gradient(self, output_grads: Tensor) -> Tensor:
-        grads = output_grads @ self.weight
+        grads = matmul(output_grads, self.weight)
         return grads.addmm_(output_grads @ self.factors[1], self.factors[0]) if self.factors else grads
 
     def gradients(self, inputs: Tensor, output_grads: Tensor) -> list[Tensor | None]:
         """Those of `parameters`, or None for a frozen one."""
         parts = list(zip(self._modules, output_grads.split([len(m.weight) for m in self._modules], 1), strict=True))
-        weights = [grads.T @ inputs if module.weight.requires_grad else None for module, grads in parts]
+        weights = [matmul(grads.T, inputs) if module.weight.requires_grad else None for module, grads in parts]
         biases = [grads.sum(0) if getattr(module.bias, "requires_grad", False) else None for module, grads in parts]
         if not self.factors:
             return [*weights, *biases, None, None]

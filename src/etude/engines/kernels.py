@@ -17,6 +17,7 @@ from torch.nn.functional import linear
 MAX_ROWS = 128
 MIN_WEIGHTS = 1 << 16
 LANES, WIDE, KEYS = 8, 16, 8  # As in c/, at its widest.
+BLOCK_FLOATS = 256 * 576  # As in c/matmul.h.
 FLAGS = ["-O2", "-march=native", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC"]
 
 
@@ -41,6 +42,7 @@ def library() -> Any:
             return None
     pointer, size = ctypes.c_void_p, ctypes.c_int64
     loaded.product.argtypes = [pointer] * 3 + [size] * 3 + [ctypes.c_int]
+    loaded.matmul.argtypes = [pointer] * 4 + [size] * 5 + [ctypes.c_int] * 2
     loaded.attend.argtypes = [pointer] * 8 + [size] * 6 + [ctypes.c_float, ctypes.c_int]
     loaded.forward.argtypes = [pointer, size, pointer, pointer, size, *[pointer] * 6, ctypes.c_int]
     loaded.gate_backward.argtypes = [pointer, pointer, size, pointer, pointer, ctypes.c_int]
@@ -54,6 +56,24 @@ def product(inputs: Tensor, weight: Tensor) -> Tensor:
     inputs, weight, result = inputs.contiguous(), weight.contiguous(), inputs.new_empty(len(inputs), len(weight))
     pointers = inputs.data_ptr(), weight.data_ptr(), result.data_ptr()
     library().product(*pointers, len(inputs), *weight.shape, torch.get_num_threads())
+    return result
+
+
+@cache
+def outruns_blas() -> bool:
+    """torch's BLAS, which is MKL, uses AVX-512 on Intel's processors alone."""
+    info = Path("/proc/cpuinfo")
+    return torch.backends.cpu.get_cpu_capability() == "AVX512" and info.exists() and "AMD" in info.read_text()
+
+
+def matmul(left: Tensor, right: Tensor, total: Tensor | None = None) -> Tensor:
+    """left @ right, in fp32 on a CPU and without gradients. It is added to a contiguous `total`, if there is one."""
+    if not (outruns_blas() and left.numel()):
+        return left @ right if total is None else total.addmm_(left, right)
+    right, blocks = right.contiguous(), left.new_empty(2, BLOCK_FLOATS)
+    result = left.new_empty(len(left), right.shape[1]) if total is None else total
+    pointers = (tensor.data_ptr() for tensor in (left, right, result, blocks))
+    library().matmul(*pointers, *result.shape, len(right), *left.stride(), total is not None, torch.get_num_threads())
     return result
 
 

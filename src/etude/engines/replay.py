@@ -35,6 +35,8 @@ class _Pass:
 
 
 class Replay:
+    matmul = staticmethod(kernels.matmul)
+
     def __init__(self, cache: PrefixCache) -> None:
         self._cache = cache
 

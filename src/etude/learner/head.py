@@ -15,10 +15,22 @@ from etude.models.packing import Indices
 
 Logits = Callable[[Indices, Tensor], Tensor]
 """From some hidden states' places and values, a new tensor of their logits."""
+Matmul = Callable[[Tensor, Tensor, Tensor | None], Tensor]
+"""The product of two matrices, added in place to a third if there is one."""
+
+
+def torch_matmul(left: Tensor, right: Tensor, total: Tensor | None) -> Tensor:
+    return left @ right if total is None else total.addmm_(left, right)
 
 
 def token_logprobs(
-    hidden: Tensor, head: nn.Linear, states: Indices, targets: Indices, temperature: float, known: Logits | None = None
+    hidden: Tensor,
+    head: nn.Linear,
+    states: Indices,
+    targets: Indices,
+    temperature: float,
+    known: Logits | None = None,
+    matmul: Matmul = torch_matmul,
 ) -> Tensor:
     """For each i, log p(targets[i]) after hidden[states[i]]. A state that is asked twice is computed once."""
     order = np.argsort(states, kind="stable")
@@ -43,6 +55,7 @@ def token_logprobs(
         size,
         temperature,
         KEPT_CHUNKS if torch.is_grad_enabled() else 0,
+        matmul,
     )
     return logprobs.index_select(0, to_device(np.argsort(order), hidden.device))
 
@@ -78,8 +91,10 @@ class _ChunkedHead(torch.autograd.Function):
         size: int,
         temperature: float,
         keep: int,
+        matmul: Matmul,
     ) -> Tensor:
         ctx.save_for_backward(hidden, weight, bias)
+        ctx.matmul = matmul
         ctx.log_softmax, ctx.picks, ctx.size, ctx.temperature, ctx.kept = log_softmax, picks, size, temperature, []
         picked = []
         for index, (chunk, pick) in enumerate(zip(hidden.split(size), picks, strict=True)):
@@ -101,9 +116,9 @@ class _ChunkedHead(torch.autograd.Function):
             logit_grads = logprobs.exp_().mul_(-row_grads[:, None])
             logit_grads.view(-1).index_add_(0, pick, grad)
             logit_grads = logit_grads.to(weight.dtype)
-            hidden_grads.append(logit_grads @ weight)
+            hidden_grads.append(ctx.matmul(logit_grads, weight, None))
             if ctx.needs_input_grad[1]:
-                weight_grad = logit_grads.T @ chunk if weight_grad is None else weight_grad.addmm_(logit_grads.T, chunk)
+                weight_grad = ctx.matmul(logit_grads.T, chunk, weight_grad)
             if bias is not None and ctx.needs_input_grad[2]:
                 bias_grad = logit_grads.sum(0) + (0 if bias_grad is None else bias_grad)
-        return torch.cat(hidden_grads), weight_grad, bias_grad, None, None, None, None, None
+        return torch.cat(hidden_grads), weight_grad, bias_grad, None, None, None, None, None, None

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from etude.learner.head import Logits, entropy_of, state_entropies, token_logprobs
+from etude.learner.head import Logits, Matmul, entropy_of, state_entropies, token_logprobs, torch_matmul
 from etude.models.attention import hidden_states
 from etude.models.fit import plain_logits
 from etude.models.packing import Packing, packed_batches
@@ -30,6 +30,8 @@ class Replay(Protocol):
     def is_usable(self) -> bool: ...
 
     def __call__(self, packing: Packing) -> tuple[Tensor, Logits]: ...
+
+    def matmul(self, left: Tensor, right: Tensor, total: Tensor | None) -> Tensor: ...
 
 
 class Scorer:
@@ -130,12 +132,13 @@ class Scorer:
         trained = np.concatenate([sample.mask[1:] for sample in batch])
         states = np.concatenate(packing.paths)[trained]
         targets = np.concatenate([sample.tokens[1:] for sample in batch])[trained]
+        matmul: Matmul = torch_matmul
         if self._replay and self._replay.is_usable and not self._recomputes:
-            hidden, known = self._replay(packing)
+            (hidden, known), matmul = self._replay(packing), self._replay.matmul
         else:
             hidden, known = hidden_states(model, packing, fuse_norms=True), None
         head = model.get_output_embeddings()
-        logprobs = token_logprobs(hidden, head, states, targets, self._temperature, known)
+        logprobs = token_logprobs(hidden, head, states, targets, self._temperature, known, matmul)
         return (
             torch.stack([logprobs, state_entropies(hidden, head, states, self._temperature)], 1)
             if entropies

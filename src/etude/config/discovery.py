@@ -14,6 +14,7 @@ Seeds = Annotated[int, Field(ge=1, le=64)]
 class Task(Section):
     use: str | None = None
     physics: Literal["auto", "native", "mjx"] = "auto"
+    processes: Annotated[int, Field(ge=1, le=256)] | None = None
 
 
 class Search(Section):
@@ -21,6 +22,9 @@ class Search(Section):
     iterations: Annotated[int, Field(ge=0, le=100_000)] = 30
     target: Share | None = None
     budget: Literal["cpu", "paper"] = "cpu"
+    halving: bool = True
+    finalists: Annotated[int, Field(ge=1, le=64)] = 3
+    controllers: Literal["bar", "allow"] = "bar"
     seeds: Seeds = 3
     final_seeds: Seeds = 5
     episodes: Annotated[int, Field(ge=1, le=1_000_000)] = 256
@@ -33,7 +37,7 @@ class Search(Section):
 
 class Ppo(Section):
     steps: Positive = 131_072
-    short_steps: Count = 49_152
+    short_steps: Count = 24_576
     envs: Annotated[int, Field(ge=1, le=16_384)] = 64
     horizon: Annotated[int, Field(ge=1, le=4096)] = 16
     epochs: Annotated[int, Field(ge=1, le=100)] = 4

@@ -1,23 +1,21 @@
 """A task made ready: its simulator, the fields that programs may see, and transitions from random play."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 import numpy as np
 
-from etude import plugins
 from etude.discovery.simulators.jax_worlds import JaxSimulator
-from etude.discovery.simulators.worlds import Array, Fields, Simulator, Step, Worlds
+from etude.discovery.simulators.worlds import Array, Fields, Simulator, Step, Worlds, blamed_on_the_task
 from etude.discovery.tasks import GymTask, JaxTask, Task
-from etude.errors import EtudeError, brief, suggestion
+from etude.errors import EtudeError, suggestion
 
 # A field with one of these words in its name would give the answer away, or means nothing to a policy.
 ALWAYS_HIDDEN = {"reward", "rewards", "success", "done", "terminated", "truncated", "discount", "metrics", "info"}
 PROBE_WORLDS, PROBE_STATES = 64, 2048
 MAX_STATE_BYTES = 1 << 20
+SMALL_ENTRIES = 64
 
 
 @dataclass(frozen=True)
@@ -29,34 +27,24 @@ class Probe:
     after: Fields
 
 
-@contextmanager
-def _blamed_on_the_task() -> Iterator[None]:
-    try:
-        yield
-    except (EtudeError, MemoryError, ImportError):
-        raise
-    except (Exception, SystemExit) as error:
-        raise EtudeError(f"The task's simulator failed with {brief(error)}{plugins.where(error)}.") from error
-
-
 class _Guarded:
     def __init__(self, worlds: Worlds) -> None:
         self._worlds = worlds
 
     def reset(self) -> Fields:
-        with _blamed_on_the_task():
+        with blamed_on_the_task():
             return self._worlds.reset()
 
     def step(self, actions: Array) -> Step:
-        with _blamed_on_the_task():
+        with blamed_on_the_task():
             return self._worlds.step(actions)
 
 
-def _simulator(task: Task, physics: str) -> Simulator:
+def _simulator(task: Task, physics: str, sharing: dict[str, Any]) -> Simulator:
     if isinstance(task, GymTask):
         from etude.discovery.simulators.gym_worlds import GymSimulator
 
-        return GymSimulator(task)
+        return GymSimulator(task, **sharing)
     assert isinstance(task, JaxTask)
     if hasattr(task, "robot") and (physics == "native" or (physics == "auto" and jax.default_backend() == "cpu")):
         from etude.discovery.simulators.robots import NativeSimulator
@@ -66,15 +54,18 @@ def _simulator(task: Task, physics: str) -> Simulator:
 
 
 class Arena:
-    def __init__(self, task: Any, physics: str = "auto") -> None:
+    def __init__(self, task: Any, physics: str = "auto", **sharing: Any) -> None:
+        """`sharing` says how processes share a Gymnasium task's environments: see `GymSimulator`."""
         if not isinstance(task, JaxTask | GymTask):
             raise EtudeError(f"The task is a {type(task).__name__}. Make it an etude.discovery.GymTask or JaxTask.")
         if not (isinstance(task.description, str) and task.description.strip() and callable(task.success)):
             raise EtudeError("A task needs a sentence in `description`, and a function of the state in `success`.")
         self.task = task
-        with _blamed_on_the_task():
-            self._simulator = _simulator(task, physics)
+        with blamed_on_the_task():
+            self._simulator = _simulator(task, physics, sharing)
         self.actions, self.max_steps = self._simulator.actions, self._simulator.max_steps
+        self.own_space = getattr(self._simulator, "own_space", None)
+        """A Gymnasium task's observation space."""
         if not (isinstance(self.max_steps, int) and self.max_steps > 0):
             raise EtudeError(f"The task's max_steps is {self.max_steps!r:.40}. It must be a positive whole number.")
         first = self.open(PROBE_WORLDS, 0).reset()
@@ -82,29 +73,51 @@ class Arena:
         """The type and shape of each field that programs see."""
         if not self.layout:
             raise EtudeError(f"Programs would see nothing of the state, whose fields are: {', '.join(first)}.")
+        privileged = self._named(first, "privileged")
+        self.observable = {name: form for name, form in self.layout.items() if name not in privileged}
+        """The part of `layout` that an observation may read."""
+        if not self.observable:
+            raise EtudeError("Every field that programs see is `privileged`, so an observation could read nothing.")
+        self.clocks: set[str] = set()
+        """The fields that only count steps, once `probe` has looked."""
         if sum(first[name][0].nbytes for name in self.layout) > MAX_STATE_BYTES:
             raise EtudeError(
                 f"A state is over the limit of {MAX_STATE_BYTES >> 20} MiB. Name large fields in `hidden`."
             )
 
     def open(self, count: int, seed: int) -> Worlds:
-        with _blamed_on_the_task():
+        with blamed_on_the_task():
             return _Guarded(self._simulator.open(count, seed))
 
+    def _named(self, fields: Fields, keyword: str) -> set[str]:
+        """The fields that the task's `hidden` or `privileged` names, or that lie within one that it does."""
+        listed, found = getattr(self.task, keyword), set[str]()
+        for wanted in [listed] if isinstance(listed, str) else listed:
+            within = {name for name in fields if f"{name}.".startswith(f"{wanted}.")}
+            # A robot's two simulators differ in the fields that they hide.
+            if not within and not (keyword == "hidden" and hasattr(self.task, "robot")):
+                hint = suggestion(str(wanted), fields)
+                raise EtudeError(f"The task's `{keyword}` names '{wanted}', which its state lacks.{hint}")
+            found |= within
+        return found
+
     def _visible(self, fields: Fields) -> list[str]:
-        hidden = [self.task.hidden] if isinstance(self.task.hidden, str) else self.task.hidden
-        if not hasattr(self.task, "robot"):
-            for wanted in hidden:
-                if not any(f"{name}.".startswith(f"{wanted}.") for name in fields):
-                    raise EtudeError(f"The task hides '{wanted}', which its state lacks.{suggestion(wanted, fields)}")
+        hidden = self._named(fields, "hidden")
         return sorted(
             name
             for name, values in fields.items()
             if values.dtype.kind in "biuf"
             and values.size
-            and not any(f"{name}.".startswith(f"{wanted}.") for wanted in hidden)
+            and name not in hidden
             and not ALWAYS_HIDDEN & set(name.lower().replace(".", "_").split("_"))
         )
+
+    def small_entries(self, fields: Fields) -> Array:
+        """The entries of the smallest fields that an observation may read, side by side."""
+        parts = [fields[name].reshape(len(fields[name]), -1) for name in self.observable if name not in self.clocks]
+        small = [part for part in parts if part.shape[1] <= SMALL_ENTRIES]
+        nothing = np.zeros((len(next(iter(fields.values()))), 0))
+        return np.concatenate([nothing, *sorted(small, key=lambda part: part.shape[1])], 1)[:, :SMALL_ENTRIES]
 
     def probe(self) -> Probe:
         """Transitions under random actions, taken evenly from the first 500 steps."""
@@ -123,4 +136,5 @@ class Arena:
         probe = Probe(*jax.tree.map(lambda *parts: np.concatenate(parts), *taken))
         if broken := [name for name, values in probe.after.items() if not np.isfinite(values).all()]:
             raise EtudeError(f"Under random actions, the state's '{broken[0]}' is not finite. Mend it, or hide it.")
+        self.clocks = {name for name, before in probe.before.items() if (probe.after[name] == before + 1).all()}
         return probe

@@ -1,7 +1,7 @@
-"""From a program to its fitness: validation, a short run that must pass a mark, and the full run."""
+"""From a program to its fitness: validation, short runs that it may stop at, the full run, and a test of honesty."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,10 +10,15 @@ import numpy as np
 
 from etude.config import Config
 from etude.discovery.arena import PROBE_WORLDS, Arena, Probe
+from etude.discovery.candidates import score
+from etude.discovery.controllers import find_controller
+from etude.discovery.episodes import Episodes
+from etude.discovery.halving import is_rising, rungs
 from etude.discovery.interface import Interface, running
+from etude.discovery.policy import Policies
 from etude.discovery.programs import OBSERVE, REWARD, Program, Rejected, parts_for, raw_observation
 from etude.discovery.simulators.worlds import Step
-from etude.discovery.training import Curves, Played, acting, play, train
+from etude.discovery.training import Acting, Curves, Played, play, train, training
 from etude.seeds import derive_seed
 from etude.types import Row
 
@@ -29,6 +34,10 @@ class Verdict:
     error: str | None = None
     valid: bool = False
     """Whether the program passed validation, and so came as far as training."""
+
+
+Judge = Callable[[str, bool, Sequence[float]], Verdict]
+"""`Assessor.judge`, wherever it runs."""
 
 
 class Assessor:
@@ -56,7 +65,7 @@ class Assessor:
 
     @property
     def mark(self) -> float:
-        """The success rate that a short run must reach to earn the full run."""
+        """The success rate that the last short run must reach to earn the full run."""
         rate = self.untrained
         return min(1.0, rate + max(LEAST_MARGIN, 2 * math.sqrt(rate * (1 - rate) / SHORT_EPISODES)))
 
@@ -64,7 +73,7 @@ class Assessor:
         """The program's source, with the raw observation added in a mode that does not search for one."""
         if OBSERVE in parts_for(self.config.search.mode):
             return program.source
-        return f"{program.source}\n\n{raw_observation(self.arena.layout)}".lstrip("\n")
+        return f"{program.source}\n\n{raw_observation(self.arena.observable)}".lstrip("\n")
 
     @contextmanager
     def validated(self, program: Program) -> Iterator[Interface]:
@@ -83,37 +92,64 @@ class Assessor:
                 interface.advance(probe.actions[places], Step(after, after, never, never, never, {}))
             yield interface
 
-    def judge(self, source: str, cascade: bool = True) -> Verdict:
+    def judge(self, source: str, cascade: bool = True, bars: Sequence[float] = ()) -> Verdict:
+        """Without `cascade`, it goes straight to the full run. `bars` are the scores to reach at the first rungs."""
         valid = False
         try:
             program = Program(source, self.config.search.mode)
             with self.validated(program) as interface:
                 valid = True
-                return Verdict(self.assess(interface, cascade) | {"reward_nodes": program.reward_nodes()}, valid=True)
+                return Verdict(
+                    self.assess(interface, cascade, bars) | {"reward_nodes": program.reward_nodes()}, valid=True
+                )
         except Rejected as rejection:
             return Verdict(error=str(rejection), valid=valid)
 
-    def assess(self, interface: Interface, cascade: bool = True) -> Row:
+    def assess(self, interface: Interface, cascade: bool = True, bars: Sequence[float] = ()) -> Row:
         ppo, search = self.config.ppo, self.config.search
-        if cascade and ppo.short_steps:
-            short = self._run(interface, "short", ppo.short_steps, 1, min(SHORT_EPISODES, search.episodes))
-            if short["success"] < self.mark:
-                return short
-        return self._run(interface, "full", ppo.steps, search.seeds, search.episodes)
+        scores: list[float] = []
+        pauses = [] if not (cascade and ppo.short_steps) else rungs(ppo) if search.halving else [ppo.short_steps]
+        for rung, run in enumerate(self._short_runs(interface, pauses)):
+            result, episodes = run
+            scores.append(score(result))
+            is_behind = rung < len(bars) and scores[-1] < bars[rung]
+            is_untrained = rung == len(pauses) - 1 and result["success"] < self.mark
+            if (is_behind or is_untrained) and not (search.halving and is_rising(result, periods=2)):
+                break
+        else:
+            result, episodes = self.full_run(interface, "full")
+        worlds, rates = len(result["by_seed"]) * ppo.envs, (self.untrained, result["success"])
+        found = find_controller(self.arena, interface, episodes.moves(), rates, worlds)
+        return result | {"rungs": scores, "controller": found, "barred": bool(found) and search.controllers == "bar"}
 
-    def _run(self, interface: Interface, stage: str, steps: int, seeds: int, episodes: int) -> Row:
-        # Every candidate meets the same seeds, so that luck differs less between them.
-        arena, ppo, seed = self.arena, self.config.ppo, derive_seed(self.config.seed, "search", stage)
-        policies, curves = train(arena, interface, ppo, steps, seeds, seed, self.sparse)
-        played = play(arena, acting(arena, interface, policies, seed), seeds, ppo.envs, episodes, derive_seed(seed))
+    def _short_runs(self, interface: Interface, pauses: list[int]) -> Iterator[tuple[Row, Episodes]]:
+        ppo, search, seed = self.config.ppo, self.config.search, derive_seed(self.config.seed, "search", "short")
+        schedule = ppo.steps if search.halving else ppo.short_steps
+        run = training(self.arena, interface, ppo, schedule, 1, seed, self.sparse, pauses)
+        for steps in pauses:
+            result, episodes = self._judged(interface, *next(run), min(SHORT_EPISODES, search.episodes), seed)
+            yield result | {"stage": "short", "steps": steps}, episodes
+
+    def full_run(self, interface: Interface, purpose: str) -> tuple[Row, Episodes]:
+        """Every candidate meets the same seeds for a purpose, so that luck differs less between them."""
+        ppo, search, seed = self.config.ppo, self.config.search, derive_seed(self.config.seed, "search", purpose)
+        policies, curves = train(self.arena, interface, ppo, ppo.steps, search.seeds, seed, self.sparse)
+        result, episodes = self._judged(interface, policies, curves, search.episodes, seed)
+        return result | {"stage": "full", "steps": ppo.steps}, episodes
+
+    def _judged(
+        self, interface: Interface, policies: Policies, curves: Curves, count: int, seed: int
+    ) -> tuple[Row, Episodes]:
+        episodes = Episodes(self.arena, actor := Acting(self.arena, interface, policies, seed))
+        played = play(self.arena, actor, policies.seeds, self.config.ppo.envs, count, derive_seed(seed), episodes)
         return summary(played) | {
-            "stage": stage,
-            "steps": steps,
             "observation_size": interface.size,
             "constant_entries": np.flatnonzero((policies.moments.variance < 1e-16).all((0, 1))).tolist(),
             "curve": curves.success(),
+            "curve_episodes": curves.episodes.sum(1).astype(int).tolist(),
             "terms": {} if self.sparse else _terms(curves, interface.terms),
-        }
+            "failures": episodes.failures(),
+        }, episodes
 
 
 def summary(played: Played) -> Row:

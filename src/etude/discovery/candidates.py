@@ -12,6 +12,13 @@ SIZE_STEP, SIZE_CELLS = 50, 11
 FIRST_POWER, NODE_CELLS = 4, 10
 
 
+def score(result: Row) -> float:
+    """The success rate, with tie-breaks."""
+    sooner = statistics.fmean(rate or 0.0 for rate in result["curve"])
+    measure = next(iter(result["measures"].values()), 0.0)
+    return float(result["success"] + TIE_BREAK * (sooner + measure / (1 + abs(measure))))
+
+
 @dataclass(frozen=True, eq=False)
 class Candidate:
     number: int
@@ -38,10 +45,21 @@ class Candidate:
         )
 
     @property
-    def fitness(self) -> float:
-        """The success rate, with tie-breaks. A program that stopped at the short run is behind all that went on."""
+    def is_controller(self) -> bool:
+        return bool(self.result and self.result.get("controller"))
+
+    @property
+    def is_barred(self) -> bool:
+        """Whether it is a controller, and those could not win when it was assessed."""
+        return bool(self.result and self.result.get("barred"))
+
+    @property
+    def merit(self) -> float:
+        """Its score. A program that stopped at a short run is behind all that went on."""
         assert self.result
-        sooner = statistics.fmean(rate or 0.0 for rate in self.result["curve"])
-        measure = next(iter(self.result["measures"].values()), 0.0)
-        ties = sooner + measure / (1 + abs(measure))
-        return float(self.result["success"] + TIE_BREAK * ties - (self.result["stage"] == "short"))
+        return score(self.result) - float(self.result["stage"] == "short")
+
+    @property
+    def fitness(self) -> float:
+        """Its merit, with a program that cannot win behind all others."""
+        return self.merit - 3 * self.is_barred

@@ -18,6 +18,7 @@ def interface_file(source: str, arena: Arena, has_reward: bool) -> str:
         program=source.strip("\n"),
         state_view=script("state_view.py").strip(),
         fields=repr(list(arena.layout)),
+        observable=repr(list(arena.observable)),
         gymnasium=isinstance(arena.task, GymTask),
         heading=HELPERS_HEADING,
         max_steps=arena.max_steps,

@@ -3,18 +3,30 @@
 import json
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
-from etude.config import Config
+from etude.config import Config, Settings, read_settings
 from etude.discovery.candidates import Candidate
 from etude.discovery.proposers.types import Reply, Request
+from etude.discovery.simulators.bundled import PAPER_BUDGETS
 from etude.errors import EtudeError
 from etude.files import write_text
 from etude.runs.folder import MAY_CHANGE, BeganAs, Log, RunFolder
 from etude.types import Row
 
 # Who proposes, when the search ends, and how the winner is measured change nothing that is recorded.
-FREE = ("proposer.", "search.iterations", "search.target", "search.final_seeds", "search.compile_", "search.program_")
-PLACES = ("search.worker", "search.ray")
+FREE = (
+    "proposer.",
+    "search.iterations",
+    "search.target",
+    "search.final",
+    "search.controllers",
+    "search.compile_",
+    "search.program_",
+)
+PLACES = ("search.worker", "search.ray", "task.processes")
+# The rules of a search that was stored before these settings existed.
+FIRST_RULES = {"search.halving": False, "search.finalists": 1, "search.controllers": "allow"}
 
 
 class SearchFolder(RunFolder):
@@ -26,15 +38,36 @@ class SearchFolder(RunFolder):
         self.interface = self.path / "interface.py"
         self.policy = self.path / "policy.npz"
         self.picture = self.path / "episode.png"
+        self.animation = self.path / "episode.gif"
+
+    def manifest(self) -> dict[str, Any]:
+        manifest = super().manifest()
+        is_search = "task.use" in manifest.get("settings", {})
+        return manifest | {"settings": FIRST_RULES | manifest["settings"]} if is_search else manifest
+
+    def continuing(self, settings: Settings) -> Settings:
+        """The settings, with the rules and training of the search in this folder where they name none.
+
+        A bundled recipe's own values count as none, since they may have changed.
+        """
+        if not (self._manifest.exists() and self._has_begun()) or "task.use" not in self.manifest().get("settings", {}):
+            return settings
+        before, task = self.manifest()["settings"], settings.get("task.use")
+        recipe = read_settings(task) if isinstance(task, str) and task in PAPER_BUDGETS else {}
+        kept = [key for key in before if key in FIRST_RULES or key.startswith("ppo.")]
+        return settings | {key: before[key] for key in kept if settings.get(key) in (None, recipe.get(key))}
+
+    def _has_begun(self) -> bool:
+        return any(self.candidates.rows()) or any(self.exchanges.glob("*.reply.*")) or self.result.exists()
 
     def check_can_continue(self, config: Config, digests: dict[str, str], began_as: BeganAs | None = None) -> None:
         if not self._manifest.exists():
             outputs = [self.candidates.path, self.exchanges, self.result, self.interface, self.policy, self.picture]
-            return self._check_unclaimed(outputs)
+            return self._check_unclaimed([*outputs, self.animation])
         manifest = self.manifest()
         if "task.use" not in manifest["settings"]:
             raise EtudeError(f"{self.path} holds a training run. Choose another `out`.")
-        if not (any(self.candidates.rows()) or any(self.exchanges.glob("*.reply.*")) or self.result.exists()):
+        if not self._has_begun():
             return
         changes = [
             change

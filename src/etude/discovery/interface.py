@@ -6,7 +6,7 @@ import struct
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import NoReturn
+from typing import Any, NoReturn, Protocol
 
 import numpy as np
 
@@ -23,8 +23,31 @@ START_SECONDS = 120
 VARIABLES = {"JAX_PLATFORMS": "cpu", "NPROC": "1", "PJRT_NPROC": "1", "TF_CPP_MIN_LOG_LEVEL": "3"}
 
 
-class Interface:
-    def __init__(self, link: socket.socket, process: Process, arena: Arena, config: Config) -> None:
+Layout = dict[str, tuple[np.dtype[Any], tuple[int, ...]]]
+
+
+class Interface(Protocol):
+    """What training needs of an observation and a reward."""
+
+    @property
+    def size(self) -> int: ...
+
+    @property
+    def terms(self) -> list[str]: ...
+
+    def begin(self, first: Fields) -> Array:
+        """The observations of new episodes."""
+
+    def advance(self, actions: Array, step: Step) -> tuple[Array, Array]:
+        """The current observations, and the step's rewards: the total and then each term."""
+
+    def is_cut_short(self, step: Step) -> Array:
+        """Whether each episode ended with more reward still to come."""
+
+
+class Sandboxed:
+    def __init__(self, link: socket.socket, process: Process, layout: Layout, arena: Arena, config: Config) -> None:
+        self._layout = layout
         self._link, self._reader = link, link.makefile("rb")
         self._process = process
         self._arena = arena
@@ -47,20 +70,21 @@ class Interface:
         self._reader.close()
 
     def begin(self, first: Fields) -> Array:
-        """The observations of new episodes."""
         count, actions = len(next(iter(first.values()))), self._arena.actions
         idle = actions.taken(np.zeros(count if actions.discrete else (count, actions.size)))
         answer = self._ask([*self._arrays(first), idle], continues=False)
         return self._finite(answer[:, : self.size])
 
     def advance(self, actions: Array, step: Step) -> tuple[Array, Array]:
-        """The current observations, and the step's rewards: the total and then each term."""
         begun = self._arrays(step.current) if step.ended.any() else []
         answer = self._finite(self._ask([*self._arrays(step.after), actions, *begun], continues=True))
         return answer[:, : self.size], answer[:, self.size :]
 
+    def is_cut_short(self, step: Step) -> Array:
+        return step.timed_out
+
     def _arrays(self, fields: Fields) -> list[Array]:
-        return [np.asarray(fields[name], kind) for name, (kind, _) in self._arena.layout.items()]
+        return [np.asarray(fields[name], kind) for name, (kind, _) in self._layout.items()]
 
     def _ask(self, arrays: list[Array], continues: bool) -> Array:
         count, search = len(arrays[0]), self._config.search
@@ -112,26 +136,65 @@ class Interface:
         raise Rejected(f"{names[column]} is {kind} on a real transition.")
 
 
+class Divided:
+    """A program in two sandboxes, so that the observation's process never holds a privileged field."""
+
+    def __init__(self, observer: Sandboxed, payer: Sandboxed) -> None:
+        self._observer, self._payer = observer, payer
+
+    @property
+    def size(self) -> int:
+        return self._observer.size
+
+    @property
+    def terms(self) -> list[str]:
+        return self._payer.terms
+
+    def begin(self, first: Fields) -> Array:
+        self._payer.begin(first)
+        return self._observer.begin(first)
+
+    def advance(self, actions: Array, step: Step) -> tuple[Array, Array]:
+        return self._observer.advance(actions, step)[0], self._payer.advance(actions, step)[1]
+
+    def is_cut_short(self, step: Step) -> Array:
+        return step.timed_out
+
+
 @contextmanager
 def running(source: str, rewards: bool, arena: Arena, config: Config) -> Iterator[Interface]:
     """Runs a program in its sandbox. Without `rewards`, the program's reward is not called, and reads as zero."""
+    is_divided = rewards and arena.observable != arena.layout
+    with _started(source, True, rewards and not is_divided, arena, config) as observer:
+        if not is_divided:
+            yield observer
+            return
+        with _started(source, False, True, arena, config) as payer:
+            yield Divided(observer, payer)
+
+
+@contextmanager
+def _started(source: str, observes: bool, rewards: bool, arena: Arena, config: Config) -> Iterator[Sandboxed]:
+    fields = arena.observable if observes else arena.layout
     actions = arena.actions
     action = (np.dtype(np.int32), ()) if actions.discrete else (np.dtype(np.float32), (actions.size,))
-    layout = [*arena.layout.values(), action]
+    layout = [*fields.values(), action]
     files = {"main.py": script("interface_server.py"), "state_view.py": script("state_view.py"), "program.py": source}
     ours, theirs = socket.socketpair()
     with ours, theirs:
         job = {
             "fd": theirs.fileno(),
-            "names": list(arena.layout),
+            "names": list(fields),
+            "withheld": [name for name in arena.layout if name not in fields],
             "layout": [(kind.str, shape) for kind, shape in layout[:-1]],
             "action": (action[0].str, action[1]),
             "step_bytes": sum(kind.itemsize * int(np.prod(shape)) for kind, shape in layout),
+            "observes": observes,
             "rewards": rewards,
         }
         with config.sandbox.make().start(files, json.dumps(job), [theirs.fileno()], VARIABLES, lasting=True) as process:
             theirs.close()
-            interface = Interface(ours, process, arena, config)
+            interface = Sandboxed(ours, process, fields, arena, config)
             try:
                 yield interface
             finally:

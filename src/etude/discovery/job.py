@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING
 
 from etude.config import Settings
 from etude.console import note
-from etude.discovery.opening import assessing
+from etude.discovery.folder import SearchFolder
+from etude.discovery.opening import assessing, continuing
 from etude.discovery.programs import HELPERS_HEADING, MAX_PROGRAM_CHARS, source_in
 from etude.discovery.simulators.bundled import PAPER_BUDGETS
 from etude.files import read_text
@@ -22,9 +23,8 @@ if TYPE_CHECKING:
 
 def discover_job(settings: Settings) -> Row:
     """Returns result.json's contents, and the folder's `path`."""
-    with interruptible(), assessing(settings) as assessor:
-        from etude.discovery.folder import SearchFolder
-        from etude.discovery.report import write_search_report
+    with interruptible(), assessing(settings := continuing(settings)) as assessor:
+        from etude.discovery.report import conclusion, write_search_report
         from etude.discovery.search import Search
         from etude.discovery.winner import pick_winner, shifted_arena
         from etude.discovery.workers import make_workers
@@ -40,12 +40,12 @@ def discover_job(settings: Settings) -> Row:
             with closing(workers):
                 if config.search.mode != "sparse":
                     search.run()
-            result = pick_winner(assessor, shifted, folder, search.archive.history)
-            write_search_report(folder)
-    rates = result["by_seed"]
-    margin = f" (from {min(rates):.1%} to {max(rates):.1%} over {len(rates)} seeds)" if len(rates) > 1 else ""
-    shift = f"; under shift, {result['shifted']['success']:.1%}" if result["shifted"] else ""
-    note(f"Success on fresh seeds is {result['success']:.1%}{margin}{shift}. The interface is {folder.interface}.")
+            try:
+                result = pick_winner(assessor, shifted, folder, search.archive.history)
+            finally:
+                write_search_report(folder)
+    note(f"The interface is {folder.interface}.")
+    note(conclusion(result))
     return result | {"path": str(folder.path)}
 
 
@@ -53,6 +53,8 @@ def _fingerprint(arena: "Arena", is_bundled: bool) -> str:
     """A fingerprint of the task: what must not change during a search, as far as it can be seen."""
     fields = {name: shape for name, (_, shape) in arena.layout.items()}
     fingerprint = f"{arena.actions.size} actions, {arena.max_steps} steps, {fields}"
+    if privileged := sorted(arena.layout.keys() - arena.observable.keys()):
+        fingerprint += f", {privileged} privileged"
     code = None if is_bundled else getattr(arena.task.success, "__code__", None)
     if code is None:
         return fingerprint
@@ -73,7 +75,7 @@ def try_job(settings: Settings, file: Path) -> Row:
     """One interface's full run, or why it fails. Nothing is written."""
     text = read_text(file, 16 * MAX_PROGRAM_CHARS + (1 << 20))
     with interruptible(), assessing(settings) as assessor:
-        from etude.discovery.prompts import remarks
+        from etude.discovery.feedback import remarks
 
         mode = assessor.config.search.mode
         source = text.partition(HELPERS_HEADING)[0] if file.suffix == ".py" else source_in(text, mode)

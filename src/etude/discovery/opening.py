@@ -3,11 +3,14 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from etude import plugins
 from etude.config import Config, Settings, load_config
 from etude.config.schema import COMMON, DISCOVERY, KEYS
+from etude.cores import usable_cores
+from etude.discovery.folder import SearchFolder
 from etude.discovery.simulators.bundled import PAPER_BUDGETS, bundled_task
 from etude.errors import EtudeError, brief, unusable
 from etude.files import cache_folder
@@ -15,8 +18,15 @@ from etude.files import cache_folder
 if TYPE_CHECKING:
     from etude.discovery.assessment import Assessor
 
+# Each holds its own JAX, so more must be asked for.
+USUAL_PROCESSES = 8
 FROM_PYTHON = "<python> task"
 EXTRA = ("cloudpickle", "flax", "gymnasium", "jax", "jaxlib", "mujoco", "openai", "optax", "PIL", "ribs", "xminigrid")
+
+
+def continuing(settings: Settings) -> Settings:
+    """The settings, with what the search that they resume began with."""
+    return SearchFolder(Path(_config(settings)[0].out)).continuing(settings)
 
 
 def _config(settings: Settings) -> tuple[Config, Any]:
@@ -50,9 +60,13 @@ def assessing(settings: Settings) -> Iterator["Assessor"]:
         from etude.discovery.arena import Arena
         from etude.discovery.assessment import Assessor
 
+        reference = task if isinstance(task, str) and plugins.is_reference(task) else None
         if isinstance(task, str):
-            task = plugins.load(task, "task", {}, "task") if plugins.is_reference(task) else bundled_task(task)
-        yield Assessor(Arena(task() if callable(task) else task, config.task.physics), config)
+            task = plugins.load(task, "task", {}, "task") if reference else bundled_task(task)
+        spare = 1 if config.search.ray else min(USUAL_PROCESSES, max(1, usable_cores() // config.search.workers))
+        sharing = {"processes": config.task.processes or spare, "eager": bool(config.task.processes)}
+        arena = Arena(task() if callable(task) else task, config.task.physics, reference=reference, **sharing)
+        yield Assessor(arena, config)
     except ModuleNotFoundError as error:
         if (error.name or "").partition(".")[0] not in EXTRA:
             raise EtudeError(f"The task needs a package that is not installed ({brief(error)}).") from error

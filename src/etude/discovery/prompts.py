@@ -1,15 +1,13 @@
 """What a proposer is asked."""
 
-from collections.abc import Sequence
-
 import numpy as np
 
 from etude.discovery.archive import Archive
 from etude.discovery.assessment import Assessor
 from etude.discovery.candidates import Candidate
 from etude.discovery.describing import describe_episodes, describe_state
-from etude.discovery.programs import MAX_OBSERVATION, OBSERVE, REWARD, parts_for
-from etude.types import Row
+from etude.discovery.feedback import last_states, remarks
+from etude.discovery.programs import MAX_OBSERVATION, OBSERVE, REWARD, accessor, parts_for
 
 BEST_SHOWN, DIVERSE_SHOWN, FAILURES_SHOWN = 2, 2, 3
 FAILED_PROGRAM_CHARS = 3000
@@ -18,7 +16,7 @@ SIGNATURES = {
     REWARD: f"- `{REWARD}(state, action, next_state)` returns a dict of named scalar terms, which are added up.",
 }
 FIXED = {
-    OBSERVE: "The observation is fixed: every field of the state, flattened.",
+    OBSERVE: "The observation is fixed: every field that it may read, flattened.",
     REWARD: "The reward is fixed: 1 for success, and otherwise 0.",
 }
 TEMPLATE = """\
@@ -30,7 +28,7 @@ Design an interface through which a reinforcement-learning agent can learn this 
 
 # The state
 These are all its fields, with the values seen under random actions:
-{state}
+{state}{privileged}
 
 # What to write
 A Python program with:
@@ -41,7 +39,11 @@ have helpers, and may import only jax, numpy and math. Every value must be finit
 A memoryless network with two layers of {hidden} is trained through it by PPO, for {steps:,} steps at a discount of \
 {gamma:g}. Observations are standardised and the reward is rescaled, so units do not matter. The interface's \
 fitness is the trained agent's rate of success by the task's own test, never its reward. Untrained, that rate is \
-{untrained:.0%}."""
+{untrained:.0%}.{honesty}"""
+HONESTY = (
+    " The agent must be the one that solves the task: a program that works out the action, by a controller or a "
+    "planner, and shows it to the agent, cannot win. Features relative to a goal are fine."
+)
 CLOSING = "Reply with the whole program, imports included, in one ```python block."
 
 
@@ -50,10 +52,13 @@ class Prompts:
         arena, config = assessor.arena, assessor.config
         parts = parts_for(config.search.mode)
         self._max_chars = config.proposer.prompt_chars
+        privileged = [f"`{accessor(name)}`" for name in arena.layout if name not in arena.observable]
         self._opening = TEMPLATE.format(
             description=arena.task.description.strip(),
             episodes=describe_episodes(arena),
             state=describe_state(assessor.probe),
+            privileged=f"\nOnly the reward may read {', '.join(privileged)}." if privileged else "",
+            honesty=HONESTY if config.search.controllers == "bar" and OBSERVE in parts else "",
             functions="\n".join(SIGNATURES[part] if part in parts else FIXED[part] for part in SIGNATURES),
             untrained=assessor.untrained,
             **config.ppo.model_dump(include={"hidden", "steps", "gamma"}),
@@ -104,41 +109,16 @@ def _section(title: str, candidate: Candidate, detailed: bool) -> str:
     lines = [f"Success: {result['success']:.1%} after {result['steps']:,} steps (by seed: {seeds})."]
     if result["stage"] == "short":
         lines.append("That was a short trial, and too poor for a full run.")
+    if candidate.is_barred and not detailed:
+        lines.append("It shows the agent the action to copy, so it cannot win.")
     if detailed:
         lines.append(f"Episodes lasted {result['episode_steps']:.0f} steps.")
         lines += [f"{name}: {value:.3g}" for name, value in result["measures"].items()]
+        stretch = "its second half" if result["stage"] == "short" and result.get("rungs", [])[1:] else "training"
         curve = ", ".join("-" if rate is None else f"{rate:.0%}" for rate in result["curve"])
-        lines.append(f"Success of the episodes that ended in each fifth of training: {curve}.")
+        lines.append(f"Success of the episodes that ended in each fifth of {stretch}: {curve}.")
         for name, term in result["terms"].items():
             means, (low, high) = ", ".join(f"{mean:.3g}" for mean in term["curve"]), term["range"]
             lines.append(f"Reward {name}: mean for a step {means}; range {low:.3g} to {high:.3g}.")
-        lines += remarks(result)
+        lines += remarks(result) + last_states(result)
     return f"# {title}\n{_fenced(candidate.source)}" + "\n".join(lines)
-
-
-def remarks(result: Row) -> list[str]:
-    curve: Sequence[float] = [rate for rate in result["curve"] if rate is not None]
-    terms, findings = dict(result["terms"]), []
-    total = terms.pop("(total)", None)
-    if not any(curve) and not result["success"]:
-        findings.append("No episode ever succeeded.")
-    elif len(curve) > 1 and curve[-1] > curve[-2] + 0.03:
-        findings.append(
-            "Success was still rising at the end, so an interface that is quicker to learn would do better."
-        )
-    elif curve and curve[-1] < max(curve) - 0.1:
-        findings.append("Success fell as training went on: the reward pays for something else.")
-    elif result["success"] < 0.9:
-        findings.append("Success had levelled off.")
-    if total and len(curve) > 1 and total["curve"][-1] > total["curve"][0] and 0.5 > curve[-1] <= curve[0]:
-        findings.append("The reward rose and success did not.")
-    if max(result["by_seed"]) - min(result["by_seed"]) > 0.25:
-        findings.append("The seeds disagree, so learning is fragile.")
-    for name, term in terms.items():
-        if term["range"] == [0, 0]:
-            findings.append(f"The term '{name}' was always zero.")
-        elif len(terms) > 1 and term["share"] > 0.9:
-            findings.append(f"The term '{name}' is {term['share']:.0%} of the reward's magnitude.")
-    if constant := result["constant_entries"]:
-        findings.append(f"Entries of the observation that never changed: {len(constant)}, among them {constant[:8]}.")
-    return findings

@@ -2,12 +2,41 @@
 
 import base64
 import json
+from difflib import unified_diff
 from pathlib import Path
 
 from etude.discovery.candidates import FIRST_POWER, SIZE_STEP, Candidate
 from etude.discovery.folder import SearchFolder, metric_rows
 from etude.runs.pages import Chart, write_page
 from etude.types import Row
+
+# Of the latest candidates, besides the winner's ancestors, so that a long search's page stays small.
+CHANGES_SHOWN = 200
+VERDICTS = {"better": "beats", "worse": "is worse than", "unclear": "does not clearly beat"}
+
+
+def rate_text(figures: Row) -> str:
+    """A rate with its interval, or with the seeds' range if it was stored without one."""
+    low, high = figures.get("interval") or (min(figures["by_seed"]), max(figures["by_seed"]))
+    return f"{figures['success']:.1%} ({low:.1%} to {high:.1%})"
+
+
+def conclusion(result: Row) -> str:
+    shift = f"; under shift, {result['shifted']['success']:.1%}" if result["shifted"] else ""
+    text = f"Success on fresh seeds is {rate_text(result)}{shift}."
+    if result.get("controller"):
+        text += " The winner is a controller: the agent only copies its action."
+    if baseline := result.get("baseline"):
+        own = f"the environment's own observation and reward, at {rate_text(baseline)}"
+        text += f" The winner {VERDICTS[result['against_baseline']]} the baseline: {own}."
+    return text
+
+
+def _change(candidate: Candidate, parent: Candidate | None) -> list[str]:
+    """The lines of its difference from its parent, or its own."""
+    if not parent:
+        return [f" {line}" for line in candidate.source.splitlines()]
+    return list(unified_diff(parent.source.splitlines(), candidate.source.splitlines(), lineterm="", n=2))[2:]
 
 
 def write_search_report(folder: SearchFolder, path: Path | None = None) -> None:
@@ -20,7 +49,7 @@ def write_search_report(folder: SearchFolder, path: Path | None = None) -> None:
     best = (
         by_number.get(result["winner"])
         if result
-        else max(trained, key=lambda candidate: candidate.fitness, default=None)
+        else max((c for c in trained if not c.is_barred), key=lambda candidate: candidate.fitness, default=None)
     )
     lineage = [best] if best else []
     while lineage and lineage[-1].parent:
@@ -30,8 +59,14 @@ def write_search_report(folder: SearchFolder, path: Path | None = None) -> None:
         Chart("The archive: each cell's best", "entries in the observation", _map(trained), "nodes in the reward"),
         Chart("Lineage", "candidate", _family(trained, lineage), shares=True),
     ]
-    picture = base64.b64encode(folder.picture.read_bytes()).decode() if result and folder.picture.exists() else None
-    values = {"result": result, "lineage": lineage, "history": history, "picture": picture}
+    file = folder.animation if folder.animation.exists() else folder.picture
+    picture = (
+        result and file.exists() and f"image/{file.suffix[1:]};base64,{base64.b64encode(file.read_bytes()).decode()}"
+    )
+    shown = {*lineage, *history[-CHANGES_SHOWN:]}
+    changes = {c.number: _change(c, by_number.get(c.parent or 0)) for c in shown}
+    values = {"result": result, "lineage": lineage, "history": history, "picture": picture, "changes": changes}
+    values |= {"rate_text": rate_text, "conclusion": result and conclusion(result)}
     write_page(path or folder.report, "search", charts if trained else [], 380, name=folder.path.name, **values)
 
 

@@ -11,9 +11,10 @@ import numpy as np
 
 from etude.console import note
 from etude.discovery.archive import Archive
-from etude.discovery.assessment import Assessor, Verdict
+from etude.discovery.assessment import Assessor, Judge, Verdict
 from etude.discovery.candidates import Candidate
 from etude.discovery.folder import SearchFolder
+from etude.discovery.halving import bars
 from etude.discovery.programs import MAX_PROGRAM_CHARS, Outline, Program, Rejected, source_in
 from etude.discovery.prompts import Prompts
 from etude.discovery.proposers.types import MAX_REPLY_BYTES, Outage, Proposer, Reply, Request
@@ -56,7 +57,7 @@ class Search:
     So nothing depends on which worker is quicker, and a resumed search asks what an unbroken one would.
     """
 
-    def __init__(self, assessor: Assessor, folder: SearchFolder, judge: Callable[[str], Verdict]) -> None:
+    def __init__(self, assessor: Assessor, folder: SearchFolder, judge: Judge) -> None:
         self._assessor, self._config = assessor, assessor.config
         self._folder = folder
         self._judge = judge
@@ -104,14 +105,21 @@ class Search:
         return "The search is done. Raise search.iterations to go on." if len(history) >= search.iterations else None
 
     def _plan(self, number: int, prompts: Prompts) -> Callable[[], Candidate]:
-        """A function that makes candidate `number`. Its parent and prompt are fixed now, from the archive as it is."""
+        """A function that makes candidate `number`. Its parent, prompt and bars come from the archive as it is now."""
         mode, rng = self._config.search.mode, np.random.default_rng(derive_seed(self._config.seed, "parent", number))
         parent = None if mode == "independent" else self.archive.parent(rng)
         prompt = prompts.fresh() if mode == "independent" else prompts.with_feedback(self.archive, parent, rng)
-        return partial(self._make, number, parent, prompt, prompts, partial(_twin, dict(self._outlines)))
+        to_reach = bars(self.archive.history) if self._config.search.halving else []
+        return partial(self._make, number, parent, prompt, prompts, partial(_twin, dict(self._outlines)), to_reach)
 
     def _make(
-        self, number: int, parent: Candidate | None, prompt: str, prompts: Prompts, twin_of: Callable[[Program], int]
+        self,
+        number: int,
+        parent: Candidate | None,
+        prompt: str,
+        prompts: Prompts,
+        twin_of: Callable[[Program], int],
+        to_reach: list[float],
     ) -> Candidate:
         mode, tokens, seconds = self._config.search.mode, 0, 0.0
         for attempt in range(1, ATTEMPTS + 1):
@@ -120,7 +128,7 @@ class Search:
             try:
                 if twin := twin_of(Program(source, mode)):
                     raise Rejected(f"It is nearly the same as candidate {twin}, which was tried. Change more.")
-                verdict = self._judge(source)
+                verdict = self._judge(source, True, to_reach)
             except Rejected as rejection:
                 verdict = Verdict(error=str(rejection))
             result, error = verdict.result, verdict.error
@@ -157,6 +165,8 @@ class Search:
     def _verdict(self, candidate: Candidate) -> str:
         if candidate.result is None:
             return f"failed: {(candidate.error or '').strip().splitlines()[-1]:.160}"
-        run = "" if candidate.result["stage"] == "full" else " in the short run, under the mark"
+        run = "" if candidate.result["stage"] == "full" else f", stopped after {candidate.result['steps']:,} steps"
+        label = ", but it is a controller" + ", and cannot win" * candidate.is_barred if candidate.is_controller else ""
         best = self.archive.elites()[0]
-        return f"{candidate.success:.1%}{run} ({candidate.seconds:.0f} s); best {best.success:.1%}"
+        leader = "" if best.is_barred else f"; best {best.success:.1%}"
+        return f"{candidate.success:.1%}{run}{label} ({candidate.seconds:.0f} s){leader}"

@@ -14,6 +14,8 @@ class Task:
     """Ask `success` only of an episode's last state."""
     hidden: Sequence[str] = ()
     """Fields of the state that programs are not shown."""
+    privileged: Sequence[str] = ()
+    """Fields that a reward may read and an observation may not, such as those that a real robot lacks."""
     measures: Mapping[str, Callable[[Any], Any]] = field(default_factory=dict)
     """Other figures of a state, reported as means over an episode's `max_steps`."""
     shifted: "Task | None" = None

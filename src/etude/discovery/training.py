@@ -1,8 +1,9 @@
 """Training policies through an interface, and judging them by the task's own test."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from etude.discovery.interface import Interface
 from etude.discovery.policy import Moments, Policies, first_weights
 from etude.discovery.ppo import OPTIMISER, Experience, Rates, update
 from etude.discovery.programs import Rejected
-from etude.discovery.simulators.worlds import Array, Step
+from etude.discovery.simulators.worlds import Array, Fields, Step
 from etude.seeds import derive_seed
 
 PERIODS = 5
@@ -45,6 +46,20 @@ def train(
     arena: Arena, interface: Interface, settings: Ppo, steps: int, seeds: int, seed: int, sparse: bool
 ) -> tuple[Policies, Curves]:
     """Train `seeds` policies for `steps` each. With `sparse`, the reward is 1 for success, and not the program's."""
+    return next(training(arena, interface, settings, steps, seeds, seed, sparse, [steps]))
+
+
+def training(
+    arena: Arena,
+    interface: Interface,
+    settings: Ppo,
+    steps: int,
+    seeds: int,
+    seed: int,
+    sparse: bool,
+    pauses: list[int],
+) -> Iterator[tuple[Policies, Curves]]:
+    """As `train`, with the rate's schedule for `steps`. At each pause it gives the curves since the last."""
     rng, envs, horizon = np.random.default_rng(seed), settings.envs, settings.horizon
     weights = [first_weights(interface.size, settings.hidden, arena.actions, rng) for _ in range(seeds)]
     optimiser_states = [OPTIMISER.init(seed_weights) for seed_weights in weights]
@@ -55,8 +70,9 @@ def train(
     policies.set_weights(weights)
     # Rewards are divided by the spread of their discounted sums, so that a program's units do not matter.
     sums, sum_moments = np.zeros((seeds, envs)), Moments(seeds, 1)
-    updates = math.ceil(steps / (envs * horizon))
-    for done in range(updates):
+    updates, begun = math.ceil(steps / (envs * horizon)), 0
+    ends = [math.ceil(pause / (envs * horizon)) for pause in pauses]
+    for done in range(ends[-1]):
         rows = []
         for _ in range(horizon):
             inputs = policies.inputs(observations)
@@ -65,13 +81,13 @@ def train(
             step = worlds.step(actions)
             observations, rewards = interface.advance(actions, step)
             rewards = step.success[:, None].astype(np.float32) if sparse else rewards
-            results = [observations, rewards, step.ended, step.timed_out, step.success]
+            results = [observations, rewards, step.ended, interface.is_cut_short(step), step.success]
             rows.append([inputs, chosen, *(array.reshape(seeds, envs, *array.shape[1:]) for array in results)])
         inputs, chosen, raw_observations, rewards, ended, timed_out, success = (
             np.stack(column, 1) for column in zip(*rows, strict=True)
         )
         inputs = np.concatenate([inputs, policies.inputs(observations)[:, None]], 1)
-        curves.add(done * PERIODS // updates, ended, success, rewards)
+        curves.add((done - begun) * PERIODS // (ends[0] - begun), ended, success, rewards)
 
         running = np.empty((seeds, horizon, envs))
         for time in range(horizon):
@@ -95,7 +111,12 @@ def train(
             raise Rejected("Training diverged: the policy's weights are not finite.")
         policies.moments.add(raw_observations.reshape(seeds, -1, interface.size))
         policies.set_weights(weights)
-    return policies, curves
+        if done + 1 == ends[0]:
+            while ends and done + 1 == ends[0]:
+                begun = ends.pop(0)
+                yield policies, curves
+            curves = Curves(seeds, len(interface.terms))
+            interface.begin(step.current)  # Other episodes may have gone through it meanwhile.
 
 
 @dataclass(frozen=True)
@@ -111,21 +132,37 @@ Actor = Callable[[Array | None, Step | None, dict[str, Array]], Array]
 """From the last actions and what they led to, or None at the start, and the current states, to the next actions."""
 
 
-def play(arena: Arena, actor: Actor, seeds: int, envs: int, episodes: int, seed: int) -> Played:
+class Watcher(Protocol):
+    def begin(self, first: Fields) -> None: ...
+
+    def choosing(self, running: Array) -> None: ...
+
+    def stepped(self, running: Array, step: Step) -> None: ...
+
+
+def play(
+    arena: Arena, actor: Actor, seeds: int, envs: int, episodes: int, seed: int, watcher: Watcher | None = None
+) -> Played:
     """Run evaluation episodes. Only each world's first counts: taking whichever end first would favour short ones."""
     worlds, count, rounds = arena.open(seeds * envs, seed), seeds * envs, math.ceil(episodes / envs)
     success, length = np.zeros((2, rounds, count))
     measures = {name: np.zeros((rounds, count)) for name in arena.task.measures}
     for turn in range(rounds):
-        running, actions = np.ones(count, bool), actor(None, None, worlds.reset())
+        running, actions = np.ones(count, bool), actor(None, None, first := worlds.reset())
+        if watcher:
+            watcher.begin(first)
         while running.any():
+            if watcher:
+                watcher.choosing(running)
             step = worlds.step(actions)
             success[turn] += running & step.success
             length[turn] += running
             for name, values in step.measures.items():
                 measures[name][turn] += running * values / arena.max_steps
-            running &= ~step.ended
             actions = actor(actions, step, step.current)
+            if watcher:
+                watcher.stepped(running, step)
+            running &= ~step.ended
 
     def by_seed(values: Array) -> Array:
         return values.reshape(rounds, seeds, envs).swapaxes(0, 1).reshape(seeds, -1)[:, :episodes]
@@ -133,14 +170,19 @@ def play(arena: Arena, actor: Actor, seeds: int, envs: int, episodes: int, seed:
     return Played(by_seed(success), by_seed(length), {name: by_seed(values) for name, values in measures.items()})
 
 
-def acting(arena: Arena, interface: Interface, policies: Policies, seed: int) -> Actor:
-    rng = np.random.default_rng(derive_seed(seed, "acting"))
+class Acting:
+    """Trained policies as an `Actor`. It keeps what they last saw, were paid and chose."""
 
-    def actor(actions: Array | None, step: Step | None, current: dict[str, Array]) -> Array:
-        observations = (
-            interface.begin(current) if actions is None or step is None else interface.advance(actions, step)[0]
-        )
-        chosen = policies.choose(policies.inputs(observations), rng, explores=False)
-        return arena.actions.taken(chosen.reshape(-1, *chosen.shape[2:]))
+    def __init__(self, arena: Arena, interface: Interface, policies: Policies, seed: int) -> None:
+        self._actions, self._interface, self._policies = arena.actions, interface, policies
+        self._rng = np.random.default_rng(derive_seed(seed, "acting"))
+        self.observations = self.rewards = self.chosen = np.empty(0)
 
-    return actor
+    def __call__(self, actions: Array | None, step: Step | None, current: Fields) -> Array:
+        if actions is None or step is None:
+            self.observations = self._interface.begin(current)
+        else:
+            self.observations, self.rewards = self._interface.advance(actions, step)
+        chosen = self._policies.choose(self._policies.inputs(self.observations), self._rng, explores=False)
+        self.chosen = chosen.reshape(-1, *chosen.shape[2:])
+        return self._actions.taken(self.chosen)

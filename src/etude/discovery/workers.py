@@ -5,6 +5,7 @@ import pickle
 import subprocess
 import sys
 import threading
+from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from functools import lru_cache
 from queue import Queue
@@ -17,6 +18,9 @@ from etude.console import note
 from etude.discovery.assessment import Assessor, Verdict
 from etude.discovery.opening import assessing
 from etude.errors import EtudeError, brief
+
+Work = tuple[str, bool, Sequence[float]]
+"""The arguments of `Assessor.judge`."""
 
 TRIES = 3
 SERVE = "import sys; sys.path[:] = sys.argv[1:]; from etude.discovery.workers import serve; serve()"
@@ -48,10 +52,10 @@ class Elsewhere:
             ) from None
         self._closed = False
 
-    def judge(self, source: str) -> Verdict:
+    def judge(self, source: str, cascade: bool = True, bars: Sequence[float] = ()) -> Verdict:
         for _ in range(TRIES):
             try:
-                outcome = self._run(source)
+                outcome = self._run((source, cascade, bars))
             except Lost as lost:
                 if self._closed:
                     break
@@ -62,7 +66,7 @@ class Elsewhere:
             return outcome
         return Verdict(error=f"Its worker died {TRIES} times, perhaps for lack of memory.", valid=True)
 
-    def _run(self, source: str) -> Verdict | EtudeError:
+    def _run(self, work: Work) -> Verdict | EtudeError:
         raise NotImplementedError
 
     def close(self) -> None:
@@ -78,7 +82,7 @@ class Processes(Elsewhere):
         self._idle: list[subprocess.Popen[bytes]] = []
         self._lock = threading.Lock()
 
-    def _run(self, source: str) -> Verdict | EtudeError:
+    def _run(self, work: Work) -> Verdict | EtudeError:
         with self._lock:
             if self._closed:
                 raise Lost
@@ -90,7 +94,7 @@ class Processes(Elsewhere):
         assert process.stdin
         assert process.stdout
         try:
-            _send((self._settings, source), process.stdin)
+            _send((self._settings, work), process.stdin)
             outcome: Verdict | EtudeError = pickle.load(process.stdout)
         except (EOFError, OSError, pickle.UnpicklingError):
             process.kill()
@@ -127,8 +131,8 @@ class Ray(Elsewhere):
         self._task = ray.remote(num_cpus=1, num_gpus=gpus, max_retries=0, max_calls=0)(_judge)
         self._running: set[Any] = set()
 
-    def _run(self, source: str) -> Verdict | EtudeError:
-        self._running.add(job := self._task.remote(self._settings, source))
+    def _run(self, work: Work) -> Verdict | EtudeError:
+        self._running.add(job := self._task.remote(self._settings, work))
         try:
             outcome: Verdict | EtudeError = self._ray.get(job)
         except self._ray.exceptions.RayTaskError as error:
@@ -162,9 +166,9 @@ def _opened(settings: bytes) -> tuple[Assessor, ExitStack]:
     return stack.enter_context(assessing(pickle.loads(settings))), stack
 
 
-def _judge(settings: bytes, source: str) -> Verdict | EtudeError:
+def _judge(settings: bytes, work: Work) -> Verdict | EtudeError:
     try:
-        return _opened(settings)[0].judge(source)
+        return _opened(settings)[0].judge(*work)
     except EtudeError as error:
         return error
 
@@ -178,7 +182,7 @@ def serve() -> None:
     """A worker's main loop, which ends as soon as its input does, even in the middle of a candidate."""
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # For what the task prints.
-    jobs: Queue[tuple[bytes, str]] = Queue()
+    jobs: Queue[tuple[bytes, Work]] = Queue()
 
     def listen() -> None:
         with suppress(EOFError, pickle.UnpicklingError), open(0, "rb") as requests:

@@ -4,11 +4,12 @@ import random
 import re
 import threading
 from dataclasses import dataclass, field
+from itertools import filterfalse
 
 import numpy as np
 
 from etude.discovery.assessment import Assessor
-from etude.discovery.programs import OBSERVE, REWARD, Program, parts_for
+from etude.discovery.programs import OBSERVE, REWARD, Program, accessor, parts_for
 from etude.discovery.proposers.grammar import HELPERS, Grammar
 from etude.discovery.proposers.types import Reply, Request
 from etude.seeds import derive_seed
@@ -65,6 +66,9 @@ class Mutator:
     def __init__(self, assessor: Assessor) -> None:
         self._assessor = assessor
         self._grammar = grammar = Grammar(assessor.probe)
+        withheld = [accessor(name, "s") for name in assessor.arena.layout if name not in assessor.arena.observable]
+        self._privileged = re.compile("|".join(rf"\b{re.escape(field)}(?!\w)" for field in withheld) or "(?!)")
+        self._plain = [accessor(name, "s") for name in assessor.arena.observable]
         self._mode = assessor.config.search.mode
         self._lock = threading.Lock()
         self._rng = random.Random()
@@ -95,7 +99,9 @@ class Mutator:
                     rng.choices([self._grow, self._drop, self._reweigh], [5, 2, 2])[0](genes)
             else:
                 genes = self._fresh()
-            genes.features = genes.features or {rng.choice(self._grammar.raw)}
+            genes.features = set(filterfalse(self._privileged.search, genes.features))
+            raw = list(filterfalse(self._privileged.search, self._grammar.raw))
+            genes.features = genes.features or {rng.choice(raw or self._plain)}
             genes.terms = genes.terms or {"'time'": (-0.01, "1.0")}
             source = genes.source(parts_for(self._mode))
             if request.is_new(Program(source, self._mode)):

@@ -1,108 +1,91 @@
-"""Gymnasium environments, stepped one after another. Their reward and `info` are never read."""
+"""Gymnasium environments, in shares that processes step side by side. The results do not depend on their number."""
 
+import time
 import weakref
-from collections.abc import Mapping
+from itertools import count, pairwise
 from typing import Any
 
-import gymnasium
 import numpy as np
 
-from etude.discovery.simulators.worlds import Actions, Array, Fields, Step, single
+from etude.console import note
+from etude.discovery.simulators.gym_processes import Unavailable, Worker
+from etude.discovery.simulators.gym_share import Environments, Stepped
+from etude.discovery.simulators.worlds import Array, Fields, Step
 from etude.discovery.tasks import GymTask
-from etude.errors import EtudeError
-from etude.sandbox.inside.state_view import StateView
+
+# Workers take seconds to start, so they do only once stepping has taken this long, at this much for a batch.
+WORTH_STARTING, WORTH_SHARING = 2.0, 0.002
+LEAST_SHARE = 8
 
 
-def _flat(value: Any, name: str) -> Fields:
-    parts = value.items() if isinstance(value, Mapping) else enumerate(value) if isinstance(value, tuple) else None
-    if parts is None:
-        return {name: np.array(value)}  # A copy, since an environment may reuse its array.
-    return {path: array for key, part in parts for path, array in _flat(part, f"{name}.{key}".lstrip(".")).items()}
+def _joined(parts: list[Fields]) -> Fields:
+    return parts[0] if len(parts) == 1 else {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
 
-def _stacked(states: list[Fields]) -> Fields:
-    return {name: np.array([state[name] for state in states]) for name in states[0]}
+def _close(workers: list[Worker]) -> None:
+    while workers:
+        workers.pop().close()
 
 
 class GymSimulator:
-    def __init__(self, task: GymTask) -> None:
-        self.task = task
-        self.spare: list[Any] = []
-        """Environments that no run is using. Making one can be slow."""
-        weakref.finalize(self, lambda envs: [env.close() for env in envs], self.spare)
-        if not (isinstance(task.env, str) or callable(task.env)):
-            raise EtudeError(
-                "The task's `env` must be an id, or a function that makes one: lambda: gymnasium.make(...)."
-            )
-        env, other = self.borrow(), self.borrow()
-        if not isinstance(env, gymnasium.Env):
-            raise EtudeError(f"The task's `env` makes a {type(env).__name__}, which is not a gymnasium.Env.")
-        if env.unwrapped is other.unwrapped:
-            raise EtudeError("The task's `env` returns one environment every time. It must make a new one.")
-        self.spare += [env, other]
-        space = env.action_space
-        if isinstance(space, gymnasium.spaces.Discrete) and space.start == 0:
-            self.actions = Actions(int(space.n))
-        elif isinstance(space, gymnasium.spaces.Box):
-            self.actions = Actions.between(space.low, space.high)
-        else:
-            raise EtudeError(f"The environment's actions are {space}. They must be Discrete from 0, or a Box.")
-        self.max_steps: int = task.max_steps or getattr(env.spec, "max_episode_steps", None) or 0
-        if not self.max_steps:
-            raise EtudeError("This environment has no limit on an episode's steps. Give the GymTask max_steps.")
-
-    def borrow(self) -> Any:
-        if self.spare:
-            return self.spare.pop()
-        env = self.task.env
-        return gymnasium.make(env, self.task.max_steps, disable_env_checker=True) if isinstance(env, str) else env()
+    def __init__(self, task: GymTask, processes: int = 1, reference: str | None = None, eager: bool = False) -> None:
+        """`reference` is the task's `file.py:name`, for workers. Unless `eager`, they start once that would pay."""
+        self._here = Environments(task)
+        self.actions, self.max_steps, self.own_space = self._here.actions, self._here.max_steps, self._here.own_space
+        self._task, self._processes, self._eager = reference or task, processes, eager
+        self._workers: list[Worker] = []
+        weakref.finalize(self, _close, self._workers)
+        self.numbers = count()
+        self.seconds, self.world_steps = 0.0, 0
 
     def open(self, count: int, seed: int) -> "GymWorlds":
-        return GymWorlds(self, count, seed)
+        pays = self.seconds > WORTH_STARTING and self.seconds / self.world_steps * count > WORTH_SHARING
+        wanted = min(self._processes, count // LEAST_SHARE) - 1 if pays or self._eager else 0
+        try:
+            self._workers += (starting := [Worker(self._task) for _ in range(wanted - len(self._workers))])
+            for worker in starting:
+                worker.wait_until_ready()
+        except Unavailable as reason:
+            note(f"The simulator steps in one process, since others cannot load it ({reason}).")
+            _close(self._workers)
+            self._processes = 1
+        return GymWorlds(self, self._here, self._workers[: max(0, wanted)], count, seed)
 
 
 class GymWorlds:
-    def __init__(self, simulator: GymSimulator, count: int, seed: int) -> None:
-        self._simulator, self._task = simulator, simulator.task
-        self._envs = [simulator.borrow() for _ in range(count)]
-        weakref.finalize(self, simulator.spare.extend, self._envs)
-        self._ages = [0] * count
+    def __init__(
+        self, simulator: GymSimulator, here: Environments, workers: list[Worker], count: int, seed: int
+    ) -> None:
+        self._simulator, self._here, self._workers = simulator, here, workers
+        self._number, self._count = next(simulator.numbers), count
+        self._shares = list(pairwise(count * part // (len(workers) + 1) for part in range(len(workers) + 2)))
         self._rng = np.random.default_rng(seed)
+        for done in (here.done, *(worker.done for worker in workers)):
+            weakref.finalize(self, done.append, self._number)
 
-    def _state(self, index: int, observation: Any) -> Fields:
-        more = self._task.state(self._envs[index]) if self._task.state else {}
-        if not isinstance(more, Mapping):
-            raise EtudeError(f"The task's `state` must return a dict of named values, not a {type(more).__name__}.")
-        return _flat({"observation": observation, "step": self._ages[index], **more}, "")
+    def _ask(self, method: str, arguments: list[Any]) -> list[Any]:
+        for worker, argument in zip(self._workers, arguments[1:], strict=True):
+            worker.send(method, self._number, argument)
+        return [getattr(self._here, method)(self._number, arguments[0]), *(w.receive() for w in self._workers)]
 
-    def _begin(self, index: int) -> Fields:
-        self._ages[index] = 0
-        return self._state(index, self._envs[index].reset(seed=int(self._rng.integers(1 << 31)))[0])
+    def _begin(self, worlds: Array) -> Fields:
+        seeds = {int(world): int(self._rng.integers(1 << 31)) for world in worlds}
+        shares = [{w - start: seed for w, seed in seeds.items() if start <= w < end} for start, end in self._shares]
+        return _joined([begun for begun in self._ask("begin", shares) if begun])
 
     def reset(self) -> Fields:
-        return _stacked([self._begin(index) for index in range(len(self._envs))])
+        return self._begin(np.arange(self._count))
 
     def step(self, actions: Array) -> Step:
-        task, count = self._task, len(self._envs)
-        after, begun = [], {}
-        ended, timed_out, success = np.zeros((3, count), bool)
-        measures = {name: np.zeros(count) for name in task.measures}
-        for index, action in enumerate(actions.tolist() if actions.ndim == 1 else actions):
-            if len(outcome := self._envs[index].step(action)) != 5:
-                raise EtudeError(
-                    "The environment's step must return (observation, reward, terminated, truncated, info)."
-                )
-            observation, _, terminated, truncated, _ = outcome
-            self._ages[index] += 1
-            after.append(self._state(index, observation))
-            view = StateView.nested(after[-1])
-            last = terminated or truncated or self._ages[index] >= self._simulator.max_steps
-            success[index] = (last or not task.judge_at_end) and single(np, task.success(view), "`success`", "biu")
-            for name, measure in task.measures.items():
-                measures[name][index] = single(np, measure(view), f"measure '{name}'", "biuf")
-            if last or success[index]:
-                ended[index], timed_out[index] = True, not terminated and (task.judge_at_end or not success[index])
-                begun[index] = self._begin(index)
-        stacked = _stacked(after)
-        current = _stacked([begun.get(index, state) for index, state in enumerate(after)]) if begun else stacked
-        return Step(stacked, current, ended, timed_out, success, measures)
+        started = time.perf_counter()
+        parts: list[Stepped] = self._ask("step", [actions[start:end] for start, end in self._shares])
+        after, outcomes, measures = (_joined(list(part)) for part in zip(*parts, strict=True))
+        current = after
+        if len(ended := np.flatnonzero(outcomes["ended"])):
+            begun = self._begin(ended)
+            current = {name: values.astype(np.result_type(values, begun[name])) for name, values in after.items()}
+            for name, values in current.items():
+                values[ended] = begun[name]
+        self._simulator.seconds += (time.perf_counter() - started) * len(parts)
+        self._simulator.world_steps += self._count
+        return Step(after, current, measures=measures, **outcomes)

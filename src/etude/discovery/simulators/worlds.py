@@ -1,12 +1,15 @@
 """What training needs of any simulator."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from etude.errors import EtudeError
+from etude import plugins
+from etude.errors import EtudeError, brief
 
 Array = NDArray[Any]
 Fields = dict[str, Array]
@@ -50,6 +53,9 @@ class Step:
     """Whether each episode ended only because its steps ran out."""
     success: Array
     measures: dict[str, Array]
+    own_rewards: Array | None = None
+    terminated: Array | None = None
+    """These two are a Gymnasium environment's own, for the baseline. No program gets them."""
 
 
 class Worlds(Protocol):
@@ -63,6 +69,16 @@ class Simulator(Protocol):
     max_steps: int
 
     def open(self, count: int, seed: int) -> Worlds: ...
+
+
+@contextmanager
+def blamed_on_the_task() -> Iterator[None]:
+    try:
+        yield
+    except (EtudeError, MemoryError, ImportError):
+        raise
+    except (Exception, SystemExit) as error:
+        raise EtudeError(f"The task's simulator failed with {brief(error)}{plugins.where(error)}.") from error
 
 
 def single(xp: Any, value: Any, what: str, kinds: str) -> Any:

@@ -44,7 +44,8 @@ def serve(job: dict[str, Any], reader: Any, writer: Any) -> None:
 
     def answer(before: list[Any], action: Any, after: list[Any], current: list[Any]) -> Any:
         views = [StateView.widened(dict(zip(names, arrays, strict=True))) for arrays in (before, after, current)]
-        observation = _numbers(program.get_observation(views[2]), "get_observation's result", 1)
+        seen = program.get_observation(views[2]) if job["observes"] else [0.0]
+        observation = _numbers(seen, "get_observation's result", 1)
         total, terms = total_and_terms(program.compute_reward(views[0], action, views[1]) if job["rewards"] else 0.0)
         rewards = [_numbers(term, f"The reward's term '{name}'", 0) for name, term in terms.items()]
         described.update(size=len(observation), terms=[str(name)[:80] for name in terms])
@@ -82,6 +83,8 @@ def main() -> None:
         ]
         lines = [f"line {frame.lineno}, in {frame.name}: {frame.line:.200}" for frame in frames[-4:]]
         reason = "It ran out of memory." if isinstance(error, MemoryError) or "EXHAUSTED" in str(error) else error
+        if isinstance(error, AttributeError) and job["withheld"]:
+            reason = f"{reason} Only the reward may read the privileged {', '.join(job['withheld'])}."
         print(*lines, f"{type(error).__name__}: {reason!s:.700}", sep="\n", file=sys.stderr, flush=True)
     os._exit(1)
 

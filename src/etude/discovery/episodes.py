@@ -1,0 +1,88 @@
+"""What a trained policy's evaluation episodes show: how they failed, and what it did on seeing what."""
+
+import numpy as np
+
+from etude.discovery.arena import Arena
+from etude.discovery.programs import accessor
+from etude.discovery.simulators.worlds import Array, Fields, Step
+from etude.discovery.training import Acting
+from etude.types import Row
+
+SMALL_FIELD, FIELDS_SHOWN = 8, 12
+KEPT_MOVES = 4096
+# A policy's choice this near a bound counts as being at it.
+NEAR_BOUND = 0.98
+
+
+class Episodes:
+    """It watches `play`."""
+
+    def __init__(self, arena: Arena, actor: Acting) -> None:
+        self._arena, self._actor = arena, actor
+        self._small = [name for name, (_, shape) in arena.layout.items() if np.prod(shape) <= SMALL_FIELD][
+            :FIELDS_SHOWN
+        ]
+        self._ends: list[dict[str, Array]] = []
+        self._moves: list[tuple[Array, Array, Array]] = []
+        self._seen, self._every = 0, 1
+        self._sums: dict[str, Array] = {}
+
+    def begin(self, first: Fields) -> None:
+        self._first = self._before = first
+        self._sums = {name: np.zeros(len(self._actor.chosen)) for name in ("steps", "idle", "at_bounds", "reward")}
+
+    def choosing(self, running: Array) -> None:
+        """Before each step."""
+        actor, self._seen = self._actor, self._seen + 1
+        if not self._arena.actions.discrete:
+            self._sums["at_bounds"] += (np.abs(actor.chosen) >= NEAR_BOUND).mean(1)
+        if self._seen % self._every == 0:
+            entries = self._arena.small_entries(self._before)
+            self._moves.append((actor.observations[running], entries[running], actor.chosen[running]))
+            if len(self._moves) > 1 and sum(len(chosen) for *_, chosen in self._moves) > 2 * KEPT_MOVES:
+                self._moves, self._every = self._moves[::2], 2 * self._every
+
+    def stepped(self, running: Array, step: Step) -> None:
+        """After each step, once the actor has seen it."""
+        count, sums = len(running), self._sums
+        moving = (name for name in self._arena.layout if name not in self._arena.clocks)
+        same = [(self._before[name] == step.after[name]).reshape(count, -1).all(1) for name in moving]
+        sums["steps"] += 1
+        sums["idle"] += np.all(same, 0) * bool(same)
+        sums["reward"] += self._actor.rewards[:, 0]
+        if (ended := running & step.ended).any():
+            ends = sums | {"success": step.success, "timed_out": step.timed_out}
+            ends |= {f"first {name}": self._first[name] for name in self._small}
+            ends |= {f"last {name}": step.after[name] for name in self._small}
+            self._ends.append({name: values[ended] for name, values in ends.items()})
+        self._before = step.current
+
+    def moves(self) -> tuple[Array, Array, Array]:
+        """A sample of observations, the states' small entries, and what the policy chose."""
+        seen, entries, chosen = (np.concatenate(part) for part in zip(*self._moves, strict=True))
+        return seen, entries, chosen
+
+    def failures(self) -> Row | None:
+        ends = {name: np.concatenate([part[name] for part in self._ends]) for name in self._ends[0]}
+        if not (failed := ~ends["success"]).any():
+            return None
+        early, steps = failed & ~ends["timed_out"], ends["steps"][failed].sum()
+
+        def median(values: Array) -> list[float]:
+            return [float(value) for value in np.ravel(np.median(values[failed].astype(float), 0))]
+
+        return {
+            "episodes": int(failed.sum()),
+            "ended_early": float(early.sum() / failed.sum()),
+            "early_step": float(np.median(ends["steps"][early])) if early.any() else None,
+            "idle": float(ends["idle"][failed].sum() / steps),
+            "at_bounds": float(ends["at_bounds"][failed].sum() / steps),
+            "reward": float(ends["reward"][failed].mean()),
+            "successes": int((~failed).sum()),
+            "success_reward": None if failed.all() else float(ends["reward"][~failed].mean()),
+            "fields": {
+                accessor(name): [median(ends[f"first {name}"]), median(ends[f"last {name}"])]
+                for name in self._small
+                if name not in self._arena.clocks
+            },
+        }

@@ -49,13 +49,16 @@ def _simulator(task: Task, physics: str, sharing: dict[str, Any]) -> Simulator:
     if hasattr(task, "robot") and (physics == "native" or (physics == "auto" and jax.default_backend() == "cpu")):
         from etude.discovery.simulators.robots import NativeSimulator
 
-        return NativeSimulator(task)  # type: ignore[arg-type]
+        return NativeSimulator(task, sharing.get("processes", 1))  # type: ignore[arg-type]
     return JaxSimulator(task)
 
 
 class Arena:
     def __init__(self, task: Any, physics: str = "auto", **sharing: Any) -> None:
-        """`sharing` says how processes share a Gymnasium task's environments: see `GymSimulator`."""
+        """`sharing` says how processes share a Gymnasium task's environments: see `GymSimulator`.
+
+        A robot's simulations are shared among as many threads.
+        """
         if not isinstance(task, JaxTask | GymTask):
             raise EtudeError(f"The task is a {type(task).__name__}. Make it an etude.discovery.GymTask or JaxTask.")
         if not (isinstance(task.description, str) and task.description.strip() and callable(task.success)):

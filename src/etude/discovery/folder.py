@@ -24,6 +24,7 @@ FREE = (
     "search.compile_",
     "search.program_",
 )
+TRAINING = ("ppo.", "search.seeds", "search.episodes")
 PLACES = ("search.worker", "search.ray", "task.processes")
 # The rules of a search that was stored before these settings existed.
 FIRST_RULES = {"search.halving": False, "search.finalists": 1, "search.controllers": "allow"}
@@ -54,7 +55,7 @@ class SearchFolder(RunFolder):
             return settings
         before, task = self.manifest()["settings"], settings.get("task.use")
         recipe = read_settings(task) if isinstance(task, str) and task in PAPER_BUDGETS else {}
-        kept = [key for key in before if key in FIRST_RULES or key.startswith("ppo.")]
+        kept = [key for key in before if key in FIRST_RULES or key.startswith(TRAINING)]
         return settings | {key: before[key] for key in kept if settings.get(key) in (None, recipe.get(key))}
 
     def _has_begun(self) -> bool:

@@ -41,8 +41,9 @@ A memoryless network with two layers of {hidden} is trained through it by PPO, f
 fitness is the trained agent's rate of success by the task's own test, never its reward. Untrained, that rate is \
 {untrained:.0%}.{honesty}"""
 HONESTY = (
-    " The agent must be the one that solves the task: a program that works out the action, by a controller or a "
-    "planner, and shows it to the agent, cannot win. Features relative to a goal are fine."
+    " The agent must be the one that solves the task: the observation may hold no controller's action and no "
+    "planner's route or next step. A program that shows the agent what to do cannot win. Features relative to a goal "
+    "are fine, and the reward is free."
 )
 CLOSING = "Reply with the whole program, imports included, in one ```python block."
 

@@ -18,6 +18,7 @@ from etude.discovery.tasks import JaxTask
 CONTROL_SECONDS = 0.02
 MAX_STEPS = 500
 PICTURE_SIDE = 240
+WORLDS_PER_THREAD = 16
 
 
 class Robot:
@@ -129,18 +130,19 @@ def robot_task(robot: Robot, shifted: JaxTask | None = None) -> RobotTask:
 
 
 class NativeSimulator:
-    def __init__(self, task: RobotTask) -> None:
+    def __init__(self, task: RobotTask, threads: int = 1) -> None:
         self.task, self.actions, self.max_steps = task, actions_of(task), task.max_steps
+        self._threads = threads
 
     def open(self, count: int, seed: int) -> "NativeWorlds":
-        return NativeWorlds(self.task, count, seed)
+        return NativeWorlds(self.task, count, seed, self._threads)
 
 
 class NativeWorlds:
-    def __init__(self, task: RobotTask, count: int, seed: int) -> None:
+    def __init__(self, task: RobotTask, count: int, seed: int, threads: int = 1) -> None:
         self._task, self._robot = task, task.robot
         self._rng = np.random.default_rng(seed)
-        self._batch = Batch(task.robot.model, count, nthread=1 + count // 256)
+        self._batch = Batch(task.robot.model, count, nthread=max(1, min(threads, count // WORLDS_PER_THREAD)))
         self._batch.bind("xpos")
         self._luck, self._mean_error = np.zeros((count, task.robot.draws)), np.zeros(count)
         self._steps = np.zeros(count, np.int32)

@@ -16,7 +16,7 @@ from test_discovery import candidates, discover, drop
 
 import etude
 from etude.config.discovery import Ppo, Search
-from etude.discovery import GymTask, winner
+from etude.discovery import GymTask, bundled_task, winner
 from etude.discovery.arena import Arena
 from etude.discovery.assessment import Assessor
 from etude.discovery.candidates import Candidate
@@ -174,6 +174,32 @@ def test_a_stored_search_goes_on_under_the_rules_that_it_began_with(isolated, sc
         etude.discover("search.toml", out="search", search={"halving": True})
     from_recipe = SearchFolder(Path("search")).continuing(etude.config.read_settings("grid-hard") | {"ppo.lr": 0.5})
     assert [from_recipe[f"ppo.{key}"] for key in ("steps", "hidden", "lr")] == [4096, 16, 0.5]
+
+
+@pytest.mark.parametrize(
+    ("env", "given", "expected"),
+    [
+        ("CartPole-v1", {}, (131_072, 24_576, 4, 4, 3e-3)),
+        ("Pendulum-v1", {}, (131_072, 24_576, 8, 8, 1e-3)),
+        ("Pusher-v5", {}, (458_752, 86_016, 8, 8, 1e-3)),
+        ("Pusher-v5", {"steps": 999, "lr": 3e-3, "envs": 3, "horizon": 4}, (999, 24_576, 8, 4, 3e-3)),
+    ],
+)
+def test_continuous_actions_have_their_own_defaults_and_given_settings_stand(isolated, env, given, expected):
+    settings = {"task.use": GymTask(env=env, description="x", success=lambda _: False)}
+    with assessing(settings | {f"ppo.{key}": value for key, value in given.items()}) as assessor:
+        ppo = assessor.config.ppo
+    assert (ppo.steps, ppo.short_steps, ppo.epochs, ppo.minibatches, ppo.lr) == expected
+
+
+def test_a_robot_moves_alike_on_any_number_of_threads():
+    ends = []
+    for processes in (1, 2):
+        arena, rng = Arena(bundled_task("go1"), "native", processes=processes), np.random.default_rng(0)
+        worlds = arena.open(32, 0)
+        worlds.reset()
+        ends.append([worlds.step(arena.actions.taken(arena.actions.random(rng, 32))).after for _ in range(5)][-1])
+    np.testing.assert_equal(*ends)
 
 
 def test_processes_step_a_gymnasium_task_as_one_does_and_name_its_faults():

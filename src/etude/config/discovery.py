@@ -1,5 +1,6 @@
 """The settings of `etude discover`."""
 
+import math
 import re
 from typing import Annotated, Literal, Self
 
@@ -9,6 +10,7 @@ from etude.config.engine import check_url
 from etude.config.section import Amount, Count, Positive, Seconds, Section, Share
 
 Seeds = Annotated[int, Field(ge=1, le=64)]
+STEPS_PER_ACTION = 65_536
 
 
 class Task(Section):
@@ -54,6 +56,15 @@ class Ppo(Section):
         if self.envs * self.horizon % self.minibatches:
             raise ValueError("ppo.minibatches must divide ppo.envs × ppo.horizon")
         return self
+
+    def for_continuous(self, actions: int) -> Self:
+        """These settings, with the defaults for that many continuous actions where none was given."""
+        batch = self.envs * (self.horizon if "horizon" in self.model_fields_set else 32)
+        defaults = {"horizon": 32, "epochs": 8, "minibatches": math.gcd(8, batch), "hidden": 128, "lr": 1e-3}
+        if "steps" not in self.model_fields_set:
+            steps = max(self.steps, STEPS_PER_ACTION * actions)
+            defaults |= {"steps": steps, "short_steps": self.short_steps * steps // self.steps}
+        return self.model_copy(update={key: defaults[key] for key in defaults.keys() - self.model_fields_set})
 
 
 class Proposer(Section):

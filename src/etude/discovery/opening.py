@@ -66,6 +66,8 @@ def assessing(settings: Settings) -> Iterator["Assessor"]:
         spare = 1 if config.search.ray else min(USUAL_PROCESSES, max(1, usable_cores() // config.search.workers))
         sharing = {"processes": config.task.processes or spare, "eager": bool(config.task.processes)}
         arena = Arena(task() if callable(task) else task, config.task.physics, reference=reference, **sharing)
+        if not arena.actions.discrete:
+            config.ppo = config.ppo.for_continuous(arena.actions.size)
         yield Assessor(arena, config)
     except ModuleNotFoundError as error:
         if (error.name or "").partition(".")[0] not in EXTRA:

@@ -22,6 +22,7 @@ PAGES = [
 ]
 ELSEWHERE = re.compile(r"engine|^etude discover")
 EXAMPLE = re.compile(r"```(sh|python)\n(.*?)```", re.DOTALL)
+SAVED = re.compile(r"Save this as `(.+?)`:\n\n```\w+\n(.*?)```", re.DOTALL)
 SMALL = {
     "rollout": {"problems": 2, "group": 4, "max_tokens": 4},
     "eval": {"problems": 2, "max_tokens": 4},
@@ -63,10 +64,12 @@ def small(monkeypatch):
 )
 def test_the_examples_run(page, small, isolated):
     ran = 0
+    Path("examples").symlink_to(ROOT / "examples")
+    for name, text in SAVED.findall(page.read_text()):
+        Path(name).write_text(text)
     for language, text in EXAMPLE.findall(page.read_text()):
         if language == "python":
             text = text.replace('Trainer(\n    model="HuggingFaceTB/SmolLM2-135M-Instruct"', 'Trainer(model="small"')
-            Path("review.py").write_text(text)  # As the teams page asks.
             exec(compile(text, str(page), "exec"), {"__name__": "example"})
             ran += 1
         for line in text.replace("\\\n", "").splitlines() if language == "sh" else ():

@@ -34,6 +34,15 @@ def test_inspect_scores_the_rows_that_have_a_completion():
     assert shown[2] == {"prompt": "q", "answer": "1,200"}
 
 
+def test_inspect_reads_a_settings_file_as_training_does():
+    Path("a.csv").write_text("text,title\nfirst,second\n")
+    Path("a.toml").write_text('[data]\ntrain = "a.csv"\nprompt = "text"')
+    assert json.loads(etude("inspect", "a.toml").stdout)["prompt"] == "first"
+    assert json.loads(etude("inspect", "a.toml", "data.prompt=title").stdout)["prompt"] == "second"
+    Path("a.toml").write_text("steps = 1")
+    assert "No training data is set" in etude("inspect", "a.toml").stderr
+
+
 def test_a_recipe_prints_as_it_is():
     assert etude("recipes", "chains").stdout == recipes.text("chains")
 

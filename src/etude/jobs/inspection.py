@@ -23,7 +23,7 @@ BATCH = 256
 
 def inspect_rows(settings: Settings) -> Iterator[Row]:
     inputs = read_inputs(settings)
-    problems = inputs.problems("data.train", "train")
+    problems = inputs.required("data.train")
     if inputs.config.has_environment:
         with closing(inputs.world) as world:
             world.toolbox(inputs.source("tools.use"))

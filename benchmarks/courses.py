@@ -1,8 +1,17 @@
-"""The races of time_to_target.py: their targets, the settings that each side may try, and those that it chose."""
+"""The races of time_to_target.py: their tasks and targets, the settings that each side may try, and those it chose."""
 
+import random
+import runpy
+from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
-Choice = tuple[int, int, float]
+from etude.config import read_settings
+from etude.tasks import TASKS
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+Choice = tuple[int, int, float | str]
 """Problems a step, rollouts a problem, and the learning rate."""
 
 
@@ -11,52 +20,97 @@ def as_settings(choice: Choice) -> dict:
 
 
 @dataclass(frozen=True)
-class Course:
-    recipe: str
-    title: str
-    task: str
-    target: float
+class Task:
+    """All that the two sides share."""
+
+    model: str
+    train: list[dict]
+    held_out: list[dict]
+    reward: Callable[..., float]
     max_tokens: int
+
+
+def right(completion: str, answer: str, **row: object) -> float:
+    return float(completion.strip() == answer)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Course:
+    name: str
+    """A recipe's, or with dashes an example's."""
+    title: str
+    built_in: str | None = None
+    """The recipe's task. An example reads its rows from `data`."""
+    data: Path | None = None
+    target: float
     every: int
     """Steps between evaluations."""
     held_out: int
     patience: float
     """Seconds of training after which a run has failed."""
+    most_steps: int = 100_000
+    """Steps after which it has failed too: a stalled run's are so quick that its evaluations would take hours."""
     micro_batch: int
     """TRL's."""
     grid: tuple[Choice, ...]
     tuned: dict[str, Choice]
     warmup_steps: int = 0
-    stalled_after: int | None = None
-    """The step after which Etude is evaluated a tenth as often."""
+    """For a rate that is set by hand."""
+
+    def task(self) -> Task:
+        if self.built_in:
+            recipe, rows = read_settings(self.name), TASKS[self.built_in].rows
+            train, test = ([{k: row[k] for k in ("prompt", "answer")} for row in rows(s)] for s in ("train", "eval"))
+            return Task(recipe["model"], train, self._some(test), right, recipe["rollout.max_tokens"])
+        given = runpy.run_path(str(EXAMPLES / self.name.replace("-", "_") / "train.py"))["settings"](self.data)
+        test, max_tokens = self._some(given["eval"]), given["rollout"]["max_tokens"]
+        return Task(given["model"], given["data"], test, given["reward"], max_tokens)
+
+    def _some(self, rows: list[dict]) -> list[dict]:
+        return rows if len(rows) <= self.held_out else random.Random(0).sample(rows, self.held_out)
 
 
-TINY = (16, 8, 2e-4), (16, 8, 3e-4), (8, 8, 2e-4), (8, 8, 1e-4), (16, 4, 2e-4), (32, 4, 3e-4)
-PRETRAINED = (4, 4, 1e-5), (2, 4, 1e-5), (4, 4, 2e-5), (8, 4, 2e-5)
-ON_CHAINS = {"trl": (8, 8, 1e-4), "allocation": (8, 8, 2e-4)}
-ON_SMALLEST = {"trl": (4, 4, 1e-5), "allocation": (4, 4, 2e-5)}
+ON_CHAINS = {
+    "every": 5,
+    "held_out": 500,
+    "patience": 600,
+    "micro_batch": 128,
+    "grid": ((16, 8, 2e-4), (16, 8, 3e-4), (8, 8, 2e-4), (8, 8, 1e-4), (16, 4, 2e-4), (32, 4, 3e-4)),
+    "tuned": {"trl": (8, 8, 1e-4), "allocation": (8, 8, 2e-4)},
+}
+ON_EXAMPLES = {
+    "every": 2,
+    "held_out": 256,
+    "patience": 3000,
+    "most_steps": 200,
+    "micro_batch": 4,
+    "grid": ((4, 4, 2e-5), (4, 4, 1e-5), (8, 4, 2e-5), (8, 4, 4e-5)),
+    "tuned": {"trl": (4, 4, 2e-5), "allocation": (8, 8, "auto")},
+    "warmup_steps": 3,
+}
 
 COURSES = {
-    course.recipe: course
+    course.name: course
     for course in (
         Course(
-            "chains-wide", "A tiny model on chains-wide", "chains-wide", 0.9, 100, 5, 500, 600, 128, TINY, ON_CHAINS
+            name="chains-wide", title="A tiny model on chains-wide", built_in="chains-wide", target=0.9, **ON_CHAINS
         ),
-        Course("chains", "A tiny model on chains", "chains", 0.95, 100, 5, 500, 600, 128, TINY, ON_CHAINS),
+        Course(name="chains", title="A tiny model on chains", built_in="chains", target=0.95, **ON_CHAINS),
         Course(
-            "quickstart",
-            "Pretrained SmolLM2-135M",
-            "smallest",
-            0.6,
-            16,
-            2,
-            128,
-            1100,
-            4,
-            PRETRAINED,
-            ON_SMALLEST,
+            name="quickstart",
+            title="Pretrained SmolLM2-135M",
+            built_in="smallest",
+            target=0.6,
+            every=2,
+            held_out=128,
+            patience=1100,
+            most_steps=100,
+            micro_batch=4,
+            grid=((4, 4, 1e-5), (2, 4, 1e-5), (4, 4, 2e-5), (8, 4, 2e-5)),
+            tuned={"trl": (4, 4, 1e-5), "allocation": (4, 4, 2e-5)},
             warmup_steps=4,
-            stalled_after=48,
         ),
+        Course(name="function-calls", title="Function calls", target=0.56, **ON_EXAMPLES),
+        Course(name="word-problems", title="Word problems", target=0.25, **ON_EXAMPLES),
     )
 }

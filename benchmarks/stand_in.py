@@ -1,4 +1,4 @@
-"""Choose TRL's settings for the pretrained race by running its algorithm in Etude, which is ten times as fast.
+"""Choose TRL's settings for a pretrained race by running its algorithm in Etude, which is ten times as fast.
 
 Small batches make a run a lottery, so a choice needs more seeds than TRL itself has time for. Its seconds follow its
 rollouts, so the choice that needs the fewest is its best.
@@ -14,14 +14,13 @@ from unittest.mock import patch
 os.environ.update(OMP_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false", TRANSFORMERS_VERBOSITY="error")
 
 import torch
-from courses import COURSES, Choice, as_settings
+from courses import COURSES, Choice, Course, as_settings
 from racers import run_etude, starting_model
 
 from etude.learner.learner import Learner
 
 AS_TRL = {"objective.use": "dapo", "curriculum.use": "uniform", "allocation.use": "full"}
-GRID = (4, 4, 5e-6), (4, 4, 1e-5), (8, 4, 1e-5), (8, 4, 2e-5)
-ROLLOUTS_BETWEEN_EVALUATIONS, MOST_ROLLOUTS = 64, 448
+ROLLOUTS_BETWEEN_EVALUATIONS = 64
 accumulate = Learner.accumulate
 
 
@@ -35,10 +34,10 @@ def coasting(self: Learner, *arguments, **named) -> dict[str, float]:
 
 
 @patch.object(Learner, "accumulate", coasting)
-def trial(choice: Choice, seed: int) -> str:
+def trial(course: Course, choice: Choice, seed: int, most_rollouts: int) -> str:
     rollouts = choice[0] * choice[1]
-    course = replace(COURSES["quickstart"], every=ROLLOUTS_BETWEEN_EVALUATIONS // rollouts)
-    settings = as_settings(choice) | AS_TRL | {"steps": MOST_ROLLOUTS // rollouts}
+    course = replace(course, every=max(1, ROLLOUTS_BETWEEN_EVALUATIONS // rollouts))
+    settings = as_settings(choice) | AS_TRL | {"steps": most_rollouts // rollouts}
     with tempfile.TemporaryDirectory() as folder:
         end = run_etude(course, starting_model(course, Path(folder)), settings, seed, Path(folder, "run"))[-1]
     return f"{choice}, seed {seed}: {end['accuracy']:.0%} after {end['step'] * rollouts} rollouts"
@@ -47,6 +46,11 @@ def trial(choice: Choice, seed: int) -> str:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("seeds", nargs="+", type=int)
-    for seed in parser.parse_args().seeds:
-        for choice in GRID:
-            print(trial(choice, seed), flush=True)
+    parser.add_argument("--course", choices=COURSES, default="quickstart")
+    parser.add_argument("--data", type=Path, help="the folder with an example's data files")
+    parser.add_argument("--rollouts", type=int, default=448, help="after which a trial is given up")
+    options = parser.parse_args()
+    course = replace(COURSES[options.course], data=options.data)
+    for seed in options.seeds:
+        for choice in course.grid:
+            print(trial(course, choice, seed, options.rollouts), flush=True)

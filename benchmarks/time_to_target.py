@@ -49,13 +49,13 @@ def run(course: Course, start: str, arm: str, choice: Choice, seed: int) -> list
     with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(1, FORK) as apart:
         racer = run_trl if arm == "trl" else run_etude
         curve = apart.submit(racer, course, start, settings, seed, Path(folder, "run")).result()
-    print(f"{course.recipe}, {arm}, {choice}, seed {seed}: {curve[-1]}", file=sys.stderr, flush=True)
+    print(f"{course.name}, {arm}, {choice}, seed {seed}: {curve[-1]}", file=sys.stderr, flush=True)
     return curve
 
 
 def race(course: Course, start: str, arm: str, seed: int, kept: Path) -> list[dict]:
     choice = course.tuned[TUNED_AS[arm]]
-    file = kept / f"{course.recipe}-{arm}-{'x'.join(map(str, choice))}-{seed}.json"
+    file = kept / f"{course.name}-{arm}-{'x'.join(map(str, choice))}-{seed}.json"
     if not file.exists():
         write_text(file, json.dumps(run(course, start, arm, choice, seed)))
     return json.loads(file.read_text())
@@ -83,7 +83,10 @@ def typical(values: list[float]) -> dict:
 
 
 def summarise(course: Course, seeds: list[int], curves: dict[str, list[list[dict]]]) -> dict:
-    ends = {arm: [curve[-1] for curve in own] for arm, own in curves.items()}
+    def end(point: dict) -> dict:
+        return point if point["accuracy"] >= course.target else point | {"seconds": course.patience}
+
+    ends = {arm: [end(curve[-1]) for curve in own] for arm, own in curves.items()}
 
     def gain(slow: str, fast: str, axis: str = "seconds") -> dict:
         return typical([a[axis] / b[axis] for a, b in zip(ends[slow], ends[fast], strict=True)])
@@ -96,7 +99,7 @@ def summarise(course: Course, seeds: list[int], curves: dict[str, list[list[dict
     }
     whole = gain("trl", "allocation")
     return {
-        "course": course.recipe,
+        "course": course.name,
         "target": course.target,
         "seeds": seeds,
         "speedup": whole["mean"],
@@ -124,7 +127,7 @@ def as_text(result: dict) -> str:
     ]
     speedup = shown(result["speedup"], result["speedup_interval"], ".1f")
     verdict = f"On {result['course']}, Etude reaches {result['target']:.0%} this many times sooner: {speedup}."
-    return f"{text_table(rows)}\n\n{verdict}\nA run that did not reach the target counts as far as it went."
+    return f"{text_table(rows)}\n\n{verdict}\nA run that did not reach the target counts at the time limit."
 
 
 def seed_list(text: str) -> list[int]:
@@ -138,12 +141,18 @@ def read_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=seed_list, default="0,1,2,3,4", help="default: %(default)s")
     parser.add_argument("--course", choices=COURSES, default="chains-wide", help="default: %(default)s")
+    parser.add_argument("--data", type=Path, help="the folder with an example's data files: see its README")
     parser.add_argument("--json", action="store_true", help="print only JSON, which race_plot.py draws")
     parser.add_argument("--skip", nargs="+", choices=list(ARMS)[1:-1], default=[], help="arms to leave out")
     parser.add_argument("--tune", nargs="+", choices=set(TUNED_AS.values()), help="search the grid instead of racing")
     parser.add_argument("--processes", type=int, default=2, help="runs at once, each on a core of its own")
-    parser.add_argument("--keep", type=Path, help="a folder for finished runs, from which a stopped race goes on")
+    parser.add_argument(
+        "--keep", type=Path, help="a folder of finished runs, from which a stopped race goes on; with --data, runs/race"
+    )
     options = parser.parse_args()
+    if bool(options.data) == bool(COURSES[options.course].built_in):
+        parser.error(f"--course {options.course} {'takes no --data' if options.data else 'needs --data FOLDER'}")
+    options.keep = options.keep or (options.data and Path("runs/race"))
     if options.processes < 1:
         parser.error(f"--processes must be 1 or more, not {options.processes}")
     if options.keep:
@@ -156,7 +165,11 @@ def read_options() -> argparse.Namespace:
 
 def main() -> None:
     options = read_options()
-    course = COURSES[options.course]
+    course = replace(COURSES[options.course], data=options.data)
+    try:
+        course.task()
+    except OSError as error:
+        sys.exit(f"Cannot read {error.filename}: {error.strerror}. The example's README says how to make it.")
     cores, free = FORK.SimpleQueue(), sorted(os.sched_getaffinity(0))[: options.processes]
     for core in free:
         cores.put(core)

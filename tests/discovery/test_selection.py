@@ -99,7 +99,13 @@ def test_rungs_double_and_a_bar_is_the_median_of_those_that_reached_it():
     assert rungs(Ppo(steps=1000, short_steps=125)) == [125, 250, 500]
     assert rungs(Ppo(steps=1000, short_steps=0)) == rungs(Ppo(steps=1000, short_steps=1000)) == []
     results = [{"rungs": [0.1]}, {"rungs": [0.3, 0.4]}, {"rungs": [0.2, 0.8, 0.9]}, {"rungs": [1] * 3, "barred": True}]
-    assert bars([Candidate(1, None, "", own) for own in (*results, None, {})]) == pytest.approx([0.2, 0.6])
+    ended = [own | {"success": own["rungs"][-1]} for own in results]
+    assert bars([Candidate(1, None, "", own) for own in (*ended, None, {})]) == pytest.approx([0.2, 0.6])
+
+
+def test_rivals_that_peaked_early_and_fell_do_not_stop_a_program_that_beats_how_they_ended():
+    fell = [{"rungs": [0.99, 0.2], "success": 0.1}, {"rungs": [0.98, 0.9], "success": 0.65}]
+    assert bars([Candidate(1, None, "", own) for own in fell]) == pytest.approx([0.7, 0.55])
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,8 @@ from etude.types import Row
 
 # With fewer earlier programs at a rung than this, a median says too little to stop one.
 LEAST_RIVALS = 2
+# A rate this far above the best that any program ended with is enough to go on: rivals may peak early and then fall.
+CLEAR_LEAD = 0.05
 
 
 def rungs(settings: Ppo) -> list[int]:
@@ -22,10 +24,12 @@ def rungs(settings: Ppo) -> list[int]:
 
 
 def bars(history: Sequence[Candidate]) -> list[float]:
-    """The median score of the earlier programs at each rung that enough of them have reached."""
-    scores = [c.result.get("rungs", []) for c in history if c.result and not c.result.get("barred")]
+    """The score to reach at each rung that enough earlier programs have reached: their median, or a clear lead."""
+    results = [c.result for c in history if c.result and not c.result.get("barred")]
+    scores = [result.get("rungs", []) for result in results]
+    enough = max((result["success"] for result in results), default=0) + CLEAR_LEAD
     reached = ([own[rung] for own in scores if rung < len(own)] for rung in range(max(map(len, scores), default=0)))
-    return [statistics.median(rivals) for rivals in reached if len(rivals) >= LEAST_RIVALS]
+    return [min(statistics.median(rivals), enough) for rivals in reached if len(rivals) >= LEAST_RIVALS]
 
 
 def changed(before: float, after: float, counts: Sequence[float]) -> int:

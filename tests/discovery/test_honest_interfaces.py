@@ -18,7 +18,7 @@ import etude
 from etude.discovery import GymTask, JaxTask
 from etude.discovery.arena import Arena
 from etude.discovery.baseline import OwnInterface
-from etude.discovery.controllers import find_controller
+from etude.discovery.controllers import are_plain, find_controller, plain_features
 from etude.discovery.programs import Rejected
 from etude.discovery.training import play
 
@@ -286,3 +286,11 @@ def test_success_does_not_cost_the_baseline_its_later_rewards_and_it_needs_a_rew
     assert (last.success, last.timed_out, own.is_cut_short(last)) == (True, False, True)
     with pytest.raises(Rejected, match="not a finite number"):
         own.advance(np.ones(1), last)
+
+
+def test_a_squashed_offset_is_a_plain_feature_and_a_control_law_is_not():
+    state = np.random.default_rng(0).normal(size=(500, 3))
+    offset, plain = state[:, :1] - state[:, 1:2], plain_features(state)
+    for honest in (offset, np.tanh(3 * offset), np.sign(offset), -np.exp(2 * offset), 0 * offset):
+        assert are_plain(honest, plain)
+    assert not are_plain(np.tanh(offset - 1.5 * state[:, 2:] * np.sign(state[:, :1])), plain)

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from itertools import combinations
 
 import numpy as np
+from scipy.stats import rankdata
 
 from etude.discovery.arena import Arena
 from etude.discovery.interface import Interface
@@ -52,6 +53,13 @@ def plain_features(entries: Array) -> Array:
 def _correlations(these: Array, those: Array) -> Array:
     scores = [(values - values.mean(0)) / (values.std(0) + 1e-12) for values in (these, those)]
     return np.asarray(scores[0].T @ scores[1] / len(these))
+
+
+def are_plain(shown: Array, plain: Array) -> bool:
+    """Whether each shown entry is constant, or is a plain feature, its sign, or any squashed form of it."""
+    forms = (shown, plain), (shown, np.sign(plain)), (rankdata(shown, axis=0), rankdata(plain, axis=0))
+    likeness = np.max([np.abs(_correlations(*pair)).max(1) for pair in forms], 0)
+    return bool(((likeness >= SAME_FEATURE) | (np.ptp(shown, axis=0) == 0)).all())
 
 
 def _continuous_copiers(seen: Array, chosen: Array) -> list[Copier]:
@@ -133,9 +141,8 @@ def find_controller(
     if copied - untrained < SUSPECT * (trained - untrained):
         return None
     if entries.shape[1]:
-        plain, shown = plain_features(entries), seen[:, copier.entries]
-        likeness = np.maximum(*(np.abs(_correlations(shown, form)).max(1) for form in (plain, np.sign(plain))))
-        if ((likeness >= SAME_FEATURE) | (np.ptp(shown, axis=0) == 0)).all():
+        plain = plain_features(entries)
+        if are_plain(seen[:, copier.entries], plain):
             return None
         pointed = _best_copier(arena, plain, chosen, lambda *now: plain_features(arena.small_entries(now[2])), worlds)
         if pointed[1] - untrained >= ACQUITS * (copied - untrained):

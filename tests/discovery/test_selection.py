@@ -187,7 +187,7 @@ def test_a_stored_search_goes_on_under_the_rules_that_it_began_with(isolated, sc
     [
         ("CartPole-v1", {}, (131_072, 24_576, 4, 4, 3e-3)),
         ("Pendulum-v1", {}, (131_072, 24_576, 8, 8, 1e-3)),
-        ("Pusher-v5", {}, (458_752, 86_016, 8, 8, 1e-3)),
+        ("Pusher-v5", {}, (786_432, 147_456, 8, 8, 1e-3)),
         ("Pusher-v5", {"steps": 999, "lr": 3e-3, "envs": 3, "horizon": 4}, (999, 24_576, 8, 4, 3e-3)),
     ],
 )

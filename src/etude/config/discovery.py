@@ -10,7 +10,6 @@ from etude.config.engine import check_url
 from etude.config.section import Amount, Count, Positive, Seconds, Section, Share
 
 Seeds = Annotated[int, Field(ge=1, le=64)]
-STEPS_PER_ACTION = 65_536
 
 
 class Task(Section):
@@ -62,8 +61,8 @@ class Ppo(Section):
         batch = self.envs * (self.horizon if "horizon" in self.model_fields_set else 32)
         defaults = {"horizon": 32, "epochs": 8, "minibatches": math.gcd(8, batch), "hidden": 128, "lr": 1e-3}
         if "steps" not in self.model_fields_set:
-            steps = max(self.steps, STEPS_PER_ACTION * actions)
-            defaults |= {"steps": steps, "short_steps": self.short_steps * steps // self.steps}
+            times = max(1, actions - 1)
+            defaults |= {"steps": times * self.steps, "short_steps": times * self.short_steps}
         return self.model_copy(update={key: defaults[key] for key in defaults.keys() - self.model_fields_set})
 
 

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from etude.algorithms.curricula.curator import Curator, Draw, Rules, mixed, osmd_loss
 from etude.algorithms.curricula.payoff import Improvement
 from etude.algorithms.curricula.selection import draw_candidates, draw_exactly, inclusion
+from etude.algorithms.curricula.success import SuccessPredictor
 from etude.types import Group, Problem, Rollout, Update
 
 ALL = Improvement(per_token=False, overhead=1)
@@ -155,6 +156,33 @@ def test_it_follows_a_drifting_best_arm(temperature):
             curator.observe(groups, None)
         chances = mixed(curator.logits([str(arm) for arm in range(8)]), 0.1)
         assert chances[best] > 0.4
+
+
+def test_with_a_prior_the_loss_is_that_of_the_summed_logits_and_pulls_toward_the_prior():
+    own, prior = torch.tensor([1.0, 0.0, -1.0, 0.3]), torch.tensor([0.0, -2.0, -0.5, -4.0])
+    draw, estimates = Draw([], np.array([0, 2]), np.array([0.5, 0.5]), 1.0), torch.tensor([2.0, -1.0])
+    rules, p, q = Rules(4, clip=9, entropy=0.1, prior=2), (own + prior).softmax(0), prior.softmax(0)
+    expected = -mixed(own + prior, 0.1)[[0, 2]] @ estimates + 0.3 * (p * (p / q).log()).sum()
+    assert osmd_loss(own, draw, estimates, rules, prior).item() == pytest.approx(expected.item())
+
+
+def test_the_prior_favours_the_half_solved_and_payoffs_overrule_it():
+    def trained(payoff_of):
+        success = SuccessPredictor(Table([0.0] * 4, rate=0.5), 2)
+        rules = Rules(4, entropy=0.03, epochs=2, prior=2)
+
+        def improvement(groups, *_):
+            return np.array([payoff_of[int(group.problem.prompt)] for group in groups], float)
+
+        improvement.metrics = {}
+        curator = Curator(bank(4), Table([0.0] * 4, rate=0.2), rules, improvement, 0, success)
+        for _ in range(100):
+            solved = [(problem, (0, 2, 3, 4)[int(problem.prompt)]) for problem in curator.draw(2)]
+            curator.observe([Group(p, [rollout(n, float(n < right)) for n in range(4)]) for p, right in solved], None)
+        return curator.logits(list("0123")).argsort(descending=True).tolist()
+
+    assert trained([0, 0, 0, 0])[:2] == [1, 2]
+    assert trained([0, 0.1, 1, 0])[:2] == [2, 1]
 
 
 def test_it_neither_learns_while_dormant_nor_chooses_while_warming_up():

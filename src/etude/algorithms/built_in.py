@@ -16,6 +16,7 @@ from etude.algorithms.curricula.payoff import Improvement
 from etude.algorithms.curricula.pcl import Pcl
 from etude.algorithms.curricula.sec import Sec
 from etude.algorithms.curricula.shortest import Shortest
+from etude.algorithms.curricula.success import SuccessPredictor
 from etude.algorithms.curricula.uniform import Uniform
 from etude.config import Config
 from etude.config.schema import Allocation
@@ -131,14 +132,24 @@ def make_curator(config: Config, bank: Sequence[Problem]) -> Curator:
     settings = config.curriculum
     rules = Rules(
         _candidates(config),
-        **settings.model_dump(include={"dormant_steps", "warmup_steps", "floor", "clip", "entropy"}),
+        **settings.model_dump(include={"dormant_steps", "warmup_steps", "floor", "clip", "entropy", "prior"}),
         epochs=_epochs(config),
         regression_temperature=settings.temperature if settings.update == "regression" else None,
     )
     improvement = (
         Improvement(settings.ratio == "geometric-mean", settings.rescore) if settings.needs_log_ratios else None
     )
-    return Curator(bank, _make_network(config), rules, improvement, config.seed)
+    network = _make_network(config)
+    success = _success_predictor(network, config.seed) if settings.prior else None
+    return Curator(bank, network, rules, improvement, config.seed, success)
+
+
+def _success_predictor(beside: Network, seed: int) -> SuccessPredictor:
+    """Always a head, since a second whole model would double the curator's cost."""
+    (rate, epochs), seed = TRAINING["head"], derive_seed(seed, "prior")
+    if isinstance(beside, EmbeddingHead):
+        return SuccessPredictor(beside.another(rate, seed), epochs)
+    return SuccessPredictor(EmbeddingHead(hashed_counts, rate, seed), epochs)
 
 
 def _candidates(config: Config) -> int:

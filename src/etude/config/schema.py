@@ -254,6 +254,7 @@ class Curriculum(Replaceable):
     floor: Annotated[float, Field(ge=0.001, le=1)] = 0.1
     clip: Annotated[float, Field(gt=0)] = 0.2
     entropy: Amount = 0.03
+    prior: Annotated[float, Field(ge=0, le=100)] = 8.0
     payoff: Literal["improvement", "advantage"] = "improvement"
     ratio: Literal["sequence", "geometric-mean"] = "sequence"
     update: Literal["osmd", "regression"] = "osmd"

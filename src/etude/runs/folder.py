@@ -62,6 +62,7 @@ MAY_CHANGE = {
 # What a run did that was stored before these settings existed. It keeps these values unless told otherwise.
 PLAIN = {
     "curriculum.use": "uniform",
+    "curriculum.prior": 0.0,
     "allocation.use": "full",
     "safeguards.explore": False,
     "safeguards.recover": False,

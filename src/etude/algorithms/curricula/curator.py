@@ -8,10 +8,12 @@ from functools import partial
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import logsigmoid
 
 from etude.algorithms.curricula.networks import Network
 from etude.algorithms.curricula.payoff import Improvement, mean_absolute_advantages
 from etude.algorithms.curricula.selection import Floats, Indices, draw_candidates, draw_exactly, inclusion
+from etude.algorithms.curricula.success import SuccessPredictor
 from etude.protocols import Curriculum
 from etude.seeds import derive_seed
 from etude.types import Group, Problem, State, Update, first_groups
@@ -33,6 +35,8 @@ class Rules:
     epochs: int = 1
     regression_temperature: float | None = None
     """If set, the network is fitted to the payoffs instead, and they are drawn at this temperature."""
+    prior: float = 0.0
+    """The power of s(1 - s) in a problem's chance, where s is its predicted success."""
 
 
 @dataclass(frozen=True)
@@ -55,32 +59,52 @@ def mixed(logits: Tensor, floor: float) -> Tensor:
     return (1 - floor) * logits.softmax(0) + floor / len(logits)
 
 
-def osmd_loss(logits: Tensor, draw: Draw, estimates: Tensor, rules: Rules) -> Tensor:
-    """-mean min(ρ g, clip(ρ) g) over the drawn, less an entropy bonus. Unclipped, it is -Σ p_φ(x) Û(x)."""
+def osmd_loss(logits: Tensor, draw: Draw, estimates: Tensor, rules: Rules, prior: Tensor | None = None) -> Tensor:
+    """-mean min(ρ g, clip(ρ) g) over the drawn, plus a pull to the prior. Unclipped, it is -Σ p_φ(x) Û(x).
+
+    The `prior`'s logits are added to the network's. Without them, the pull is an entropy bonus.
+    """
+    prior = torch.zeros_like(logits) if prior is None else prior
+    logits = logits + prior
     chances = mixed(logits, rules.floor)
     drawn_with = torch.as_tensor(draw.probabilities, dtype=logits.dtype) / len(draw.drawn)
     ratio, gains = chances[draw.drawn] / drawn_with, estimates * drawn_with
     surrogate = torch.minimum(ratio * gains, ratio.clamp(1 - rules.clip, 1 + rules.clip) * gains).sum()
-    return -surrogate + rules.entropy * (logits.softmax(0) * logits.log_softmax(0)).sum()
+    divergence = (logits.softmax(0) * (logits.log_softmax(0) - prior.log_softmax(0))).sum()
+    return -surrogate + rules.entropy * (1 + rules.prior) * divergence
 
 
 class Curator(Curriculum):
     def __init__(
-        self, bank: Sequence[Problem], network: Network, rules: Rules, improvement: Improvement | None, seed: int
+        self,
+        bank: Sequence[Problem],
+        network: Network,
+        rules: Rules,
+        improvement: Improvement | None,
+        seed: int,
+        success: SuccessPredictor | None = None,
     ) -> None:
-        """Without `improvement`, the payoff is the group's mean |A|."""
+        """Without `improvement`, the payoff is the group's mean |A|. Without `success`, the prior is uniform."""
         self._bank = bank
         self.network = network
         self._rules = rules
         self._improvement = improvement
         self._seed = seed
+        self._success = success
         self._steps = self._calls = 0
         self._magnitude = [0.0, 0.0]
         """A running sum of mean squared payoffs, and of the weights in it."""
         self._draws: list[Draw] = []
 
     def logits(self, texts: Sequence[str]) -> Tensor:
-        return self.network.scores(texts).double() / (self._rules.regression_temperature or 1)
+        return self.network.scores(texts).double() / (self._rules.regression_temperature or 1) + self._prior(texts)
+
+    def _prior(self, texts: Sequence[str]) -> Tensor:
+        """Every group shows how hard its problem is, so this is learned in far fewer steps than the noisy payoffs."""
+        if not self._success:
+            return torch.zeros(len(texts))
+        odds = self._success.logits(texts)
+        return self._rules.prior * (logsigmoid(odds) + logsigmoid(-odds) + math.log(4))
 
     def draw(self, count: int) -> list[Problem]:
         rules = self._rules
@@ -120,6 +144,8 @@ class Curator(Curriculum):
             cuts = np.cumsum([len(draw.drawn) for draw in draws])[:-1]
             for draw, draw_gains in zip(draws, np.split(gains, cuts), strict=True):
                 self._learn(draw, draw_gains, float(gains.mean()))
+        if self._success:
+            self._success.observe(groups)
 
     def _learn(self, draw: Draw, gains: Floats, baseline: float) -> None:
         rules = self._rules
@@ -130,15 +156,19 @@ class Curator(Curriculum):
             return
         # Probabilities sum to 1, so a payoff common to all changes nothing but the noise.
         estimates = draw.estimate(gains - baseline, len(self._bank)) * len(draw.texts)
-        loss = partial(osmd_loss, draw=draw, estimates=torch.as_tensor(estimates, dtype=torch.float32), rules=rules)
+        payoffs = torch.as_tensor(estimates, dtype=torch.float32)
+        loss = partial(osmd_loss, draw=draw, estimates=payoffs, rules=rules, prior=self._prior(draw.texts))
         self.network.train(draw.texts, [loss] * rules.epochs)
 
     def state(self) -> State:
         progress = {"steps": self._steps, "magnitude": self._magnitude}
-        return self.network.state() | progress | (self._improvement.state() if self._improvement else {})
+        prior = {f"prior/{key}": value for key, value in self._success.state().items()} if self._success else {}
+        return self.network.state() | progress | prior | (self._improvement.state() if self._improvement else {})
 
     def restore(self, state: State) -> None:
         self.network.restore(state)
         self._steps, self._magnitude = state["steps"], state["magnitude"]
         if self._improvement:
             self._improvement.restore(state)
+        if self._success:
+            self._success.restore({k.removeprefix("prior/"): v for k, v in state.items() if k.startswith("prior/")})

@@ -1,5 +1,6 @@
 """The two networks that give a problem's text a score."""
 
+import copy
 import math
 import re
 import zlib
@@ -111,6 +112,12 @@ class EmbeddingHead:
     def __init__(self, embed: Callable[[Sequence[str]], Tensor], rate: float, seed: int) -> None:
         self._features = Features(embed)
         self._head = Head(1, SCALARS, rate, seed)
+
+    def another(self, rate: float, seed: int) -> "EmbeddingHead":
+        """A new head on the same features, so that no text is embedded twice."""
+        head = copy.copy(self)
+        head._head = Head(1, SCALARS, rate, seed)
+        return head
 
     @torch.no_grad()
     def scores(self, texts: Sequence[str]) -> Tensor:

@@ -93,6 +93,8 @@ def test_an_interval_is_wilsons_for_one_seed_and_covers_the_mean_of_uneven_seeds
     assert 0.2 < rate_interval([1, 1, 1, 1, 0], 64)[0] < 0.8 < rate_interval([1, 1, 1, 1, 0], 64)[1] < 1
     verdicts = [compared(ours, [0.5, 0.52, 0.48], 256) for ours in ([0.8, 0.82, 0.84], [0.1, 0.9, 1], [0, 0, 0])]
     assert verdicts == ["better", "unclear", "worse"]
+    assert compared([1, 1], [0.86, 0.97], 256) == compared([0.86, 0.97], [1, 1], 256) == "unclear"
+    assert compared([0.52, 0.52], [0.5, 0.5], 256) == "unclear"
 
 
 def test_rungs_double_and_a_bar_is_the_median_of_those_that_reached_it():

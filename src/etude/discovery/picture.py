@@ -43,7 +43,7 @@ def _frames(arena: Arena, states: list[Fields], count: int) -> dict[str, Image.I
 
 def _plots(arena: Arena, states: list[Fields], until: int) -> dict[str, Image.Image]:
     plots: dict[str, Image.Image] = {}
-    for name in arena.layout:
+    for name in [name for name in arena.layout if name not in arena.clocks] or arena.layout:
         for entry, values in enumerate(np.array([np.ravel(state[name]) for state in states], float).T):
             if len(plots) < PANELS and (np.ptp(values) or not (plots or entry)):
                 image = Image.new("RGB", PLOT, "whitesmoke")

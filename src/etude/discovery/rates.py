@@ -23,10 +23,22 @@ def rate_interval(by_seed: Sequence[float], episodes: int) -> list[float]:
     return [min(rate, max(0.0, (centre - reach) / (1 + pull))), max(rate, min(1.0, (centre + reach) / (1 + pull)))]
 
 
+def _welch_margin(ours: Sequence[float], theirs: Sequence[float]) -> float:
+    """Half the 95% t interval for the difference of two means over seeds."""
+    sides = [(statistics.variance(own) / len(own), len(own) - 1) for own in (ours, theirs) if len(own) > 1]
+    if not (variance := sum(own for own, _ in sides)):
+        return 0.0
+    return float(t.ppf(0.975, variance**2 / sum(own**2 / freedom for own, freedom in sides))) * math.sqrt(variance)
+
+
 def compared(ours: Sequence[float], theirs: Sequence[float], episodes: int) -> str:
-    """'better', 'worse' or 'unclear', by Newcombe's 95% interval for the difference of two rates."""
+    """'better' or 'worse' if both Newcombe's and Welch's 95% intervals for the difference say so, or else 'unclear'.
+
+    Newcombe's alone is too bold for a few seeds near 0 or 1, and Welch's for seeds that happen to agree.
+    """
     (low, high), (their_low, their_high) = rate_interval(ours, episodes), rate_interval(theirs, episodes)
-    our_rate, their_rate = statistics.fmean(ours), statistics.fmean(theirs)
-    if our_rate - their_rate > math.hypot(our_rate - low, their_high - their_rate):
+    our_rate, their_rate, margin = statistics.fmean(ours), statistics.fmean(theirs), _welch_margin(ours, theirs)
+    if our_rate - their_rate > max(margin, math.hypot(our_rate - low, their_high - their_rate)):
         return "better"
-    return "worse" if their_rate - our_rate > math.hypot(high - our_rate, their_rate - their_low) else "unclear"
+    is_behind = their_rate - our_rate > max(margin, math.hypot(high - our_rate, their_rate - their_low))
+    return "worse" if is_behind else "unclear"

@@ -78,7 +78,7 @@ def blamed_on_the_task() -> Iterator[None]:
     except (EtudeError, MemoryError, ImportError):
         raise
     except (Exception, SystemExit) as error:
-        raise EtudeError(f"The task's simulator failed with {brief(error)}{plugins.where(error)}.") from error
+        raise EtudeError(f"The task's code failed with {brief(error)}{plugins.where(error)}.") from error
 
 
 def single(xp: Any, value: Any, what: str, kinds: str) -> Any:

@@ -64,7 +64,6 @@ def small(monkeypatch):
 )
 def test_the_examples_run(page, small, isolated):
     ran = 0
-    Path("examples").symlink_to(ROOT / "examples")
     for name, text in SAVED.findall(page.read_text()):
         Path(name).write_text(text)
     for language, text in EXAMPLE.findall(page.read_text()):

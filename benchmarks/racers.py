@@ -12,7 +12,7 @@ from trl import GRPOConfig, GRPOTrainer
 
 import etude
 from etude.learner.optimizer import Schedule
-from etude.models.hardware import reuse_freed_memory
+from etude.models.hardware import keep_freed_memory
 
 
 def starting_model(course: Course, folder: Path) -> str:
@@ -73,7 +73,7 @@ class WarmUp(TrainerCallback):
 
 
 def run_trl(course: Course, start: str, settings: dict, seed: int, out: Path) -> list[dict]:
-    reuse_freed_memory()  # As Etude does for itself.
+    keep_freed_memory(True)  # As Etude does for itself.
     task, tokenizer, group = course.task(), AutoTokenizer.from_pretrained(start), settings["rollout.group"]
     rollouts = settings["rollout.problems"] * group
     config = GRPOConfig(

@@ -8,12 +8,12 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 from etude.config import load_config
+from etude.cores import usable_cores
 from etude.data import load_problems
 from etude.rewards.code import read_program
 from etude.rewards.grader import Grader
 from etude.rewards.types import Attempt
 from etude.runs.tables import text_table
-from etude.sandbox.process import cores
 from etude.types import Problem
 
 
@@ -34,7 +34,7 @@ def measure(file: str) -> dict[str, str]:
         passed = sum(grade.correct for grade in grader.grade(attempts))
         sandboxed = time.perf_counter() - started
     started = time.perf_counter()
-    list(ThreadPoolExecutor(cores()).map(bare, problems))
+    list(ThreadPoolExecutor(usable_cores()).map(bare, problems))
     plain = time.perf_counter() - started
     times = {"Sandbox, s": f"{sandboxed:.1f}", "Bare, s": f"{plain:.1f}", "Ratio": f"{sandboxed / plain:.1f}"}
     return {"File": file, "Passed": f"{passed} of {len(problems)}"} | times

@@ -102,7 +102,9 @@ class Search:
             return f"Candidate {elites[0].number} reached search.target."
         if budget and sum(candidate.tokens for candidate in history) >= budget:
             return "proposer.token_budget is spent. Raise it to go on."
-        return "All candidates are tried. Raise search.iterations for more." if len(history) >= search.iterations else None
+        return (
+            "All candidates are tried. Raise search.iterations for more." if len(history) >= search.iterations else None
+        )
 
     def _plan(self, number: int, prompts: Prompts) -> Callable[[], Candidate]:
         """A function that makes candidate `number`. Its parent, prompt and bars come from the archive as it is now."""

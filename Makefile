@@ -3,7 +3,7 @@ BIN := .venv/bin
 # pip compiles nothing here, so Python must keep what it compiles, or every process would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo gpu test types suite setup sandbox browser
+.PHONY: demo gpu test test-all types suite setup sandbox browser
 
 demo: .venv/.has-base
 	$(BIN)/etude train quickstart
@@ -20,11 +20,14 @@ test:
 	$(BIN)/lint-imports
 	@$(MAKE) --no-print-directory -j2 types suite
 
+test-all: test
+	$(BIN)/pytest -n 2 -m slow
+
 types:
 	$(BIN)/mypy
 
 suite:
-	$(BIN)/pytest -n 2
+	$(BIN)/pytest -n 2 -m "not slow"
 
 setup: .venv/.has-all sandbox
 

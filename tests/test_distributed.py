@@ -96,6 +96,7 @@ def test_the_leader_alone_speaks_and_tells_of_anothers_fault(launched):
     assert "ZeroDivisionError" in result.stdout
 
 
+@pytest.mark.slow
 def test_a_killed_process_ends_the_job_and_it_resumes():
     job = lay_out()
     result = launch("-m", "etude", "train", job, STOP_AT="3", STOP_WITH="SIGKILL", STOP_RANK="1")

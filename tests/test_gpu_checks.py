@@ -22,6 +22,7 @@ def importable(monkeypatch):
 
 
 @pytest.mark.parametrize("check", [check for checks in PARTS.values() for check in checks if check != "device_tests"])
+@pytest.mark.slow
 def test_each_check_gives_a_verdict(check, monkeypatch, request):
     checks = importlib.import_module("gpu_checks")
     monkeypatch.setattr("shapes.apart", lambda function, *arguments: function(*arguments))
@@ -38,6 +39,7 @@ def test_each_check_gives_a_verdict(check, monkeypatch, request):
         assert result["passed"] in ([True] if check in ("vllm", "learning_with_qlora") else [True, False])
 
 
+@pytest.mark.slow
 def test_results_gather_in_one_file_and_a_check_that_overruns_is_ended(monkeypatch):
     gpu = importlib.import_module("gpu")
     for name, seconds, status in [("device_tests", gpu.PART_SECONDS, "^0$"), ("discovery", 0, "Failed: discovery_on")]:

@@ -56,6 +56,7 @@ def test_sketches_keep_the_inner_products_of_real_gradients(name, lora):
         assert ((sketches @ sketches.T - exact @ exact.T) / norms).abs().max() < tolerance
 
 
+@pytest.mark.slow
 def test_the_command_prints_only_json_and_writes_nothing():
     words = lay_out(), "rollout.max_tokens=20", "rollout.group=8", "--practice", "2", "--batches", "2"
     result = json.loads(etude("audit", *words, "--json").stdout)

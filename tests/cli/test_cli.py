@@ -59,6 +59,7 @@ def test_bad_input_exits_with_one_line(words):
     assert "\x1b" not in result.stderr
 
 
+@pytest.mark.slow
 def test_a_script_needs_no_main_guard():
     Path("script.py").write_text(
         "import etude\nprint('ran')\n"

@@ -186,6 +186,7 @@ def test_continuous_actions_and_a_step_that_takes_a_key():
     ],
     ids=["observation", "reward", "sparse"],
 )
+@pytest.mark.slow
 def test_a_mode_uses_only_its_own_part_of_a_program(mode, reply, size, learns):
     drop(("0001-1", reply))
     result = discover(proposer="folder", search__mode=mode, ppo__short_steps=0)
@@ -195,6 +196,7 @@ def test_a_mode_uses_only_its_own_part_of_a_program(mode, reply, size, learns):
     assert not learns or result["success"] > 0.9
 
 
+@pytest.mark.slow
 def test_independent_samples_get_no_feedback_through_a_command():
     Path("model.py").write_text(
         f"import sys, time\nsys.stdin.read()\nprint({GOOD!r}.replace('-0.1', '-1 / %d' % time.time_ns()))"
@@ -251,6 +253,7 @@ def server():
         own.shutdown()
 
 
+@pytest.mark.slow
 def test_a_servers_outage_uses_no_iteration_and_its_key_is_never_saved(server, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "sk-secret-key")
     monkeypatch.setattr(search, "MAX_WAIT_SECONDS", 0)
@@ -285,6 +288,7 @@ def assert_same_search(unbroken):
 
 
 @pytest.mark.xdist_group("workers")
+@pytest.mark.slow
 def test_a_ray_worker_that_is_killed_loses_nothing(unbroken):
     pytest.importorskip("ray")
     Path("dying.py").write_text(DYING)
@@ -302,6 +306,7 @@ def test_a_ray_worker_that_is_killed_loses_nothing(unbroken):
 
 
 @pytest.mark.xdist_group("workers")
+@pytest.mark.slow
 def test_a_killed_search_resumes_to_the_same_end_and_never_loads_torch(unbroken, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join(sys.path))
     Path("dying.py").write_text(DYING)

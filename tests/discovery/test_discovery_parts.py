@@ -187,6 +187,7 @@ def test_the_panda_has_its_published_reach_and_a_controller_can_track():
     assert not play(arena, lambda *_: np.zeros((1, 7)), 1, 1, 1, 0).success.any()
 
 
+@pytest.mark.slow
 def test_go1_stands_until_it_is_pushed_and_mjx_agrees_with_native():
     task = bundled_task("go1")
     assert task.robot.model.body_mass.sum() == pytest.approx(12.74, abs=0.01)

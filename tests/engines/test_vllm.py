@@ -105,6 +105,7 @@ def test_a_local_server_is_reached_without_the_proxy(base, server, monkeypatch):
     assert not any(transport_for(f"http://{host}:1") for host in ("localhost.example", "192.0.2.1"))
 
 
+@pytest.mark.slow
 def test_a_server_of_our_own_sleeps_during_updates_and_is_stopped(base):
     command = f"{COMMAND} --enforce-eager"
     assert_in_sync(train(base, None, **LORA, engine={"use": "vllm", "command": command}))

@@ -80,6 +80,7 @@ def test_faults_show_before_any_run_starts(named, varied, changes, message):
     assert not Path("run-compare").exists()
 
 
+@pytest.mark.slow
 def test_a_stopped_comparison_resumes_and_its_runs_are_ordinary_ones(capfd):
     words = ["compare", lay_out(), "steps=16", "--vary", "allocation.use=full,pair", "--seeds", "3-4"]
     words += ["--processes", "2", "--json"]
@@ -103,6 +104,7 @@ def test_a_stopped_comparison_resumes_and_its_runs_are_ordinary_ones(capfd):
         app([*words, "optim.lr=0.5"], standalone_mode=False)
 
 
+@pytest.mark.slow
 def test_a_failed_run_is_named_and_the_others_finish():
     arms = ["--arm", "bad: reward.use=scoring.py:absent", "--arm", "good"]
     result = etude("compare", lay_out(), "steps=1", *arms, "--seeds", "0")

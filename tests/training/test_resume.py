@@ -46,6 +46,7 @@ def test_an_extended_run_equals_an_unbroken_one(job, settings):
     assert outcome("run") == outcome("whole")
 
 
+@pytest.mark.slow
 def test_a_crash_at_each_rename_changes_nothing(job, monkeypatch):
     """Renames are the only moments at which a file of the run appears or disappears."""
     etude.train(job, out="whole")

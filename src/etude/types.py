@@ -210,6 +210,11 @@ class Engine(Protocol):
         """Sample from this version of the policy's weights from now on."""
 
 
+def state_under(state: State, name: str) -> State:
+    """The entries that were saved as `name/key`, by their keys."""
+    return {key.removeprefix(f"{name}/"): value for key, value in state.items() if key.startswith(f"{name}/")}
+
+
 def first_groups(groups: Sequence[Group]) -> list[int]:
     """The place of each drawn problem's first group."""
     indices = [group.problem_index for group in groups]

@@ -1,6 +1,6 @@
 """What a program's result says, in words for the proposer. Each remark states only what was measured."""
 
-from etude.discovery.halving import changed, is_rising
+from etude.discovery.halving import changed, curve_points, is_rising
 from etude.types import Row
 
 # The share of steps or episodes from which something is worth a remark.
@@ -28,7 +28,7 @@ def _on_copying(result: Row) -> list[str]:
 
 
 def _on_training(result: Row) -> list[str]:
-    points = [(rate, count) for rate, count in zip(result["curve"], result["curve_episodes"], strict=True) if count]
+    points = curve_points(result)
     findings = []
 
     def since(point: tuple[float, float]) -> int:

@@ -25,7 +25,7 @@ def rungs(settings: Ppo) -> list[int]:
 
 def bars(history: Sequence[Candidate]) -> list[float]:
     """The score to reach at each rung that enough earlier programs have reached: their median, or a clear lead."""
-    results = [c.result for c in history if c.result and not c.result.get("barred")]
+    results = [c.result for c in history if c.result and not c.is_barred]
     scores = [result.get("rungs", []) for result in results]
     enough = max((result["success"] for result in results), default=0) + CLEAR_LEAD
     reached = ([own[rung] for own in scores if rung < len(own)] for rung in range(max(map(len, scores), default=0)))
@@ -41,9 +41,14 @@ def changed(before: float, after: float, counts: Sequence[float]) -> int:
     return (after - before > 2 * error) - (before - after > 2 * error)
 
 
+def curve_points(result: Row) -> list[tuple[float, int]]:
+    """The rate of success and the number of episodes, for each period of training in which any ended."""
+    return [(rate, count) for rate, count in zip(result["curve"], result["curve_episodes"], strict=True) if count]
+
+
 def is_rising(result: Row, periods: int = 1) -> bool:
     """Whether the last `periods` of the training curve are clearly above as many before them."""
-    points = [(rate, count) for rate, count in zip(result["curve"], result["curve_episodes"], strict=True) if count]
+    points = curve_points(result)
     parts = points[-2 * periods : -periods], points[-periods:]
     counts = [sum(count for _, count in part) for part in parts]
     rates = [

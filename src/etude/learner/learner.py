@@ -19,11 +19,11 @@ from etude.learner.steering import Slopes, SteeredRate, pull
 from etude.models.hardware import to_device
 from etude.models.policy import Policy
 from etude.protocols import Average, Objective, Tokens
-from etude.types import Rollout, Sample, State, Update
+from etude.types import Rollout, Sample, State, Update, state_under
 
 
 def saved_weights(state: State, kind: str = "weight") -> dict[str, Tensor]:
-    return {key.removeprefix(f"{kind}/"): value for key, value in state.items() if key.startswith(f"{kind}/")}
+    return state_under(state, kind)
 
 
 def joined(updates: Mapping[str, Update]) -> Update:

@@ -16,7 +16,7 @@ from etude.algorithms.curricula.selection import Floats, Indices, draw_candidate
 from etude.algorithms.curricula.success import SuccessPredictor
 from etude.protocols import Curriculum
 from etude.seeds import derive_seed
-from etude.types import Group, Problem, State, Update, first_groups
+from etude.types import Group, Problem, State, Update, first_groups, state_under
 
 # The share of the payoffs' running magnitude that is kept at each step.
 RECALL = 0.9
@@ -171,4 +171,4 @@ class Curator(Curriculum):
         if self._improvement:
             self._improvement.restore(state)
         if self._success:
-            self._success.restore({k.removeprefix("prior/"): v for k, v in state.items() if k.startswith("prior/")})
+            self._success.restore(state_under(state, "prior"))

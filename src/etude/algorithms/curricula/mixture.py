@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from etude.protocols import Curriculum
-from etude.types import Group, Problem, State, Update
+from etude.types import Group, Problem, State, Update, state_under
 
 
 class Mixture(Curriculum):
@@ -37,5 +37,4 @@ class Mixture(Curriculum):
     def restore(self, state: State) -> None:
         self._drawn = dict(state["drawn"])
         for name, curriculum in self._curricula.items():
-            prefix = f"{name}/"
-            curriculum.restore({key.removeprefix(prefix): v for key, v in state.items() if key.startswith(prefix)})
+            curriculum.restore(state_under(state, name))

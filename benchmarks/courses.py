@@ -4,6 +4,7 @@ import random
 import runpy
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
 
 from etude.config import read_settings
@@ -11,7 +12,7 @@ from etude.tasks import TASKS
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
-Choice = tuple[int, int, float | str]
+Choice = tuple[int, int, float]
 """Problems a step, rollouts a problem, and the learning rate."""
 
 
@@ -34,6 +35,11 @@ def right(completion: str, answer: str, **row: object) -> float:
     return float(completion.strip() == answer)
 
 
+def with_number(row: dict, number: int) -> dict:
+    first, *rest = row["prompt"]
+    return row | {"prompt": [first | {"content": f"{number}. {first['content']}"}, *rest]}
+
+
 @dataclass(frozen=True, kw_only=True)
 class Course:
     name: str
@@ -42,6 +48,8 @@ class Course:
     built_in: str | None = None
     """The recipe's task. An example reads its rows from `data`."""
     data: Path | None = None
+    numbered: bool = False
+    """Whether an example's prompts begin with their own numbers, so that they have no beginning in common."""
     target: float
     every: int
     """Steps between evaluations."""
@@ -52,8 +60,11 @@ class Course:
     """Steps after which it has failed too: a stalled run's are so quick that its evaluations would take hours."""
     micro_batch: int
     """TRL's."""
+    mixed_precision: bool = False
+    """Whether TRL computes in bf16 on a CPU that has it. On a pretrained model that saves it a third of its time."""
     grid: tuple[Choice, ...]
     tuned: dict[str, Choice]
+    """For `trl`, and for `allocation` unless Etude runs on its defaults."""
     warmup_steps: int = 0
     """For a rate that is set by hand."""
 
@@ -64,7 +75,8 @@ class Course:
             return Task(recipe["model"], train, self._some(test), right, recipe["rollout.max_tokens"])
         given = runpy.run_path(str(EXAMPLES / self.name.replace("-", "_") / "train.py"))["settings"](self.data)
         test, max_tokens = self._some(given["eval"]), given["rollout"]["max_tokens"]
-        return Task(given["model"], given["data"], test, given["reward"], max_tokens)
+        train = list(map(with_number, given["data"], count())) if self.numbered else given["data"]
+        return Task(given["model"], train, test, given["reward"], max_tokens)
 
     def _some(self, rows: list[dict]) -> list[dict]:
         return rows if len(rows) <= self.held_out else random.Random(0).sample(rows, self.held_out)
@@ -84,8 +96,9 @@ ON_EXAMPLES = {
     "patience": 3000,
     "most_steps": 200,
     "micro_batch": 4,
-    "grid": ((4, 4, 2e-5), (4, 4, 1e-5), (8, 4, 2e-5), (8, 4, 4e-5)),
-    "tuned": {"trl": (4, 4, 2e-5), "allocation": (8, 8, "auto")},
+    "mixed_precision": True,
+    "grid": ((4, 4, 2e-5), (4, 4, 1e-5), (4, 4, 4e-5), (8, 4, 4e-5), (2, 4, 2e-5), (2, 8, 2e-5)),
+    "tuned": {"trl": (4, 4, 2e-5)},
     "warmup_steps": 3,
 }
 

@@ -1,10 +1,14 @@
 """One run of TRL's GRPOTrainer or of Etude, from a given model until its held-out accuracy reaches a target."""
 
 import copy
+import ctypes
+import gc
 import sys
 import time
 from pathlib import Path
 
+import psutil
+import torch
 from courses import Course, Task
 from datasets import Dataset
 from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
@@ -13,6 +17,9 @@ from trl import GRPOConfig, GRPOTrainer
 import etude
 from etude.learner.optimizer import Schedule
 from etude.models.hardware import keep_freed_memory
+
+# TRL is faster if it keeps the memory that it frees, but its heap then grows until two runs do not fit a machine.
+MOST_KEPT_BYTES = 9 * 2**30
 
 
 def starting_model(course: Course, folder: Path) -> str:
@@ -35,8 +42,9 @@ def is_over(course: Course, point: dict) -> bool:
 class Judge(TrainerCallback):
     """Times TRL's steps, and evaluates between them as Etude does, off the clock."""
 
-    def __init__(self, course: Course, task: Task, tokenizer) -> None:
+    def __init__(self, course: Course, task: Task, model, tokenizer) -> None:
         self._course, self._task, self._tokenizer = course, task, tokenizer
+        self._plain = copy.deepcopy(model)  # Before the trainer wraps it in mixed precision.
         self._seconds = self._started = 0.0
         self.tokens, self.curve = 0, []
 
@@ -54,10 +62,15 @@ class Judge(TrainerCallback):
     def on_step_end(self, args, state, control, model, **_) -> None:
         self._seconds += time.perf_counter() - self._started
         if state.global_step % self._course.every == 0:
-            result = etude.evaluate(model=copy.deepcopy(model), tokenizer=self._tokenizer, **common(self._task))
+            (plain := copy.deepcopy(self._plain)).load_state_dict(model.state_dict())
+            result = etude.evaluate(model=plain, tokenizer=self._tokenizer, **common(self._task))
             point = {"step": state.global_step, "tokens": self.tokens, "seconds": self._seconds}
             self.curve.append(point | {"accuracy": result["accuracy"]})
             control.should_training_stop |= is_over(self._course, self.curve[-1])
+            del plain
+            gc.collect()
+            if psutil.Process().memory_info().rss > MOST_KEPT_BYTES:
+                ctypes.CDLL(None).malloc_trim(0)
         self._started = time.perf_counter()
 
 
@@ -89,15 +102,16 @@ def run_trl(course: Course, start: str, settings: dict, seed: int, out: Path) ->
         # Its fastest settings on a CPU: see step_speed.py.
         activation_checkpointing=False,
         pad_to_multiple_of=None,
-        bf16=False,
+        bf16=course.mixed_precision and torch.cpu._is_avx512_bf16_supported(),
         use_cpu=True,
         save_strategy="no",
         logging_strategy="no",
         disable_tqdm=True,
     )
-    judge = Judge(course, task, tokenizer)
+    model = AutoModelForCausalLM.from_pretrained(start, dtype="float32")
+    judge = Judge(course, task, model, tokenizer)
     GRPOTrainer(
-        model=AutoModelForCausalLM.from_pretrained(start, dtype="float32"),
+        model=model,
         processing_class=tokenizer,
         reward_funcs=judge.reward,
         args=config,
@@ -108,16 +122,19 @@ def run_trl(course: Course, start: str, settings: dict, seed: int, out: Path) ->
 
 
 def run_etude(course: Course, start: str, settings: dict, seed: int, out: Path) -> list[dict]:
-    task, curve = course.task(), []
+    task, curve, deeds = course.task(), [], {"chose": False, "skipped": False}
 
     def judge(row: dict) -> bool:
+        deeds["chose"] |= row.get("curriculum/chosen", 0) > 0
+        deeds["skipped"] |= row.get("allocation/finished", 1) < 1
         if "eval_accuracy" not in row:
             return False
-        curve.append({axis: row[axis] for axis in ("step", "tokens", "seconds")} | {"accuracy": row["eval_accuracy"]})
+        point = {axis: row[axis] for axis in ("step", "tokens", "seconds")}
+        curve.append(point | {"accuracy": row["eval_accuracy"]} | deeds)
         return is_over(course, curve[-1])
 
     usual = {"model": start, "data.train": task.train, "seed": seed, "out": out, "steps": course.most_steps}
-    usual |= {"eval.every": course.every, "callbacks": [judge], "checkpoint.keep": 1}
-    usual |= {} if settings["optim.lr"] == "auto" else {"optim.warmup_steps": course.warmup_steps}
+    usual |= {"eval.every": course.every, "eval.at_start": False, "callbacks": [judge], "checkpoint.best": False}
+    usual |= {"optim.warmup_steps": course.warmup_steps} if "optim.lr" in settings else {}
     etude.train(**common(task) | usual | settings)
     return curve

@@ -1,7 +1,7 @@
-"""Choose TRL's settings for a pretrained race by running its algorithm in Etude, which is ten times as fast.
+"""Choose TRL's settings for a pretrained race by running its algorithm in Etude, which is many times as fast.
 
 Small batches make a run a lottery, so a choice needs more seeds than TRL itself has time for. Its seconds follow its
-rollouts, so the choice that needs the fewest is its best.
+rollouts, so its best choice is the one that gets furthest on a given number of them.
 """
 
 import argparse
@@ -20,7 +20,6 @@ from racers import run_etude, starting_model
 from etude.learner.learner import Learner
 
 AS_TRL = {"objective.use": "dapo", "curriculum.use": "uniform", "allocation.use": "full"}
-ROLLOUTS_BETWEEN_EVALUATIONS = 64
 accumulate = Learner.accumulate
 
 
@@ -36,8 +35,7 @@ def coasting(self: Learner, *arguments, **named) -> dict[str, float]:
 @patch.object(Learner, "accumulate", coasting)
 def trial(course: Course, choice: Choice, seed: int, most_rollouts: int) -> str:
     rollouts = choice[0] * choice[1]
-    course = replace(course, every=max(1, ROLLOUTS_BETWEEN_EVALUATIONS // rollouts))
-    settings = as_settings(choice) | AS_TRL | {"steps": most_rollouts // rollouts}
+    settings = as_settings(choice) | AS_TRL | {"steps": most_rollouts // rollouts, "eval.every": 0}
     with tempfile.TemporaryDirectory() as folder:
         end = run_etude(course, starting_model(course, Path(folder)), settings, seed, Path(folder, "run"))[-1]
     return f"{choice}, seed {seed}: {end['accuracy']:.0%} after {end['step'] * rollouts} rollouts"
@@ -48,7 +46,7 @@ if __name__ == "__main__":
     parser.add_argument("seeds", nargs="+", type=int)
     parser.add_argument("--course", choices=COURSES, default="quickstart")
     parser.add_argument("--data", type=Path, help="the folder with an example's data files")
-    parser.add_argument("--rollouts", type=int, default=448, help="after which a trial is given up")
+    parser.add_argument("--rollouts", type=int, default=256, help="after which a trial is evaluated")
     options = parser.parse_args()
     course = replace(COURSES[options.course], data=options.data)
     for seed in options.seeds:

@@ -22,16 +22,21 @@ from etude.runs.comparison import estimate
 from etude.runs.tables import text_table
 
 PLAIN = {"curriculum.use": "uniform", "allocation.use": "full"}
-# Each arm changes one thing. `tuning` takes Etude's batch and rate, `curator` its default curriculum, and
-# `allocation` the rest of its defaults.
+# Each arm changes one thing. `engine` is TRL's algorithm in Etude, `tuning` takes Etude's objective, batch and rate,
+# `curator` its default curriculum, and `allocation` the rest of its defaults.
 ARMS = {
     "trl": {},
-    "engine": PLAIN,
+    "engine": PLAIN | {"objective.use": "dapo"},
     "tuning": PLAIN,
     "curator": PLAIN | {"curriculum.use": "guided"},
     "allocation": {},
 }
+LABELS = {"trl": "TRL", "tuning": "+ rate and batch", "curator": "+ curriculum"}
+# For each arm, the one after it, and what that one does more. A run in which it never did so is this arm's run too.
+UNLESS = {"tuning": ("curator", "chose"), "curator": ("allocation", "skipped")}
 TUNED_AS = {arm: "trl" if arm in ("trl", "engine") else "allocation" for arm in ARMS}
+# Etude's defaults on prompts with no beginning in common. Only its first steps are run, to be timed.
+UNSHARED, UNSHARED_STEPS = "unshared", 4
 TUNING_SEEDS = 100, 101
 # A trial that takes this many times the best so far is given up.
 HOPELESS = 1.25
@@ -43,22 +48,32 @@ def take_a_core(cores) -> None:
     os.dup2(2, 1)  # Standard output is for the result.
 
 
-def run(course: Course, start: str, arm: str, choice: Choice, seed: int) -> list[dict]:
-    settings = as_settings(choice) | ARMS[arm]
+def run(course: Course, start: str, arm: str, choice: Choice | None, seed: int) -> list[dict]:
+    settings = (as_settings(choice) if choice else {}) | ARMS.get(arm, {})
     # In a process of its own, which gives its memory back.
     with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(1, FORK) as apart:
         racer = run_trl if arm == "trl" else run_etude
         curve = apart.submit(racer, course, start, settings, seed, Path(folder, "run")).result()
-    print(f"{course.name}, {arm}, {choice}, seed {seed}: {curve[-1]}", file=sys.stderr, flush=True)
+    print(f"{course.name}, {arm}, {choice or 'defaults'}, seed {seed}: {curve[-1]}", file=sys.stderr, flush=True)
     return curve
 
 
 def race(course: Course, start: str, arm: str, seed: int, kept: Path) -> list[dict]:
-    choice = course.tuned[TUNED_AS[arm]]
-    file = kept / f"{course.name}-{arm}-{'x'.join(map(str, choice))}-{seed}.json"
+    if arm in UNLESS:
+        fuller, deed = UNLESS[arm]
+        if not (curve := race(course, start, fuller, seed, kept))[-1].get(deed, True):
+            return curve
+    if arm == UNSHARED:
+        course = replace(course, numbered=True, most_steps=UNSHARED_STEPS, held_out=1, target=math.inf)
+    choice = course.tuned.get(TUNED_AS.get(arm, "allocation"))
+    file = kept / f"{course.name}-{arm}-{'x'.join(map(str, choice or ['defaults']))}-{seed}.json"
     if not file.exists():
         write_text(file, json.dumps(run(course, start, arm, choice, seed)))
     return json.loads(file.read_text())
+
+
+def race_in_turn(course: Course, start: str, arms: list[str], seed: int, kept: Path) -> dict[str, list[dict]]:
+    return {arm: race(course, start, arm, seed, kept) for arm in arms}
 
 
 def tune(course: Course, start: str, arm: str) -> dict:
@@ -94,7 +109,7 @@ def summarise(course: Course, seeds: list[int], curves: dict[str, list[list[dict
     arms = {
         arm: {axis: typical([end[axis] for end in own]) for axis in ("seconds", "tokens", "step")}
         | {"reached": sum(end["accuracy"] >= course.target for end in own)}
-        | {"problems_group_rate": course.tuned[TUNED_AS[arm]], "curves": curves[arm]}
+        | {"problems_group_rate": course.tuned.get(TUNED_AS[arm]), "curves": curves[arm]}
         for arm, own in ends.items()
     }
     whole = gain("trl", "allocation")
@@ -110,13 +125,19 @@ def summarise(course: Course, seeds: list[int], curves: dict[str, list[list[dict
     }
 
 
+def sharing_gain(shared: list[list[dict]], unshared: list[list[dict]]) -> dict:
+    """How many times as long the same steps take without a common beginning."""
+    ends = [list(zip(*curves, strict=False))[-1] for curves in zip(shared, unshared, strict=True)]
+    return typical([slow["seconds"] / fast["seconds"] for fast, slow in ends])
+
+
 def as_text(result: dict) -> str:
     def shown(mean: float, interval: list[float] | None, form: str, **_) -> str:
         return f"{mean:{form}}" + (f" ({interval[0]:{form}} to {interval[1]:{form}})" if interval else "")
 
     rows = [
         {
-            "Arm": arm if arm == "trl" else f"+ {arm}",
+            "Arm": LABELS.get(arm, f"+ {arm}"),
             "Reached": f"{own['reached']} of {len(result['seeds'])}",
             "Seconds": shown(**own["seconds"], form=".1f"),
             "Tokens": shown(**own["tokens"], form=",.0f"),
@@ -127,6 +148,8 @@ def as_text(result: dict) -> str:
     ]
     speedup = shown(result["speedup"], result["speedup_interval"], ".1f")
     verdict = f"On {result['course']}, Etude reaches {result['target']:.0%} this many times sooner: {speedup}."
+    if sharing := result.get("common_beginning_gain"):
+        verdict += f"\nA factor of {shown(**sharing, form='.2f')} is from running the prompts' common beginning once."
     return f"{text_table(rows)}\n\n{verdict}\nA run that did not reach the target counts at the time limit."
 
 
@@ -180,13 +203,19 @@ def main() -> None:
                 print(json.dumps(search.result()))
             return
         arms = [arm for arm in ARMS if arm not in options.skip]
+        arms += [UNSHARED] * bool(options.data)
         kept = options.keep or Path(folder)
         # Seed by seed, so that all arms meet the machine's drift alike.
-        runs = {
-            (arm, seed): pool.submit(race, course, start, arm, seed, kept) for seed in options.seeds for arm in arms
-        }
-        curves = {arm: [runs[arm, seed].result() for seed in options.seeds] for arm in arms}
+        runs = [
+            pool.submit(race_in_turn, course, start, side, seed, kept)
+            for seed in options.seeds
+            for side in (arms[:1], arms[1:])
+        ]
+        curves = {arm: [run.result()[arm] for run in runs if arm in run.result()] for arm in arms}
+    unshared = curves.pop(UNSHARED, None)
     result = summarise(course, options.seeds, curves)
+    if unshared:
+        result["common_beginning_gain"] = sharing_gain(curves["allocation"], unshared)
     print(json.dumps(result) if options.json else as_text(result))
 
 

@@ -15,7 +15,7 @@ import etude
 from etude import EtudeError
 from etude.algorithms.allocation.skipping import Skipping, chances_of_keeping
 from etude.algorithms.credit import credit
-from etude.config import load_config
+from etude.config import load_config, read_settings
 from etude.jobs.comparing import compare_job
 from etude.protocols import Run
 from etude.registry import Registry
@@ -139,6 +139,15 @@ def test_a_run_that_began_with_the_plain_methods_goes_on_with_them(recorded):
         etude.train(job, curriculum="guided")
     etude.train(job)
     assert outcome("run") == outcome("whole")
+
+
+def test_a_run_keeps_the_batch_that_it_began_with():
+    job = Path(lay_out())
+    etude.train(job, steps=1, rollout={"problems": 16})
+    job.write_text(job.read_text().replace("problems = 3\n", ""))
+    assert load_config(read_settings(job)).rollout.problems == 8
+    run = etude.train(job, steps=2)
+    assert [json.loads(line)["step"] for line in (run.path / "choices.jsonl").open()] == [1] * 16 + [2] * 16
 
 
 def test_a_comparison_that_was_made_with_the_plain_methods_still_counts_as_finished(capsys):

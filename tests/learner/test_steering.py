@@ -12,7 +12,7 @@ import etude
 from etude.algorithms.objectives import OBJECTIVES
 from etude.config import load_config
 from etude.learner import optimizer
-from etude.learner.steering import STEP_SHARE, Slopes, SteeredRate, pull
+from etude.learner.steering import MAX_BOLDNESS, STEP_SHARE, Slopes, SteeredRate, pull
 from etude.models.policy import Policy
 
 # Small enough for the first order to be exact.
@@ -45,7 +45,8 @@ def test_the_reported_move_is_the_one_that_plain_forward_passes_measure(objectiv
         moved = learner.update(samples).metrics["moved"]
         measured = float((logprobs(policy, samples) - before) @ weights / weights.abs().sum())
         assert moved == pytest.approx(measured, rel=0.03)
-        assert moved == pytest.approx(STEP_SHARE * TARGET) if step == 0 else moved <= STEP_SHARE * TARGET * 1.001
+        furthest = MAX_BOLDNESS * STEP_SHARE * TARGET  # A random model is as unsure as can be.
+        assert moved == pytest.approx(furthest) if step == 0 else moved <= furthest * 1.001
 
 
 def test_a_sample_of_a_wide_models_columns_gives_about_the_rate_of_all(monkeypatch):
@@ -75,6 +76,18 @@ def test_batches_that_teach_next_to_nothing_do_not_raise_the_rate():
         steering.steer(1e-3, Slopes(1e-3, 1e-4))
         steering.steer(0.0, Slopes(0.0, 0.0))
     assert steering.rate == pytest.approx(usual, rel=0.05)
+
+
+def test_an_unsure_policy_moves_further_until_it_has_once_been_sure():
+    def moves(steering, surprisals):
+        return [steering.steer(1.0, Slopes(1.0, 1.0), each) / (STEP_SHARE * TARGET) for each in surprisals]
+
+    steering, resumed, stored = (SteeredRate(TARGET) for _ in range(3))
+    assert moves(steering, [9.0, 1.0, 1.4]) == pytest.approx([3, 2, 2])
+    resumed.restore(steering.state())
+    assert moves(resumed, [9.0, 0.1, 9.0]) == pytest.approx([2, 1, 1])
+    stored.restore({"steering": steering.state()["steering"]})
+    assert moves(stored, [9.0]) == pytest.approx([1])
 
 
 def test_equal_replies_with_noisy_rewards_cancel_and_long_ones_may_move_further():

@@ -90,7 +90,7 @@ class Reward(Section):
 
 
 class Rollout(Section):
-    problems: Annotated[int, Field(ge=1, le=65_536)] = 16
+    problems: Annotated[int, Field(ge=1, le=65_536)] = 8
     group: GroupSize = 8
     max_tokens: Length = 256
     temperature: Annotated[float, Field(gt=0)] = 1.0

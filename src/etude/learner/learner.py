@@ -207,10 +207,11 @@ class Learner:
             for sample, length in zip(samples, lengths, strict=True)
             if length and sample.advantage
         )
+        surprisal = -sum(sum(sample.logprobs) for sample in samples) / max(1, sum(len(s.logprobs) for s in samples))
         report: dict[str, float] = {}
 
         def steer(slopes: Slopes) -> float:
-            moved = steering.steer(total, slopes)
+            moved = steering.steer(total, slopes, surprisal)
             report.update(lr=scheduled * steering.rate, moved=scheduled * moved)
             return report["lr"]
 

@@ -18,6 +18,8 @@ STEP_SHARE = 0.3
 RECALL = 0.8
 # A longer reply may move further, by the fourth root of its length over this.
 SHORT_REPLY = 16
+# While the policy's replies cost more nats a token than this, it moves further in proportion, up to MAX_BOLDNESS times.
+SURE, MAX_BOLDNESS = 0.5, 3.0
 
 
 class Slopes(NamedTuple):
@@ -46,21 +48,29 @@ class SteeredRate:
         self.target = target
         self.rate = 0.0
         self._slope = self._pull = 0.0
+        self._boldness = MAX_BOLDNESS
 
-    def steer(self, pull: float, slopes: Slopes) -> float:
-        """Set the rate for the coming step, and return the nats that it will move the rollouts."""
+    def steer(self, pull: float, slopes: Slopes, surprisal: float = 0.0) -> float:
+        """Set the rate for the coming step, and return the nats that it will move the rollouts.
+
+        `surprisal` is minus the mean log-probability of the batch's tokens.
+        """
         if not (pull > 0 and slopes.gradient > 0):
             return 0.0
+        # An unsure policy has far to go and little to lose. It never rises again, as damage also makes a policy unsure.
+        self._boldness = min(self._boldness, max(1.0, surprisal / SURE))
+        target = self.target * self._boldness
         # A ratio of sums, so that a batch with next to nothing to teach cannot raise the rate.
         self._slope = RECALL * self._slope + slopes.gradient
         self._pull = RECALL * self._pull + pull
-        self.rate = self.target * self._pull / self._slope
+        self.rate = target * self._pull / self._slope
         if slopes.step > 0:
-            self.rate = min(self.rate, STEP_SHARE * self.target * pull / slopes.step)
+            self.rate = min(self.rate, STEP_SHARE * target * pull / slopes.step)
         return self.rate * slopes.step / pull
 
     def state(self) -> State:
-        return {"steering": [self.target, self.rate, self._slope, self._pull]}
+        return {"steering": [self.target, self.rate, self._slope, self._pull], "boldness": self._boldness}
 
     def restore(self, state: State) -> None:
         self.target, self.rate, self._slope, self._pull = state["steering"]
+        self._boldness = state.get("boldness", 1.0)

@@ -70,7 +70,7 @@ PLAIN = {
     "optim.freeze_vision": False,
 }
 # A run keeps its own values of these unless told otherwise, since their defaults or its recipe may have changed.
-RATE = ("optim.lr", "optim.schedule", "optim.warmup_steps")
+KEPT = ("optim.lr", "optim.schedule", "optim.warmup_steps", "rollout.problems")
 RETYPED = " Rows may be appended, but text added to a column of numbers turns the earlier ones into text too."
 MODEL_STEP = "etude.json"
 
@@ -161,11 +161,11 @@ class RunFolder:
         return PLAIN | read_settings(self._config)
 
     def continuing(self, settings: Settings) -> Settings:
-        """The settings, with the rate and the plain methods of the run in this folder where they name none."""
+        """The settings, with the rate, batch and plain methods of the run in this folder where they name none."""
         if not (self._manifest.exists() and self._has_begun()):
             return settings
         before = PLAIN | self.manifest().get("settings", {})
-        kept = [*RATE, *(key for key, plain in PLAIN.items() if before[key] == plain)]
+        kept = [*KEPT, *(key for key, plain in PLAIN.items() if before[key] == plain)]
         return settings | {key: before[key] for key in kept if key in before and settings.get(key) is None}
 
     def _has_begun(self) -> bool:

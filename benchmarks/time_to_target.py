@@ -63,6 +63,8 @@ def race(course: Course, start: str, arm: str, seed: int, kept: Path) -> list[di
         fuller, deed = UNLESS[arm]
         if not (curve := race(course, start, fuller, seed, kept))[-1].get(deed, True):
             return curve
+    if arm == "engine" and course.data:  # Its steps are TRL's small ones, and far quicker than an evaluation.
+        course = replace(course, every=2 * course.every)
     if arm == UNSHARED:
         course = replace(course, numbered=True, most_steps=UNSHARED_STEPS, held_out=1, target=math.inf)
     choice = course.tuned.get(TUNED_AS.get(arm, "allocation"))

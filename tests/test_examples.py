@@ -34,6 +34,7 @@ def script(name, *words, file="train.py"):
         return runpy.run_path(str(EXAMPLES / name / file), run_name="__main__" if words else None)
     finally:
         sys.argv = usual
+        sys.modules.pop("train", None)  # Each example has a script of that name.
 
 
 def test_a_call_earns_part_for_its_name_and_the_rest_for_being_exact():
@@ -82,6 +83,37 @@ def test_a_missing_file_or_a_bad_row_is_named(name, file):
     Path(f"{file}.jsonl").write_text('{"text": "hello"}')
     with pytest.raises(SystemExit, match=rf"{file}\.jsonl, line 1"):
         script(name, ".")
+
+
+@pytest.mark.parametrize(
+    ("answer", "start", "pay", "ending", "success"),
+    [
+        (80, "4 + 6 is 10", 1, "(4 + 6) * 8", True),
+        (80, "4+6", 1, "(4 + 6) + 8", False),
+        (10, "4 + 6", 1, "(4 + 6)", True),
+        (80, "4 * 8", 0, "(4 * 8) + 6", False),
+        (40, "4 + 6", 0, "(4 + 6)", False),  # Only a second use of the 4 would reach it.
+        (80, "4 / 0", 0, "80 / 0", False),
+    ],
+)
+def test_a_starter_is_paid_if_one_more_operation_can_reach_the_answer(answer, start, pay, ending, success, monkeypatch):
+    monkeypatch.syspath_prepend(EXAMPLES / "word_problems")
+    team = script("word_problems", file="team.py")
+    relay, state = team["Relay"](), team["Working"]("Each of 8 boxes has 4 hats and 6 caps. How many?", answer)
+    first = relay.step(state, "starter", start)
+    assert (first.team, first.done) == (pay, False)
+    assert str(answer) not in relay.prompt(first.state, "finisher")[-1]["content"]
+    assert relay.step(first.state, "finisher", ending).success == success
+
+
+@pytest.mark.parametrize("method", ["at-grpo", "grpo", "single"])
+def test_the_team_and_its_controls_train(method, small, monkeypatch):
+    train, few = etude.train, {"model": "small", "rollout": {"problems": 2, "max_tokens": 3}}
+    monkeypatch.setattr(etude, "train", lambda **settings: train(**settings | few))
+    monkeypatch.syspath_prepend(EXAMPLES / "word_problems")
+    script("word_problems", ".", "--method", method, "--steps", "1", "--out", "run", file="team.py")
+    last = json.loads(Path("run/metrics.jsonl").read_text().splitlines()[1])
+    assert ("role/starter/reward" in last) == (method != "single")
 
 
 def test_halving_wins_every_game_and_blind_guesses_do_not_follow_the_hints():

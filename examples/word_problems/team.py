@@ -1,0 +1,95 @@
+"""Train a team on word problems with AT-GRPO: a starter writes the first operation, and a finisher the rest."""
+
+import argparse
+import re
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from train import conversation, expression_reward
+from train import settings as one_agent_settings
+
+import etude
+from etude.teams import Environment, Outcome
+
+NUMBER = r"\d+(?:\.\d+)?"
+FIRST_OPERATION = re.compile(rf"({NUMBER}) *([-+*/]) *({NUMBER})")
+# The finisher's worked turns: a question, the starter's operation, and the whole expression.
+WORKED_ENDINGS = [
+    ("Ana has 12 pens and 3 caps, and buys 5 more pens. How many pens does she have?", "12 + 5", "(12 + 5)"),
+    ("A box holds 6 white eggs and 2 brown ones. How many eggs are in 4 boxes?", "6 + 2", "(6 + 2) * 4"),
+    ("Raj had 30 cards, lost 8 and won 3. How many has he now?", "30 - 8", "(30 - 8) + 3"),
+    ("Of 20 sweets, 2 are eaten and the rest are shared by 3 boys. How many does each get?", "20 - 2", "(20 - 2) / 3"),
+]
+
+
+@dataclass
+class Working:
+    question: str
+    answer: float
+    start: str = ""
+
+
+def request(question: str, start: str) -> dict[str, str]:
+    return {"role": "user", "content": f"Start from ({start}). {question}"}
+
+
+class Relay(Environment):
+    """Both roles are paid from the answer alone, with no worked solution. No prompt or ending depends on it."""
+
+    roles = ("starter", "finisher")
+
+    def start(self, problem: Any) -> Working:
+        return Working(problem.row["question"], problem.row["answer"])
+
+    def prompt(self, state: Working, role: str) -> list[dict[str, str]]:
+        if role == "starter":
+            return conversation(state.question)
+        messages = [{"role": "system", "content": "Finish the arithmetic expression."}]
+        for question, start, whole in WORKED_ENDINGS:
+            messages += [request(question, start), {"role": "assistant", "content": whole}]
+        return [*messages, request(state.question, state.start)]
+
+    def step(self, state: Working, role: str, reply: str) -> Outcome:
+        if role == "finisher":
+            right = expression_reward(reply, state.answer)
+            return Outcome(state, team=right, done=True, success=bool(right))
+        if not (found := FIRST_OPERATION.match(reply.strip())):
+            return Outcome(state, done=True)
+        state.start, unused = " ".join(found.groups()), re.findall(NUMBER, state.question)
+        for number in (found[1], found[3]):
+            if number in unused:
+                unused.remove(number)
+        # The starter is paid for what a good finisher could make of its operation.
+        endings = ["", *(f" {sign} {number}" for sign in "+-*/" for number in unused)]
+        rewards = [expression_reward(f"({state.start}){ending}", state.answer) for ending in endings]
+        return Outcome(state, team=max(rewards), done=not unused, success=bool(rewards[0]))
+
+
+def settings(folder: Path, method: str = "at-grpo") -> dict[str, Any]:
+    """Every method has the same number of tokens to generate. `single` is train.py's one agent."""
+    task = one_agent_settings(folder) | {"steps": 1000, "token_limit": 20_000}
+    team = {"use": Relay, "method": method, "turns": 1}
+    as_team = {"team": team, "reward": None, "safeguards": {"explore": True}}
+    return task if method == "single" else task | as_team
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path, help="the folder with mawps_train.jsonl and mawps_test.jsonl")
+    parser.add_argument("--method", choices=["at-grpo", "grpo", "single"], default="at-grpo", help="or a control")
+    parser.add_argument("--seed", type=int, default=0, help="0 by default")
+    parser.add_argument("--steps", type=int, help="by default, as many as generate 20,000 tokens")
+    parser.add_argument("--out", help="the run's folder; runs/word_problems-METHOD by default")
+    options = parser.parse_args()
+    out = options.out or f"runs/word_problems-{options.method}"
+    steps = {} if options.steps is None else {"steps": options.steps}
+    try:
+        etude.train(**settings(options.data, options.method) | steps, seed=options.seed, out=out)
+    except FileNotFoundError as error:
+        sys.exit(f"There is no {error.filename}. README.md says how to make it.")
+    except (OSError, etude.EtudeError) as error:
+        sys.exit(str(error))
+    except KeyboardInterrupt:
+        sys.exit(130)

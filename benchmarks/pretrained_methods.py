@@ -32,11 +32,23 @@ def curator_arms(data: Path) -> dict[str, dict]:
     return {name: task | {"curriculum.use": name} for name in ("uniform", "curator", "guided")}
 
 
+def allocation_arms(data: Path) -> dict[str, dict]:
+    # The adaptive designs turn exploration off, so their controls do too.
+    task = one_agent(data, wide=True, explain=True) | {"curriculum.use": "uniform", "safeguards.explore": False}
+    task = flatten(task) | {"rollout.problems": 12, "steps": 40, "allocation.use": "full"}
+    two_level = {"allocation.use": "two-level", "allocation.budget": 0.33, "allocation.prefix": 0}
+    return {"full": task, "two-level": task | two_level, "fewer": task | {"rollout.problems": 6}}
+
+
 def team_arms(data: Path) -> dict[str, dict]:
     return {method: team(data, method) for method in ("at-grpo", "grpo", "single")}
 
 
-TRIALS: dict[str, Callable[[Path], dict[str, dict]]] = {"curator": curator_arms, "team": team_arms}
+TRIALS: dict[str, Callable[[Path], dict[str, dict]]] = {
+    "curator": curator_arms,
+    "allocation": allocation_arms,
+    "team": team_arms,
+}
 
 
 def metrics_of(settings: dict, out: Path) -> list[dict]:

@@ -32,10 +32,14 @@ from etude.types import Problem
 
 # Candidates for each problem of the batch, as in each method's paper.
 CANDIDATES = {"guided": 8, "curator": 8, "shortest": 8, "pcl": 4}
+# A prior can pick a few problems out of many, and without a model a candidate costs next to nothing.
+PRIOR_CANDIDATES = 32
 # Unless told otherwise, `guided` looks at no more of the bank in a step, so that a few problems cannot take over a run.
 MOST_CANDIDATES = 0.25
 # The learning rate and the steps on each batch, for each network.
 TRAINING = {"head": (1e-2, 4), "whole": (1e-5, 1)}
+# With more epochs, the prior learns a few rare successes by heart.
+PRIOR_TRAINING = 1e-2, 2
 
 
 def make_plan(config: Config) -> Plan:
@@ -146,14 +150,19 @@ def make_curator(config: Config, bank: Sequence[Problem]) -> Curator:
 
 def _success_predictor(beside: Network, seed: int) -> SuccessPredictor:
     """Always a head, since a second whole model would double the curator's cost."""
-    (rate, epochs), seed = TRAINING["head"], derive_seed(seed, "prior")
+    (rate, epochs), seed = PRIOR_TRAINING, derive_seed(seed, "prior")
     if isinstance(beside, EmbeddingHead):
         return SuccessPredictor(beside.another(rate, seed), epochs)
     return SuccessPredictor(EmbeddingHead(hashed_counts, rate, seed), epochs)
 
 
 def _candidates(config: Config) -> int:
-    return config.curriculum.candidates or CANDIDATES[config.curriculum.use] * config.rollout.problems
+    settings = config.curriculum
+    is_cheap_prior = settings.use == "curator" and settings.prior and not settings.model
+    return (
+        settings.candidates
+        or (PRIOR_CANDIDATES if is_cheap_prior else CANDIDATES[settings.use]) * config.rollout.problems
+    )
 
 
 def _epochs(config: Config) -> int:

@@ -1,38 +1,55 @@
 """A prediction, from a problem's text, of where its mean reward lies between a wrong reply's and a right one's."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import binary_cross_entropy_with_logits
 
 from etude.algorithms.curricula.contrast import Contrasts, outcomes
 from etude.algorithms.curricula.networks import Network
 from etude.types import Group, State
 
+# The decay, at each step, of the sums behind the mean success.
+RECALL = 0.9
+# Added to both successes and failures, so that their odds are finite.
+SMOOTHING = 0.05
+
 
 class SuccessPredictor:
+    """The network learns only departures from the recent mean. Otherwise, where successes are rare, it would spend
+    its first steps on learning that, and with every feature."""
+
     def __init__(self, network: Network, epochs: int) -> None:
         self._network = network
         self._epochs = epochs
         self._contrasts = Contrasts()
+        self._tally = [0.0, 0.0]
+        """Recent groups' successes, and their failures."""
 
     def logits(self, texts: Sequence[str]) -> Tensor:
         """Zero is halfway."""
-        return self._network.scores(texts)
+        return self._network.scores(texts) + self._mean_logit()
+
+    def _mean_logit(self) -> float:
+        return math.log((self._tally[0] + SMOOTHING) / (self._tally[1] + SMOOTHING))
 
     def observe(self, groups: Sequence[Group]) -> None:
         seen = outcomes(groups)
         self._contrasts.add(seen)
         if seen and (anchors := self._contrasts.wrong_and_right()):
-            means = [np.average(np.interp(o.rewards, anchors, (0, 1)), weights=o.weights) for o in seen]
-            targets = torch.tensor(means, dtype=torch.float32)
-            losses = [lambda scores: (scores.sigmoid() - targets).square().mean()] * self._epochs
+            means = [float(np.average(np.interp(o.rewards, anchors, (0, 1)), weights=o.weights)) for o in seen]
+            self._tally = [RECALL * self._tally[0] + sum(means), RECALL * self._tally[1] + len(means) - sum(means)]
+            targets, mean = torch.tensor(means, dtype=torch.float32), self._mean_logit()
+            losses = [lambda scores: binary_cross_entropy_with_logits(scores + mean, targets)] * self._epochs
             self._network.train([outcome.group.problem.text for outcome in seen], losses)
 
     def state(self) -> State:
-        return self._network.state() | self._contrasts.state()
+        return self._network.state() | self._contrasts.state() | {"tally": self._tally}
 
     def restore(self, state: State) -> None:
         self._network.restore(state)
         self._contrasts.restore(state)
+        self._tally = state.get("tally", [0.0, 0.0])

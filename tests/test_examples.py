@@ -52,6 +52,21 @@ def test_an_expression_earns_1_for_its_value_and_is_never_run():
     assert [example["expression_reward"](reply, **rows[0]) for reply in replies] == [1, 1, 0, 0, 0, 0, 0, 0]
 
 
+@pytest.mark.parametrize(
+    ("reply", "reward"),
+    [
+        ("She has 700 - 100 left. So the answer is (700 - 100) * 2.", 1),
+        ("So 2 * 600 = 1200 in all", 1),
+        ("2 * 600, or else 2 + 600", 0),
+        ("It is 1200", 0),
+        ("", 0),
+    ],
+)
+def test_an_explained_reply_is_judged_by_its_last_expression(reply, reward):
+    task = script("word_problems")["settings"](Path(), explain=True)
+    assert task["reward"](reply, **task["data"][0]) == reward
+
+
 @pytest.fixture
 def small():
     tokenizer = byte_tokenizer(TAGS)

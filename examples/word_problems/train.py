@@ -26,7 +26,8 @@ REASONS = [
     "Raj starts with 30 cards. Losing 8 leaves fewer, and winning 3 gives more. So the answer is",
     "There are 18 sweets in all, which are split equally among 3 boys. So the answer is",
 ]
-EXPRESSION = re.compile(r"\(*\d[\d.]*\)*(?: *[-+*/] *\(*\d[\d.]*\)*)+")
+TERM = r"\(*\d+(?:\.\d+)?\)*"
+EXPRESSION = re.compile(rf"{TERM}(?: *[-+*/] *{TERM})+")
 OPERATIONS = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.truediv}
 
 

@@ -11,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from etude.algorithms.curricula.curator import Curator, Draw, Rules, mixed, osmd_loss
+from etude.algorithms.curricula.networks import EmbeddingHead, hashed_counts
 from etude.algorithms.curricula.payoff import Improvement
 from etude.algorithms.curricula.selection import draw_candidates, draw_exactly, inclusion
 from etude.algorithms.curricula.success import SuccessPredictor
@@ -183,6 +184,24 @@ def test_the_prior_favours_the_half_solved_and_payoffs_overrule_it():
 
     assert trained([0, 0, 0, 0])[:2] == [1, 2]
     assert trained([0, 0.1, 1, 0])[:2] == [2, 1]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_prior_finds_the_few_problems_that_are_ever_solved(seed):
+    rng = np.random.default_rng(seed)
+    easy = rng.random(400) < 0.15
+    texts = ["".join(rng.choice(list("abcdefg "), int(rng.normal(130 if own else 240, 30)))) for own in easy]
+    success = SuccessPredictor(EmbeddingHead(hashed_counts, 0.01, seed), 2)
+    for _ in range(20):
+        solved = [(place, rng.binomial(8, 0.1 * easy[place])) for place in rng.choice(400, 8)]
+        groups = [
+            Group(Problem(texts[place], None, {}, ""), [rollout(n, float(n < right)) for n in range(8)])
+            for place, right in solved
+        ]
+        success.observe(groups)
+    logits = success.logits(texts)
+    assert easy[logits.topk(30).indices].mean() > 0.7
+    assert logits.sigmoid()[~easy].mean() < 0.03
 
 
 def test_it_neither_learns_while_dormant_nor_chooses_while_warming_up():

@@ -20,9 +20,10 @@ def play(use, reward, steps=40, kinds=lambda step: KINDS):
     """Each step's signs, and the curriculum's metrics. `reward` takes whether a reply is right, and its length."""
     rng = random.Random(0)
     bank = [Problem(rng.choice([*KINDS]).join(rng.choices("0123456789", k=4)), None, {}, "") for _ in range(2000)]
-    curriculum, drawn, rows = make_curriculum(load_config({"curriculum.use": use}), bank), [], []
+    config = load_config({"curriculum.use": use, "rollout.problems": 16})
+    curriculum, drawn, rows = make_curriculum(config, bank), [], []
     for step in range(steps):
-        groups = [Group(problem, []) for problem in curriculum.draw(16)]
+        groups = [Group(problem, []) for problem in curriculum.draw(config.rollout.problems)]
         for group in groups:
             chance, usual = kinds(step)[group.problem.prompt[1]]
             for _ in range(8):

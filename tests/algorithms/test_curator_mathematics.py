@@ -14,7 +14,7 @@ from etude.algorithms.curricula.curator import Curator, Draw, Rules, mixed, osmd
 from etude.algorithms.curricula.networks import EmbeddingHead, hashed_counts
 from etude.algorithms.curricula.payoff import Improvement
 from etude.algorithms.curricula.selection import draw_candidates, draw_exactly, inclusion
-from etude.algorithms.curricula.success import SuccessPredictor
+from etude.algorithms.curricula.success import RareSuccessPredictor
 from etude.types import Group, Problem, Rollout, Update
 
 ALL = Improvement(per_token=False, overhead=1)
@@ -169,7 +169,7 @@ def test_with_a_prior_the_loss_is_that_of_the_summed_logits_and_pulls_toward_the
 
 def test_the_prior_favours_the_half_solved_and_payoffs_overrule_it():
     def trained(payoff_of):
-        success = SuccessPredictor(Table([0.0] * 4, rate=0.5), 2)
+        success = RareSuccessPredictor(Table([0.0] * 4, rate=0.5), 2)
         rules = Rules(4, entropy=0.03, epochs=2, prior=2)
 
         def improvement(groups, *_):
@@ -191,7 +191,7 @@ def test_the_prior_finds_the_few_problems_that_are_ever_solved(seed):
     rng = np.random.default_rng(seed)
     easy = rng.random(400) < 0.15
     texts = ["".join(rng.choice(list("abcdefg "), int(rng.normal(130 if own else 240, 30)))) for own in easy]
-    success = SuccessPredictor(EmbeddingHead(hashed_counts, 0.01, seed), 2)
+    success = RareSuccessPredictor(EmbeddingHead(hashed_counts, 0.01, seed), 2)
     for _ in range(20):
         solved = [(place, rng.binomial(8, 0.1 * easy[place])) for place in rng.choice(400, 8)]
         groups = [

@@ -33,7 +33,7 @@ def methods(telling=True, size=5000, **settings):
         Problem(sign.join(rng.choices("0123456789", k=4)), None, {"kind": kind}, "")
         for kind, sign in zip(kinds, signs, strict=True)
     ]
-    config = load_config(settings)
+    config = load_config({"rollout.problems": 16} | settings)  # As many as the toy world draws.
     registry, run = Registry(), Run(config, bank)
     curriculum, objective = (
         registry.curriculum(config.curriculum.use, run),

@@ -16,7 +16,7 @@ from etude.algorithms.curricula.payoff import Improvement
 from etude.algorithms.curricula.pcl import Pcl
 from etude.algorithms.curricula.sec import Sec
 from etude.algorithms.curricula.shortest import Shortest
-from etude.algorithms.curricula.success import SuccessPredictor
+from etude.algorithms.curricula.success import RareSuccessPredictor
 from etude.algorithms.curricula.uniform import Uniform
 from etude.config import Config
 from etude.config.schema import Allocation
@@ -148,12 +148,12 @@ def make_curator(config: Config, bank: Sequence[Problem]) -> Curator:
     return Curator(bank, network, rules, improvement, config.seed, success)
 
 
-def _success_predictor(beside: Network, seed: int) -> SuccessPredictor:
+def _success_predictor(beside: Network, seed: int) -> RareSuccessPredictor:
     """Always a head, since a second whole model would double the curator's cost."""
     (rate, epochs), seed = PRIOR_TRAINING, derive_seed(seed, "prior")
     if isinstance(beside, EmbeddingHead):
-        return SuccessPredictor(beside.another(rate, seed), epochs)
-    return SuccessPredictor(EmbeddingHead(hashed_counts, rate, seed), epochs)
+        return RareSuccessPredictor(beside.another(rate, seed), epochs)
+    return RareSuccessPredictor(EmbeddingHead(hashed_counts, rate, seed), epochs)
 
 
 def _candidates(config: Config) -> int:

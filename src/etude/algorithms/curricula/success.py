@@ -19,37 +19,60 @@ SMOOTHING = 0.05
 
 
 class SuccessPredictor:
-    """The network learns only departures from the recent mean. Otherwise, where successes are rare, it would spend
-    its first steps on learning that, and with every feature."""
+    """Fitted by squared error, as in PCL's paper."""
 
     def __init__(self, network: Network, epochs: int) -> None:
         self._network = network
         self._epochs = epochs
         self._contrasts = Contrasts()
-        self._tally = [0.0, 0.0]
-        """Recent groups' successes, and their failures."""
 
     def logits(self, texts: Sequence[str]) -> Tensor:
         """Zero is halfway."""
-        return self._network.scores(texts) + self._mean_logit()
-
-    def _mean_logit(self) -> float:
-        return math.log((self._tally[0] + SMOOTHING) / (self._tally[1] + SMOOTHING))
+        return self._network.scores(texts)
 
     def observe(self, groups: Sequence[Group]) -> None:
         seen = outcomes(groups)
         self._contrasts.add(seen)
         if seen and (anchors := self._contrasts.wrong_and_right()):
             means = [float(np.average(np.interp(o.rewards, anchors, (0, 1)), weights=o.weights)) for o in seen]
-            self._tally = [RECALL * self._tally[0] + sum(means), RECALL * self._tally[1] + len(means) - sum(means)]
-            targets, mean = torch.tensor(means, dtype=torch.float32), self._mean_logit()
-            losses = [lambda scores: binary_cross_entropy_with_logits(scores + mean, targets)] * self._epochs
-            self._network.train([outcome.group.problem.text for outcome in seen], losses)
+            self._fit([outcome.group.problem.text for outcome in seen], means)
+
+    def _fit(self, texts: list[str], means: list[float]) -> None:
+        targets = torch.tensor(means, dtype=torch.float32)
+        self._network.train(texts, [lambda scores: (scores.sigmoid() - targets).square().mean()] * self._epochs)
 
     def state(self) -> State:
-        return self._network.state() | self._contrasts.state() | {"tally": self._tally}
+        return self._network.state() | self._contrasts.state()
 
     def restore(self, state: State) -> None:
         self._network.restore(state)
         self._contrasts.restore(state)
+
+
+class RareSuccessPredictor(SuccessPredictor):
+    """Fitted by log loss, since squared error has next to no gradient where nearly every group fails. The network
+    learns only departures from the recent mean, or it would spend its first steps, and every feature, on that."""
+
+    def __init__(self, network: Network, epochs: int) -> None:
+        super().__init__(network, epochs)
+        self._tally = [0.0, 0.0]
+        """Recent groups' successes, and their failures."""
+
+    def logits(self, texts: Sequence[str]) -> Tensor:
+        return super().logits(texts) + self._mean_logit()
+
+    def _mean_logit(self) -> float:
+        return math.log((self._tally[0] + SMOOTHING) / (self._tally[1] + SMOOTHING))
+
+    def _fit(self, texts: list[str], means: list[float]) -> None:
+        self._tally = [RECALL * self._tally[0] + sum(means), RECALL * self._tally[1] + len(means) - sum(means)]
+        targets, mean = torch.tensor(means, dtype=torch.float32), self._mean_logit()
+        losses = [lambda scores: binary_cross_entropy_with_logits(scores + mean, targets)] * self._epochs
+        self._network.train(texts, losses)
+
+    def state(self) -> State:
+        return super().state() | {"tally": self._tally}
+
+    def restore(self, state: State) -> None:
+        super().restore(state)
         self._tally = state.get("tally", [0.0, 0.0])

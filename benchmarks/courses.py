@@ -97,8 +97,6 @@ ON_EXAMPLES = {
     "most_steps": 200,
     "micro_batch": 4,
     "mixed_precision": True,
-    "grid": ((4, 4, 2e-5), (4, 4, 1e-5), (4, 4, 4e-5), (8, 4, 4e-5), (2, 4, 2e-5), (2, 8, 2e-5)),
-    "tuned": {"trl": (4, 4, 2e-5)},
     "warmup_steps": 3,
 }
 
@@ -123,7 +121,21 @@ COURSES = {
             tuned={"trl": (4, 4, 1e-5), "allocation": (4, 4, 2e-5)},
             warmup_steps=4,
         ),
-        Course(name="function-calls", title="Function calls", target=0.56, **ON_EXAMPLES),
-        Course(name="word-problems", title="Word problems", target=0.25, **ON_EXAMPLES),
+        Course(
+            name="function-calls",
+            title="Function calls",
+            target=0.56,
+            grid=((4, 4, 2e-5), (4, 4, 1e-5), (4, 4, 4e-5), (8, 4, 4e-5), (2, 4, 2e-5), (2, 8, 2e-5)),
+            tuned={"trl": (4, 4, 2e-5)},
+            **ON_EXAMPLES,
+        ),
+        Course(
+            name="word-problems",
+            title="Word problems",
+            target=0.25,
+            grid=((8, 8, 2e-5), (8, 8, 4e-5), (8, 4, 2e-5), (4, 8, 2e-5), (4, 8, 1e-5), (4, 4, 1e-5)),
+            tuned={"trl": (4, 8, 1e-5)},
+            **ON_EXAMPLES,
+        ),
     )
 }

@@ -1,5 +1,6 @@
 """A live bar on a terminal, and a line now and then in a log."""
 
+import math
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -44,8 +45,9 @@ def heartbeat(status: Callable[[], str]) -> Iterator[None]:
 
 
 class Progress:
-    def __init__(self, label: str, done: int, total: int) -> None:
+    def __init__(self, label: str, done: int, total: int, token_limit: int | None = None) -> None:
         self._label = label
+        self._token_limit = token_limit or math.inf
         self._first = done
         self._total = total
         self._started = time.monotonic()
@@ -70,13 +72,14 @@ class Progress:
         if console.is_terminal:
             self._bar.stop()
 
-    def show(self, done: int, values: dict[str, Any]) -> None:
+    def show(self, done: int, values: dict[str, Any], tokens: int = 0) -> None:
         now = time.monotonic()
-        left = timedelta(seconds=round((now - self._started) / (done - self._first) * (self._total - done)))
+        end = min(self._total, max(done, done * self._token_limit / tokens)) if tokens else self._total
+        left = timedelta(seconds=round((now - self._started) / (done - self._first) * (end - done)))
         shown = [f"{name} {_formatted(name, value)}" for name, value in values.items() if value is not None]
         line = "  ".join([f"{self._label} {done}/{self._total}", *shown, f"{left} left"])
-        self._bar.update(self._task, completed=done, description=line)
-        if done == self._total or (not console.is_terminal and now - self._printed >= SECONDS_BETWEEN_LINES):
+        self._bar.update(self._task, total=end, completed=done, description=line)
+        if done == end or (not console.is_terminal and now - self._printed >= SECONDS_BETWEEN_LINES):
             self._printed = now
             note(line)
 
@@ -86,7 +89,8 @@ class Progress:
             before = self._previous or {"tokens": 0, "seconds": 0.0}
             rate = (row["tokens"] - before["tokens"]) / (row["seconds"] - before["seconds"])
             accuracy = f"accuracy ({row['judge']})" if row.get("judge") else "accuracy"
-            self.show(row["step"], {"reward": row["reward"], accuracy: row["accuracy"], "tokens/s": rate})
+            values = {"reward": row["reward"], accuracy: row["accuracy"], "tokens/s": rate}
+            self.show(row["step"], values, row["tokens"])
         else:
             self._started = time.monotonic()
         self._previous = row

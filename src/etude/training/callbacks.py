@@ -59,7 +59,7 @@ class Callbacks(Callback):
         rows = folder.read_metrics()
         with (
             closing(Trackers(config, rows[-1]["step"] + 1 if rows else 0)) as trackers,
-            Progress("step", step, config.steps) as progress,
+            Progress("step", step, config.steps, config.token_limit) as progress,
         ):
             self._built_in = [ProgressBar(progress), Findings(rows), trackers, LiveReport(folder)]
             yield

@@ -103,12 +103,12 @@ def test_a_missing_file_or_a_bad_row_is_named(name, file):
 @pytest.mark.parametrize(
     ("answer", "start", "pay", "ending", "success"),
     [
-        (80, "4 + 6 is 10", 1, "(4 + 6) * 8", True),
-        (80, "4+6", 1, "(4 + 6) + 8", False),
-        (10, "4 + 6", 1, "(4 + 6)", True),
-        (80, "4 * 8", 0, "(4 * 8) + 6", False),
-        (40, "4 + 6", 0, "(4 + 6)", False),  # Only a second use of the 4 would reach it.
-        (80, "4 / 0", 0, "80 / 0", False),
+        (80, "4 + 6 is 10", 1, "* 8", True),
+        (80, "4+6", 1, "+ 8", False),
+        (10, "4 + 6", 1, "Done", True),
+        (80, "4 * 8", 0, "+ 6", False),
+        (40, "4 + 6", 0, "Done", False),  # Only a second use of the 4 would reach it.
+        (80, "4 / 0", 0, "* 80", False),
     ],
 )
 def test_a_starter_is_paid_if_one_more_operation_can_reach_the_answer(answer, start, pay, ending, success, monkeypatch):

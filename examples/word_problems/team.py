@@ -15,12 +15,12 @@ from etude.teams import Environment, Outcome
 
 NUMBER = r"\d+(?:\.\d+)?"
 FIRST_OPERATION = re.compile(rf"({NUMBER}) *([-+*/]) *({NUMBER})")
-# The finisher's worked turns: a question, the starter's operation, and the whole expression.
+# The finisher's worked turns: a question, the starter's operation, and what must follow it.
 WORKED_ENDINGS = [
-    ("Ana has 12 pens and 3 caps, and buys 5 more pens. How many pens does she have?", "12 + 5", "(12 + 5)"),
-    ("A box holds 6 white eggs and 2 brown ones. How many eggs are in 4 boxes?", "6 + 2", "(6 + 2) * 4"),
-    ("Raj had 30 cards, lost 8 and won 3. How many has he now?", "30 - 8", "(30 - 8) + 3"),
-    ("Of 20 sweets, 2 are eaten and the rest are shared by 3 boys. How many does each get?", "20 - 2", "(20 - 2) / 3"),
+    ("Ana has 12 pens and 3 caps, and buys 5 more pens. How many pens does she have?", "12 + 5", "Done"),
+    ("A box holds 6 white eggs and 2 brown ones. How many eggs are in 4 boxes?", "6 + 2", "* 4"),
+    ("Raj had 30 cards, lost 8 and won 3. How many has he now?", "30 - 8", "+ 3"),
+    ("Of 20 sweets, 2 are eaten and the rest are shared by 3 boys. How many does each get?", "20 - 2", "/ 3"),
 ]
 
 
@@ -32,7 +32,7 @@ class Working:
 
 
 def request(question: str, start: str) -> dict[str, str]:
-    return {"role": "user", "content": f"Start from ({start}). {question}"}
+    return {"role": "user", "content": f"{question} So far: {start}"}
 
 
 class Relay(Environment):
@@ -46,14 +46,14 @@ class Relay(Environment):
     def prompt(self, state: Working, role: str) -> list[dict[str, str]]:
         if role == "starter":
             return conversation(state.question)
-        messages = [{"role": "system", "content": "Finish the arithmetic expression."}]
-        for question, start, whole in WORKED_ENDINGS:
-            messages += [request(question, start), {"role": "assistant", "content": whole}]
+        messages = [{"role": "system", "content": "Reply with the next operation, or Done."}]
+        for question, start, ending in WORKED_ENDINGS:
+            messages += [request(question, start), {"role": "assistant", "content": ending}]
         return [*messages, request(state.question, state.start)]
 
     def step(self, state: Working, role: str, reply: str) -> Outcome:
         if role == "finisher":
-            right = expression_reward(reply, state.answer)
+            right = expression_reward(f"({state.start}) {reply.strip().removeprefix('Done')}", state.answer)
             return Outcome(state, team=right, done=True, success=bool(right))
         if not (found := FIRST_OPERATION.match(reply.strip())):
             return Outcome(state, done=True)

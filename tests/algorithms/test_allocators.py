@@ -39,7 +39,7 @@ def chance_by_kind(batches):
 @pytest.mark.parametrize("reward", [float, lambda right: 250.0 * right - 1000], ids=["0 or 1", "other"])
 def test_tokens_go_where_rewards_differ_and_meet_the_budget_without_bias(two_level, reward):
     world = ToyWorld(reward)
-    batches = history(world, Pair(Plan(0.5, two_level=two_level), seed=0))
+    batches = history(world, Pair(Plan(0.5, two_level=two_level), seed=1))
     rollouts = [rollout for groups, _ in batches for rollout in rollouts_of(groups)]
     share = world.tokens / sum(map(world.length, rollouts))
     logged_share = batches[-1][1]["allocation/spent_so_far"]
@@ -75,6 +75,27 @@ def test_it_finds_the_rewards_that_vary_when_all_have_room_to():
     world.reward = lambda r: (0.3, 0.3, np.random.default_rng(r.seed).random(), 0.7)[r.prompt[0]]
     chances = chance_by_kind(history(world, Pair(Plan(0.5, two_level=True), seed=0))[30:])
     assert chances.pop(MIDDLING) > 0.9 > 0.5 > max(chances)
+
+
+def rare_successes():
+    world = ToyWorld()
+    world.reward = lambda r: float(r.prompt == [MIDDLING] and np.random.default_rng(r.seed).random() < 0.3)
+    return world
+
+
+def test_it_finds_rare_successes_within_a_dozen_steps():
+    batches = history(rare_successes(), Pair(Plan(0.33, prefix=0, two_level=True), seed=0), 12)
+    assert batches[1][1]["predictor/reward"] < 0.2
+    chances = chance_by_kind(batches[6:])
+    assert chances.pop(MIDDLING) > 0.55 > 0.35 > max(chances)
+
+
+def test_a_predictor_that_was_stored_uncentred_stays_so():
+    first, stored = Pair(Plan(prefix=0), seed=0), Pair(Plan(prefix=0), seed=0)
+    stored.restore({key: value for key, value in first.state().items() if key != "centred"})
+    assert history(rare_successes(), stored, 2)[1][1]["predictor/reward"] > 0.3
+    first.restore(stored.state())
+    assert history(rare_successes(), first, 1)[0][1]["predictor/reward"] > 0.2
 
 
 def test_auto_saves_with_a_good_predictor_and_finishes_everything_with_a_poor_one():

@@ -52,6 +52,8 @@ class Predictor:
         self._errors = [0.0, 0.0]
         """Recent squared errors in the reward: the predictor's, and those of always predicting the average."""
         self._fits = 0
+        self._centred = True
+        """Whether the head predicts departures from the mean reward. A checkpoint's may have been trained not to."""
 
     @property
     def ready(self) -> bool:
@@ -108,9 +110,15 @@ class Predictor:
         low, high = map(float, self._outcomes[:, 0].aminmax())
         return low, high - low
 
+    def _mean_logit(self) -> float:
+        """Where successes are rare, a head that began at even odds would spend dozens of steps on learning this."""
+        (low, span), (reward, *_, weight) = self._range(), self._outcomes.unbind(1)
+        successes = float(weight @ (reward - low)) / (span or 1)
+        return math.log((successes + 0.5) / (float(weight.sum()) - successes + 0.5))
+
     def _outputs(self, features: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         mean, share, log_cost = self._head(features).unbind(1)
-        mean = mean.sigmoid()
+        mean = (mean + (self._mean_logit() if self._centred else 0.0)).sigmoid()
         variance = (mean * (1 - mean)).detach() * share.sigmoid() + 1e-8
         return mean, variance, log_cost + float(self._outcomes[:, 2].mean())
 
@@ -145,12 +153,13 @@ class Predictor:
 
     def state(self) -> State:
         memory = {"features": self._features, "outcomes": self._outcomes}
-        return self._head.state() | memory | {"errors": self._errors, "lessons": self._fits}
+        return self._head.state() | memory | {"errors": self._errors, "lessons": self._fits, "centred": self._centred}
 
     def restore(self, state: State) -> None:
         self._head.restore(state)
         self._features, self._outcomes = state["features"].clone(), state["outcomes"].clone()
         self._errors, self._fits = state["errors"], state["lessons"]
+        self._centred = state.get("centred", False)
 
 
 def _features(rollout: Rollout) -> Floats:

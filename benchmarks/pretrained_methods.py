@@ -34,10 +34,10 @@ def curator_arms(data: Path) -> dict[str, dict]:
 
 def allocation_arms(data: Path) -> dict[str, dict]:
     # The adaptive designs turn exploration off, so their controls do too.
-    task = one_agent(data, wide=True, explain=True) | {"curriculum.use": "uniform", "safeguards.explore": False}
-    task = flatten(task) | {"rollout.problems": 12, "steps": 40, "allocation.use": "full"}
+    task = flatten(one_agent(data, wide=True)) | {"curriculum.use": "uniform", "safeguards.explore": False}
+    task |= {"rollout.problems": 12, "steps": 30, "allocation.use": "full"}
     two_level = {"allocation.use": "two-level", "allocation.budget": 0.33, "allocation.prefix": 0}
-    return {"full": task, "two-level": task | two_level, "fewer": task | {"rollout.problems": 6}}
+    return {"full": task, "two-level": task | two_level, "fewer": task | {"rollout.problems": 4}}
 
 
 def team_arms(data: Path) -> dict[str, dict]:

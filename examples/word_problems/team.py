@@ -3,6 +3,7 @@
 import argparse
 import re
 import sys
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -31,8 +32,15 @@ class Working:
     start: str = ""
 
 
+def unused_numbers(question: str, start: str) -> list[str]:
+    return list((Counter(re.findall(NUMBER, question)) - Counter(re.findall(NUMBER, start))).elements())
+
+
 def request(question: str, start: str) -> dict[str, str]:
-    return {"role": "user", "content": f"{question} So far: {start}"}
+    return {
+        "role": "user",
+        "content": f"{question} So far: {start}. Unused: {', '.join(unused_numbers(question, start))}",
+    }
 
 
 class Relay(Environment):
@@ -57,14 +65,14 @@ class Relay(Environment):
             return Outcome(state, team=right, done=True, success=bool(right))
         if not (found := FIRST_OPERATION.match(reply.strip())):
             return Outcome(state, done=True)
-        state.start, unused = " ".join(found.groups()), re.findall(NUMBER, state.question)
-        for number in (found[1], found[3]):
-            if number in unused:
-                unused.remove(number)
+        state.start = " ".join(found.groups())
+        unused = unused_numbers(state.question, state.start)
         # The starter is paid for what a good finisher could make of its operation.
         endings = ["", *(f" {sign} {number}" for sign in "+-*/" for number in unused)]
         rewards = [expression_reward(f"({state.start}){ending}", state.answer) for ending in endings]
-        return Outcome(state, team=max(rewards), done=not unused, success=bool(rewards[0]))
+        # What follows the operation is ignored. Unless it costs something, replies drift to the token limit.
+        brevity = 0.2 * (found[0] == reply.strip())
+        return Outcome(state, team=max(rewards), local=brevity, done=not unused, success=bool(rewards[0]))
 
 
 def settings(folder: Path, method: str = "at-grpo") -> dict[str, Any]:

@@ -61,7 +61,7 @@ class Course:
     micro_batch: int
     """TRL's."""
     mixed_precision: bool = False
-    """Whether TRL computes in bf16 on a CPU that has it. On a pretrained model that saves it a third of its time."""
+    """Whether TRL computes in bf16 on a CPU that has it. It saves a third of a step, but rounds small updates away."""
     grid: tuple[Choice, ...]
     tuned: dict[str, Choice]
     """For `trl`, and for `allocation` unless Etude runs on its defaults."""
@@ -96,7 +96,6 @@ ON_EXAMPLES = {
     "patience": 3000,
     "most_steps": 200,
     "micro_batch": 4,
-    "mixed_precision": True,
     "warmup_steps": 3,
 }
 
@@ -127,13 +126,14 @@ COURSES = {
             target=0.56,
             grid=((4, 4, 2e-5), (4, 4, 1e-5), (4, 4, 4e-5), (8, 4, 4e-5), (2, 4, 2e-5), (2, 8, 2e-5)),
             tuned={"trl": (4, 4, 2e-5)},
+            mixed_precision=True,
             **ON_EXAMPLES,
         ),
         Course(
             name="word-problems",
             title="Word problems",
             target=0.25,
-            grid=((8, 8, 2e-5), (8, 8, 4e-5), (8, 4, 2e-5), (4, 8, 2e-5), (4, 8, 1e-5), (4, 4, 1e-5)),
+            grid=((8, 8, 2e-5), (8, 8, 4e-5), (8, 4, 2e-5), (4, 8, 2e-5), (4, 8, 1e-5), (4, 4, 1e-5), (4, 8, 5e-6)),
             tuned={"trl": (4, 8, 1e-5)},
             **ON_EXAMPLES,
         ),

@@ -132,7 +132,7 @@ COURSES = {
         Course(
             name="word-problems",
             title="Word problems",
-            target=0.25,
+            target=0.232,
             grid=((8, 8, 2e-5), (8, 8, 4e-5), (8, 4, 2e-5), (4, 8, 2e-5), (4, 8, 1e-5), (4, 4, 1e-5), (4, 8, 5e-6)),
             tuned={"trl": (4, 8, 1e-5)},
             **ON_EXAMPLES,

@@ -44,7 +44,8 @@ def test_tokens_go_where_rewards_differ_and_meet_the_budget_without_bias(two_lev
     share = world.tokens / sum(map(world.length, rollouts))
     logged_share = batches[-1][1]["allocation/spent_so_far"]
     assert logged_share == pytest.approx(0.5 + 0.5 * 2 / STEPS, abs=0.015)
-    assert logged_share == pytest.approx(share, abs=0.05)  # What was not finished can only be estimated.
+    # What was not finished can only be estimated, and less well where whole groups are dropped.
+    assert logged_share == pytest.approx(share, abs=0.05 if two_level else 0.03)
     chances = chance_by_kind(batches[20:])
     assert chances.pop(MIDDLING) > 0.9 > 0.45 > max(chances)
     assert min(rollout.probability for rollout in rollouts) >= 0.05 - 1e-12

@@ -204,6 +204,16 @@ def test_the_prior_finds_the_few_problems_that_are_ever_solved(seed):
     assert logits.sigmoid()[~easy].mean() < 0.03
 
 
+@pytest.mark.parametrize("noise", [0, 0.05])
+def test_the_prior_counts_noisy_right_replies_and_not_partial_credit(noise):
+    rng, success = np.random.default_rng(0), RareSuccessPredictor(Table([0.0] * 3, rate=1.0), 2)
+    earned = [[0, 0, 1, 1], [0.4, 0.4, 0.6, 0.6], [0, 0, 0, 0]]
+    for _ in range(60):
+        replies = [[Rollout([0], 0, [1], text=str(r), reward=rng.normal(r, noise)) for r in own] for own in earned]
+        success.observe([Group(problem, own) for problem, own in zip(bank(3), replies, strict=True)])
+    assert success.logits(list("012")).sigmoid().tolist() == pytest.approx([0.5, 0, 0], abs=0.1)
+
+
 def test_it_neither_learns_while_dormant_nor_chooses_while_warming_up():
     table = Table([0.7] + [0.0] * 7, rate=0.1)
     curator, seen = Curator(bank(8), table, Rules(8, dormant_steps=2, warmup_steps=2), None, seed=0), []

@@ -78,6 +78,12 @@ def _noise(rewards: Floats, texts: Sequence[str]) -> float:
     return squares / max(1, sum(len(same) - 1 for same in repeats))
 
 
+def reward_noise(seen: Sequence[Outcome]) -> float:
+    """The standard deviation among equal replies to a problem, over the groups that have any."""
+    repeating = [o for o in seen if len(set(o.texts)) < len(o.texts)]
+    return float(np.median([_noise(o.rewards, o.texts) for o in repeating] or [0.0])) ** 0.5
+
+
 class Contrasts:
     """Recent groups' contrasts and extreme rewards, which stand in for the reward's unknown scale."""
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
-from etude.algorithms.curricula.contrast import Contrasts, outcomes
+from etude.algorithms.curricula.contrast import Contrasts, Outcome, outcomes, reward_noise
 from etude.algorithms.curricula.networks import Network
 from etude.types import Group, State
 
@@ -16,6 +16,10 @@ from etude.types import Group, State
 RECALL = 0.9
 # Added to both successes and failures, so that their odds are finite.
 SMOOTHING = 0.05
+# A success may fall short of a right reply's reward by this share of its lead over a wrong one's,
+NEARLY_RIGHT = 0.1
+# and by so many standard deviations of the reward's noise.
+NOISE_MARGIN = 3
 
 
 class SuccessPredictor:
@@ -34,8 +38,10 @@ class SuccessPredictor:
         seen = outcomes(groups)
         self._contrasts.add(seen)
         if seen and (anchors := self._contrasts.wrong_and_right()):
-            means = [float(np.average(np.interp(o.rewards, anchors, (0, 1)), weights=o.weights)) for o in seen]
-            self._fit([outcome.group.problem.text for outcome in seen], means)
+            self._fit([outcome.group.problem.text for outcome in seen], self._successes(seen, *anchors))
+
+    def _successes(self, seen: Sequence[Outcome], wrong: float, right: float) -> list[float]:
+        return [float(np.average(np.interp(o.rewards, (wrong, right), (0, 1)), weights=o.weights)) for o in seen]
 
     def _fit(self, texts: list[str], means: list[float]) -> None:
         targets = torch.tensor(means, dtype=torch.float32)
@@ -60,6 +66,11 @@ class RareSuccessPredictor(SuccessPredictor):
 
     def logits(self, texts: Sequence[str]) -> Tensor:
         return super().logits(texts) + self._mean_logit()
+
+    def _successes(self, seen: Sequence[Outcome], wrong: float, right: float) -> list[float]:
+        """Partial credit is no success, or problems that are out of reach would seem half solved."""
+        margin = min((right - wrong) / 2, NEARLY_RIGHT * (right - wrong) + NOISE_MARGIN * reward_noise(seen))
+        return [float(np.average(o.rewards >= right - margin, weights=o.weights)) for o in seen]
 
     def _mean_logit(self) -> float:
         return math.log((self._tally[0] + SMOOTHING) / (self._tally[1] + SMOOTHING))

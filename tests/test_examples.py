@@ -121,6 +121,18 @@ def test_a_starter_is_paid_if_one_more_operation_can_reach_the_answer(answer, st
     assert relay.step(first.state, "finisher", ending).success == success
 
 
+def test_the_finisher_continues_the_starters_conversation_and_one_agent_has_the_same_examples(monkeypatch):
+    monkeypatch.syspath_prepend(EXAMPLES / "word_problems")
+    team = script("word_problems", file="team.py")
+    relay, state = team["Relay"](), team["Working"]("Each of 8 boxes has 4 hats and 6 caps. How many?", 80)
+    first = relay.prompt(state, "starter")
+    second = relay.prompt(relay.step(state, "starter", "4+6").state, "finisher")
+    assert second == [*first, {"role": "assistant", "content": "4 + 6"}, {"role": "user", "content": "Unused: 8"}]
+    alone = team["alone"](state.question)
+    assert alone[1::2] == [turn for turn in first[1::2] if not turn["content"].startswith("Unused")]
+    assert [turn["content"] for turn in alone[2::2]][::5] == ["12 + 5", "(20 - 2) / 6"]
+
+
 @pytest.mark.parametrize("method", ["at-grpo", "grpo", "single"])
 def test_the_team_and_its_controls_train(method, small, monkeypatch):
     train, few = etude.train, {"model": "small", "rollout": {"problems": 2, "max_tokens": 3}}

@@ -5,23 +5,27 @@ import re
 import sys
 from collections import Counter
 from dataclasses import dataclass
+from itertools import cycle
 from pathlib import Path
 from typing import Any
 
-from train import conversation, expression_reward
+from train import expression_reward
 from train import settings as one_agent_settings
 
 import etude
 from etude.teams import Environment, Outcome
 
+SPLITS = "data", "eval"
 NUMBER = r"\d+(?:\.\d+)?"
 FIRST_OPERATION = re.compile(rf"({NUMBER}) *([-+*/]) *({NUMBER})")
-# The finisher's worked turns: a question, the starter's operation, and what must follow it.
-WORKED_ENDINGS = [
+# Each is a question, the starter's operation, and the finisher's if the question has numbers left.
+WORKED_TURNS = [
     ("Ana has 12 pens and 3 caps, and buys 5 more pens. How many pens does she have?", "12 + 5", "Done"),
-    ("A box holds 6 white eggs and 2 brown ones. How many eggs are in 4 boxes?", "6 + 2", "* 4"),
+    ("A box holds 6 eggs. How many eggs are in 4 boxes?", "6 * 4", None),
     ("Raj had 30 cards, lost 8 and won 3. How many has he now?", "30 - 8", "+ 3"),
-    ("Of 20 sweets, 2 are eaten and the rest are shared by 3 boys. How many does each get?", "20 - 2", "/ 3"),
+    ("18 sweets are shared by 3 boys. How many does each get?", "18 / 3", None),
+    ("Lin picks 9 red plums and 7 green ones, and eats 2. How many are left?", "9 + 7", "- 2"),
+    ("Of 20 buns, 2 are eaten and the rest go in bags of 6. How many bags are filled?", "20 - 2", "/ 6"),
 ]
 
 
@@ -36,11 +40,11 @@ def unused_numbers(question: str, start: str) -> list[str]:
     return list((Counter(re.findall(NUMBER, question)) - Counter(re.findall(NUMBER, start))).elements())
 
 
-def request(question: str, start: str) -> dict[str, str]:
-    return {
-        "role": "user",
-        "content": f"{question} So far: {start}. Unused: {', '.join(unused_numbers(question, start))}",
-    }
+def exchange(question: str, start: str = "", ending: str | None = None) -> list[dict[str, str]]:
+    """The finisher's prompt continues the starter's, so Etude runs the question once for both."""
+    unused = unused_numbers(question, start) if start else []
+    texts = [question, start, unused and f"Unused: {', '.join(unused)}", ending]
+    return [{"role": role, "content": text} for role, text in zip(cycle(["user", "assistant"]), texts) if text]
 
 
 class Relay(Environment):
@@ -52,12 +56,9 @@ class Relay(Environment):
         return Working(problem.row["question"], problem.row["answer"])
 
     def prompt(self, state: Working, role: str) -> list[dict[str, str]]:
-        if role == "starter":
-            return conversation(state.question)
-        messages = [{"role": "system", "content": "Reply with the next operation, or Done."}]
-        for question, start, ending in WORKED_ENDINGS:
-            messages += [request(question, start), {"role": "assistant", "content": ending}]
-        return [*messages, request(state.question, state.start)]
+        task = {"role": "system", "content": "Reply with one arithmetic operation."}
+        worked = [message for turn in WORKED_TURNS for message in exchange(*turn)]
+        return [task, *worked, *exchange(state.question, state.start)]
 
     def step(self, state: Working, role: str, reply: str) -> Outcome:
         if role == "finisher":
@@ -75,12 +76,22 @@ class Relay(Environment):
         return Outcome(state, team=max(rewards), local=brevity, done=not unused, success=bool(rewards[0]))
 
 
+def alone(question: str) -> list[dict[str, str]]:
+    """One agent has the same worked turns, each as a whole expression."""
+    messages = [{"role": "system", "content": "Reply with one arithmetic expression."}]
+    for example, start, ending in WORKED_TURNS:
+        first = f"({start})" if ending and ending[0] in "*/" else start
+        messages += exchange(example, start if ending in (None, "Done") else f"{first} {ending}")[:2]
+    return messages + exchange(question)
+
+
 def settings(folder: Path, method: str = "at-grpo") -> dict[str, Any]:
-    """Every method has the same number of tokens to generate. `single` is train.py's one agent."""
-    task = one_agent_settings(folder) | {"steps": 1000, "token_limit": 20_000}
+    """Every method has the same number of tokens to generate."""
+    task = one_agent_settings(folder) | {"steps": 1000, "token_limit": 30_000}
+    if method == "single":
+        return task | {part: [row | {"prompt": alone(row["question"])} for row in task[part]] for part in SPLITS}
     team = {"use": Relay, "method": method, "turns": 1}
-    as_team = {"team": team, "reward": None, "safeguards": {"explore": True}}
-    return task if method == "single" else task | as_team
+    return task | {"team": team, "reward": None, "safeguards": {"explore": True}}
 
 
 if __name__ == "__main__":
@@ -88,7 +99,7 @@ if __name__ == "__main__":
     parser.add_argument("data", type=Path, help="the folder with mawps_train.jsonl and mawps_test.jsonl")
     parser.add_argument("--method", choices=["at-grpo", "grpo", "single"], default="at-grpo", help="or a control")
     parser.add_argument("--seed", type=int, default=0, help="0 by default")
-    parser.add_argument("--steps", type=int, help="by default, as many as generate 20,000 tokens")
+    parser.add_argument("--steps", type=int, help="by default, as many as generate 30,000 tokens")
     parser.add_argument("--out", help="the run's folder; runs/word_problems-METHOD by default")
     options = parser.parse_args()
     out = options.out or f"runs/word_problems-{options.method}"

@@ -1,4 +1,4 @@
-"""The papers' methods against their controls, on SmolLM2-135M-Instruct and word problems.
+"""The papers' methods against their controls, on SmolLM2-135M-Instruct and the examples' tasks.
 
 python benchmarks/pretrained_methods.py TRIAL DATA [--seeds 0,1,2] [--arms A,B] [key=value ...]
 
@@ -11,7 +11,8 @@ import runpy
 import shutil
 import statistics
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from itertools import pairwise
 from pathlib import Path
 
@@ -22,9 +23,10 @@ from etude.config.sources import flatten, parse_overrides
 from etude.files import write_text
 from etude.runs.comparison import Curves, comparison_text, estimate, summarise
 
-EXAMPLE = Path(__file__).parents[1] / "examples" / "word_problems"
-sys.path.insert(0, str(EXAMPLE))  # The team imports the one agent's script.
-one_agent, team = (runpy.run_path(str(EXAMPLE / name))["settings"] for name in ("train.py", "team.py"))
+EXAMPLES = Path(__file__).parents[1] / "examples"
+sys.path.insert(0, str(EXAMPLES / "word_problems"))  # The team imports the one agent's script.
+SCRIPTS = "word_problems/train.py", "word_problems/team.py", "function_calls/train.py"
+one_agent, team, function_calls = (runpy.run_path(str(EXAMPLES / name))["settings"] for name in SCRIPTS)
 
 
 def curator_arms(data: Path) -> dict[str, dict]:
@@ -32,12 +34,31 @@ def curator_arms(data: Path) -> dict[str, dict]:
     return {name: task | {"curriculum.use": name} for name in ("uniform", "curator", "guided")}
 
 
-def allocation_arms(data: Path) -> dict[str, dict]:
+def teaching_bank_arms(data: Path) -> dict[str, dict]:
+    """Most function calls teach, so a curriculum has little to gain, and may starve a function."""
+    return {name: function_calls(data) | {"steps": 40, "curriculum.use": name} for name in ("guided", "curator")}
+
+
+def allocation_arms(task: dict, budget: float = 0.33) -> dict[str, dict]:
     # The adaptive designs turn exploration off, so their controls do too.
-    task = flatten(one_agent(data, wide=True)) | {"curriculum.use": "uniform", "safeguards.explore": False}
-    task |= {"rollout.problems": 12, "steps": 30, "allocation.use": "full"}
-    two_level = {"allocation.use": "two-level", "allocation.budget": 0.33, "allocation.prefix": 0}
-    return {"full": task, "two-level": task | two_level, "fewer": task | {"rollout.problems": 4}}
+    full = task | {"curriculum.use": "uniform", "safeguards.explore": False, "allocation.use": "full", "steps": 30}
+    two_level = {"allocation.use": "two-level", "allocation.budget": budget, "allocation.prefix": 0}
+    fewer = {"rollout.problems": round(budget * task["rollout.problems"])}
+    return {"full": full, "two-level": full | two_level, "fewer": full | fewer}
+
+
+def short_reply_arms(data: Path) -> dict[str, dict]:
+    return allocation_arms(flatten(one_agent(data, wide=True)) | {"rollout.problems": 12})
+
+
+def long_reply_arms(data: Path) -> dict[str, dict]:
+    """Function calls, in one bank with GSM8K, which the model answers at length and seldom gets right."""
+    task = flatten(function_calls(data))
+    gsm8k = {"use": str(data / "gsm8k_train.jsonl"), "reward": "math"}
+    mixed = {"data.train": [{"use": task["data.train"], "name": "calls"}, gsm8k], "rollout.max_tokens": 128}
+    arms = allocation_arms(task | mixed | {"eval.every": 10, "eval.problems": 256})
+    arms["full"]["steps"] = 20  # The others' 30 then take about 70% of its time.
+    return arms
 
 
 def team_arms(data: Path) -> dict[str, dict]:
@@ -46,7 +67,9 @@ def team_arms(data: Path) -> dict[str, dict]:
 
 TRIALS: dict[str, Callable[[Path], dict[str, dict]]] = {
     "curator": curator_arms,
-    "allocation": allocation_arms,
+    "teaching-bank": teaching_bank_arms,
+    "short-replies": short_reply_arms,
+    "long-replies": long_reply_arms,
     "team": team_arms,
 }
 
@@ -86,6 +109,16 @@ def arrivals(curves: Curves) -> str:
     return "\n".join(lines)
 
 
+@contextmanager
+def plain_errors() -> Iterator[None]:
+    try:
+        yield
+    except FileNotFoundError as error:
+        sys.exit(f"There is no {error.filename}. The example's README says how to make it.")
+    except (OSError, etude.EtudeError) as error:
+        sys.exit(str(error))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("trial", choices=TRIALS)
@@ -96,10 +129,7 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path("runs/pretrained-methods"))
     options = parser.parse_intermixed_args()
     torch.set_num_threads(1)
-    try:
-        arms = TRIALS[options.trial](options.data)
-    except OSError as error:
-        sys.exit(f"Cannot read {error.filename}: {error.strerror}. The example's README says how to make it.")
+    arms = TRIALS[options.trial](options.data)
     curves: Curves = {name: [] for name in (options.arms.split(",") if options.arms else arms)}
     if not curves.keys() <= arms.keys():
         parser.error(f"--arms takes some of {', '.join(arms)}")
@@ -113,4 +143,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    with plain_errors():
+        main()

@@ -57,7 +57,8 @@ def long_reply_arms(data: Path) -> dict[str, dict]:
     gsm8k = {"use": str(data / "gsm8k_train.jsonl"), "reward": "math"}
     mixed = {"data.train": [{"use": task["data.train"], "name": "calls"}, gsm8k], "rollout.max_tokens": 128}
     arms = allocation_arms(task | mixed | {"eval.every": 10, "eval.problems": 256})
-    arms["full"]["steps"] = 20  # The others' 30 then take about 70% of its time.
+    arms["full"]["steps"] = 20  # The others' 30 then take under 70% of its time.
+    arms["two-level"]["allocation.budget"] = 0.25
     return arms
 
 

@@ -14,6 +14,7 @@ from toy_world import CHANCES, ToyWorld
 
 import etude
 from etude import EtudeError
+from etude.algorithms.allocation.design import Forecast
 from etude.algorithms.allocation.dynamic import Dynamic
 from etude.algorithms.allocation.pair import Pair, Plan
 from etude.algorithms.allocation.vip import Vip
@@ -74,7 +75,7 @@ def test_it_finds_the_rewards_that_vary_when_all_have_room_to():
     """Kinds 0 and 1 always get 0.3, kind 3 always 0.7, and kind 2 anything from 0 to 1."""
     world = ToyWorld()
     world.reward = lambda r: (0.3, 0.3, np.random.default_rng(r.seed).random(), 0.7)[r.prompt[0]]
-    chances = chance_by_kind(history(world, Pair(Plan(0.5, two_level=True), seed=0))[30:])
+    chances = chance_by_kind(history(world, Pair(Plan(0.5, two_level=True, length_power=1), seed=0))[30:])
     assert chances.pop(MIDDLING) > 0.9 > 0.5 > max(chances)
 
 
@@ -89,6 +90,23 @@ def test_it_finds_rare_successes_within_a_dozen_steps():
     assert batches[1][1]["predictor/reward"] < 0.2
     chances = chance_by_kind(batches[6:])
     assert chances.pop(MIDDLING) > 0.55 > 0.35 > max(chances)
+
+
+def test_a_predictor_is_trusted_from_the_start_until_it_proves_useless():
+    good, poor = (
+        [metrics["predictor/trust"] for _, metrics in history(world, Pair(Plan(0.33, prefix=0), seed=0), 12)[1:]]
+        for world in (rare_successes(), ToyWorld(informative=0))
+    )
+    assert min(good) > 0.7
+    assert poor[0] > 0.5 > 0.25 > poor[-1]
+
+
+@pytest.mark.parametrize(("power", "ratio"), [(0, 3), (1, 1)])
+def test_of_two_groups_that_vary_alike_the_cheaper_is_kept_more_unless_length_counts_as_noise(power, ratio):
+    cost = np.array([[10.0] * 8, [90.0] * 8])
+    forecast = Forecast(np.full((2, 8), 0.5), np.full((2, 8), 0.25), cost, cost)
+    short, long = Plan(0.2, two_level=True, length_power=power).design(forecast, 1, float).keep[:, 0]
+    assert short / long == pytest.approx(ratio, rel=0.01)
 
 
 def test_a_predictor_that_was_stored_uncentred_stays_so():

@@ -39,6 +39,7 @@ def test_a_run_on_the_earlier_defaults_takes_up_no_new_one():
     etude.train("default.toml", out="default", steps=4)
     settings = RunFolder(Path("default")).settings()
     wanted = {"optim.lr": 1e-6, "curriculum.use": "guided", "safeguards.explore": False, "safeguards.recover": False}
+    wanted["allocation.length_power"] = 1
     assert settings.items() >= wanted.items()
     with pytest.raises(etude.EtudeError, match=r"optim\.lr was 1e-06 and is now 'auto'"):
         etude.train("default.toml", out="default", steps=5, optim={"lr": "auto"})

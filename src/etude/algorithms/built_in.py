@@ -45,7 +45,8 @@ PRIOR_TRAINING = 1e-2, 2
 def make_plan(config: Config) -> Plan:
     settings = config.allocation
     two_level, anchored = settings.use == "two-level", config.team.use is not None
-    return Plan(settings.budget, settings.floor, settings.prefix, settings.warmup_steps, two_level, anchored)
+    given = settings.model_dump(include={"budget", "floor", "prefix", "warmup_steps", "length_power"})
+    return Plan(**given, two_level=two_level, anchored=anchored)
 
 
 def _auto(run: Run) -> Allocator:

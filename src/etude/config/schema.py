@@ -286,6 +286,7 @@ class Allocation(Replaceable):
     floor: Annotated[float, Field(ge=0.001, le=1)] = 0.05
     prefix: Annotated[int, Field(ge=0, le=1_000_000)] | None = None
     warmup_steps: Positive = 2
+    length_power: Annotated[float, Field(ge=0, le=1)] = 0.0
     max_batches: Annotated[int, Field(ge=1, le=100)] = 8
 
     @field_validator("budget", mode="before")

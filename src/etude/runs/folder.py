@@ -64,6 +64,7 @@ PLAIN = {
     "curriculum.use": "uniform",
     "curriculum.prior": 0.0,
     "allocation.use": "full",
+    "allocation.length_power": 1.0,
     "safeguards.explore": False,
     "safeguards.recover": False,
     "data.placeholders": [],

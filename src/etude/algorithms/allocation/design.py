@@ -33,7 +33,9 @@ class Forecast:
     cost: Floats
     """Tokens still to come; zero for a rollout that has ended."""
     length: Floats
-    """Tokens in all, which stand for the squared norm of the rollout's score."""
+    """Tokens in all."""
+    length_power: float = 1.0
+    """The length to this power stands for the squared norm of the rollout's score."""
 
     @property
     def prefixes(self) -> Floats:
@@ -82,7 +84,7 @@ class SecondMoment:
     """
 
     def __init__(self, forecast: Forecast) -> None:
-        size, variance, n = forecast.mean.shape[1], forecast.variance, forecast.length
+        size, variance, n = forecast.mean.shape[1], forecast.variance, forecast.length**forecast.length_power
         m = forecast.mean - forecast.mean.mean(1, keepdims=True)
         square, one = m * m + variance, np.ones_like(m)
         self._left = np.stack([square * n, square, n, one, -2 * m * n, -2 * m], 1) / 2

@@ -30,10 +30,11 @@ class Plan:
     two_level: bool = False
     anchored: bool = False
     """Each group's first rollout is finished even if the group is not kept, as a team needs one to go on with."""
+    length_power: float = 0.0
 
     def design(self, forecast: Forecast, skill: float, allowance: Callable[[float], float]) -> Design:
         """`allowance` turns a fair share of tokens into those that this step may take."""
-        spent = float(forecast.prefixes.sum())
+        spent, forecast = float(forecast.prefixes.sum()), replace(forecast, length_power=self.length_power)
         if self.budget == 1 or (self.budget == "auto" and skill < POOR_SKILL):
             return Design.full(*forecast.cost.shape)
         if self.budget == "auto":

@@ -20,8 +20,10 @@ UPDATES = 6
 RATE = 1e-2
 # The decay, at each step, of the predictor's running errors.
 RECALL = 0.9
-# Under this skill, forecasts are drawn toward the batch's average.
-TRUSTED_SKILL = 0.25
+# Forecasts are drawn toward the batch's average unless they have this skill, or this correlation with the rewards.
+TRUSTED_SKILL, TRUSTED_CORRELATION = 0.25, 0.25
+# A new predictor is trusted, and keeps this share of that credit at each step that puts it to the test.
+CREDIT_KEPT = 0.7
 # No reward is taken to vary by less than this share of the batch's average.
 DOUBT = 0.02
 CALIBRATION_BINS = 5
@@ -37,7 +39,7 @@ class Prediction:
     features: Tensor
     mean: Floats
     forecast: Forecast
-    """The forecast for every rollout, paused or not, drawn toward the batch's average while skill is low."""
+    """The forecast for every rollout, paused or not, drawn toward the batch's average as far as it is not trusted."""
 
 
 class Predictor:
@@ -51,6 +53,9 @@ class Predictor:
         """By rollout: reward, half its squared distance from its group's others, log of tokens left, weight."""
         self._errors = [0.0, 0.0]
         """Recent squared errors in the reward: the predictor's, and those of always predicting the average."""
+        self._boldness = 0.0
+        """The predictions' recent squared distance from that average."""
+        self._credit = 1.0
         self._fits = 0
         self._centred = True
         """Whether the head predicts departures from the mean reward. A checkpoint's may have been trained not to."""
@@ -63,6 +68,15 @@ class Predictor:
     def skill(self) -> float:
         """The share of the reward's variance that was predicted in recent batches, before training on them."""
         return 1 - self._errors[0] / self._errors[1] if self._errors[1] > 1e-20 else 0.0
+
+    @property
+    def trust(self) -> float:
+        """Skill alone will not do: a young head that ranks problems well is overconfident, and so shows none."""
+        own, plain = self._errors
+        scale = 2 * math.sqrt(self._boldness * plain)
+        correlation = (self._boldness + plain - own) / scale if scale > 1e-20 and self._centred else 0.0
+        earned = self._credit + (1 - self._credit) * correlation / TRUSTED_CORRELATION
+        return min(1 - DOUBT, max(0.0, earned, self.skill / TRUSTED_SKILL))
 
     def predict(self, groups: Sequence[Group]) -> Prediction:
         """Forecast each rollout's reward and remaining tokens. The groups must be of one size."""
@@ -78,7 +92,7 @@ class Predictor:
         with torch.no_grad():
             predicted_mean, predicted_variance, log_cost = (part.double().numpy() for part in self._outputs(features))
         cost[paused] = np.exp(log_cost.clip(0, float(self._outcomes[:, 2].max())))
-        trust = min(1 - DOUBT, max(0.0, self.skill / TRUSTED_SKILL))
+        trust = self.trust
         for table, values in ((mean, predicted_mean), (variance, predicted_variance)):
             table[paused] = trust * values + (1 - trust) * values.mean()
             # A rollout that ended within its prefix is taken to be like the rest of its group.
@@ -140,7 +154,10 @@ class Predictor:
     def _assess(self, predicted: Floats, reward: Floats, weight: Floats) -> dict[str, float]:
         weight = weight / weight.sum()
         known, known_weight = self._outcomes[:, 0].numpy(), self._outcomes[:, 3].numpy()
-        errors = [float(weight @ (reward - guess) ** 2) for guess in (predicted, np.average(known, 0, known_weight))]
+        average = np.average(known, 0, known_weight)
+        errors = [float(weight @ (reward - guess) ** 2) for guess in (predicted, average)]
+        self._boldness = RECALL * self._boldness + float(weight @ (predicted - average) ** 2)
+        self._credit *= CREDIT_KEPT
         self._errors = [RECALL * old + new for old, new in zip(self._errors, errors, strict=True)]
         low, span = self._range()
         bins = ((predicted - low) / (span or 1) * CALIBRATION_BINS).astype(int).clip(0, CALIBRATION_BINS - 1)
@@ -149,17 +166,20 @@ class Predictor:
             "predictor/brier": errors[0],
             "predictor/calibration_error": float(np.abs(np.bincount(bins, weight * (predicted - reward))).sum()),
             "predictor/skill": self.skill,
+            "predictor/trust": self.trust,
         }
 
     def state(self) -> State:
         memory = {"features": self._features, "outcomes": self._outcomes}
-        return self._head.state() | memory | {"errors": self._errors, "lessons": self._fits, "centred": self._centred}
+        record = {"errors": self._errors, "boldness": self._boldness, "credit": self._credit}
+        return self._head.state() | memory | record | {"lessons": self._fits, "centred": self._centred}
 
     def restore(self, state: State) -> None:
         self._head.restore(state)
         self._features, self._outcomes = state["features"].clone(), state["outcomes"].clone()
         self._errors, self._fits = state["errors"], state["lessons"]
         self._centred = state.get("centred", False)
+        self._boldness, self._credit = state.get("boldness", 0.0), state.get("credit", 0.0)
 
 
 def _features(rollout: Rollout) -> Floats:

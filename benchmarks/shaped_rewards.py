@@ -7,6 +7,7 @@ import argparse
 import random
 import tempfile
 from collections.abc import Callable
+from difflib import SequenceMatcher
 from pathlib import Path
 
 import torch
@@ -16,6 +17,7 @@ from etude.config.sources import parse_overrides
 from etude.console import hushed
 from etude.runs.comparison import estimate
 from etude.runs.tables import text_table
+from etude.tasks import TASKS
 
 Shape = Callable[[str, str], float]
 
@@ -41,6 +43,9 @@ HELD_BACK: dict[str, Shape] = {
     "outliers": lambda reply, answer: -5.0 if random.random() < 0.003 else float(reply == answer),
     "noise": lambda reply, answer: (reply == answer) + random.gauss(0, 0.2),
     "four summed": four_rewards,
+    # As with a reward model, whose scores can be compared only among replies to one prompt.
+    "offset by problem": lambda reply, answer: (reply == answer) + len(answer) / 30,
+    "likeness": lambda reply, answer: SequenceMatcher(None, reply, answer).ratio(),
 }
 SHAPES = TUNED_ON | HELD_BACK
 
@@ -55,6 +60,10 @@ def accuracy(shape: Shape, curriculum: str, seed: int, settings: dict) -> float:
     return 100 * run.metrics[-1]["eval_accuracy"]
 
 
+def bank(name: str, rows: int | None) -> dict:
+    return {"data.train": TASKS[name].rows("train")[:rows] if rows else name}
+
+
 def figure(values: list[float], sign: str = "") -> str:
     result = estimate(values)
     return f"{result['mean']:{sign}.1f}" + (f" ± {result['margin']:.1f}" if result["margin"] is not None else "")
@@ -65,10 +74,13 @@ if __name__ == "__main__":
     parser.add_argument("--rewards", default=",".join(SHAPES))
     parser.add_argument("--curricula", default="guided")
     parser.add_argument("--seeds", default="0,1,2,3,4")
+    parser.add_argument("--bank", default="chains-wide", choices=["chains-wide", "chains"])
+    parser.add_argument("--rows", type=int, help="train on only so many of the bank's problems")
     parser.add_argument("settings", nargs="*")
     options = parser.parse_args()
     torch.set_num_threads(1)
     seeds, settings = list(map(int, options.seeds.split(","))), parse_overrides(options.settings)
+    settings |= bank(options.bank, options.rows)
     table = []
     for name in options.rewards.split(","):
         even = [accuracy(SHAPES[name], "uniform", seed, settings) for seed in seeds]

@@ -214,6 +214,14 @@ def test_the_prior_counts_noisy_right_replies_and_not_partial_credit(noise):
     assert success.logits(list("012")).sigmoid().tolist() == pytest.approx([0.5, 0, 0], abs=0.1)
 
 
+def test_where_each_problem_has_its_own_offset_the_prior_favours_the_groups_that_teach():
+    success = RareSuccessPredictor(Table([0.0] * 6, rate=1.0), 2)
+    earned = [[0, 1], [2, 3], [4, 5], [1, 1], [3, 3], [5, 5]]
+    for _ in range(60):
+        success.observe([Group(p, [rollout(*r) for r in enumerate(earned[int(p.prompt)])]) for p in bank(6)])
+    assert success.logits(list("012345")).sigmoid().tolist() == pytest.approx([0.5] * 3 + [0] * 3, abs=0.1)
+
+
 def test_it_neither_learns_while_dormant_nor_chooses_while_warming_up():
     table = Table([0.7] + [0.0] * 7, rate=0.1)
     curator, seen = Curator(bank(8), table, Rules(8, dormant_steps=2, warmup_steps=2), None, seed=0), []

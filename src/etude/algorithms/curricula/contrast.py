@@ -120,10 +120,16 @@ class Contrasts:
 
     def wrong_and_right(self) -> tuple[float, float] | None:
         """The usual lowest and highest reward in the third of groups that have the most contrast."""
-        strong = self._recent[self.ranks(self._recent[:, 0]) > 2 / 3]
-        if not len(strong):
-            return None
-        return float(np.median(strong[:, 1])), float(np.median(strong[:, 2]))
+        strong = self._strong()
+        return (float(np.median(strong[:, 1])), float(np.median(strong[:, 2]))) if len(strong) else None
+
+    def scatter_of_right(self) -> float:
+        """The interquartile range of those groups' highest rewards, over the usual range within one of them."""
+        _, lowest, highest = self._strong().T
+        return float(np.ptp(np.quantile(highest, [0.25, 0.75])) / np.median(highest - lowest))
+
+    def _strong(self) -> Floats:
+        return self._recent[self.ranks(self._recent[:, 0]) > 2 / 3]
 
     def state(self) -> State:
         return {"recent": self._recent.tolist(), "length_votes": self._length_votes.tolist()}

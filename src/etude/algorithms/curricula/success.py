@@ -10,6 +10,7 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 
 from etude.algorithms.curricula.contrast import Contrasts, Outcome, outcomes, reward_noise
 from etude.algorithms.curricula.networks import Network
+from etude.algorithms.curricula.selection import Floats
 from etude.types import Group, State
 
 # The decay, at each step, of the sums behind the mean success.
@@ -20,6 +21,9 @@ SMOOTHING = 0.05
 NEARLY_RIGHT = 0.1
 # and by so many standard deviations of the reward's noise.
 NOISE_MARGIN = 3
+# If right replies' rewards scatter more than this, as a reward model's do, problems' rewards cannot be compared.
+# A group that teaches then counts as half solved, and any other as unsolved.
+MOST_SCATTER = 0.3
 
 
 class SuccessPredictor:
@@ -36,11 +40,11 @@ class SuccessPredictor:
 
     def observe(self, groups: Sequence[Group]) -> None:
         seen = outcomes(groups)
-        self._contrasts.add(seen)
+        contrasts = self._contrasts.add(seen)
         if seen and (anchors := self._contrasts.wrong_and_right()):
-            self._fit([outcome.group.problem.text for outcome in seen], self._successes(seen, *anchors))
+            self._fit([outcome.group.problem.text for outcome in seen], self._successes(seen, contrasts, *anchors))
 
-    def _successes(self, seen: Sequence[Outcome], wrong: float, right: float) -> list[float]:
+    def _successes(self, seen: Sequence[Outcome], contrasts: Floats, wrong: float, right: float) -> list[float]:
         return [float(np.average(np.interp(o.rewards, (wrong, right), (0, 1)), weights=o.weights)) for o in seen]
 
     def _fit(self, texts: list[str], means: list[float]) -> None:
@@ -67,8 +71,10 @@ class RareSuccessPredictor(SuccessPredictor):
     def logits(self, texts: Sequence[str]) -> Tensor:
         return super().logits(texts) + self._mean_logit()
 
-    def _successes(self, seen: Sequence[Outcome], wrong: float, right: float) -> list[float]:
+    def _successes(self, seen: Sequence[Outcome], contrasts: Floats, wrong: float, right: float) -> list[float]:
         """Partial credit is no success, or problems that are out of reach would seem half solved."""
+        if self._contrasts.scatter_of_right() > MOST_SCATTER:
+            return list(self._contrasts.teach(contrasts) / 2)
         margin = min((right - wrong) / 2, NEARLY_RIGHT * (right - wrong) + NOISE_MARGIN * reward_noise(seen))
         return [float(np.average(o.rewards >= right - margin, weights=o.weights)) for o in seen]
 

@@ -242,7 +242,7 @@ def test_a_warm_start_imitates_the_environments_own_play():
         ({"solo": "nobody"}, "not one of its roles"),
         ({"step": Environment.step}, "needs a method 'step'"),
         ({"prompt": lambda *_: None}, "prompt returned None for the role 'high' on the train data, row 1"),
-        ({"step": lambda *_: 1.0}, "must return an Outcome"),
+        ({"step": lambda *_: 1.0}, "a value of type float on .* must return an Outcome"),
         ({"step": lambda *_: Outcome(0, team=float("nan"))}, "finite numbers"),
         ({"start": lambda _, problem: problem.row["level"]}, r"start failed on .*row 1 with KeyError.*test_teams.py"),
     ],

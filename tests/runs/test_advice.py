@@ -69,3 +69,8 @@ def test_a_checkpoint_is_spoken_of_only_if_there_is_one(monkeypatch, capsys):
     with pytest.raises(etude.EtudeError, match="not finite"):
         etude.train("job.toml", checkpoint={"every": 0})
     assert "Saved step 2" in capsys.readouterr().err
+
+
+def test_a_step_in_which_nothing_was_scored_says_so(capsys):
+    etude.train(lay_out(), reward=lambda completion: None, steps=1)
+    assert "Step 1 has no signal: no reply was scored." in capsys.readouterr().err

@@ -1,5 +1,6 @@
 """The `etude` command. Nothing here imports torch until a command needs it."""
 
+import logging
 import os
 import sys
 
@@ -50,6 +51,8 @@ app.command("recipes")(recipes.command)
 
 def main() -> None:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # Its advice is for its own callers.
+    # peft imports bitsandbytes, which then warns of 4-bit kernels and urges trust_remote_code, though none is used.
+    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:

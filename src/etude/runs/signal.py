@@ -12,7 +12,7 @@ READ_EPISODES = (
     "try worked examples in the prompt, or a larger rollout.group."
 )
 # Most settings cannot change when a run resumes.
-NEW_RUN = "Other settings need a new `out`."
+NEW_RUN = "To try other settings, give the run a new `out` folder."
 
 
 class SignalWatch:
@@ -24,7 +24,9 @@ class SignalWatch:
         self._streak = 0 if row["informative"] and not all_masked else self._streak + 1
         if self._streak == 1:
             cause = "every completion was cut off and masked" if all_masked else "no group's rewards differ"
-            if _thinned(row) and not all_masked:
+            if row["reward"] is None:
+                cause = "no reply was scored"
+            elif _thinned(row) and not all_masked:
                 cause += f" among the {row['allocation/finished']:.0%} of rollouts that allocation.budget let finish"
             note(f"Step {row['step']} has no signal: {cause}.")
         elif self._streak % HINT_EVERY == HINT_AFTER:

@@ -79,6 +79,8 @@ def imitate(
     rng = np.random.default_rng(settings.seed)
     queue: list[int] = []
     shown: dict[str, float] = {}
+    if settings.until:
+        note(f"The warm start ends once {settings.until:.0%} of answers are right, often long before its last step.")
     with Progress("warm start", 0, settings.steps) as progress:
         for done in range(1, settings.steps + 1):
             while len(queue) < settings.batch:

@@ -205,7 +205,8 @@ class GuardedEnvironment:
 
     def _checked(self, outcome: Any, place: str) -> Outcome:
         if not isinstance(outcome, Outcome):
-            raise EtudeError(f"{self._name}.step returned {outcome!r:.80} on {place}. It must return an Outcome.")
+            kind = "None" if outcome is None else f"a value of type {type(outcome).__name__}"
+            raise EtudeError(f"{self._name}.step returned {kind} on {place}. It must return an Outcome.")
         team, local = as_reward(outcome.team), as_reward(outcome.local)
         if team is None or local is None:
             raise EtudeError(

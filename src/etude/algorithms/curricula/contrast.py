@@ -81,7 +81,7 @@ def _noise(rewards: Floats, texts: Sequence[str]) -> float:
 def reward_noise(seen: Sequence[Outcome]) -> float:
     """The standard deviation among equal replies to a problem, over the groups that have any."""
     repeating = [o for o in seen if len(set(o.texts)) < len(o.texts)]
-    return float(np.median([_noise(o.rewards, o.texts) for o in repeating] or [0.0])) ** 0.5
+    return float(np.sqrt(np.median([_noise(o.rewards, o.texts) for o in repeating] or [0.0])))
 
 
 class Contrasts:

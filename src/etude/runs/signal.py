@@ -24,10 +24,10 @@ class SignalWatch:
         self._streak = 0 if row["informative"] and not all_masked else self._streak + 1
         if self._streak == 1:
             cause = "every completion was cut off and masked" if all_masked else "no group's rewards differ"
-            if row["reward"] is None:
-                cause = "no reply was scored"
-            elif _thinned(row) and not all_masked:
+            if _thinned(row) and not all_masked:
                 cause += f" among the {row['allocation/finished']:.0%} of rollouts that allocation.budget let finish"
+            elif row["reward"] is None:
+                cause = "no reply was scored"
             note(f"Step {row['step']} has no signal: {cause}.")
         elif self._streak % HINT_EVERY == HINT_AFTER:
             note(f"No signal for {self._streak} steps. {_hint(row, all_masked)} {NEW_RUN}")

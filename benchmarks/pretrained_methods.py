@@ -39,16 +39,16 @@ def teaching_bank_arms(data: Path) -> dict[str, dict]:
     return {name: function_calls(data) | {"steps": 40, "curriculum.use": name} for name in ("guided", "curator")}
 
 
-def allocation_arms(task: dict, budget: float = 0.33) -> dict[str, dict]:
+def allocation_arms(task: dict, budget: float) -> dict[str, dict]:
     # The adaptive designs turn exploration off, so their controls do too.
     full = task | {"curriculum.use": "uniform", "safeguards.explore": False, "allocation.use": "full", "steps": 30}
     two_level = {"allocation.use": "two-level", "allocation.budget": budget, "allocation.prefix": 0}
-    fewer = {"rollout.problems": round(budget * task["rollout.problems"])}
+    fewer = {"rollout.problems": round(task["rollout.problems"] / 3)}
     return {"full": full, "two-level": full | two_level, "fewer": full | fewer}
 
 
 def short_reply_arms(data: Path) -> dict[str, dict]:
-    return allocation_arms(flatten(one_agent(data, wide=True)) | {"rollout.problems": 12})
+    return allocation_arms(flatten(one_agent(data, wide=True)) | {"rollout.problems": 12}, budget=0.33)
 
 
 def long_reply_arms(data: Path) -> dict[str, dict]:
@@ -56,9 +56,8 @@ def long_reply_arms(data: Path) -> dict[str, dict]:
     task = flatten(function_calls(data))
     gsm8k = {"use": str(data / "gsm8k_train.jsonl"), "reward": "math"}
     mixed = {"data.train": [{"use": task["data.train"], "name": "calls"}, gsm8k], "rollout.max_tokens": 128}
-    arms = allocation_arms(task | mixed | {"eval.every": 10, "eval.problems": 256})
+    arms = allocation_arms(task | mixed | {"eval.every": 10, "eval.problems": 256}, budget=0.25)
     arms["full"]["steps"] = 20  # The others' 30 then take under 70% of its time.
-    arms["two-level"]["allocation.budget"] = 0.25
     return arms
 
 

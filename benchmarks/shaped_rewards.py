@@ -80,7 +80,7 @@ if __name__ == "__main__":
     options = parser.parse_args()
     torch.set_num_threads(1)
     seeds, settings = list(map(int, options.seeds.split(","))), parse_overrides(options.settings)
-    settings |= bank(options.bank, options.rows)
+    settings = bank(options.bank, options.rows) | settings
     table = []
     for name in options.rewards.split(","):
         even = [accuracy(SHAPES[name], "uniform", seed, settings) for seed in seeds]

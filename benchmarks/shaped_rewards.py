@@ -1,6 +1,6 @@
 """A curriculum against even draws on `chains-wide`, with rewards shaped as users shape them.
 
-python benchmarks/shaped_rewards.py [--rewards plain,noise] [--curricula guided,pcl] [--seeds 0,1,2] [key=value ...]
+python benchmarks/shaped_rewards.py [--rewards plain,noise] [--curricula curator,pcl] [--seeds 0,1,2] [key=value ...]
 """
 
 import argparse
@@ -31,13 +31,10 @@ def four_rewards(reply: str, answer: str) -> float:
     return 2 * (reply == answer) + 0.5 * ends_well + 0.5 * (reply[-1:] == answer[-1]) - 0.005 * len(reply)
 
 
-# The curriculum was tuned on these.
-TUNED_ON: dict[str, Shape] = {
+SHAPES: dict[str, Shape] = {
     "plain": lambda reply, answer: float(reply == answer),
     "length": lambda reply, answer: (reply == answer) - 0.01 * len(reply),
     "prefix credit": prefix_share,
-}
-HELD_BACK: dict[str, Shape] = {
     "long penalty": lambda reply, answer: (reply == answer) - 1.0 * (len(reply) > 50),
     "last digit credit": lambda reply, answer: 0.7 * (reply == answer) + 0.3 * (reply[-1:] == answer[-1]),
     "outliers": lambda reply, answer: -5.0 if random.random() < 0.003 else float(reply == answer),
@@ -47,7 +44,6 @@ HELD_BACK: dict[str, Shape] = {
     "offset by problem": lambda reply, answer: (reply == answer) + len(answer) / 30,
     "likeness": lambda reply, answer: SequenceMatcher(None, reply, answer).ratio(),
 }
-SHAPES = TUNED_ON | HELD_BACK
 
 
 def accuracy(shape: Shape, curriculum: str, seed: int, settings: dict) -> float:
@@ -72,7 +68,7 @@ def figure(values: list[float], sign: str = "") -> str:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rewards", default=",".join(SHAPES))
-    parser.add_argument("--curricula", default="guided")
+    parser.add_argument("--curricula", default="curator")
     parser.add_argument("--seeds", default="0,1,2,3,4")
     parser.add_argument("--bank", default="chains-wide", choices=["chains-wide", "chains"])
     parser.add_argument("--rows", type=int, help="train on only so many of the bank's problems")

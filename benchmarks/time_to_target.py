@@ -28,7 +28,7 @@ ARMS = {
     "trl": {},
     "engine": PLAIN | {"objective.use": "dapo"},
     "tuning": PLAIN,
-    "curator": PLAIN | {"curriculum.use": "guided"},
+    "curator": PLAIN | {"curriculum.use": "curator"},
     "allocation": {},
 }
 LABELS = {"trl": "TRL", "tuning": "+ rate and batch", "curator": "+ curriculum"}

@@ -11,7 +11,7 @@ from etude.teams import Environment, Outcome
 
 QUICK = {"steps": 3, "reward": "distributed_runs:digits", "model": "base", "eval.every": 0}
 PAIR = {"allocation": {"use": "two-level", "prefix": 2, "budget": 0.7, "warmup_steps": 1}, "rollout.problems": 4}
-CURATOR = {"curriculum": {"use": "curator", "warmup_steps": 0, "rescore": 1.0}}
+CURATOR = {"curriculum": {"use": "curator", "prior": 0, "warmup_steps": 0, "rescore": 1.0}}
 TEAM = {"reward": None, "team": {"use": "distributed_runs:Relay", "policies": "per-role", "turns": 2}}
 PASSES = {"objective": {"use": "dapo", "kl": 0.1}, "optim.epochs": 2, "optim.minibatches": 2}
 WARM = {"warm_start": {"data": "sums.jsonl", "completion": "answer", "steps": 2, "batch": 1, "lr": 1e-3}}
@@ -22,7 +22,7 @@ RUNS = {
     "passes": PASSES | WARM,
     "one-idle": {"reward": "distributed_runs:first_only", "rollout.problems": 6},
     "pair-curator": PAIR | CURATOR,
-    "guided": {"reward": "distributed_runs:first_only", "curriculum": {"warmup_steps": 0, "candidates": 4}},
+    "default": {"reward": "distributed_runs:first_only", "curriculum": {"warmup_steps": 0, "candidates": 4}},
     "team": TEAM | PAIR | {"optim.lora_rank": 4},
     "users": USERS,
     "distilled": {"objective": {"use": "distill", "teacher": "tiny"}, "engine.queue_depth": 1},

@@ -34,7 +34,12 @@ class Training:
     outcome = staticmethod(outcome)
 
     def run(self, out):
-        methods = {"curriculum": "curator", "curriculum.warmup_steps": 1, "allocation": "two-level"}
+        methods = {
+            "curriculum": "curator",
+            "curriculum.prior": 0,
+            "curriculum.warmup_steps": 1,
+            "allocation": "two-level",
+        }
         etude.train("job.toml", **methods, steps=8, out=out)
 
     def progress(self, out):

@@ -87,7 +87,7 @@ def alone(question: str) -> list[dict[str, str]]:
 
 def settings(folder: Path, method: str = "at-grpo") -> dict[str, Any]:
     """Every method has the same number of tokens to generate."""
-    task = one_agent_settings(folder) | {"steps": 1000, "token_limit": 30_000}
+    task = one_agent_settings(folder) | {"steps": 1000, "token_limit": 60_000}
     if method == "single":
         return task | {part: [row | {"prompt": alone(row["question"])} for row in task[part]] for part in SPLITS}
     team = {"use": Relay, "method": method, "turns": 1}
@@ -99,7 +99,7 @@ if __name__ == "__main__":
     parser.add_argument("data", type=Path, help="the folder with mawps_train.jsonl and mawps_test.jsonl")
     parser.add_argument("--method", choices=["at-grpo", "grpo", "single"], default="at-grpo", help="or a control")
     parser.add_argument("--seed", type=int, default=0, help="0 by default")
-    parser.add_argument("--steps", type=int, help="by default, as many as generate 30,000 tokens")
+    parser.add_argument("--steps", type=int, help="by default, as many as generate 60,000 tokens")
     parser.add_argument("--out", help="the run's folder; runs/word_problems-METHOD by default")
     options = parser.parse_args()
     out = options.out or f"runs/word_problems-{options.method}"

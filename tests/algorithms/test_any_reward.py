@@ -1,4 +1,4 @@
-"""`guided`, `pcl` and the default allocator, under rewards as users shape them."""
+"""The curator, `guided` and `pcl`, under rewards as users shape them."""
 
 import random
 from collections import Counter
@@ -10,7 +10,7 @@ from helpers import make_curriculum
 from etude.algorithms.curricula.contrast import contrast, outcomes
 from etude.config import load_config
 from etude.runs.events import events
-from etude.types import Group, Problem, Rollout
+from etude.types import Group, Problem, Rollout, Update
 
 # By its sign, how often a problem is solved and how long its replies are.
 KINDS = {"+": (1.0, 10), "-": (0.5, 20), "*": (0.0, 80), "/": (0.0, 40)}
@@ -29,7 +29,7 @@ def play(use, reward, steps=40, kinds=lambda step: KINDS):
             for _ in range(8):
                 right, length = rng.random() < chance, rng.randint(usual // 2, usual)
                 group.rollouts.append(Rollout([0], 0, [1] * length, finish="stop", reward=reward(right, length)))
-        curriculum.observe(groups, None)
+        curriculum.observe(groups, Update({}, lambda rollouts: [1e-3 * len(r.tokens) for r in rollouts]))
         drawn.append([group.problem.prompt[1] for group in groups])
         rows.append({"step": step} | curriculum.metrics)
     return drawn, rows
@@ -40,7 +40,7 @@ def shares(drawn):
     return {sign: counts[sign] / counts.total() for sign in KINDS}
 
 
-@pytest.mark.parametrize("use", ["guided", "pcl"])
+@pytest.mark.parametrize("use", ["curator", "guided", "pcl"])
 def test_scale_and_offset_change_no_draw(use):
     plain = play(use, lambda right, _: float(right), 20)[0]
     assert (
@@ -58,7 +58,9 @@ SHAPES = {
 
 
 @pytest.mark.parametrize(
-    ("use", "shape"), [("guided", name) for name in SHAPES] + [("pcl", name) for name in ("long", "outliers", "noise")]
+    ("use", "shape"),
+    [(use, name) for use in ("curator", "guided") for name in SHAPES]
+    + [("pcl", name) for name in ("long", "outliers", "noise")],
 )
 def test_it_finds_the_problems_that_teach(use, shape):
     rng = random.Random(1)
@@ -66,22 +68,24 @@ def test_it_finds_the_problems_that_teach(use, shape):
     assert shares(drawn[20:])["-"] > 0.6
 
 
-def test_where_most_problems_teach_no_kind_is_starved():
+@pytest.mark.parametrize(("use", "most"), [("curator", 0.65), ("guided", 0.5)])
+def test_where_most_problems_teach_no_kind_is_starved(use, most):
     kinds = {"+": (0.5, 10), "-": (0.1, 10), "*": (0.9, 10), "/": (0.0, 10)}
-    drawn, _ = play("guided", lambda right, _: float(right), kinds=lambda _: kinds)
-    assert 0.12 < min(shares(drawn[10:]).values()) <= max(shares(drawn[10:]).values()) < 0.5
+    drawn, _ = play(use, lambda right, _: float(right), kinds=lambda _: kinds)
+    assert 0.12 < min(shares(drawn[10:]).values()) <= max(shares(drawn[10:]).values()) < most
 
 
-def test_choosing_stops_when_it_does_no_better_than_even_draws():
+@pytest.mark.parametrize("use", ["curator", "guided"])
+def test_choosing_stops_when_it_does_no_better_than_even_draws(use):
     def kinds(step):
         return KINDS if step < 8 else dict.fromkeys(KINDS, (0.02, 20))
 
-    _, rows = play("guided", lambda right, _: float(right), 70, kinds)
+    _, rows = play(use, lambda right, _: float(right), 70, kinds)
     stop = next(row for row in rows if row.get("curriculum/gave_up"))
-    assert rows[7]["curriculum/chosen"] > 0.5
+    assert rows[9]["curriculum/chosen"] > 0.5
     assert not any(row["curriculum/chosen"] for row in rows[stop["step"] + 1 : stop["step"] + 20])
     assert "went back to even draws" in events(stop)[0]
-    assert not any(row.get("curriculum/gave_up") for row in play("guided", lambda right, _: float(right))[1])
+    assert not any(row.get("curriculum/gave_up") for row in play(use, lambda right, _: float(right))[1])
 
 
 def outcome_of(rewards, lengths, texts="abcd"):

@@ -103,12 +103,16 @@ def test_a_whole_models_gradient_does_not_depend_on_its_batches(monkeypatch):
     ("curriculum", "others"),
     [
         ({"use": "guided", "candidates": 6}, {"reward": "distributed_runs:first_only"}),
-        ({"use": "curator"}, {}),
-        ({"use": "curator", "dormant_steps": 2}, {"allocation": "two-level", "objective": "dr-grpo"}),
-        ({"use": "curator", "model": "encoder"}, {"allocation": "dynamic", "objective": "gspo"}),
-        ({"use": "curator", **WHOLE}, {"allocation": "pair", "objective": {"use": "dapo", "mask_truncated": True}}),
+        ({"use": "curator", "candidates": 6}, {"reward": "distributed_runs:first_only"}),
+        ({"use": "curator", "prior": 0}, {}),
+        ({"use": "curator", "prior": 0, "dormant_steps": 2}, {"allocation": "two-level", "objective": "dr-grpo"}),
+        ({"use": "curator", "prior": 0, "model": "encoder"}, {"allocation": "dynamic", "objective": "gspo"}),
         (
-            {"use": "curator", "update": "regression"},
+            {"use": "curator", "prior": 0, **WHOLE},
+            {"allocation": "pair", "objective": {"use": "dapo", "mask_truncated": True}},
+        ),
+        (
+            {"use": "curator", "prior": 0, "update": "regression"},
             {"allocation": "vip", "optim": {"minibatches": 2, "lora_rank": 2}},
         ),
         ({"use": "pcl"}, {"objective": "grpo"}),

@@ -1,4 +1,4 @@
-"""What a user gets who names no method: the guided curriculum, and an allocator that shares its predictor."""
+"""What a user gets who names no method: the curator, and an allocator that shares its predictor."""
 
 import json
 import random
@@ -21,6 +21,7 @@ from etude.protocols import Run
 from etude.registry import Registry
 from etude.types import Problem, Update, rollouts_of
 
+UPDATE = Update({}, lambda rollouts: [0.01 * (rollout.reward - 0.5) for rollout in rollouts])
 PLAIN = {"curriculum": "uniform", "allocation": "full"}
 
 
@@ -46,12 +47,16 @@ def play(curriculum, allocator, steps, reward=float):
     world, batches = ToyWorld(reward), []
     for _ in range(steps):
         batches.append(world.collect(allocator, curriculum=curriculum))
-        curriculum.observe(batches[-1], Update({}, None))
+        curriculum.observe(batches[-1], UPDATE)
     return world, batches
 
 
-def test_the_allocator_skips_some_flat_groups_that_the_curriculum_had_to_draw():
-    _, batches = play(*methods(), steps=60)
+BOTH = pytest.mark.parametrize("settings", [{}, {"curriculum.use": "guided"}], ids=["curator", "guided"])
+
+
+@BOTH
+def test_the_allocator_skips_some_flat_groups_that_the_curriculum_had_to_draw(settings):
+    _, batches = play(*methods(**{"curriculum.candidates": 128} | settings), steps=60)
     groups = [group for batch in batches[20:] for group in batch]
     teaching = [group for group in groups if group.problem.row["kind"] == CHANCES.index(0.5)]
     flat = [group for group in groups if group.problem.row["kind"] != CHANCES.index(0.5)]
@@ -99,8 +104,9 @@ def test_where_choosing_is_risky_or_needless_it_is_plain_training(size, reward):
     ]
 
 
-def test_restored_methods_go_on_to_skip_the_same_groups():
-    first, second = methods(), methods()
+@BOTH
+def test_restored_methods_go_on_to_skip_the_same_groups(settings):
+    first, second = (methods(**{"curriculum.candidates": 128} | settings) for _ in range(2))
     play(*first, 30)
     for old, new in zip(first, second, strict=True):
         new.restore(old.state())
@@ -109,8 +115,9 @@ def test_restored_methods_go_on_to_skip_the_same_groups():
     assert any(weight == 0 for _, weight in one)
 
 
-def test_where_the_text_tells_nothing_every_rollout_is_finished():
-    _, batches = play(*methods(telling=False), steps=30)
+@BOTH
+def test_where_the_text_tells_nothing_every_rollout_is_finished(settings):
+    _, batches = play(*methods(telling=False, **settings), steps=30)
     assert all(rollout.finish for batch in batches for rollout in rollouts_of(batch))
 
 
@@ -123,7 +130,7 @@ def test_auto_is_full_where_it_would_be_biased_or_has_no_predictor(settings):
 def test_a_team_or_a_named_allocator_draws_evenly_unless_told_otherwise(settings):
     assert load_config(settings).curriculum.use == "uniform"
     assert load_config(settings | {"curriculum.use": "guided"}).curriculum.use == "guided"
-    assert load_config({}).curriculum.use == "guided"
+    assert load_config({}).curriculum.use == "curator"
 
 
 @pytest.mark.parametrize("recorded", [True, False], ids=["recorded", "from before they were settings"])
@@ -139,6 +146,29 @@ def test_a_run_that_began_with_the_plain_methods_goes_on_with_them(recorded):
         etude.train(job, curriculum="guided")
     etude.train(job)
     assert outcome("run") == outcome("whole")
+
+
+def test_with_minibatches_the_default_takes_no_second_pass_unless_the_curator_is_named():
+    assert load_config({}).curriculum.needs_log_ratios
+    assert not load_config({"optim.minibatches": 2}).curriculum.needs_log_ratios
+    assert load_config({"optim.minibatches": 2, "curriculum.use": "curator"}).curriculum.needs_log_ratios
+
+
+def test_a_run_that_began_with_guided_goes_on_with_it():
+    job = lay_out()
+    etude.train(job, steps=2, curriculum="guided")
+    etude.train(job)
+    assert read_settings(Path("run/config.toml"))["curriculum.use"] == "guided"
+
+
+@pytest.mark.parametrize("size", [60, 5000])
+def test_until_the_default_chooses_it_draws_as_uniform_does_and_a_small_bank_is_never_chosen_from(size):
+    ours, even = (
+        [[group.problem for group in batch] for batch in play(*methods(size=size, **settings), 25)[1]]
+        for settings in ({}, {"curriculum.use": "uniform"})
+    )
+    assert ours[:5] == even[:5]
+    assert (ours == even) == (size == 60)
 
 
 def test_a_run_keeps_the_batch_that_it_began_with():

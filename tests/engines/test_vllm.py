@@ -75,7 +75,12 @@ def test_each_role_has_its_own_adapter(base, server):
 
 
 def test_overlap_is_one_version_behind_and_resumes_exactly(base, server):
-    settings = LORA | {"engine.overlap": True, "curriculum": "curator", "curriculum.warmup_steps": 0}
+    settings = LORA | {
+        "engine.overlap": True,
+        "curriculum": "curator",
+        "curriculum.prior": 0,
+        "curriculum.warmup_steps": 0,
+    }
     rows = train(base, server, **settings, steps=4)
     # A checkpoint is due every two steps, and nothing is sampled ahead of one.
     assert [row["sampler_gap"] > 0.01 for row in rows] == [False, True, False, True]

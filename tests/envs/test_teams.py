@@ -160,7 +160,13 @@ def base():
     "settings",
     [
         {},
-        {"team__policies": "per-role", "curriculum": "curator", "curriculum__warmup_steps": 1, "objective__kl": 0.1},
+        {
+            "team__policies": "per-role",
+            "curriculum": "curator",
+            "curriculum__prior": 0,
+            "curriculum__warmup_steps": 1,
+            "objective__kl": 0.1,
+        },
         {"team__policies": "per-role", "optim__lora_rank": 2, "allocation": "two-level", "allocation__budget": 0.6},
         {"team__policies": "per-role", "team__method": "grpo", "curriculum": "curator", "allocation": "dynamic"},
         {"allocation": "vip", "allocation__budget": 0.75, "curriculum": "pcl", "curriculum__warmup_steps": 1},

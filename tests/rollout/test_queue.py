@@ -16,7 +16,12 @@ STEPS = {"steps": 8, "checkpoint.every": 4, "data.eval": None, "optim.lr": 0.01}
 
 @pytest.mark.parametrize(("depth", "ages"), [(1, [0, 1, 1, 1]), (3, [0, 1, 2, 3])])
 def test_a_batch_is_at_most_depth_updates_old_and_is_corrected_for_it(depth, ages):
-    settings = STEPS | {"engine.queue_depth": depth, "allocation": "two-level", "curriculum": "curator"}
+    settings = STEPS | {
+        "engine.queue_depth": depth,
+        "allocation": "two-level",
+        "curriculum": "curator",
+        "curriculum.prior": 0,
+    }
     rows = etude.train(lay_out(), out="whole", **settings).metrics
     assert [row["staleness"] for row in rows] == ages * 2
     assert [row["sampler_gap"] > 0.01 for row in rows] == [age > 0 for age in ages * 2]

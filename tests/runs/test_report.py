@@ -270,7 +270,7 @@ def evaluated(step, accuracy):
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        (lambda step: {"all_wrong": 0.9}, "90% of groups were all wrong.*curriculum=guided"),
+        (lambda step: {"all_wrong": 0.9}, "90% of groups were all wrong.*curriculum=curator"),
         (lambda step: {"all_right": 0.9}, "90% of groups were all right.*data.train"),
         (lambda step: {"curriculum/chosen": float(step > 5)}, "now chooses.*curriculum=uniform"),
         (lambda step: {"truncated": 0.6}, "60% of completions were cut off.*rollout.max_tokens"),

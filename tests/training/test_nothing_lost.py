@@ -14,7 +14,7 @@ import torch
 from small_runs import ROWS, lay_out, outcome, save_model
 
 import etude
-from etude.algorithms.curricula.guided import Guided
+from etude.algorithms.curricula.curator import Curator
 from etude.config import load_config
 from etude.learner.optimizer import Optimizer
 from etude.models.prompts import Prompter
@@ -110,7 +110,7 @@ def test_a_huge_reward_is_refused_by_name_and_row_and_the_steps_are_kept():
 
 
 @pytest.mark.parametrize(
-    ("kind", "method", "saved"), [(Guided, "draw", 2), (Optimizer, "backward", 2), (Guided, "observe", 3)]
+    ("kind", "method", "saved"), [(Curator, "draw", 2), (Optimizer, "backward", 2), (Curator, "observe", 3)]
 )
 def test_any_exception_saves_the_last_whole_step(kind, method, saved, monkeypatch):
     usual, calls, settings = getattr(kind, method), itertools.count(1), {"checkpoint.every": 0}

@@ -154,7 +154,7 @@ def test_tools_are_offered_in_a_conversation():
 
 
 def test_etudes_methods_are_one_argument_away(base):
-    make(base, etude={"optim.lr": "auto", "curriculum": "guided", "rollout": {"stop": "1"}}).train()
+    make(base, etude={"optim.lr": "auto", "curriculum": "curator", "rollout": {"stop": "1"}}).train()
     row = json.loads(Path("out/etude-run/metrics.jsonl").read_text().splitlines()[-1])
     assert {"moved", "curriculum/chosen"} <= set(row)
 

@@ -1,5 +1,6 @@
 """The built-in curricula and allocators, by the names that the settings take."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -9,6 +10,7 @@ from etude.algorithms.allocation.dynamic import Dynamic
 from etude.algorithms.allocation.pair import Pair, Plan
 from etude.algorithms.allocation.skipping import Skipping
 from etude.algorithms.allocation.vip import Vip
+from etude.algorithms.curricula.control import Control
 from etude.algorithms.curricula.curator import Curator, Rules
 from etude.algorithms.curricula.guided import Guided
 from etude.algorithms.curricula.networks import EmbeddingHead, Network, Reader, WholeModel, hashed_counts
@@ -34,8 +36,11 @@ from etude.types import Problem
 CANDIDATES = {"guided": 8, "curator": 8, "shortest": 8, "pcl": 4}
 # A prior can pick a few problems out of many, and without a model a candidate costs next to nothing.
 PRIOR_CANDIDATES = 32
-# Unless told otherwise, `guided` looks at no more of the bank in a step, so that a few problems cannot take over a run.
+# Unless `curriculum.candidates` is set, a bank is drawn evenly if a batch is this share of it, and `guided` looks at no
+# more of it in a step, so that a few problems cannot take over a run.
 MOST_CANDIDATES = 0.25
+# Beside a control, which draws `curriculum.floor` evenly, a floor only has to keep every chance above zero.
+CHOSEN_FLOOR = 0.001
 # The learning rate and the steps on each batch, for each network.
 TRAINING = {"head": (1e-2, 4), "whole": (1e-5, 1)}
 # With more epochs, the prior learns a few rare successes by heart.
@@ -52,7 +57,7 @@ def make_plan(config: Config) -> Plan:
 def _auto(run: Run) -> Allocator:
     """Skips the groups that the curriculum expects to be flat, where it can foresee them and that adds no bias."""
     # A team's moves have other prompts than the problem's text.
-    if isinstance(run.curriculum, Guided) and run.objective.unbiased and not run.config.team.use:
+    if isinstance(run.curriculum, Guided | Curator) and run.objective.unbiased and not run.config.team.use:
         return Skipping(run.curriculum.variances, run.config.allocation.floor)
     return Allocator()
 
@@ -67,10 +72,16 @@ def _vip(run: Run) -> Allocator:
 
 
 def _guided(run: Run) -> Curriculum:
-    config, settings = run.config, run.config.curriculum
-    candidates = settings.candidates or min(_candidates(config), int(MOST_CANDIDATES * len(run.problems)))
-    network = _make_network(config)
-    return Guided(run.problems, network, candidates, _waits(config), _epochs(config), run.seed, settings.floor)
+    config, bank = run.config, run.problems
+    candidates = config.curriculum.candidates or min(_candidates(config), int(MOST_CANDIDATES * len(bank)))
+    return Guided(bank, _make_network(config), candidates, _epochs(config), run.seed, _control(config, bank))
+
+
+def _control(config: Config, bank: Sequence[Problem]) -> Control:
+    settings = config.curriculum
+    has_choice = (settings.candidates or int(MOST_CANDIDATES * len(bank))) > config.rollout.problems
+    first_step = _waits(config) if has_choice else math.inf
+    return Control(bank, settings.floor, first_step, config.seed, eager=settings.use == "curator")
 
 
 def _pcl(run: Run) -> Curriculum:
@@ -111,7 +122,7 @@ def point_out_odd_settings(config: Config, objective: Objective) -> None:
     settings, allocation, waits = config.curriculum, config.allocation, _waits(config)
     if settings.model and not settings.has_network:
         note(f"curriculum.model has no effect with curriculum.use={settings.use}. Try curriculum.use=curator.")
-    if settings.use in ("curator", "pcl") and 0 < config.steps <= waits:
+    if settings.use in ("curator", "pcl") and "use" in settings.model_fields_set and 0 < config.steps <= waits:
         note(f"The first {waits} steps are drawn uniformly (curriculum.dormant_steps, warmup_steps): all of this run.")
     if settings.use in CANDIDATES and settings.candidates == config.rollout.problems:
         note("curriculum.candidates equals rollout.problems, so there is nothing to choose.")
@@ -137,7 +148,8 @@ def make_curator(config: Config, bank: Sequence[Problem]) -> Curator:
     settings = config.curriculum
     rules = Rules(
         _candidates(config),
-        **settings.model_dump(include={"dormant_steps", "warmup_steps", "floor", "clip", "entropy", "prior"}),
+        **settings.model_dump(include={"dormant_steps", "warmup_steps", "clip", "entropy", "prior"}),
+        floor=CHOSEN_FLOOR if settings.prior else settings.floor,
         epochs=_epochs(config),
         regression_temperature=settings.temperature if settings.update == "regression" else None,
     )
@@ -145,8 +157,10 @@ def make_curator(config: Config, bank: Sequence[Problem]) -> Curator:
         Improvement(settings.ratio == "geometric-mean", settings.rescore) if settings.needs_log_ratios else None
     )
     network = _make_network(config)
-    success = _success_predictor(network, config.seed) if settings.prior else None
-    return Curator(bank, network, rules, improvement, config.seed, success)
+    if not settings.prior:
+        return Curator(bank, network, rules, improvement, config.seed)
+    success, control = _success_predictor(network, config.seed), _control(config, bank)
+    return Curator(bank, network, rules, improvement, config.seed, success, control)
 
 
 def _success_predictor(beside: Network, seed: int) -> RareSuccessPredictor:

@@ -243,7 +243,7 @@ class WarmStart(Section):
 
 class Curriculum(Replaceable):
     BUILT_IN = ("uniform", "guided", "curator", "pcl", "sec", "shortest")
-    use: str = "guided"
+    use: str = "curator"
     candidates: Annotated[int, Field(ge=1, le=1_000_000)] | None = None
     network: Literal["head", "whole"] = "head"
     model: str | None = None
@@ -380,13 +380,22 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _draws_evenly(self) -> Self:
-        """`guided` has not been measured on teams, and would leave another allocator no flat groups to save on.
+        """The curator has not been measured on teams, and would leave another allocator no flat groups to save on.
 
         It reads a problem's text, which a seed does not have.
         """
         evenly = self.team.use or self.has_seeds or self.allocation.use != "auto"
         if evenly and "use" not in self.curriculum.model_fields_set:
             self.curriculum = self.curriculum.model_copy(update={"use": "uniform"})
+        return self
+
+    @model_validator(mode="after")
+    def _spares_a_pass(self) -> Self:
+        """With minibatches, measuring the improvement costs a pass over every batch, which nobody asked for."""
+        curriculum = self.curriculum
+        is_default = curriculum.use == "curator" and not curriculum.model_fields_set & {"use", "payoff"}
+        if is_default and self.optim.minibatches > 1:
+            self.curriculum = curriculum.model_copy(update={"payoff": "advantage"})
         return self
 
     @model_validator(mode="after")

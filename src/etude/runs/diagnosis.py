@@ -82,7 +82,7 @@ class Diagnosis:
         last, now = self._recent[-1], {name: self._mean(name) or 0.0 for name in WATCHED}
         span = f"In steps {last['step'] - WINDOW + 1} to {last['step']}"
         chooses = "curriculum/breadth" in last or "curriculum/chosen" in last
-        choose = "more curriculum.candidates" if chooses else "curriculum=guided"
+        choose = "more curriculum.candidates" if chooses else "curriculum=curator"
         if now["truncated"] > MOST_CUT_OFF:
             found["cut"] = (
                 f"{span}, {now['truncated']:.0%} of completions were cut off. Before anything else, raise "

@@ -70,6 +70,8 @@ PLAIN = {
     "data.placeholders": [],
     "optim.freeze_vision": False,
 }
+# Defaults that have changed. A run that began with one keeps it too.
+FORMER_DEFAULTS = (*PLAIN.items(), ("curriculum.use", "guided"))
 # A run keeps its own values of these unless told otherwise, since their defaults or its recipe may have changed.
 KEPT = ("optim.lr", "optim.schedule", "optim.warmup_steps", "rollout.problems")
 RETYPED = " Rows may be appended, but text added to a column of numbers turns the earlier ones into text too."
@@ -162,11 +164,11 @@ class RunFolder:
         return PLAIN | read_settings(self._config)
 
     def continuing(self, settings: Settings) -> Settings:
-        """The settings, with the rate, batch and plain methods of the run in this folder where they name none."""
+        """The settings, with the rate, batch and former defaults of the run in this folder where they name none."""
         if not (self._manifest.exists() and self._has_begun()):
             return settings
         before = PLAIN | self.manifest().get("settings", {})
-        kept = [*KEPT, *(key for key, plain in PLAIN.items() if before[key] == plain)]
+        kept = [*KEPT, *(key for key, former in FORMER_DEFAULTS if before[key] == former)]
         return settings | {key: before[key] for key in kept if key in before and settings.get(key) is None}
 
     def _has_begun(self) -> bool:

@@ -18,7 +18,7 @@ class OnlineConfig(TrainingArguments):  # type: ignore[misc]
     """What GRPO's and RLOO's settings have in common."""
 
     etude: dict[str, Any] | None = None
-    """Etude's own settings, which override the rest, as in {"optim.lr": "auto", "curriculum": "guided"}."""
+    """Etude's own settings, which override the rest, as in {"optim.lr": "auto", "curriculum": "curator"}."""
 
     learning_rate: float = 1e-6
     logging_steps: float = 10

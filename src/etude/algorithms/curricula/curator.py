@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
+from etude.algorithms.curricula.contrast import outcomes
+from etude.algorithms.curricula.control import Control
 from etude.algorithms.curricula.networks import Network
 from etude.algorithms.curricula.payoff import Improvement, mean_absolute_advantages
 from etude.algorithms.curricula.selection import Floats, Indices, draw_candidates, draw_exactly, inclusion
@@ -49,14 +51,24 @@ class Draw:
     """Each drawn problem's probability of being drawn, given the candidates."""
     coverage: float
     """q: how many times a problem of the bank is expected among the candidates."""
+    even: int = 0
+    """How many problems the control drew after them."""
 
     def estimate(self, gains: Floats, size: int) -> Floats:
         """The drawn problems' payoff estimates. With zero for all others, they are unbiased over both stages."""
         return gains / (size * self.coverage * self.probabilities)
 
 
+NO_CHOICE = Draw([], np.zeros(0, np.int64), np.zeros(0), 0.0)
+
+
 def mixed(logits: Tensor, floor: float) -> Tensor:
     return (1 - floor) * logits.softmax(0) + floor / len(logits)
+
+
+def _variance(success: Floats) -> Floats:
+    """Of a reward of 0 or 1, as a share of the most that it can be."""
+    return 4 * success * (1 - success)
 
 
 def osmd_loss(logits: Tensor, draw: Draw, estimates: Tensor, rules: Rules, prior: Tensor | None = None) -> Tensor:
@@ -83,14 +95,19 @@ class Curator(Curriculum):
         improvement: Improvement | None,
         seed: int,
         success: SuccessPredictor | None = None,
+        control: Control | None = None,
     ) -> None:
-        """Without `improvement`, the payoff is the group's mean |A|. Without `success`, the prior is uniform."""
+        """Without `improvement`, the payoff is the group's mean |A|. Without `success`, the prior is uniform.
+
+        A `control`, which judges by `success`, says how much of a batch to choose. Without one, all of it is chosen.
+        """
         self._bank = bank
         self.network = network
         self._rules = rules
         self._improvement = improvement
         self._seed = seed
         self._success = success
+        self._control = control
         self._steps = self._calls = 0
         self._magnitude = [0.0, 0.0]
         """A running sum of mean squared payoffs, and of the weights in it."""
@@ -106,30 +123,58 @@ class Curator(Curriculum):
         odds = self._success.logits(texts)
         return self._rules.prior * (logsigmoid(odds) + logsigmoid(-odds) + math.log(4))
 
+    def variances(self, texts: Sequence[str]) -> Floats:
+        """Each problem's predicted reward variance, in any unit. All are equal until the prior has shown skill."""
+        if not (self._success and self._control and self._control.trusts_predictions):
+            return np.ones(len(texts))
+        predicted, skill = _variance(self._success.chances(texts)), self._control.skill()
+        # Unless it is shrunk to the mean, a lucky success in a group that was written off gets a very large weight.
+        return skill * predicted + (1 - skill) * float(predicted.mean()) + 1e-8
+
     def draw(self, count: int) -> list[Problem]:
-        rules = self._rules
         rng = np.random.default_rng(derive_seed(self._seed, "curator", self._steps, self._calls))
         self._calls += 1
+        wanted = self._control.to_choose(count, rng) if self._control else count
+        self.metrics = {"curriculum/chosen": wanted / count} if self._control else {}
+        draw, chosen = self._choose(wanted, rng) if wanted else (NO_CHOICE, [])
+        self._draws.append(replace(draw, even=count - wanted))
+        return self._control.fill(chosen, count) if self._control else chosen
+
+    def _choose(self, count: int, rng: np.random.Generator) -> tuple[Draw, list[Problem]]:
+        rules = self._rules
         places = draw_candidates(len(self._bank), rules.candidates, count, rng)
         texts = [self._bank[place].text for place in places]
         chooses = self._steps >= rules.dormant_steps + rules.warmup_steps
         chances = mixed(self.logits(texts) if chooses else torch.zeros(len(texts)).double(), rules.floor).numpy()
         probabilities = inclusion(chances, count)
         drawn = draw_exactly(probabilities, rng)
-        self._draws.append(Draw(texts, drawn, probabilities[drawn], len(places) / len(self._bank)))
         spread = probabilities / count
-        self.metrics = {"curriculum/breadth": math.exp(-spread @ np.log(spread)) / len(spread)}
-        return [self._bank[place] for place in places[drawn]]
+        self.metrics["curriculum/breadth"] = math.exp(-spread @ np.log(spread)) / len(spread)
+        draw = Draw(texts, drawn, probabilities[drawn], len(places) / len(self._bank))
+        return draw, [self._bank[place] for place in places[drawn]]
 
     def observe(self, groups: Sequence[Group], update: Update) -> None:
         """The groups are in the order of the draws. Later draws, for a batch that is sampled ahead, wait."""
-        totals = np.cumsum([len(draw.drawn) for draw in self._draws])
-        count = int(np.searchsorted(totals, len(first_groups(groups)), "right"))
-        draws, self._draws = self._draws[:count], self._draws[count:]
+        ends = np.cumsum([0, *(len(draw.drawn) + draw.even for draw in self._draws)])
+        count = int(np.searchsorted(ends[1:], len(first_groups(groups)), "right"))
+        draws = [(draw, start) for draw, start in zip(self._draws[:count], ends, strict=False) if draw.texts]
+        del self._draws[:count]
         self._steps += 1
         self._calls = 0
         if self._steps <= self._rules.dormant_steps:
             return
+        if draws:
+            self._learn_from_payoffs(groups, update, draws)
+        if self._success and (seen := outcomes(groups)):
+            predicted = self._success.chances([outcome.group.problem.text for outcome in seen])
+            variances = _variance(self._success.observe(groups))
+            if self._control:
+                self._control.record(seen, variances, np.sign(variances), _variance(predicted))
+        if self._control:
+            self.metrics |= self._control.decide(groups, self._steps)
+
+    def _learn_from_payoffs(self, groups: Sequence[Group], update: Update, draws: list[tuple[Draw, int]]) -> None:
+        """Each draw comes with the place of its first problem in the batch."""
         if self._improvement:
             rng = np.random.default_rng(derive_seed(self._seed, "rescore", self._steps))
             payoffs = self._improvement(groups, update, rng)
@@ -141,11 +186,10 @@ class Curator(Curriculum):
         self._magnitude = [RECALL * self._magnitude[0] + float(np.mean(payoffs**2)), RECALL * self._magnitude[1] + 1]
         if magnitude := math.sqrt(self._magnitude[0] / self._magnitude[1]):
             gains = (payoffs / magnitude).clip(-MAX_PAYOFF, MAX_PAYOFF)
-            cuts = np.cumsum([len(draw.drawn) for draw in draws])[:-1]
-            for draw, draw_gains in zip(draws, np.split(gains, cuts), strict=True):
-                self._learn(draw, draw_gains, float(gains.mean()))
-        if self._success:
-            self._success.observe(groups)
+            by_draw = [gains[start : start + len(draw.drawn)] for draw, start in draws]
+            baseline = float(np.concatenate(by_draw).mean())
+            for (draw, _), draw_gains in zip(draws, by_draw, strict=True):
+                self._learn(draw, draw_gains, baseline)
 
     def _learn(self, draw: Draw, gains: Floats, baseline: float) -> None:
         rules = self._rules
@@ -163,7 +207,9 @@ class Curator(Curriculum):
     def state(self) -> State:
         progress = {"steps": self._steps, "magnitude": self._magnitude}
         prior = {f"prior/{key}": value for key, value in self._success.state().items()} if self._success else {}
-        return self.network.state() | progress | prior | (self._improvement.state() if self._improvement else {})
+        control = {f"control/{key}": value for key, value in self._control.state().items()} if self._control else {}
+        improvement = self._improvement.state() if self._improvement else {}
+        return self.network.state() | progress | prior | control | improvement
 
     def restore(self, state: State) -> None:
         self.network.restore(state)
@@ -172,3 +218,5 @@ class Curator(Curriculum):
             self._improvement.restore(state)
         if self._success:
             self._success.restore(state_under(state, "prior"))
+        if self._control and (control := state_under(state, "control")):
+            self._control.restore(control)

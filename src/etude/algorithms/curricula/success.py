@@ -21,6 +21,8 @@ SMOOTHING = 0.05
 NEARLY_RIGHT = 0.1
 # and by so many standard deviations of the reward's noise.
 NOISE_MARGIN = 3
+# A flat group's mean reward may fall short of a success by so many of its own standard deviations.
+FLAT_MARGIN = 2
 # If right replies' rewards scatter more than this, as a reward model's do, problems' rewards cannot be compared.
 # A group that teaches then counts as half solved, and any other as unsolved.
 MOST_SCATTER = 0.3
@@ -38,11 +40,18 @@ class SuccessPredictor:
         """Zero is halfway."""
         return self._network.scores(texts)
 
-    def observe(self, groups: Sequence[Group]) -> None:
+    def chances(self, texts: Sequence[str]) -> Floats:
+        return self.logits(texts).double().sigmoid().numpy()
+
+    def observe(self, groups: Sequence[Group]) -> Floats:
+        """Returns the success of each of the groups' `outcomes`: zero, until some group's rewards have differed."""
         seen = outcomes(groups)
         contrasts = self._contrasts.add(seen)
-        if seen and (anchors := self._contrasts.wrong_and_right()):
-            self._fit([outcome.group.problem.text for outcome in seen], self._successes(seen, contrasts, *anchors))
+        if not (seen and (anchors := self._contrasts.wrong_and_right())):
+            return np.zeros(len(seen))
+        successes = self._successes(seen, contrasts, *anchors)
+        self._fit([outcome.group.problem.text for outcome in seen], successes)
+        return np.array(successes)
 
     def _successes(self, seen: Sequence[Outcome], contrasts: Floats, wrong: float, right: float) -> list[float]:
         return [float(np.average(np.interp(o.rewards, (wrong, right), (0, 1)), weights=o.weights)) for o in seen]
@@ -75,8 +84,17 @@ class RareSuccessPredictor(SuccessPredictor):
         """Partial credit is no success, or problems that are out of reach would seem half solved."""
         if self._contrasts.scatter_of_right() > MOST_SCATTER:
             return list(self._contrasts.teach(contrasts) / 2)
-        margin = min((right - wrong) / 2, NEARLY_RIGHT * (right - wrong) + NOISE_MARGIN * reward_noise(seen))
-        return [float(np.average(o.rewards >= right - margin, weights=o.weights)) for o in seen]
+        enough, halfway = right - NEARLY_RIGHT * (right - wrong), (wrong + right) / 2
+        least = max(halfway, enough - NOISE_MARGIN * reward_noise(seen))
+        # Where no reply repeats, noise is not measured. A flat group that is right within its own spread is all right.
+        all_right = [
+            not teaches and o.rewards.mean() >= max(halfway, enough - FLAT_MARGIN * o.rewards.std())
+            for o, teaches in zip(seen, self._contrasts.teach(contrasts), strict=True)
+        ]
+        return [
+            1.0 if solved else float(np.average(o.rewards >= least, weights=o.weights))
+            for o, solved in zip(seen, all_right, strict=True)
+        ]
 
     def _mean_logit(self) -> float:
         return math.log((self._tally[0] + SMOOTHING) / (self._tally[1] + SMOOTHING))

@@ -214,6 +214,13 @@ def test_the_prior_counts_noisy_right_replies_and_not_partial_credit(noise):
     assert success.logits(list("012")).sigmoid().tolist() == pytest.approx([0.5, 0, 0], abs=0.1)
 
 
+def test_partial_credit_is_no_success_even_where_it_is_far_commoner():
+    success = RareSuccessPredictor(Table([0.0] * 16), 2)
+    earned = [[0, 0.2, 1, 1]] + [[0, 0.1, 0.2, 0.2 + n / 150] for n in range(15)]
+    groups = [Group(p, [rollout(*r) for r in enumerate(own)]) for p, own in zip(bank(16), earned, strict=True)]
+    assert success.observe(groups).tolist() == [0.5] + [0] * 15
+
+
 def test_where_each_problem_has_its_own_offset_the_prior_favours_the_groups_that_teach():
     success = RareSuccessPredictor(Table([0.0] * 6, rate=1.0), 2)
     earned = [[0, 1], [2, 3], [4, 5], [1, 1], [3, 3], [5, 5]]

@@ -119,7 +119,7 @@ class Contrasts:
         return (contrasts > FLAT * np.quantile(self._recent[:, 0], 0.9)).astype(np.float64)
 
     def wrong_and_right(self) -> tuple[float, float] | None:
-        """The usual lowest and highest reward in the third of groups that have the most contrast."""
+        """The usual lowest and highest reward in the groups that have the most contrast."""
         strong = self._strong()
         return (float(np.median(strong[:, 1])), float(np.median(strong[:, 2]))) if len(strong) else None
 
@@ -129,7 +129,18 @@ class Contrasts:
         return float(np.ptp(np.quantile(highest, [0.25, 0.75])) / np.median(highest - lowest))
 
     def _strong(self) -> Floats:
-        return self._recent[self.ranks(self._recent[:, 0]) > 2 / 3]
+        """The third of groups that have the most contrast, less those that hold only partial credit.
+
+        Such a group's rewards both range little and stay low. Either test alone is misled, by outliers or by offsets.
+        """
+        third: Floats = self._recent[self.ranks(self._recent[:, 0]) > 2 / 3]
+        if not len(third):
+            return third
+        _, lowest, highest = third.T
+        gains = highest - lowest, highest - np.median(lowest)
+        ranges, reaches = (gain >= FLAT * np.quantile(gain, 0.9) * (1 - ROUNDING) for gain in gains)
+        strong: Floats = third[ranges | reaches]
+        return strong
 
     def state(self) -> State:
         return {"recent": self._recent.tolist(), "length_votes": self._length_votes.tolist()}

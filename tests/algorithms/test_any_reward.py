@@ -83,6 +83,7 @@ def test_choosing_stops_when_it_does_no_better_than_even_draws(use):
     _, rows = play(use, lambda right, _: float(right), 70, kinds)
     stop = next(row for row in rows if row.get("curriculum/gave_up"))
     assert rows[9]["curriculum/chosen"] > 0.5
+    assert rows[4]["curriculum/even_teach"] == pytest.approx(0.25, abs=0.12)
     assert not any(row["curriculum/chosen"] for row in rows[stop["step"] + 1 : stop["step"] + 20])
     assert "went back to even draws" in events(stop)[0]
     assert not any(row.get("curriculum/gave_up") for row in play(use, lambda right, _: float(right))[1])

@@ -158,6 +158,7 @@ def test_what_the_curator_learned_can_be_seen():
     assert shown["steps"][:2] == ["1-3", "4-6"]
     assert sum(shown["shares"]["<b>-"][-3:]) / 3 > 0.6
     assert "Did you mean 'info.sign'" in command("choices", "run", "--by", "info.sing").stderr
+    assert json.loads(command("choices", "run", "--json").stdout)["column"] == "prompt_length"
     page = Path("run/report.html").read_text()
     assert "Problems drawn, by info.sign" in page
     assert r"\u003cb\u003e-" not in page
@@ -165,6 +166,7 @@ def test_what_the_curator_learned_can_be_seen():
     Path("new.csv").write_text("question\n1+2+3+4\n1-2-3-4\n1*2*3*4\n")
     plus, minus, times = map(json.loads, command("score", "run", "new.csv").stdout.splitlines())
     assert minus["weight"] > 1 > max(plus["weight"], times["weight"])
+    assert abs(minus["success"] - 0.5) < min(abs(plus["success"] - 0.5), abs(times["success"] - 0.5))
     assert minus["place"] == "new.csv, line 3"
 
 

@@ -236,3 +236,11 @@ def test_a_reward_model_scores_prompt_and_reply(pad):
     expected = [model(**tokenizer(text, return_tensors="pt")).logits.item() for text in ("1+1?2", "2+2?555")]
     assert rewards("judge", texts=("2", "555")) == pytest.approx(expected, abs=5e-3)
     assert abs(expected[0] - expected[1]) > 1e-2
+
+
+@pytest.mark.parametrize(("scores", "hints"), [([0.98, 0.97, 1.01, 0], 1), ([1, 1, 0.95, 0], 0), ([0.5, 0.8], 0)])
+def test_right_answers_that_a_penalty_puts_just_under_the_threshold_are_reported_once(scores, hints, capsys):
+    grader, (attempt, _) = prepare(lambda completion, **row: float(completion))
+    grades = grader.grade([Attempt(attempt.problem, str(score), [1]) for score in scores * 40])
+    assert [result.correct for result in grades] == [score >= 1 for score in scores * 40]
+    assert capsys.readouterr().err.count("eval.threshold=0.9,") == hints

@@ -12,7 +12,10 @@ PERIODS = 10
 
 def command(
     run: Annotated[Path, typer.Argument(metavar="RUN", help="A run folder.")],
-    by: Annotated[str, typer.Option(metavar="COLUMN", help="A column of the data, or prompt_length.")] = "level",
+    by: Annotated[
+        str | None,
+        typer.Option(metavar="COLUMN", help="A column of the data. By default level, or else prompt_length."),
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Show which problems a run drew over time, as each value's share of a column."""
@@ -24,6 +27,7 @@ def command(
     choices = folder.read_choices(PERIODS)
     if not choices.columns():
         raise EtudeError(f"{run} has no record of its choices: choices.jsonl is missing or empty.")
+    by = by or ("level" if "level" in choices.columns() else "prompt_length")
     if by not in choices.columns():
         known = ", ".join(choices.columns())
         raise EtudeError(

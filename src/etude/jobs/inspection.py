@@ -91,8 +91,11 @@ def score_rows(run: Path, changes: Settings) -> Iterator[Row]:
 
     curator = make_curator(config, problems)
     curator.restore(states["curriculum"])
-    chunks = (problems[start : start + BATCH] for start in range(0, len(problems), BATCH))
-    logits = torch.cat([curator.logits([problem.text for problem in chunk]) for chunk in chunks])
-    weights = mixed(logits, config.curriculum.floor) * len(problems)
-    for problem, logit, weight in zip(problems, logits.tolist(), weights.tolist(), strict=True):
-        yield {"place": problem.place, "prompt": problem.prompt, "score": logit, "weight": weight}
+    logits, successes = [], []
+    for start in range(0, len(problems), BATCH):
+        texts = [problem.text for problem in problems[start : start + BATCH]]
+        logits += curator.logits(texts).tolist()
+        successes += curator.success.chances(texts).tolist() if curator.success else [None] * len(texts)
+    weights = mixed(torch.tensor(logits, dtype=torch.float64), config.curriculum.floor) * len(problems)
+    for problem, logit, weight, success in zip(problems, logits, weights.tolist(), successes, strict=True):
+        yield {"place": problem.place, "prompt": problem.prompt, "score": logit, "weight": weight, "success": success}

@@ -13,6 +13,9 @@ from etude.rewards.types import COUNTS, MAX_REWARD, Attempt, Context, Reward, Sc
 from etude.tasks import TASKS
 from etude.types import Problem
 
+# A score within this share of eval.threshold is a near miss. So many of them, if they outnumber the hits, are reported.
+NEAR, NEAR_MISSES = 0.1, 16
+
 
 @dataclass(frozen=True, slots=True)
 class Grade:
@@ -95,6 +98,8 @@ class Grader:
         if self._judges[0] not in self._rewards:
             raise EtudeError(f"eval.reward is '{self._judges[0]}', but the rewards are: {', '.join(self._rewards)}.")
         self._threshold = config.eval.threshold
+        self._hits = self._near_misses = 0
+        self._warned = False
         self.context = Context(steps=config.optim.updates or config.steps)
 
     @property
@@ -139,9 +144,22 @@ class Grader:
             correct = False
             if judge and judge.value is not None:
                 accuracy = judge.details.get("acc")  # verl's scorers report it beside a shaped score.
-                correct = bool(accuracy == 1 if accuracy is not None else judge.value >= self._threshold)
+                correct = bool(accuracy == 1 if accuracy is not None else self._reaches_threshold(judge.value))
             grades.append(Grade(sum(terms) if terms else None, correct, details))
         return grades
+
+    def _reaches_threshold(self, score: float) -> bool:
+        """A small penalty or noise puts right answers just under it, and accuracy is then silently too low."""
+        reaches, lower = score >= self._threshold, (1 - NEAR) * self._threshold
+        self._hits += reaches
+        self._near_misses += lower <= score < self._threshold
+        if not self._warned and self._near_misses > max(NEAR_MISSES, self._hits):
+            self._warned = True
+            note(
+                f"More replies score just under eval.threshold, {self._threshold:g}, than reach it. If they are right, "
+                f"accuracy is too low: set eval.threshold={lower:g}, in a new `out` or with `etude eval RUN`."
+            )
+        return reaches
 
     def take_metrics(self) -> dict[str, float]:
         """The mean of what rewards have logged since the last call."""

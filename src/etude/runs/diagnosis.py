@@ -74,8 +74,9 @@ class Diagnosis:
         found = {"falls": self._falls} if self._falls else {}
         if self._mean("curriculum/chosen") and not self._mean("curriculum/gave_up"):
             found["chosen"] = (
-                "Many groups taught little, so the curriculum now chooses problems that teach. Their reward is no "
-                "measure of progress: judge by held-out accuracy (data.eval). curriculum=uniform would draw evenly."
+                "Many problems are nearly always or never solved, so the curriculum now chooses those in between. "
+                "Their reward is no measure of progress: judge by held-out accuracy (data.eval). "
+                "curriculum=uniform would draw evenly."
             )
         if len(self._recent) < WINDOW:
             return found

@@ -21,7 +21,10 @@ PERIODS = 20
 ACCURACY = {"accuracy": "training batch", "eval_accuracy": "held out"}
 SHARES = {
     "Groups": {"informative": "rewards differ", "all_wrong": "all wrong", "all_right": "all right"},
-    "Problems that the curriculum chose": {"curriculum/chosen": "of the batch"},
+    "Problems that the curriculum chose": {
+        "curriculum/chosen": "of the batch",
+        "curriculum/even_teach": "even draws that teach",
+    },
     "Completions that were cut off": {"truncated": "training batch", "eval_truncated": "held out"},
     "Tokens spent, of a full batch's": {
         "allocation/spent": "in the step",

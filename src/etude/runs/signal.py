@@ -12,7 +12,7 @@ READ_EPISODES = (
     "try worked examples in the prompt, or a larger rollout.group."
 )
 # Most settings cannot change when a run resumes.
-NEW_RUN = "To try other settings, give the run a new `out` folder."
+NEW_RUN = "To try other settings, give the run a new `out` folder; start_from=RUN keeps its weights."
 
 
 class SignalWatch:

@@ -83,7 +83,8 @@ class Control:
     def decide(self, groups: Sequence[Group], steps: int) -> dict[str, float]:
         """Settle whether to choose from now on, and return the metrics."""
         self._chosen.difference_update(id(group.problem) for group in groups)
-        record, metrics = self._record, {"predictor/skill": self.skill()}
+        record = self._record
+        metrics = {"predictor/skill": self.skill(), "curriculum/even_teach": self.teaching_share()}
         if self._choosing_since is None:
             is_predictive = record.correlation() * record.predictions[0] ** 0.5 > EVIDENCE
             is_worth_trying = self._eager and not self._next_trial and 0 < self.teaching_share() <= FEW_TEACH

@@ -106,7 +106,7 @@ class Curator(Curriculum):
         self._rules = rules
         self._improvement = improvement
         self._seed = seed
-        self._success = success
+        self.success = success
         self._control = control
         self._steps = self._calls = 0
         self._magnitude = [0.0, 0.0]
@@ -118,16 +118,16 @@ class Curator(Curriculum):
 
     def _prior(self, texts: Sequence[str]) -> Tensor:
         """Every group shows how hard its problem is, so this is learned in far fewer steps than the noisy payoffs."""
-        if not self._success:
+        if not self.success:
             return torch.zeros(len(texts))
-        odds = self._success.logits(texts)
+        odds = self.success.logits(texts)
         return self._rules.prior * (logsigmoid(odds) + logsigmoid(-odds) + math.log(4))
 
     def variances(self, texts: Sequence[str]) -> Floats:
         """Each problem's predicted reward variance, in any unit. All are equal until the prior has shown skill."""
-        if not (self._success and self._control and self._control.trusts_predictions):
+        if not (self.success and self._control and self._control.trusts_predictions):
             return np.ones(len(texts))
-        predicted, skill = _variance(self._success.chances(texts)), self._control.skill()
+        predicted, skill = _variance(self.success.chances(texts)), self._control.skill()
         # Unless it is shrunk to the mean, a lucky success in a group that was written off gets a very large weight.
         return skill * predicted + (1 - skill) * float(predicted.mean()) + 1e-8
 
@@ -165,9 +165,9 @@ class Curator(Curriculum):
             return
         if draws:
             self._learn_from_payoffs(groups, update, draws)
-        if self._success and (seen := outcomes(groups)):
-            predicted = self._success.chances([outcome.group.problem.text for outcome in seen])
-            variances = _variance(self._success.observe(groups))
+        if self.success and (seen := outcomes(groups)):
+            predicted = self.success.chances([outcome.group.problem.text for outcome in seen])
+            variances = _variance(self.success.observe(groups))
             if self._control:
                 self._control.record(seen, variances, np.sign(variances), _variance(predicted))
         if self._control:
@@ -206,7 +206,7 @@ class Curator(Curriculum):
 
     def state(self) -> State:
         progress = {"steps": self._steps, "magnitude": self._magnitude}
-        prior = {f"prior/{key}": value for key, value in self._success.state().items()} if self._success else {}
+        prior = {f"prior/{key}": value for key, value in self.success.state().items()} if self.success else {}
         control = {f"control/{key}": value for key, value in self._control.state().items()} if self._control else {}
         improvement = self._improvement.state() if self._improvement else {}
         return self.network.state() | progress | prior | control | improvement
@@ -216,7 +216,7 @@ class Curator(Curriculum):
         self._steps, self._magnitude = state["steps"], state["magnitude"]
         if self._improvement:
             self._improvement.restore(state)
-        if self._success:
-            self._success.restore(state_under(state, "prior"))
+        if self.success:
+            self.success.restore(state_under(state, "prior"))
         if self._control and (control := state_under(state, "control")):
             self._control.restore(control)

@@ -34,11 +34,6 @@ def curator_arms(data: Path) -> dict[str, dict]:
     return {name: task | {"curriculum.use": name} for name in ("uniform", "curator", "guided")}
 
 
-def teaching_bank_arms(data: Path) -> dict[str, dict]:
-    """Most function calls teach, so a curriculum has little to gain, and may starve a function."""
-    return {name: function_calls(data) | {"steps": 40, "curriculum.use": name} for name in ("guided", "curator")}
-
-
 def allocation_arms(task: dict, budget: float) -> dict[str, dict]:
     # The adaptive designs turn exploration off, so their controls do too.
     full = task | {"curriculum.use": "uniform", "safeguards.explore": False, "allocation.use": "full", "steps": 30}
@@ -67,7 +62,6 @@ def team_arms(data: Path) -> dict[str, dict]:
 
 TRIALS: dict[str, Callable[[Path], dict[str, dict]]] = {
     "curator": curator_arms,
-    "teaching-bank": teaching_bank_arms,
     "short-replies": short_reply_arms,
     "long-replies": long_reply_arms,
     "team": team_arms,

@@ -91,7 +91,8 @@ def score_rows(run: Path, changes: Settings) -> Iterator[Row]:
 
     curator = make_curator(config, problems)
     curator.restore(states["curriculum"])
-    logits, successes = [], []
+    logits: list[float] = []
+    successes: list[float | None] = []
     for start in range(0, len(problems), BATCH):
         texts = [problem.text for problem in problems[start : start + BATCH]]
         logits += curator.logits(texts).tolist()

@@ -14,8 +14,8 @@ def command(
 ) -> None:
     """Print a JSON line for each problem, with how much the run's curator would want it now.
 
-    `success` is the share of right replies that it predicts, and `score` its logit. Whenever it chooses, `weight` is
-    how many times likelier than the file's average the problem is to be chosen.
+    `score` is the curator's logit for choosing it, and `success` the predicted share of right replies. While the
+    curator chooses, `weight` is how many times likelier than the file's average the problem is to be chosen.
     """
     from etude.config.sources import parse_overrides
     from etude.jobs.inspection import score_rows

@@ -100,7 +100,8 @@ class Rollout:
     text: str = ""
     reward: float | None = None
     """None if it was abandoned, or if every reward function skipped it."""
-    correct: bool = False
+    correct: bool | None = None
+    """None where nothing says what a right reply is."""
     details: dict[str, Any] = field(default_factory=dict)
     """Each reward function's own score, and whatever else it logged."""
     weight: float = 1.0

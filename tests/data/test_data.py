@@ -6,7 +6,7 @@ import datasets
 import pytest
 
 from etude import EtudeError
-from etude.config.schema import Data
+from etude.config.data import Data
 from etude.data import load_demonstrations, load_problems, text_files
 from etude.tasks import TASKS
 

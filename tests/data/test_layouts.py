@@ -7,7 +7,7 @@ import pytest
 from small_runs import ROWS, lay_out
 
 import etude
-from etude.config.schema import Data
+from etude.config.data import Data
 from etude.data import load_demonstrations, load_problems
 from etude.jobs.inspection import inspect_rows
 

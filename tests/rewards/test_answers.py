@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from etude.config.schema import Data
+from etude.config.data import Data
 from etude.data import load_problems
 from etude.rewards.answers import is_right
 from etude.rewards.types import Attempt, Context

@@ -9,7 +9,7 @@ import pytest
 
 import etude
 from etude import EtudeError
-from etude.config.schema import Data
+from etude.config.data import Data
 from etude.data import load_problems
 from etude.jobs.inspection import inspect_rows
 from etude.rewards.answers import is_right

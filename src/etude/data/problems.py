@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from etude.config.schema import Data
+from etude.config.data import Data
 from etude.console import note
 from etude.data.multiple_choice import choices_of, with_choices
 from etude.data.sources import read_rows

@@ -3,48 +3,23 @@
 import os
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 from etude.config import Settings
 from etude.config.sources import override
 from etude.console import hushed, note
 from etude.cores import sharing_cores
-from etude.data.digests import digest, running_digests
-from etude.data.overlap import overlap
 from etude.errors import EtudeError, explained
 from etude.interrupts import interruptible
 from etude.jobs.inputs import Inputs, read_inputs
 from etude.jobs.preflight import preflight
+from etude.jobs.training_data import read_training_data
 from etude.runs import checkpoints
 from etude.runs.folder import RunFolder
 from etude.runs.stored import Stored
 from etude.runs.trackers import check_installed
 from etude.training.evaluation import subset
-from etude.types import Demonstrations, Problem
-
-
-@dataclass(frozen=True)
-class TrainingData:
-    bank: list[Problem]
-    held_out: list[Problem]
-    demonstrations: Demonstrations
-    checks: list[Problem]
-
-    def digests(self) -> dict[str, str]:
-        return {
-            "data.train": digest(self.bank),
-            "data.eval": digest(self.held_out),
-            "warm_start.data": digest([problem for problem, _ in self.demonstrations]),
-        }
-
-    def began_as(self, earlier: str) -> bool:
-        return earlier in running_digests(self.bank)
-
-
-def read_training_data(inputs: Inputs) -> TrainingData:
-    bank = inputs.required("data.train")
-    return TrainingData(bank, inputs.problems("data.eval", "eval"), *inputs.warm_start_data(bank))
 
 
 def _branching(settings: Settings) -> Settings:
@@ -68,17 +43,13 @@ def train_job(settings: Settings) -> RunFolder:
 
 def _train(inputs: Inputs) -> RunFolder:
     config, data = inputs.config, read_training_data(inputs)
-    demonstrations, digests = data.demonstrations, data.digests()
+    demonstrations, digests = data.demonstrations, data.fingerprints()
     folder, is_main = RunFolder(Path(config.out)), inputs.processes is None or inputs.processes.is_main
     if is_main:
-        folder.check_can_continue(config, digests, data.began_as)
+        folder.check_can_continue(config, digests)
         check_installed(config.tracker.use)
     origin = _origin(config.start_from, folder) if config.start_from else None
-    shown = [problem for problem, _ in demonstrations]
-    # An environment's rows need not differ in their prompts.
-    has_prompts = not config.has_environment
-    warnings = [] if not has_prompts else overlap(data.held_out, {"data.train": data.bank, "warm_start.data": shown})
-    warnings += inputs.unshown(data.bank) or inputs.unshown(data.held_out)
+    warnings = data.warnings
     for warning in warnings:
         note(warning)
     with preflight(inputs, demonstrations, data.bank, data.held_out, data.checks) as cleared, sharing_cores():
@@ -97,7 +68,7 @@ def _train(inputs: Inputs) -> RunFolder:
                 policies.processes.serve()
             return folder
         methods = make_methods(config, inputs.source, bank, cleared.sources)
-        with folder.claimed(config, digests, data.began_as, warnings), closing(cleared.load(True)) as policies:
+        with folder.claimed(config, digests, None, warnings), closing(cleared.load(True)) as policies:
             policies.add_learners(methods.objective)
             policies.begin()
             trainer = Trainer(policies, folder, methods, bank, subset(held_out, config.eval.problems))

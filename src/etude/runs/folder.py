@@ -21,7 +21,9 @@ from etude.console import note
 from etude.errors import EtudeError
 from etude.files import checksum, replacing, write_text
 from etude.runs import checkpoints
+from etude.runs.best import is_better
 from etude.runs.choices import Choices
+from etude.secrets import redacted, scrubbed
 from etude.types import Row, State
 
 FORMAT = 1
@@ -90,7 +92,7 @@ def _jsonable(value: Any) -> Any:
         return [_jsonable(inner) for inner in value]
     if isinstance(value, float):
         return value if math.isfinite(value) else None
-    return value if isinstance(value, str | int | None) else str(value)
+    return value if isinstance(value, int | None) else scrubbed(str(value))
 
 
 class Log:
@@ -213,8 +215,8 @@ class RunFolder:
     def _changes(self, manifest: dict[str, Any], config: Config, digests: dict[str, str]) -> list[str]:
         """Against the manifest's copy of the settings, since config.toml may be what was edited."""
         unrecorded = {} if config.task.use else PLAIN  # A search has no such methods.
-        before = flatten(load_config(unrecorded | manifest["settings"]).model_dump())
-        after = flatten(config.model_dump())
+        before = redacted(flatten(load_config(unrecorded | manifest["settings"]).model_dump()))
+        after = redacted(flatten(config.model_dump()))
         changes = [f"{key} has other rows" for key in digests if digests[key] != manifest["data"][key]]
         for key in SOURCE_KEYS:
             old, new = (_without_paths(settings[key]) for settings in (before, after))
@@ -237,7 +239,7 @@ class RunFolder:
             raise EtudeError(f"Another process is working in {self.path}. Stop it, or choose another `out`.") from None
         with lock:
             self.check_can_continue(config, digests, began_as)
-            settings = config.recorded()
+            settings = redacted(config.recorded())
             manifest = {"format": FORMAT, "versions": _versions(), "data": digests, "settings": flatten(settings)}
             manifest |= {"warnings": list(warnings)} if warnings else {}
             write_text(self._manifest, json.dumps(manifest, indent=2) + "\n")
@@ -252,7 +254,7 @@ class RunFolder:
             log.rewind(sizes.get(log.path.name, 0))
 
     def write_status(self, state: Literal["running", "finished", "stopped", "failed"], message: str = "") -> None:
-        write_text(self._status, json.dumps({"state": state, "message": message}))
+        write_text(self._status, json.dumps({"state": state, "message": scrubbed(message)}))
 
     def status(self) -> Row:
         """`state` is as last written, or 'killed' if no process holds a running run, or 'unknown' for an older run."""
@@ -272,8 +274,8 @@ class RunFolder:
 
     def keep_if_best(self, row: Row, export: Callable[[Path], None]) -> None:
         """`row` holds an evaluation of the weights that `export` writes. The reward breaks ties."""
-        before, score = self.best_record(), {"accuracy": row["eval_accuracy"], "reward": row["eval_reward"] or 0.0}
-        if (before and tuple(score.values()) > (before["accuracy"], before["reward"])) or not self.best.exists():
+        before, score = self.best_record(), {"accuracy": row["eval_accuracy"], "reward": row["eval_reward"]}
+        if (before and is_better(score, before)) or not self.best.exists():
             with replacing(self.best) as partial:
                 export(partial)
                 (partial / MODEL_STEP).write_text(json.dumps({"step": row["step"]} | score), encoding="utf-8")

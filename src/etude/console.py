@@ -6,12 +6,14 @@ from contextlib import contextmanager
 
 from rich.console import Console
 
+from etude.secrets import scrubbed
+
 console = Console(stderr=True, highlight=False, markup=False, emoji=False, soft_wrap=True)
 
 
 def printable(text: str) -> str:
-    """Text from a file or a model must not drive the terminal."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", "\ufffd", text)
+    """Text from a file or a model must not drive the terminal, or show a secret."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", "\ufffd", scrubbed(text))
 
 
 @contextmanager

@@ -5,9 +5,19 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
 
+from etude.secrets.scrubbing import scrub_error, scrubbed
+
+OUT_OF_MEMORY = (
+    "Out of memory. Lower optim.micro_batch_tokens or rollout.batch_tokens and run again, "
+    "or start a run with optim.lora_rank=16. `etude plan` shows what takes the memory."
+)
+
 
 class EtudeError(Exception):
-    """A fault that the user can mend. The message names the cause and the place."""
+    """A fault that the user can mend. The message names the cause and the place, and holds no secret."""
+
+    def __init__(self, *parts: object) -> None:
+        super().__init__(*(scrubbed(part) if isinstance(part, str) else part for part in parts))
 
 
 def suggestion(word: str, choices: Iterable[str]) -> str:
@@ -23,17 +33,28 @@ def unusable(error: OSError) -> EtudeError:
 
 def brief(error: BaseException) -> str:
     """Another library's error on one line."""
-    text = " ".join(str(error).split())[:400]
+    text = " ".join(scrubbed(str(error)).split())[:400]
     return f"{type(error).__name__}: {text}" if text else type(error).__name__
+
+
+@contextmanager
+def scrubbing_errors() -> Iterator[None]:
+    """Keeps secrets out of the traceback of whatever is raised."""
+    try:
+        yield
+    except BaseException as error:
+        scrub_error(error)
+        raise
 
 
 @contextmanager
 def explained() -> Iterator[None]:
     """The machine's limits, as messages."""
     try:
-        yield
+        with scrubbing_errors():
+            yield
     except OSError as error:
-        raise unusable(error) from error
+        raise (EtudeError(OUT_OF_MEMORY) if error.errno == errno.ENOMEM else unusable(error)) from error
     except EtudeError:
         raise
     except Exception as error:
@@ -43,7 +64,4 @@ def explained() -> Iterator[None]:
             s in str(error) for s in ("out of memory", "allocate memory")
         ):
             raise
-        raise EtudeError(
-            "Out of memory. Lower optim.micro_batch_tokens or rollout.batch_tokens and run again, "
-            "or start a run with optim.lora_rank=16. `etude plan` shows what takes the memory."
-        ) from error
+        raise EtudeError(OUT_OF_MEMORY) from error

@@ -8,10 +8,11 @@ import httpx2
 
 def transport_for(url: str) -> httpx2.HTTPTransport | None:
     """A client that is given a transport ignores `http_proxy` and its kin. None leaves them in force."""
-    return httpx2.HTTPTransport() if _is_local(httpx2.URL(url).host) else None
+    return httpx2.HTTPTransport() if is_local(url) else None
 
 
-def _is_local(host: str) -> bool:
+def is_local(url: str) -> bool:
+    host = httpx2.URL(url).host
     try:
         address = ip_address(host)
     except ValueError:

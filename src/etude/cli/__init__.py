@@ -22,7 +22,7 @@ from etude.cli import (
     transcript,
 )
 from etude.console import note
-from etude.errors import EtudeError
+from etude.errors import EtudeError, scrubbing_errors
 
 app = typer.Typer(
     help="Reinforcement learning for language models. Start with `etude train quickstart`.",
@@ -56,7 +56,8 @@ def main() -> None:
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:
-        app(prog_name="etude")
+        with scrubbing_errors():
+            app(prog_name="etude")
     except EtudeError as error:
         if os.environ.get("ETUDE_TRACEBACK"):
             raise

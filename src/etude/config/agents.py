@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from etude.config.section import FROM_PYTHON, Amount, Count, Seconds, Section, Share
+from etude.config.section import FROM_PYTHON, Amount, Count, Seconds, Section, Share, Variables
 from etude.plugins import is_reference
 from etude.sandbox import Sandbox
 
@@ -82,6 +82,7 @@ class Team(Section):
 class Tools(Section):
     use: list[str] = []
     mcp: list[Annotated[str, Field(pattern=r"\S")]] = []
+    variables: Variables = []
     rounds: Annotated[int, Field(ge=1, le=1000)] = 8
     timeout: Seconds = 60.0
 

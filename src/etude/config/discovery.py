@@ -7,9 +7,10 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, model_validator
 
 from etude.config.engine import check_url
-from etude.config.section import Amount, Count, Positive, Seconds, Section, Share
+from etude.config.section import Amount, Count, Positive, Seconds, Section, Share, Variables
 
 Seeds = Annotated[int, Field(ge=1, le=64)]
+OPENAI_URL, OPENAI_KEY = "https://api.openai.com/v1", "OPENAI_API_KEY"
 
 
 class Task(Section):
@@ -70,7 +71,7 @@ class Proposer(Section):
     use: Literal["auto", "mutator", "openai", "command", "folder"] = "auto"
     model: str | None = None
     url: str | None = None
-    key_variable: str = "OPENAI_API_KEY"
+    key_variable: str | None = None
     temperature: Amount | None = None
     max_tokens: Positive | None = None
     token_budget: Positive | None = None
@@ -78,6 +79,7 @@ class Proposer(Section):
     timeout: Seconds = 600.0
     retries: Annotated[int, Field(ge=0, le=1000)] = 8
     command: str | None = None
+    variables: Variables = []
     folder: str | None = None
 
     @property
@@ -97,6 +99,6 @@ class Proposer(Section):
         if self.kind == "command" and not (self.command or "").strip():
             raise ValueError("proposer.use=command needs proposer.command")
         check_url(self.url, "proposer.url", "http://localhost:8080/v1")
-        if not re.fullmatch("[A-Z_][A-Z0-9_]*", self.key_variable):
+        if self.key_variable and not re.fullmatch("[A-Z_][A-Z0-9_]*", self.key_variable):
             raise ValueError("proposer.key_variable is the name of an environment variable in capitals, not the key")
         return self

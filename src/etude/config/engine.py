@@ -5,11 +5,11 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from etude.config.section import Seconds, Section
+from etude.config.section import Seconds, Section, Variables
 
 
 def check_url(url: str | None, key: str, example: str) -> None:
-    """The settings are saved with the run, so they must not be able to hold a key."""
+    """A server's key comes from a variable. The message leaves the address out, since it may hold one."""
     if url and not re.fullmatch(r"https?://[^\s@?#/]+(/[^\s?#]*)?", url):
         raise ValueError(f"{key} must look like {example}, with no password or query in it")
 
@@ -26,6 +26,7 @@ class Engine(Section):
     timeout: Seconds = 1800.0
     retries: Annotated[int, Field(ge=0, le=100)] = 4
     command: Annotated[str, Field(pattern=r"\S")] = "vllm serve"
+    variables: Variables = []
     memory: Annotated[float, Field(gt=0, lt=1)] = 0.4
 
     @property
@@ -42,6 +43,6 @@ class Engine(Section):
         check_url(self.url, "engine.url", "http://localhost:8000")
         if self.overlap and not (self.is_vllm and self.url):
             raise ValueError("engine.overlap samples on another GPU during the update, so it needs engine.url")
-        if "--api-key" in self.command or "--hf-token" in self.command:
-            raise ValueError("engine.command is saved with the run, so it must not hold a key")
+        if re.search(r"--(api[-_]key|hf[-_]token)", self.command):
+            raise ValueError("engine.command must not hold a key: Etude makes the server's own, and passes HF_TOKEN on")
         return self

@@ -1,11 +1,13 @@
 """What the sections of the settings are made of."""
 
+import re
 from typing import Annotated, Any, ClassVar, Self
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
 from etude.errors import suggestion
 from etude.plugins import is_reference
+from etude.secrets import redacted
 
 FROM_PYTHON = "<python> "
 """Begins a setting's stored value, where that was an object."""
@@ -15,6 +17,18 @@ Count = Annotated[int, Field(ge=0)]
 Amount = Annotated[float, Field(ge=0)]
 Share = Annotated[float, Field(gt=0, le=1)]
 Seconds = Annotated[float, Field(gt=0, le=86_400)]
+
+
+def _names_only(names: list[str]) -> list[str]:
+    if not all(re.fullmatch(r"[A-Za-z_*][\w*]*", name) and redacted(name) == name for name in names):
+        raise ValueError("it takes the names of environment variables, such as GITHUB_TOKEN, and not their values")
+    return names
+
+
+Variables = Annotated[
+    list[str], BeforeValidator(lambda given: [given] if isinstance(given, str) else given), AfterValidator(_names_only)
+]
+"""The environment variables that a command gets, besides those that any program needs."""
 
 
 class Section(BaseModel):

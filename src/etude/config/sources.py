@@ -14,10 +14,13 @@ from pydantic import ValidationError
 from etude import recipes
 from etude.config.agents import ADAPTERS
 from etude.config.data_sources import ONE, SEVERAL, SOURCE_KEYS, source_tables
+from etude.config.discovery import OPENAI_KEY, OPENAI_URL
 from etude.config.other_names import OTHER_NAMES, UNITS
 from etude.config.schema import KEYS, SECTIONS, SHORTHANDS, Config
 from etude.errors import EtudeError, suggestion
 from etude.files import read_text
+from etude.secrets import HIDDEN, redacted
+from etude.secrets.variables import remember_variables
 
 Settings = dict[str, Any]
 """Values by dotted key."""
@@ -121,6 +124,8 @@ def _following_its_run(settings: Settings, file: Path) -> Settings:
 
 
 def parse_overrides(words: Iterable[str]) -> Settings:
+    words = list(words)
+    redacted(words)  # So that a message can quote a mistyped word, as in `--api-key KEY`, without its secret.
     return dict(map(_parse_override, words))
 
 
@@ -129,7 +134,17 @@ def override(settings: Settings, changes: Settings) -> Settings:
     outdated = ["reward.weights"] * ("reward.use" in changes)
     replaced = (key for key in changes if key.endswith(".use") and key in settings and changes[key] != settings[key])
     outdated += [key.replace(".use", ".args") for key in replaced if _is_built_in(changes[key])]
+    outdated += [f"{name}.key_variable" for name in ("judge", "proposer") if _changes_host(name, settings, changes)]
     return {key: value for key, value in settings.items() if not key.startswith(tuple(outdated))} | changes
+
+
+def _changes_host(section: str, settings: Settings, changes: Settings) -> bool:
+    """Whether the section's server is no longer the one that its key was named for."""
+    is_openais = section == "proposer" and settings.get("proposer.key_variable") == OPENAI_KEY
+    old, new = settings.get(f"{section}.url") or (is_openais and OPENAI_URL), changes.get(f"{section}.url")
+    return (
+        bool(old and new) and len({re.sub(r"\w+://([^/]*?)(:\d+)?(/.*)?$", r"\1", str(url)) for url in (old, new)}) > 1
+    )
 
 
 def _is_built_in(use: Any) -> bool:
@@ -139,6 +154,8 @@ def _is_built_in(use: Any) -> bool:
 def load_config(settings: Settings) -> Config:
     """Check the settings. Paths become absolute, so that a run's own config.toml works from anywhere."""
     nested: dict[str, Any] = {}
+    remember_variables()
+    redacted(settings)  # From here on, no message or log shows the secrets among them.
     for key, value in _anchored(_built_in(settings), Path()).items():
         section, _, name = key.partition(".")
         if _is_in_table(key):
@@ -191,7 +208,9 @@ def _explain(fault: Any) -> str:
         return f"Bad settings: {reason}."
     if fault["type"] in ("float_type", "int_type") and isinstance(fault["input"], str) and fault["input"][:1].isdigit():
         reason += ", without quotes"
-    return f"Bad setting {key} = {fault['input']!r:.80}: {reason[0].lower()}{reason[1:]}."
+    # A value of the wrong type may be a key in the wrong place, as in `judge.args=KEY`.
+    shown = HIDDEN if key in TABLE_KEYS or key.endswith("key_variable") else f"{redacted(fault['input'], key)!r:.80}"
+    return f"Bad setting {key} = {shown}: {reason[0].lower()}{reason[1:]}."
 
 
 def _parse(text: str, place: str) -> Settings:
@@ -233,7 +252,7 @@ def _parse_override(text: str) -> tuple[str, Any]:
     key, equals, raw = text.partition("=")
     key = key.removeprefix("--")
     if not equals:
-        raise EtudeError(f"Expected key=value, such as steps=100, but got '{text}'.")
+        raise EtudeError(f"Expected key=value, such as steps=100, but got '{redacted(text)}'.")
     key = SHORTHANDS.get(key, key)
     if not raw:
         return key, None

@@ -6,6 +6,8 @@ import signal
 import sys
 import threading
 from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
 from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any
@@ -16,10 +18,12 @@ from etude.cores import usable_cores
 from etude.errors import EtudeError
 from etude.interrupts import interruptible
 from etude.jobs.training import train_job
+from etude.secrets.scrubbing import copy_scrubbed
 
 LOG = "log.txt"
 # The default limit on runs at a time. Each holds its own copy of the model, so more must be asked for.
 USUAL_MOST = 4
+LAST_LINES_SECONDS = 2
 
 
 def train_all(runs: dict[str, Settings], processes: int | None) -> None:
@@ -87,16 +91,35 @@ def _train(settings: Settings, threads: int, gpu: int | None) -> None:
     torch.set_num_threads(threads)
     if gpu is not None:
         torch.cuda.set_device(gpu)
-    with Path(settings["out"], LOG).open("a") as log:
-        for stream in (1, 2):
-            os.dup2(log.fileno(), stream)
+    with _output_to(Path(settings["out"], LOG)):
+        try:
+            train_job(settings)
+        except EtudeError as error:
+            note(str(error))
+            sys.exit(1)
+        except KeyboardInterrupt:
+            sys.exit(130)
+
+
+@contextmanager
+def _output_to(path: Path) -> Iterator[None]:
+    """Send all that this process and its children print to a log, without secrets."""
+    log, (reading, writing) = path.open("a", encoding="utf-8"), os.pipe()
+    copying = threading.Thread(target=copy_scrubbed, args=(os.fdopen(reading, "rb"), log), daemon=True)
+    copying.start()
+    _redirect(writing)
+    os.close(writing)
     try:
-        train_job(settings)
-    except EtudeError as error:
-        note(str(error))
-        sys.exit(1)
-    except KeyboardInterrupt:
-        sys.exit(130)
+        yield
+    finally:
+        _redirect(log.fileno())
+        copying.join(LAST_LINES_SECONDS)  # A child that is still running holds the pipe open.
+
+
+def _redirect(descriptor: int) -> None:
+    for stream, number in ((sys.stdout, 1), (sys.stderr, 2)):
+        stream.flush()
+        os.dup2(descriptor, number)
 
 
 def _stop_with_parent() -> None:

@@ -16,6 +16,7 @@ from etude.config.judge import Judge
 from etude.console import note
 from etude.errors import EtudeError
 from etude.hosts import transport_for
+from etude.secrets import remember
 from etude.threads import in_thread
 from etude.types import Row
 
@@ -67,6 +68,7 @@ class JudgeClient:
             raise EtudeError(f"The variable {variable}, which judge.key_variable names, holds no key. Set it.")
         if not re.fullmatch(r"[!-~]+", key):
             raise EtudeError(f"The key in {variable} has a space, a line break or a character that is not ASCII.")
+        remember(key)
         return key
 
     def excerpt(self, text: str) -> str:

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -17,6 +18,7 @@ from etude.console import note
 from etude.errors import EtudeError, brief
 from etude.files import write_text
 from etude.protocols import Callback
+from etude.secrets import redacted, scrubbed
 from etude.types import Row
 
 IDS = "trackers.json"
@@ -106,7 +108,17 @@ KINDS: dict[str, Callable[[Config, str | None, int], Tracker]] = {
 def _described(config: Config) -> Row:
     out = Path(config.out)
     name = f"{out.parent.name}/{out.name}" if out.name.startswith("seed-") else out.name
-    return {"project": config.tracker.project, "name": name, "config": flatten(config.recorded())}
+    return {"project": config.tracker.project, "name": name, "config": flatten(redacted(config.recorded()))}
+
+
+@contextmanager
+def _without_secret_arguments() -> Iterator[None]:
+    """W&B records the command line as it starts."""
+    given, sys.argv = sys.argv, list(map(scrubbed, redacted(sys.argv)))
+    try:
+        yield
+    finally:
+        sys.argv = given
 
 
 def check_installed(names: Sequence[str]) -> None:
@@ -123,7 +135,8 @@ class Trackers(Callback):
         self._open: dict[str, Tracker] = {}
         for name in config.tracker.use:
             try:
-                self._open[name] = KINDS[name](config, earlier.get(name), step)
+                with _without_secret_arguments():
+                    self._open[name] = KINDS[name](config, earlier.get(name), step)
             except Exception as error:  # Each library raises its own kinds.
                 self.close()
                 raise EtudeError(

@@ -13,6 +13,7 @@ from etude import plugins
 from etude.config.sources import MAX_FILE_BYTES, parse_overrides
 from etude.errors import EtudeError, brief, suggestion
 from etude.files import read_text
+from etude.secrets import redacted
 from etude.trl.config import GRPOConfig
 from etude.trl.trainer import GRPOTrainer
 
@@ -59,6 +60,7 @@ def train_from_yaml(words: list[str]) -> None:
     if not words:
         raise EtudeError("--config needs a YAML file.")
     given = _read(Path(words[0])) | _changes(words[1:])
+    redacted(given)  # From here on, no message shows a secret such as `hub_token`.
     ours = {key: given.pop(key) for key in list(given) if "." in key}
     if unknown := [key for key in given if key not in SCRIPT and key not in CONFIG_FIELDS]:
         raise EtudeError(
@@ -90,6 +92,9 @@ def _read(path: Path) -> dict[str, Any]:
         raise EtudeError(f"There is no file {path}.")
     try:
         given = yaml.safe_load(read_text(path, MAX_FILE_BYTES))
+    except yaml.MarkedYAMLError as error:  # Its own text quotes the line, which may hold a key.
+        place = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise EtudeError(f"{path}{place} is not valid YAML ({error.problem}).") from None
     except (yaml.YAMLError, RecursionError) as error:
         raise EtudeError(f"{path} is not valid YAML ({brief(error)})") from None
     if not isinstance(given, dict):

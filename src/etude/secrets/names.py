@@ -1,0 +1,70 @@
+"""Whether a value is a secret, going by the name that it was given under."""
+
+import re
+from enum import IntEnum
+from functools import lru_cache
+
+
+class Suspicion(IntEnum):
+    NONE = 0
+    IF_RANDOM = 1
+    """As for `weather_key` and `group_key`, which only their values tell apart."""
+    UNLESS_WORD = 2
+    """As for a bare `key`, which may name a column."""
+    CERTAIN = 3
+
+
+# These match a name's words, in lower case and joined by spaces.
+PASSWORD = r"\w*(password|passwd|passphrase|passcode)s?|pwd|pw|\w*api ?keys?"
+SECRET = re.compile(
+    rf"(^| )({PASSWORD}|\w*secrets?|credentials?|creds|auth|authorization|bearer|cookies?|jwt"
+    r"|(api|access|secret|private|auth|bearer|refresh|account|app|client|license|subscription|signing|security"
+    r"|hf|hub|github|openai|anthropic|wandb) ?(key|token)s?|(db|user|admin|smtp) pass)$|^(token|pass)$"
+)
+PERHAPS = re.compile(rf"(^| )({PASSWORD}|secret|auth)( |$)|(key|token)s?$|(^| )(pat|pass|sig|signature|appid)$")
+ORDINARY = re.compile(
+    r"(^| )(variable|var|env|file|path|dir|name|type|method|mode|header|url|host|region|user|username|model"
+    r"|(sort|answer|cache|primary|column|field|prompt|group|label|object|s|public"
+    r"|eos|bos|pad|unk|sep|mask|stop|start|end|special) (key|token)s?)$"
+)
+
+FILE = re.compile(r"\S*\.(json|pem|txt|ya?ml|toml|key|env)")
+SPECIAL_TOKEN = re.compile(r"<.*>|\[.*\]|\W*|.{1,2}", re.DOTALL)
+SHORT_WORD = re.compile(r"(?!.*(key|secret|pass))[a-z]{1,8}")
+COLUMN = re.compile(r"(?:[A-Z]?[a-z]{1,14}(?:[_.]|(?=[A-Z]))){0,4}[A-Z]?[a-z]{1,14}_?\d{0,2}")
+
+
+def words_of(name: str) -> str:
+    """'X-ApiKey2' gives 'x api key'. Of a dotted name, only the last part counts."""
+    return " ".join(re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name[-200:].rpartition(".")[2])).lower()
+
+
+@lru_cache(maxsize=1024)
+def suspicion(name: str, around: Suspicion = Suspicion.NONE) -> Suspicion:
+    """`around` is that of the table which holds the name, as `credentials` may hold `openai`."""
+    words = words_of(name)
+    if SECRET.search(words):
+        return Suspicion.CERTAIN
+    if ORDINARY.search(words):
+        return Suspicion.NONE
+    if words == "key":
+        return max(around, Suspicion.UNLESS_WORD)
+    return max(around, Suspicion.IF_RANDOM if PERHAPS.search(words) else Suspicion.NONE)
+
+
+def is_secret(value: str, level: Suspicion) -> bool:
+    if not level or SPECIAL_TOKEN.fullmatch(value) or FILE.fullmatch(value) or re.match(r"\w+://", value):
+        return False
+    if level == Suspicion.IF_RANDOM:
+        return looks_random(value)
+    return level == Suspicion.CERTAIN or not SHORT_WORD.fullmatch(value)
+
+
+def is_numeric_secret(name: str, value: object) -> bool:
+    """A password of digits alone, which a command line reads as a number."""
+    return type(value) is int and value >= 1000 and bool(re.search(rf"(^| )({PASSWORD})$", words_of(name)))
+
+
+def looks_random(value: str) -> bool:
+    """Whether it could be a generated key, and not a word, a column's name, a short number or a sentence."""
+    return bool(re.fullmatch(r"[\w+/=.:~%|-]{8,}", value, re.ASCII)) and not COLUMN.fullmatch(value)

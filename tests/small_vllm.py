@@ -4,21 +4,25 @@ import argparse
 import copy
 import json
 import os
+import socket
 import threading
 from contextlib import contextmanager
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import BaseHTTPRequestHandler
+from socketserver import ThreadingTCPServer
 
 import torch
 from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
 
-class Server(ThreadingHTTPServer):
+class Server(ThreadingTCPServer):
+    daemon_threads = True
     request_queue_size = 256
 
-    def __init__(self, model, port=0, logprobs_mode="processed_logprobs", enable_lora=True, dev_mode=True, key=None):
-        super().__init__(("127.0.0.1", port), Handler)
-        self.url = f"http://127.0.0.1:{self.server_port}"
+    def __init__(self, model, uds=None, logprobs_mode="processed_logprobs", enable_lora=True, dev_mode=True, key=None):
+        self.address_family = socket.AF_UNIX if uds else socket.AF_INET
+        super().__init__(uds or ("127.0.0.1", 0), Handler)
+        self.url = None if uds else f"http://127.0.0.1:{self.server_address[1]}"
         self.name, self.processed, self.key = model, logprobs_mode == "processed_logprobs", key
         self.models = {model: AutoModelForCausalLM.from_pretrained(model)}
         self.asleep = False
@@ -73,7 +77,7 @@ class Handler(BaseHTTPRequestHandler):
         body = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "{}")
         with server.turn:
             server.calls.append((path, body))
-            if server.key and self.headers.get("Authorization") != f"Bearer {server.key}":
+            if server.key and path.startswith("/v1") and self.headers.get("Authorization") != f"Bearer {server.key}":
                 status, reply = 401, "Unauthorized"
             elif path == "/v1/completions" and server.faults and (fault := server.faults.pop(0)):
                 status, reply = fault
@@ -100,9 +104,12 @@ def serving(model, **options):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
     parser.add_argument("model")
-    parser.add_argument("--port", type=int)
+    parser.add_argument("--uds")
     parser.add_argument("--logprobs-mode", default="raw_logprobs")
     parser.add_argument("--enable-lora", action="store_true")
     options = vars(parser.parse_known_args()[0])
     options["enable_lora"] &= os.environ.get("VLLM_ALLOW_RUNTIME_LORA_UPDATING") == "True"
-    Server(**options, dev_mode=os.environ.get("VLLM_SERVER_DEV_MODE") == "1").serve_forever()
+    print("variables:", dict(os.environ), f"folder: {os.stat(os.path.dirname(options['uds'])).st_mode:o}", flush=True)
+    Server(
+        **options, key=os.environ["VLLM_API_KEY"], dev_mode=os.environ.get("VLLM_SERVER_DEV_MODE") == "1"
+    ).serve_forever()

@@ -4,6 +4,7 @@ import json
 import os
 import shlex
 import socket
+import subprocess
 import sys
 from pathlib import Path
 
@@ -19,10 +20,11 @@ from tiny_models import make_learner, make_policy, make_samples, plain_logprobs,
 import etude
 from etude.engines import make_engine
 from etude.engines.vllm import client
-from etude.engines.vllm.process import ManagedServer, flags
+from etude.engines.vllm.process import flags, variables
 from etude.hosts import transport_for
 from etude.learner.correction import Correction
 from etude.learner.reading import Reader
+from etude.secrets import HIDDEN
 from etude.types import Rollout, Sampling
 
 REAL = os.environ.get("ETUDE_TEST_VLLM")
@@ -36,16 +38,22 @@ def base(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def server(base, tmp_path_factory):
+def server(base):
     if not REAL:
         with serving(base) as small:
             yield small
         return
     words = [*shlex.split(REAL), base, *flags(4, 2), "--dtype", "float32", "--enforce-eager"]
-    real = ManagedServer(words, 4, torch.device("cpu"), tmp_path_factory.mktemp("vllm") / "log")
-    real.wait_until_ready()
-    yield real
-    real.stop()
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = str(probe.getsockname()[1])
+    words += ["--host", "127.0.0.1", "--port", port]
+    with subprocess.Popen(words, env=os.environ | variables(0) | variables(4)) as real:
+        try:
+            real.url = f"http://127.0.0.1:{port}"
+            client.Client(real.url, 5, 30).send("/health", None)
+            yield real
+        finally:
+            real.terminate()
 
 
 def train(base, server, **settings):
@@ -111,14 +119,19 @@ def test_a_local_server_is_reached_without_the_proxy(base, server, monkeypatch):
 
 
 @pytest.mark.slow
-def test_a_server_of_our_own_sleeps_during_updates_and_is_stopped(base):
+def test_a_server_of_our_own_sleeps_during_updates_and_is_stopped(base, monkeypatch):
+    for name in ("OPENAI_API_KEY", "HF_TOKEN", "VLLM_API_KEY", "STORE_TOKEN"):
+        monkeypatch.setenv(name, f"FAKE-1-{name}")
     command = f"{COMMAND} --enforce-eager"
-    assert_in_sync(train(base, None, **LORA, engine={"use": "vllm", "command": command}))
+    assert_in_sync(train(base, None, **LORA, engine={"use": "vllm", "command": command, "variables": "STORE_TOKEN"}))
     log = Path("run/vllm.log").read_text()
     assert (log.count("POST /sleep") if REAL else log.count("asleep\nawake")) == 3
-    port = log.partition("--port ")[2].split()[0]
-    with pytest.raises(etude.EtudeError, match="No answer"):
-        client.Client(f"http://127.0.0.1:{port}", 1, 0).get("/v1/models")
+    assert not Path(log.partition("--uds ")[2].split()[0]).parent.exists()
+    assert "FAKE" not in log
+    if not REAL:
+        assert "folder: 40700" in log
+        assert "OPENAI_API_KEY" not in log
+        assert all(f"'{name}': '{HIDDEN}'" in log for name in ("HF_TOKEN", "VLLM_API_KEY", "STORE_TOKEN"))
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import os
 import shlex
 import shutil
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from etude.config import Config
@@ -16,6 +17,7 @@ from etude.models.adapters import adapts_experts, largest_rank
 from etude.models.hardware import choose_dtype
 from etude.models.policy import Policy
 from etude.models.source import ModelSource
+from etude.secrets import remember
 from etude.seeds import derive_seed
 
 
@@ -66,14 +68,16 @@ def open_server(config: Config, source: ModelSource, policies: Sequence[Policy])
     cut = next((place for place, word in enumerate(command) if word.startswith("--")), len(command))
     log = Path(config.out, "vllm.log" if policy.processes.is_main else f"vllm-{policy.processes.rank}.log")
     note(f"Starting vLLM. Its messages go to {log}.")
-    managed = ManagedServer([*command[:cut], source.home or "", *needed, *command[cut:]], rank, policy.device, log)
-    client = Client(managed.url, settings.timeout, settings.retries, advice=f"See {log}. The same command resumes.")
+    words = [*command[:cut], source.home or "", *needed, *command[cut:]]
+    managed = ManagedServer(words, rank, policy.device, log, settings.variables)
+    client = replace(managed.client, timeout=settings.timeout, retries=settings.retries)
     return Server(client, folder, f"See {log}.", managed)
 
 
 def _client(config: Config, url: str) -> Client:
     root = url.rstrip("/").removesuffix("/v1")
-    return Client(root, config.engine.timeout, config.engine.retries, os.environ.get("VLLM_API_KEY"))
+    remember(key := os.environ.get("VLLM_API_KEY", "").strip())
+    return Client(root, config.engine.timeout, config.engine.retries, key)
 
 
 def _command(config: Config) -> list[str]:

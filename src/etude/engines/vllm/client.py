@@ -9,6 +9,7 @@ import httpx2
 
 from etude.errors import EtudeError, brief
 from etude.hosts import transport_for
+from etude.secrets import scrubbed
 
 MAX_REPLY_BYTES = 64 << 20
 MAX_WAIT_SECONDS = 30
@@ -28,6 +29,8 @@ class Client:
     retries: int
     key: str | None = field(default=None, repr=False)
     advice: str = "Is it running? The same command resumes."
+    socket: str | None = None
+    """A Unix socket that the server listens on, in place of the address in `url`."""
 
     def get(self, path: str) -> Any:
         return self._json(path, self.send(path, None))
@@ -45,7 +48,7 @@ class Client:
             else:
                 if httpx2.codes.is_success(status):
                     return reply
-                reason = f"status {status}: {' '.join(reply[:400].decode(errors='replace').split())}"
+                reason = f"status {status}: {' '.join(scrubbed(reply[:4000].decode(errors='replace')).split()):.400}"
                 if status not in TRANSIENT:
                     hint = " Put its key in VLLM_API_KEY." if status == 401 else ""
                     raise Refusal(f"vLLM refused {self.url}{path} ({reason}).{hint}", status)
@@ -55,8 +58,9 @@ class Client:
 
     def _request(self, url: str, body: dict[str, Any] | None) -> tuple[int, bytes]:
         headers, reply = {"Authorization": f"Bearer {self.key}"} if self.key else {}, bytearray()
+        transport = httpx2.HTTPTransport(uds=self.socket) if self.socket else transport_for(url)
         with (
-            httpx2.Client(transport=transport_for(url), timeout=self.timeout, follow_redirects=True) as client,
+            httpx2.Client(transport=transport, timeout=self.timeout, follow_redirects=True) as client,
             client.stream("GET" if body is None else "POST", url, json=body, headers=headers) as response,
         ):
             for chunk in response.iter_bytes():

@@ -1,35 +1,53 @@
 """A vLLM server of our own, on the trainer's GPU."""
 
 import os
+import secrets
 import shlex
-import socket
 import subprocess
 import sys
+import tempfile
 import time
+from collections.abc import Sequence
+from concurrent.futures import wait
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from etude.engines.vllm.client import Client
 from etude.errors import EtudeError
+from etude.secrets.scrubbing import copy_scrubbed, remember, scrubbed
+from etude.secrets.variables import NETWORK, child_variables
+from etude.threads import in_thread
 
 LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
-# vLLM would take these for its own, and try to join the trainer's job.
-LAUNCHERS_VARIABLES = ("RANK", "LOCAL_", "WORLD_SIZE", "GROUP_", "ROLE_", "MASTER_", "TORCHELASTIC_", "VLLM_API_KEY")
+# The variables of vLLM, the hub, and the GPU's libraries and compilers. Not a launcher's, such as RANK: vLLM would
+# take them for its own, and try to join the trainer's job.
+NEEDED = """
+    VLLM_* HF_* HF_TOKEN HUGGING_FACE_HUB_TOKEN HUGGINGFACE_* TRANSFORMERS_* TOKENIZERS_* TIKTOKEN_* MODELSCOPE_*
+    CUDA* CUDNN_* CUBLAS_* NVIDIA_* NVCC_* NCCL_* GLOO_* ROCM_* ROCR_* HIP_* HSA_* RCCL_* ONEAPI_* ZE_* TPU_* KMP_*
+    TORCH_* TORCHINDUCTOR_* TORCHDYNAMO_* PYTORCH_* TRITON_* FLASHINFER_* CC CXX CPATH
+    *_INCLUDE_PATH LIBRARY_PATH MAX_JOBS
+"""
 START_SECONDS = 1800
+LAST_LINES_SECONDS = 5
 # A script that runs the server. Its input closes when the trainer ends, even by a kill, and it then ends the server.
+# The last word of the command is the server's socket.
 KEEPER = """
-import os, signal, subprocess, sys, threading, time
+import os, shutil, signal, subprocess, sys, threading, time
 signal.signal(signal.SIGTERM, lambda *_: None)
 server = subprocess.Popen(sys.argv[1:], stdin=subprocess.DEVNULL)
+def end():
+    shutil.rmtree(os.path.dirname(sys.argv[-1]), ignore_errors=True)
+    os.killpg(0, signal.SIGKILL)
 def stop():
     os.read(0, 1)
     server.terminate()
     time.sleep(20)
-    os.killpg(0, signal.SIGKILL)
+    end()
 threading.Thread(target=stop, daemon=True).start()
 server.wait()
-os.killpg(0, signal.SIGKILL)
+end()
 """
 
 
@@ -48,40 +66,54 @@ def variables(lora_rank: int) -> dict[str, str]:
 
 
 class ManagedServer:
-    def __init__(self, words: list[str], lora_rank: int, device: torch.device, log: Path) -> None:
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            port = probe.getsockname()[1]
-        self.url, self.log = f"http://127.0.0.1:{port}", log
-        environment = {name: value for name, value in os.environ.items() if not name.startswith(LAUNCHERS_VARIABLES)}
-        environment |= variables(0) | variables(lora_rank) | {"VLLM_NO_USAGE_STATS": "1"}
+    """It listens on a socket in a private folder, since vLLM's key does not guard routes such as /collective_rpc."""
+
+    def __init__(
+        self, words: list[str], lora_rank: int, device: torch.device, log: Path, passed_on: Sequence[str] = ()
+    ) -> None:
+        """`passed_on` names the user's variables that it needs, besides the usual."""
+        self.log = log
+        remember(key := secrets.token_urlsafe(32))
+        environment = child_variables(*NEEDED.split(), *NETWORK, *passed_on)
+        environment |= variables(0) | variables(lora_rank) | {"VLLM_NO_USAGE_STATS": "1", "VLLM_API_KEY": key}
         if device.type == "cuda":
             index, visible = torch.cuda.current_device(), os.environ.get("CUDA_VISIBLE_DEVICES")
             environment["CUDA_VISIBLE_DEVICES"] = visible.split(",")[index] if visible else str(index)
             torch.cuda.empty_cache()
-        words = [*words, "--host", "127.0.0.1", "--port", str(port)]
         log.parent.mkdir(parents=True, exist_ok=True)
-        with log.open("w", encoding="utf-8") as file:
-            print(shlex.join(words), file=file, flush=True)
-            self._keeper = subprocess.Popen(
-                [sys.executable, "-c", KEEPER, *words],
-                stdin=subprocess.PIPE,
-                stdout=file,
-                stderr=file,
-                env=environment,
-                start_new_session=True,
-            )
+        self._file = log.open("w", encoding="utf-8")
+        socket = os.path.join(tempfile.mkdtemp(prefix="etude-"), "vllm")
+        self.client = Client("http://localhost", 5, 0, key, f"See {log}. The same command resumes.", socket)
+        words = [*words, "--uds", socket]
+        print(scrubbed(shlex.join(words)), file=self._file, flush=True)
+        self._keeper: Any = subprocess.Popen(
+            [sys.executable, "-c", KEEPER, *words],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            env=environment,
+            start_new_session=True,
+        )
+        self._copying = in_thread(self._copy_output)
+
+    def _copy_output(self) -> None:
+        with self._file, self._keeper.stdout:
+            copy_scrubbed(self._keeper.stdout, self._file)
 
     def wait_until_ready(self) -> None:
         deadline = time.monotonic() + START_SECONDS
         while self._keeper.poll() is None and time.monotonic() < deadline:
             try:
-                Client(self.url, 5, 0).send("/health", None)
+                self.client.send("/health", None)
                 return
             except EtudeError:
                 time.sleep(0.25)
+        self.stop()
         lines = self.log.read_text(encoding="utf-8", errors="replace").splitlines()
         cause = next((line for line in lines if "Error:" in line or "error:" in line), lines[-1])
         raise EtudeError(f"vLLM did not start ({cause.strip():.400}). Its messages are in {self.log}.")
 
     def stop(self) -> None:
-        self._keeper.communicate()
+        self._keeper.stdin.close()
+        self._keeper.wait()
+        wait([self._copying], LAST_LINES_SECONDS)

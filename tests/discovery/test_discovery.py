@@ -257,7 +257,7 @@ def server():
 def test_a_servers_outage_uses_no_iteration_and_its_key_is_never_saved(server, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "sk-secret-key")
     monkeypatch.setattr(search, "MAX_WAIT_SECONDS", 0)
-    proposer = {"url": server.url, "model": "m", "retries": 2, "token_budget": 1000}
+    proposer = {"url": server.url, "model": "m", "key_variable": "OPENAI_API_KEY", "retries": 2, "token_budget": 1000}
     server.script = [401, 503, 429, 500, 503]
     with pytest.raises(etude.EtudeError, match=r"401.*\[key\].*Check the key in OPENAI_API_KEY"):
         discover(proposer=proposer)

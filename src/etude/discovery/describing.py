@@ -64,8 +64,10 @@ def describe_state(probe: Probe) -> str:
 
 def describe_episodes(arena: Arena) -> str:
     actions = arena.actions
-    action = f"an int32 scalar from 0 to {actions.size - 1}"
     if actions.low is not None and actions.high is not None:
         action = f"a float32 vector of {actions.size}, from {_shown(actions.low)} to {_shown(actions.high)}"
+    else:
+        first, last = actions.taken(np.array([0, actions.size - 1])).tolist()
+        action = f"an int32 {'vector' if actions.counts else 'scalar'} from {first} to {last}"
     judged = "Success is judged at its end." if arena.task.judge_at_end else "It ends as soon as it succeeds."
     return f"An action is {action}. An episode has at most {arena.max_steps} steps. {judged}"

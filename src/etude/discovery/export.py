@@ -24,6 +24,8 @@ def interface_file(source: str, arena: Arena, has_reward: bool) -> str:
         max_steps=arena.max_steps,
         has_reward=has_reward,
         bounds=None if actions.low is None or actions.high is None else (actions.low.tolist(), actions.high.tolist()),
+        start=actions.start,
+        counts=actions.counts,
         limit=MAX_STANDARD_SCORE,
     )
     return text

@@ -176,8 +176,7 @@ def running(source: str, rewards: bool, arena: Arena, config: Config) -> Iterato
 @contextmanager
 def _started(source: str, observes: bool, rewards: bool, arena: Arena, config: Config) -> Iterator[Sandboxed]:
     fields = arena.observable if observes else arena.layout
-    actions = arena.actions
-    action = (np.dtype(np.int32), ()) if actions.discrete else (np.dtype(np.float32), (actions.size,))
+    action = arena.actions.form
     layout = [*fields.values(), action]
     files = {"main.py": script("interface_server.py"), "state_view.py": script("state_view.py"), "program.py": source}
     ours, theirs = socket.socketpair()

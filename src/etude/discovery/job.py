@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from etude.config import Settings
+from etude.config.hidden import require_secrets
 from etude.console import note
 from etude.discovery.folder import SearchFolder
 from etude.discovery.opening import assessing, continuing
@@ -30,6 +31,7 @@ def discover_job(settings: Settings) -> Row:
         from etude.discovery.workers import make_workers
 
         config, arena = assessor.config, assessor.arena
+        require_secrets(config)
         folder, shifted = SearchFolder(Path(config.out)), shifted_arena(arena, config.task.physics)
         digests = {"task.use": _fingerprint(arena, config.task.use in PAPER_BUDGETS)}
         folder.check_can_continue(config, digests)
@@ -53,6 +55,8 @@ def _fingerprint(arena: "Arena", is_bundled: bool) -> str:
     """A fingerprint of the task: what must not change during a search, as far as it can be seen."""
     fields = {name: shape for name, (_, shape) in arena.layout.items()}
     fingerprint = f"{arena.actions.size} actions, {arena.max_steps} steps, {fields}"
+    if arena.actions.start:
+        fingerprint += f", actions from {arena.actions.start} {arena.actions.counts}"
     if privileged := sorted(arena.layout.keys() - arena.observable.keys()):
         fingerprint += f", {privileged} privileged"
     code = None if is_bundled else getattr(arena.task.success, "__code__", None)

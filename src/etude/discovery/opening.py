@@ -8,12 +8,14 @@ from typing import TYPE_CHECKING, Any
 
 from etude import plugins
 from etude.config import Config, Settings, load_config
+from etude.config.discovery import OPENAI_KEY
 from etude.config.schema import COMMON, DISCOVERY, KEYS
 from etude.cores import usable_cores
 from etude.discovery.folder import SearchFolder
 from etude.discovery.simulators.bundled import PAPER_BUDGETS, bundled_task
-from etude.errors import EtudeError, brief, unusable
+from etude.errors import EtudeError, brief, scrubbing_errors, unusable
 from etude.files import cache_folder
+from etude.secrets import child_variables
 
 if TYPE_CHECKING:
     from etude.discovery.assessment import Assessor
@@ -48,9 +50,19 @@ def _config(settings: Settings) -> tuple[Config, Any]:
     return config, config.task.use if isinstance(task, str) else task
 
 
+def task_variables(config: Config) -> dict[str, str]:
+    """For a process that runs the task's code, which may read any of the user's variables but the proposer's key."""
+    return child_variables(*os.environ.keys() - {config.proposer.key_variable, OPENAI_KEY})
+
+
 @contextmanager
 def assessing(settings: Settings) -> Iterator["Assessor"]:
-    config, task = _config(settings)
+    with scrubbing_errors(), _assessing(*_config(settings)) as assessor:
+        yield assessor
+
+
+@contextmanager
+def _assessing(config: Config, task: Any) -> Iterator["Assessor"]:
     config.sandbox.make().check()
     if config.search.workers > 1:
         os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # They share the GPU.
@@ -65,7 +77,13 @@ def assessing(settings: Settings) -> Iterator["Assessor"]:
             task = plugins.load(task, "task", {}, "task") if reference else bundled_task(task)
         spare = 1 if config.search.ray else min(USUAL_PROCESSES, max(1, usable_cores() // config.search.workers))
         sharing = {"processes": config.task.processes or spare, "eager": bool(config.task.processes)}
-        arena = Arena(task() if callable(task) else task, config.task.physics, reference=reference, **sharing)
+        arena = Arena(
+            task() if callable(task) else task,
+            config.task.physics,
+            reference=reference,
+            variables=task_variables(config),
+            **sharing,
+        )
         if not arena.actions.discrete:
             config.ppo = config.ppo.for_continuous(arena.actions.size)
         yield Assessor(arena, config)

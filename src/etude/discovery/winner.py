@@ -29,7 +29,8 @@ def shifted_arena(arena: Arena, physics: str) -> Arena | None:
     if arena.task.shifted is None:
         return None
     shifted = Arena(arena.task.shifted, physics)
-    if (shifted.layout, shifted.actions.size) != (arena.layout, arena.actions.size):
+    own, other = ((one.layout, one.actions.size, one.actions.start, one.actions.counts) for one in (arena, shifted))
+    if own != other:
         raise EtudeError("The task's `shifted` variant must have the same fields and actions as the task.")
     return shifted
 

@@ -16,7 +16,7 @@ import cloudpickle
 from etude.config import Settings
 from etude.console import note
 from etude.discovery.assessment import Assessor, Verdict
-from etude.discovery.opening import assessing
+from etude.discovery.opening import assessing, task_variables
 from etude.errors import EtudeError, brief
 
 Work = tuple[str, bool, Sequence[float]]
@@ -76,8 +76,9 @@ class Elsewhere:
 class Processes(Elsewhere):
     """Workers on this machine. `multiprocessing` would run the caller's script again, or fork JAX's threads."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, variables: dict[str, str]) -> None:
         super().__init__(settings)
+        self._variables = variables
         self._started: list[subprocess.Popen[bytes]] = []
         self._idle: list[subprocess.Popen[bytes]] = []
         self._lock = threading.Lock()
@@ -88,7 +89,9 @@ class Processes(Elsewhere):
                 raise Lost
             if not self._idle:
                 pipe, words = subprocess.PIPE, [sys.executable, "-c", SERVE, *sys.path]
-                self._started.append(subprocess.Popen(words, stdin=pipe, stdout=pipe, start_new_session=True))
+                self._started.append(
+                    subprocess.Popen(words, stdin=pipe, stdout=pipe, env=self._variables, start_new_session=True)
+                )
                 self._idle.append(self._started[-1])
             process = self._idle.pop()
         assert process.stdin
@@ -155,9 +158,11 @@ def make_workers(assessor: Assessor, settings: Settings) -> Here | Elsewhere:
     config = assessor.config
     if isinstance(settings["task.use"], str):
         settings = settings | {"task.use": config.task.use}  # A file's path is absolute there.
+    # A worker proposes nothing, and may be on another machine.
+    settings = {key: value for key, value in settings.items() if not key.startswith("proposer.")}
     if config.search.ray:
         return Ray(settings, config.search.ray, config.search.worker_gpus)
-    return Processes(settings) if config.search.workers > 1 else Here(assessor)
+    return Processes(settings, task_variables(config)) if config.search.workers > 1 else Here(assessor)
 
 
 @lru_cache(maxsize=1)

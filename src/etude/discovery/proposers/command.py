@@ -1,7 +1,6 @@
 """A command that reads the prompt on its standard input, and prints the reply."""
 
 import os
-import shlex
 import shutil
 import signal
 import subprocess
@@ -12,16 +11,18 @@ from contextlib import suppress
 from etude.config.discovery import Proposer
 from etude.discovery.proposers.types import MAX_REPLY_BYTES, Outage, Reply, Request
 from etude.errors import EtudeError
+from etude.secrets.variables import NETWORK, child_variables, split_command
 
 
 class Command:
     def __init__(self, settings: Proposer) -> None:
         try:
-            self._words = shlex.split(settings.command or "")
+            assigned, self._words = split_command(settings.command or "")
         except ValueError as error:
             raise EtudeError(f"Cannot read proposer.command: {str(error).lower()}.") from None
         if not shutil.which(self._words[0]):
             raise EtudeError(f"proposer.command starts with '{self._words[0]}', which is not a program that can run.")
+        self._variables = child_variables(*NETWORK, *settings.variables) | assigned
         self._seconds = settings.timeout
         self.origin = f"the command {os.path.basename(self._words[0])}"
 
@@ -29,7 +30,9 @@ class Command:
         with tempfile.TemporaryFile() as prompt:
             prompt.write(request.prompt.encode(errors="replace"))
             prompt.seek(0)
-            process = subprocess.Popen(self._words, stdin=prompt, stdout=subprocess.PIPE, start_new_session=True)
+            process = subprocess.Popen(
+                self._words, stdin=prompt, stdout=subprocess.PIPE, env=self._variables, start_new_session=True
+            )
 
         def kill() -> None:
             with suppress(ProcessLookupError):
@@ -49,5 +52,7 @@ class Command:
         if status == -signal.SIGKILL:
             raise Outage(f"{self.origin} was killed, or took over proposer.timeout, {self._seconds:g} seconds")
         if status:
-            raise Outage(f"{self.origin} ended with status {status}")
+            raise Outage(
+                f"{self.origin} ended with status {status}; it gets only the keys that proposer.variables names"
+            )
         return Reply(reply.decode("utf-8-sig", errors="replace"))

@@ -24,7 +24,7 @@ class Unavailable(Exception):
 
 
 class Worker:
-    def __init__(self, task: GymTask | str) -> None:
+    def __init__(self, task: GymTask | str, variables: dict[str, str]) -> None:
         try:
             message = cloudpickle.dumps(task)
         except Exception as error:  # An object may refuse with anything.
@@ -35,7 +35,7 @@ class Worker:
             [sys.executable, "-c", SERVE, *sys.path],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            env=os.environ | {"JAX_PLATFORMS": "cpu"},
+            env=variables | {"JAX_PLATFORMS": "cpu"},
             start_new_session=True,
         )
         self._write(message)

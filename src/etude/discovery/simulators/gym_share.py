@@ -57,12 +57,15 @@ class Environments:
             raise EtudeError("The task's `env` returns one environment every time. It must make a new one.")
         self._spare += [env, other]
         space, self.own_space = env.action_space, getattr(env, "observation_space", None)
-        if isinstance(space, gymnasium.spaces.Discrete) and space.start == 0:
-            self.actions = Actions(int(space.n))
+        if isinstance(space, gymnasium.spaces.Discrete):
+            self.actions = Actions(int(space.n), start=int(space.start))
+        elif isinstance(space, gymnasium.spaces.MultiDiscrete):
+            self.actions = Actions.combinations(space.nvec, space.start)
         elif isinstance(space, gymnasium.spaces.Box):
             self.actions = Actions.between(space.low, space.high)
         else:
-            raise EtudeError(f"The environment's actions are {space}. They must be Discrete from 0, or a Box.")
+            raise EtudeError(f"The environment's actions are {space}. They must be Discrete, MultiDiscrete or a Box.")
+        self._action_type = space.dtype
         self.max_steps: int = task.max_steps or getattr(env.spec, "max_episode_steps", None) or 0
         if not self.max_steps:
             raise EtudeError("This environment has no limit on an episode's steps. Give the GymTask max_steps.")
@@ -99,6 +102,7 @@ class Environments:
         task, (envs, ages), after = self._task, self._sets[number], []
         ended, timed_out, success, terminated = np.zeros((4, len(envs)), bool)
         rewards, measures = np.zeros(len(envs)), {name: np.zeros(len(envs)) for name in task.measures}
+        actions = actions.astype(self._action_type) if self.actions.counts else actions
         for index, action in enumerate(actions.tolist() if actions.ndim == 1 else actions):
             if len(outcome := envs[index].step(action)) != 5:
                 raise EtudeError(

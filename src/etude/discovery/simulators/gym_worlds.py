@@ -12,6 +12,7 @@ from etude.discovery.simulators.gym_processes import Unavailable, Worker
 from etude.discovery.simulators.gym_share import Environments, Stepped
 from etude.discovery.simulators.worlds import Array, Fields, Step
 from etude.discovery.tasks import GymTask
+from etude.secrets import child_variables
 
 # Workers take seconds to start, so they do only once stepping has taken this long, at this much for a batch.
 WORTH_STARTING, WORTH_SHARING = 2.0, 0.002
@@ -28,8 +29,19 @@ def _close(workers: list[Worker]) -> None:
 
 
 class GymSimulator:
-    def __init__(self, task: GymTask, processes: int = 1, reference: str | None = None, eager: bool = False) -> None:
-        """`reference` is the task's `file.py:name`, for workers. Unless `eager`, they start once that would pay."""
+    def __init__(
+        self,
+        task: GymTask,
+        processes: int = 1,
+        reference: str | None = None,
+        eager: bool = False,
+        variables: dict[str, str] | None = None,
+    ) -> None:
+        """`reference` is the task's `file.py:name`, and `variables` the environment, for workers.
+
+        Unless `eager`, they start once that would pay.
+        """
+        self._variables = variables or child_variables()
         self._here = Environments(task)
         self.actions, self.max_steps, self.own_space = self._here.actions, self._here.max_steps, self._here.own_space
         self._task, self._processes, self._eager = reference or task, processes, eager
@@ -42,7 +54,9 @@ class GymSimulator:
         pays = self.seconds > WORTH_STARTING and self.seconds / self.world_steps * count > WORTH_SHARING
         wanted = min(self._processes, count // LEAST_SHARE) - 1 if pays or self._eager else 0
         try:
-            self._workers += (starting := [Worker(self._task) for _ in range(wanted - len(self._workers))])
+            self._workers += (
+                starting := [Worker(self._task, self._variables) for _ in range(wanted - len(self._workers))]
+            )
             for worker in starting:
                 worker.wait_until_ready()
         except Unavailable as reason:

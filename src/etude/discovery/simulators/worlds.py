@@ -1,5 +1,6 @@
 """What training needs of any simulator."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -15,16 +16,33 @@ Array = NDArray[Any]
 Fields = dict[str, Array]
 """A state's arrays by dotted name, with a first axis over worlds."""
 
+MAX_COMBINATIONS = 1024
+
 
 @dataclass(frozen=True)
 class Actions:
     size: int
     low: Array | None = None
     high: Array | None = None
+    start: int | tuple[int, ...] = 0
+    """The lowest discrete action. A policy's choices count from 0 all the same."""
+    counts: tuple[int, ...] = ()
+    """For a vector of discrete actions, how many values each entry has. A policy chooses among all combinations."""
 
     @property
     def discrete(self) -> bool:
         return self.low is None
+
+    @property
+    def form(self) -> tuple[np.dtype[Any], tuple[int, ...]]:
+        """The type and shape of one of the simulator's actions."""
+        return (np.dtype(np.int32), np.shape(self.start)) if self.discrete else (np.dtype(np.float32), (self.size,))
+
+    @classmethod
+    def combinations(cls, counts: Array, start: Array) -> "Actions":
+        if counts.ndim != 1 or (size := math.prod(counts.tolist())) > MAX_COMBINATIONS:
+            raise EtudeError(f"MultiDiscrete actions must be a vector, with at most {MAX_COMBINATIONS:,} combinations.")
+        return cls(size, start=tuple(start.tolist()), counts=tuple(counts.tolist()))
 
     @classmethod
     def between(cls, low: Any, high: Any) -> "Actions":
@@ -36,7 +54,8 @@ class Actions:
     def taken(self, chosen: Array) -> Array:
         """The simulator's actions for a policy's choices. Continuous choices are scaled from [-1, 1] to the bounds."""
         if self.low is None or self.high is None:
-            return chosen.astype(np.int32)
+            steps = np.stack(np.unravel_index(chosen.astype(int), self.counts), -1) if self.counts else chosen
+            return np.asarray(steps + self.start, np.int32)
         return np.asarray(self.low + (chosen.clip(-1, 1) + 1) * (self.high - self.low) / 2, np.float32)
 
     def random(self, rng: np.random.Generator, count: int) -> Array:

@@ -1,20 +1,27 @@
 """TRL's settings, with its names and defaults. `fields.py` says what becomes of each."""
 
-from dataclasses import dataclass
+import inspect
+from dataclasses import dataclass, fields
 from typing import Any
 
 from transformers import TrainingArguments
 
-from etude.errors import EtudeError
+from etude.trl.fields import BadConfig as BadConfig
 from etude.trl.fields import check_fields
+from etude.trl.older import as_today
 
 
-class BadConfig(EtudeError, ValueError):
-    """TRL's callers expect a ValueError."""
+class TakesOlderFields(type):
+    """A metaclass, since each dataclass that subclasses a config writes an `__init__` of its own."""
+
+    def __call__(cls: Any, *args: Any, **given: Any) -> Any:
+        taken = inspect.signature(cls.__init__).parameters.values()
+        known = {field.name for field in fields(cls) if field.init} | {parameter.name for parameter in taken}
+        return type.__call__(cls, *args, **as_today(given, known, cls.__name__))
 
 
 @dataclass
-class OnlineConfig(TrainingArguments):  # type: ignore[misc]
+class OnlineConfig(TrainingArguments, metaclass=TakesOlderFields):  # type: ignore[misc]
     """What GRPO's and RLOO's settings have in common."""
 
     etude: dict[str, Any] | None = None
@@ -78,7 +85,8 @@ class OnlineConfig(TrainingArguments):  # type: ignore[misc]
     use_transformers_paged: bool = False
 
     def __post_init__(self) -> None:
-        if refusal := check_fields(self):
+        ours = next(kind for kind in type(self).__mro__ if kind.__module__ == __name__)
+        if refusal := check_fields(self, ours):
             raise BadConfig(refusal)
         # Left unset, bf16 is used where it is fast, so transformers must not refuse a machine for it.
         bf16, self.bf16 = self.bf16, False
@@ -98,7 +106,8 @@ class OnlineConfig(TrainingArguments):  # type: ignore[misc]
         for name, size in (("num_generations", self.num_generations), ("the batch of all devices", batch)):
             if self.generation_batch_size % size:
                 raise BadConfig(
-                    f"generation_batch_size ({self.generation_batch_size}) must be divisible by {name} ({size})."
+                    f"generation_batch_size ({self.generation_batch_size}) must be divisible by {name} ({size}). "
+                    "Unless you set it, it is per_device_train_batch_size × gradient_accumulation_steps × the devices."
                 )
 
 

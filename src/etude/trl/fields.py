@@ -3,17 +3,23 @@
 from dataclasses import MISSING, fields
 from typing import Any
 
+from etude.errors import EtudeError
 
-def _names(text: str) -> frozenset[str]:
+
+class BadConfig(EtudeError, ValueError):
+    """TRL's callers expect a ValueError."""
+
+
+def names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-MAPPED = _names("""
+MAPPED = names("""
     etude output_dir seed use_cpu resume_from_checkpoint model_init_kwargs trust_remote_code bf16 fp16
     activation_checkpointing gradient_checkpointing
     per_device_train_batch_size gradient_accumulation_steps generation_batch_size steps_per_generation num_iterations
     num_train_epochs max_steps shuffle_dataset
-    learning_rate lr_scheduler_type lr_scheduler_kwargs warmup_steps warmup_ratio optim weight_decay adam_beta1
+    learning_rate lr_scheduler_type lr_scheduler_kwargs warmup_steps optim weight_decay adam_beta1
     adam_beta2 adam_epsilon max_grad_norm
     num_generations num_generations_eval max_completion_length temperature top_p top_k min_p generation_kwargs
     chat_template_kwargs max_tool_calling_iterations
@@ -29,13 +35,13 @@ MAPPED = _names("""
 """)
 """These become Etude's settings, or are acted on by the trainer."""
 
-HARMLESS = _names("""
+HARMLESS = names("""
     average_tokens_across_devices tf32 bf16_full_eval fp16_full_eval activation_checkpointing_kwargs
     gradient_checkpointing_kwargs torch_compile torch_compile_backend torch_compile_mode use_liger_kernel
     liger_kernel_config use_cache torch_empty_cache_steps pad_to_multiple_of cache_implementation
     use_transformers_continuous_batching transformers_continuous_batching_config use_transformers_paged
     log_on_each_node logging_nan_inf_filter include_num_input_tokens_seen log_level log_level_replica disable_tqdm
-    logging_dir run_name project trackio_space_id trackio_bucket_id trackio_static_space_id skip_memory_metrics debug
+    run_name project trackio_space_id trackio_bucket_id trackio_static_space_id skip_memory_metrics debug
     log_completions log_multimodal num_completions_to_print log_unique_prompts
     per_device_eval_batch_size prediction_loss_only eval_do_concat_batches eval_use_gather_object
     eval_accumulation_steps include_for_metrics batch_eval_metrics do_train do_eval do_predict
@@ -77,10 +83,13 @@ REFUSED = {
 """If set to anything but the default, with the nearest thing that works."""
 
 
-def check_fields(config: Any) -> str | None:
-    """A refusal that names each setting that would otherwise be dropped. One that a newer transformers adds is too."""
+def check_fields(config: Any, kind: type) -> str | None:
+    """A refusal that names each setting that would otherwise be dropped. One that a newer transformers adds is too.
+
+    Only `kind`'s fields are checked, since those that a user's subclass adds are for its script to read.
+    """
     refusals = []
-    for field in fields(config):
+    for field in fields(kind):
         default = field.default_factory() if field.default_factory is not MISSING else field.default
         value = getattr(config, field.name, default)
         if field.name not in MAPPED | HARMLESS and value != default and (value or default):

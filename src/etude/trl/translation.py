@@ -27,6 +27,9 @@ SCHEDULES = {name: name for name in ("linear", "cosine", "constant")}
 SCHEDULES |= {"constant_with_warmup": "constant", "cosine_with_min_lr": "cosine"}
 GENERATION = {"temperature": "temperature", "top_p": "top_p", "top_k": "top_k", "min_p": "min_p"}
 GENERATION |= {"max_new_tokens": "max_tokens", "max_tokens": "max_tokens", "stop_strings": "stop", "stop": "stop"}
+ADAMW = ("adamw_torch", "adamw_torch_fused", "paged_adamw_32bit")
+SMALLER_ADAMW = ("adamw_8bit", "adamw_bnb_8bit", "paged_adamw_8bit", "adamw_torch_8bit", "adamw_torch_4bit")
+"""These round AdamW's moments to save memory."""
 CORRECTIONS = ("token_truncate", "token_mask", "sequence_truncate", "sequence_mask")
 UNLIMITED_TOKENS, UNLIMITED_SECONDS = 1_000_000, 86_400
 
@@ -83,7 +86,8 @@ def sampling_settings(args: OnlineConfig) -> Settings:
 
 
 def training_settings(args: OnlineConfig, plan: StepPlan) -> Settings:
-    _choice("optim", args.optim, ("adamw_torch", "adamw_torch_fused"))
+    if (optimizer := _choice("optim", args.optim, ADAMW + SMALLER_ADAMW)) in SMALLER_ADAMW:
+        note(f"optim='{optimizer}' runs as AdamW in 32 bits here, which takes 8 bytes for each trained weight.")
     recomputes = [value for value in (args.activation_checkpointing, args.gradient_checkpointing) if value is not None]
     settings = {
         "steps": plan.batches(plan.updates),

@@ -1,0 +1,114 @@
+"""Fields that Unsloth adds, or that earlier versions of TRL and transformers had, as today's."""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from etude.errors import suggestion
+from etude.trl.fields import BadConfig, names
+
+RENAMED = {
+    "evaluation_strategy": "eval_strategy",
+    "no_cuda": "use_cpu",
+    "per_gpu_train_batch_size": "per_device_train_batch_size",
+    "vllm_guided_decoding_regex": "vllm_structured_outputs_regex",
+    "rloo_k": "num_generations",
+    "cliprange": "epsilon",
+    "kl_coef": "beta",
+    "exp_name": "run_name",
+    "normalize_advantage": "normalize_advantages",
+    "normalize_reward": "normalize_advantages",
+    "num_ppo_epochs": "num_iterations",
+    "response_length": "max_completion_length",
+}
+DROPPED = names("""
+    unsloth_num_chunks unsloth_logit_chunk_multiplier unsloth_grpo_mini_batch
+    vllm_device vllm_dtype vllm_max_model_len vllm_enable_prefix_caching use_liger_loss wandb_log_unique_prompts
+    dataset_num_proc local_rollout_forward_batch_size num_sample_generations
+    overwrite_output_dir logging_dir save_safetensors per_gpu_eval_batch_size use_mps_device jit_mode_eval use_ipex
+    fp16_opt_level fp16_backend half_precision_backend tpu_num_cores tpu_metrics_debug past_index fsdp_min_num_params
+    fsdp_transformer_layer_cls_to_wrap group_by_length use_legacy_prediction_loop include_inputs_for_metrics
+    include_tokens_per_second push_to_hub_model_id push_to_hub_organization push_to_hub_token mp_parameters torchdynamo
+    ray_scope dispatch_batches split_batches
+""")
+"""These are about speed, memory or display, or serve a refused one."""
+STOP = "Use generation_kwargs={'stop': [TEXT]}."
+GONE = {
+    "adafactor": "Etude uses AdamW. To save memory, use peft_config.",
+    "max_seq_length": "Use max_prompt_length and max_completion_length.",
+    "total_episodes": "Use max_steps or num_train_epochs.",
+    "num_mini_batches": "Use steps_per_generation.",
+    "reward_model_path": "Give it to the trainer, in reward_funcs.",
+    "sft_model_path": "Give it to the trainer, as model.",
+    "whiten_rewards": "Use normalize_advantages.",
+    "token_level_kl": "Use beta, which weighs each rollout's summed KL.",
+    "missing_eos_penalty": "Use mask_truncated_completions, or a reward for it.",
+    "stop_token": STOP,
+    "stop_token_id": STOP,
+}
+"""Refused if they are set, with what to use."""
+
+SAMPLING = {"temperature": 1, "top_p": 1, "top_k": 0, "min_p": 0, "repetition_penalty": 1, "stop": [], "max_tokens": 16}
+"""What is taken from vLLM's SamplingParams, unless it has this default."""
+UNSUPPORTED_SAMPLING = names("""
+    presence_penalty frequency_penalty min_tokens ignore_eos stop_token_ids bad_words logit_bias allowed_token_ids
+    logits_processors guided_decoding structured_outputs
+""")
+
+
+def as_today(given: Mapping[str, Any], known: Collection[str], config: str) -> dict[str, Any]:
+    """A config's keywords, with only `known` ones left. What cannot be honoured is refused."""
+    fields = {name: value for name, value in given.items() if name in known}
+    for name, value in given.items():
+        if name in known or name in DROPPED:
+            continue
+        if name in GONE:
+            if value:
+                raise BadConfig(f"{name}={value!r:.60} is not supported. {GONE[name]}")
+        elif name in TRANSLATED or RENAMED.get(name) in known:
+            if value is not None:
+                _merge(fields, name, TRANSLATED[name](value) if name in TRANSLATED else {RENAMED[name]: value})
+        else:
+            raise BadConfig(
+                f"{config} has no field '{name}'.{suggestion(name, known)} Etude's own settings go in `etude`."
+            )
+    return fields
+
+
+def _merge(fields: dict[str, Any], name: str, meant: Mapping[str, Any]) -> None:
+    for key, value in meant.items():
+        if isinstance(value, dict):
+            fields[key] = value | (fields.get(key) or {})
+        elif fields.setdefault(key, value) != value:
+            raise BadConfig(
+                f"{name} sets {key} to {value!r:.60}, and it is also given as {fields[key]!r:.60}. Keep one."
+            )
+
+
+def _warmup(ratio: float) -> dict[str, Any]:
+    if not (isinstance(ratio, int | float) and 0 <= ratio < 1):
+        raise BadConfig(f"warmup_ratio is {ratio!r:.60}. It must be at least 0 and under 1, or use warmup_steps.")
+    return {"warmup_steps": ratio} if ratio else {}
+
+
+def _sampling(params: Any) -> dict[str, Any]:
+    """Its other fields, such as `n` and `seed`, are the config's to decide."""
+
+    def read(name: str) -> Any:
+        return params.get(name) if isinstance(params, Mapping) else getattr(params, name, None)
+
+    if unsupported := sorted(filter(read, UNSUPPORTED_SAMPLING)):
+        raise BadConfig(
+            f"vllm_sampling_params sets {unsupported[0]}, which is not supported. Use temperature, top_p, top_k, "
+            "min_p or generation_kwargs={'stop': [TEXT]}."
+        )
+    chosen = {name: read(name) for name, idle in SAMPLING.items() if read(name) not in (None, idle, -1)}
+    options = {name: chosen.pop(name) for name in ("stop", "max_tokens") if name in chosen}
+    return chosen | ({"generation_kwargs": options} if options else {})
+
+
+TRANSLATED = {
+    "max_prompt_length": lambda tokens: {"etude": {"data.max_prompt_tokens": tokens}},
+    "warmup_ratio": _warmup,
+    "vllm_sampling_params": _sampling,
+}
+OLDER = frozenset({*RENAMED, *DROPPED, *GONE, *TRANSLATED})

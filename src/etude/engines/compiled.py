@@ -103,7 +103,7 @@ class CompiledStack:
         while (known := self._sines.shape[0]) < longest:  # In fixed blocks, so that a position always rounds alike.
             cosines, sines = self.fused.base.rotary_emb(self._sines, torch.arange(known, known + ROTARY_BLOCK)[None])
             self._cosines, self._sines = torch.cat([self._cosines, cosines[0]]), torch.cat([self._sines, sines[0]])
-        span = min(int(nodes.max()) + 1, longest * (kernels.WIDE * self.key_heads // self.heads + 2)) + kernels.KEYS
+        span = min(int(nodes.max()) + 1, longest * (kernels.WIDE * self.key_heads // self.heads + 2)) + kernels.SPARE
         needed = torch.get_num_threads() * kernels.WIDE * (3 * span + 2 * self.dim)
         if self._scratch.numel() < needed:
             self._scratch = torch.empty(2 * needed)

@@ -16,9 +16,10 @@ from torch.nn.functional import linear
 # Past this many rows, or under this many weights, the library's product is as fast.
 MAX_ROWS = 128
 MIN_WEIGHTS = 1 << 16
-LANES, WIDE, KEYS = 8, 16, 8  # As in c/, at its widest.
+LANES, WIDE, SPARE = 8, 16, 24  # As in c/, at its widest.
 BLOCK_FLOATS = 256 * 576  # As in c/matmul.h.
-FLAGS = ["-O2", "-march=native", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC"]
+# Tuned for AMD, gcc would leave some loops' multiply-adds unfused, and two forms of one sum would round differently.
+FLAGS = ["-O2", "-march=native", "-ffp-contract=fast", "--param=avoid-fma-max-bits=0", "-fopenmp", "-shared", "-fPIC"]
 
 
 def is_wanted() -> bool:

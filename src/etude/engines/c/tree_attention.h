@@ -4,9 +4,13 @@
  * lane may not see adds exactly zero to its sums, and so a token's result does not depend on the others in its block.
  */
 #pragma once
-#include "vectors.h"
+#include "lone_attention.h"
 
 #define KEYS 8        /* At a time. */
+#define SPARE (FETCH_AHEAD + LANES)
+#ifndef LONE_COST
+#define LONE_COST 4 /* A query alone spends as long on a key as this many lanes of a block do. */
+#endif
 #define CACHED_KEYS 64 /* So many values stay in the first-level cache while each of their columns is summed. */
 
 typedef struct {
@@ -14,7 +18,7 @@ typedef struct {
     const int32_t *nodes;               /* The tokens at work. */
     int64_t rows;
     const float *cosines, *sines; /* [positions, dim] */
-    int64_t span;                 /* The most keys that a block can see, and KEYS more. */
+    int64_t span;                 /* The most keys that a block can see, and SPARE more. */
 } Tree;
 
 typedef struct {
@@ -28,13 +32,16 @@ typedef struct {
     int32_t *nodes, *masks;
     wide *weights, *slopes, *across, *sums;
     int64_t index, count, lanes, places[WIDE];
+    int64_t pairs;                   /* Of a lane and a key that it sees. */
+    int64_t split_index, seen[WIDE]; /* The block whose keys are listed by lane, and each list's length. */
 } Block;
 
 /* compiled.py sizes `scratch` to match. */
 static Block open_block(float *scratch, int64_t span, int64_t dim)
 {
     wide *start = (wide *)scratch + omp_get_thread_num() * (3 * span + 2 * dim), *lists = start + 2 * (span + dim);
-    return (Block){(int32_t *)lists, (int32_t *)lists + span, start, start + span, start + 2 * span, lists - dim, -1};
+    return (Block){(int32_t *)lists, (int32_t *)lists + span, start, start + span, start + 2 * span, lists - dim,
+                   .index = -1, .split_index = -1};
 }
 
 INLINE int64_t count_blocks(const Tree *tree, const Attention *a)
@@ -48,7 +55,7 @@ static void list_keys(Block *b, int64_t index, const Tree *tree, const Attention
     if (b->index == index) return;
     int64_t sharers = a->heads / a->key_heads, walkers = 0, count = 0;
     int32_t at[WIDE], masks[WIDE], depths[WIDE], own[WIDE], deepest = 0, shallowest = INT32_MAX;
-    b->index = index;
+    b->index = index, b->pairs = 0;
     b->lanes = LEAST(WIDE, tree->rows * sharers - index * WIDE);
     for (int lane = 0; lane < b->lanes; lane++) {
         int64_t row = (index * WIDE + lane) / sharers, sharer = (index * WIDE + lane) % sharers;
@@ -56,6 +63,7 @@ static void list_keys(Block *b, int64_t index, const Tree *tree, const Attention
         own[lane] = tree->positions[tree->nodes[row]];
         if (!lane || !sharer) at[walkers] = tree->nodes[row], depths[walkers] = own[lane], masks[walkers++] = 0;
         masks[walkers - 1] |= 1 << lane;
+        b->pairs += LEAST(own[lane] + 1, a->window);
         deepest = own[lane] > deepest ? own[lane] : deepest;
         shallowest = LEAST(shallowest, own[lane]);
     }
@@ -160,6 +168,23 @@ static void spread(const Block *b, const wide *weights, const float *rows, float
         }
 }
 
+/* Gives each lane a list of its own keys, `span` apart. They take the place of `slopes`, which only gradients need. */
+static const int32_t *split_keys(Block *b, int64_t span)
+{
+    int32_t *lists = (int32_t *)b->slopes;
+    if (b->split_index == b->index) return lists;
+    b->split_index = b->index;
+    memset(b->seen, 0, sizeof b->seen);
+    for (int64_t key = 0; key < b->count; key++)
+        for (int32_t mask = b->masks[key]; mask; mask &= mask - 1) {
+            int lane = __builtin_ctz(mask);
+            lists[lane * span + b->seen[lane]++] = b->nodes[key];
+        }
+    for (int lane = 0; lane < b->lanes; lane++)
+        for (int key = 0; key < SPARE; key++) lists[lane * span + b->seen[lane] + key] = lists[lane * span];
+    return lists;
+}
+
 /* `queries` and `out` are [rows, heads, dim]. Every thread of a team calls it, and waits for no other. */
 static void attend_tree(const Tree *tree, const Attention *a, const float *queries, float *out, float *scratch)
 {
@@ -169,6 +194,13 @@ static void attend_tree(const Tree *tree, const Attention *a, const float *queri
     for (int64_t task = 0; task < tasks; task++) {
         int64_t head = task % a->key_heads, own = head * (a->heads / a->key_heads) * a->dim, held = head * a->capacity * a->dim;
         list_keys(&b, task / a->key_heads, tree, a);
+        if (b.pairs * LONE_COST <= b.count * WIDE) {
+            const int32_t *lists = split_keys(&b, tree->span);
+            for (int lane = 0; lane < b.lanes; lane++)
+                attend_alone(queries + own + b.places[lane], a->keys + held, a->values + held, lists + lane * tree->span,
+                             b.seen[lane], (float *)b.weights, out + own + b.places[lane], a->dim, a->scale);
+            continue;
+        }
         score(&b, queries + own, a->keys + held, a->values + held, b.weights, a->dim);
         soften_lanes(&b, a->scale);
         blend(&b, b.weights, a->values + held, out + own, a->dim);

@@ -111,7 +111,7 @@ def test_a_tool_call_is_read_and_answered(family):
     call = Call("add", {"a": 1, "b": "2"})
     assert calling.read(prompt, reply) == ("", [call])
     assert "Sums them." in prompter.tokenizer.decode(prompt)
-    answer = prompter.tokenizer.decode(calling.after([call, call], ["first", "second"]))
+    answer = prompter.tokenizer.decode(calling.after([call, call], ["first", "second"], reply[-1]))
     assert ("first" in answer, "second" in answer, "Zmark" in answer) == (True, True, False)
 
 

@@ -15,6 +15,8 @@ UNREADABLE = Call("unknown", None)
 TAGS = re.compile(r"<tool_call>(.*?)(?:</tool_call>|\Z)", re.DOTALL)
 XML_FUNCTION = re.compile(r"\s*<function=([^>\n]+)>(.*)</function>\s*", re.DOTALL)
 XML_PARAMETER = re.compile(r"<parameter=([^>\n]{1,200})>\n?(.*?)\n?(?:</parameter>|\Z)", re.DOTALL)
+GLM_FUNCTION = re.compile(r"\s*([\w.-]{1,200})\s*(<arg_key>.*)?", re.DOTALL)
+GLM_PARAMETER = re.compile(r"<arg_key>([^<]{1,200})</arg_key>\s*<arg_value>(.*?)(?:</arg_value>|\Z)", re.DOTALL)
 GEMMA = re.compile(r"<\|tool_call>call:([^{]{1,200})(.*?)(?:<tool_call\|>|\Z)", re.DOTALL)
 GEMMA_QUOTE = '<|"|>'
 MISTRAL = re.compile(r"\[TOOL_CALLS\]([^\[]{1,200})(?:\[CALL_ID\]\w+)?\[ARGS\](.*?)(?=\[TOOL_CALLS\]|\Z)", re.DOTALL)
@@ -43,9 +45,10 @@ def json_call(body: str) -> Call:
 
 
 def _xml_call(body: str, schemas: Sequence[Row]) -> Call | None:
-    """Qwen3.5's form. Its values have no quotes, so only the schema tells the text '7' from the number."""
-    if not (function := XML_FUNCTION.fullmatch(body)):
+    """Qwen3.5's form, or GLM's. Values have no quotes, so only the schema tells the text '7' from the number."""
+    if not (function := XML_FUNCTION.fullmatch(body) or GLM_FUNCTION.fullmatch(body)):
         return None
+    parameter = XML_PARAMETER if function.re is XML_FUNCTION else GLM_PARAMETER
     described: Row = next((s["function"] for s in schemas if s["function"]["name"] == function[1]), {})
     properties = (described.get("parameters") or {}).get("properties") or {}
 
@@ -55,7 +58,7 @@ def _xml_call(body: str, schemas: Sequence[Row]) -> Call | None:
         ]
         return text if any("string" in kind for kind in kinds) else _loaded(CONSTANTS.get(text, text), text)
 
-    return Call(function[1], {name: value(name, text) for name, text in XML_PARAMETER.findall(function[2])})
+    return Call(function[1], {name: value(name, text) for name, text in parameter.findall(function[2] or "")})
 
 
 def _gemma_json(arguments: str) -> str:

@@ -60,7 +60,9 @@ class CallFormat:
         tokenizer = self._prompter.tokenizer
         if getattr(tokenizer, "response_template", None):
             try:
-                message = tokenizer.parse_response(reply, prefix=prompt, tools=self._schemas)
+                message = tokenizer.parse_response(
+                    reply, prefix=self._prompter.latest_turn(prompt), tools=self._schemas
+                )
             except Exception:  # On a malformed call, which the tags below may still explain.
                 message = {}
             if made := [call["function"] for call in message.get("tool_calls") or []][:MAX_CALLS]:
@@ -73,7 +75,7 @@ class CallFormat:
         bare = json_call(self._prompter.decode([reply[:-1]])[0])
         return ("", [bare]) if any(bare.name == schema["function"]["name"] for schema in self._schemas) else (text, [])
 
-    def after(self, calls: Sequence[Call], results: Sequence[str], ended: bool = True) -> list[int]:
+    def after(self, calls: Sequence[Call], results: Sequence[str], stop: int | None) -> list[int]:
         """The tokens between a reply's stop token and the start of the next reply."""
         texts = [self._prompter.defused(result) for result in results]
         turns: Messages = [{"role": "user", "content": "?"}]
@@ -82,7 +84,7 @@ class CallFormat:
             turns += map(tool_message, calls, texts)
         else:
             turns += [{"role": "assistant", "content": MARK}, results_turn(texts)]
-        return self._prompter.after_mark(turns, ended)
+        return self._prompter.after_mark(turns, stop)
 
 
 def assistant_message(text: str, calls: Sequence[Call]) -> dict[str, Any]:

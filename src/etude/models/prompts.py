@@ -7,14 +7,17 @@ from typing import Any
 
 from etude.errors import EtudeError, brief
 from etude.models import thoughts, turns
-from etude.types import MARK, Messages, Problem, Row
+from etude.types import MARK, Messages, Problem, Rollout, Row
 
 # The most that a tokenizer adds around a text.
 ADDED_TOKENS = 4
 # A tokenizer takes hundreds of bytes for each character, so a long text is counted in pieces. A cut adds a few tokens.
 PIECE_CHARS, TOKENS_A_CUT = 1 << 15, 16
-# gpt-oss and Gemma 4 end a tool call with a token of its own.
-CALL_ENDS = ("<|call|>", "<|tool_response>")
+# Gemma 4 and GLM end a tool call with the token that opens its result, and gpt-oss with a token of its own.
+RESULT_OPENINGS = ("<|tool_response>", "<|observation|>")
+CALL_ENDS = ("<|call|>", *RESULT_OPENINGS)
+# Stands for the message after a reply, as `MARK` does for the reply.
+NEXT_MARK = "ZnextZ"
 # Enough of a prompt's last tokens to hold the opening of a thought.
 OPENING_TOKENS = 24
 
@@ -162,27 +165,55 @@ class Prompter:
 
     @cached_property
     def _turn_end(self) -> int | None:
-        exchange = [{"role": "user", "content": "?"}, {"role": "assistant", "content": MARK}]
-        after = self._tried(exchange, add_generation_prompt=False).partition(MARK)[2]
+        """The token that closes a reply. A template that has none, as GLM's, ends it by opening the user's turn."""
+        closing = self._special_after_reply()
+        return self._special_after_reply({"role": "user", "content": NEXT_MARK}) if closing is None else closing
+
+    @cached_property
+    def _openings(self) -> set[int | None]:
+        """The turn ends that belong to the next turn, which needs them however the reply ended."""
+        of_results = {token for token, text in self._special.items() if text in RESULT_OPENINGS}
+        return of_results | ({self._turn_end} - {self._special_after_reply()})
+
+    def _special_after_reply(self, *following: Row) -> int | None:
+        exchange = [{"role": "user", "content": "?"}, {"role": "assistant", "content": MARK}, *following]
+        after = self._tried(exchange, add_generation_prompt=False).partition(MARK)[2].partition(NEXT_MARK)[0]
         return next((token for token in self.encode_text(after) if token in self._special), None)
 
-    def between_replies(self, messages: Messages, ended: bool) -> list[int]:
-        """The tokens that show these messages after a reply, and open the next. `ended` is false if it was cut off."""
+    def stop_token(self, rollout: Rollout) -> int | None:
+        """The token that ended its turn, if any did. A stop string may name a special token."""
+        last = rollout.tokens[-1] if rollout.tokens else None
+        return last if rollout.ends_in_stop_token or (rollout.stopped_by_text and last in self._special) else None
+
+    def latest_turn(self, prompt: list[int]) -> list[int]:
+        """The prompt from the last end of a turn on."""
+        ends = (place for place in reversed(range(len(prompt))) if prompt[place] in self.turn_ends)
+        return prompt[next(ends, 0) :]
+
+    def between_replies(self, messages: Messages, stop: int | None) -> list[int]:
+        """The tokens that show these messages after a reply, and open the next. `stop` is the reply's stop token."""
         if not self.has_template:
             return self.encode_text("".join(f"\n\n{message['content']}" for message in messages) + "\n\n")
         marked = [{"role": "user", "content": "?"}, {"role": "assistant", "content": MARK}, *messages]
         try:
-            return self.after_mark(marked, ended)
+            return self.after_mark(marked, stop)
         except Exception as error:  # A template may raise anything.
             raise EtudeError(f"The chat template refuses the observation {messages!r:.80} ({brief(error)})") from error
 
-    def after_mark(self, messages: Messages, ended: bool) -> list[int]:
-        """The tokens after the turn that holds `MARK`. Unless that has `ended`, they begin with its stop token."""
+    def after_mark(self, messages: Messages, stop: int | None) -> list[int]:
+        """The tokens after the second turn, which holds `MARK`, less what its stop token has already written."""
         after = self.template(messages).partition(MARK)[2]
-        ids, start = self.encode_text(MARK + after), len(self.encode_text(MARK))
+        ids = self.encode_text(MARK + after)[(start := len(self.encode_text(MARK))) :]
+        blanked = [*messages[:2], *(message | {"content": NEXT_MARK} for message in messages[2:])]
+        between = self.template(blanked).partition(MARK)[2].partition(NEXT_MARK)[0]
+        marks = ids[: len(self.encode_text(MARK + between)) - start]  # Those before the next message's text.
+        end = next((place for place, token in enumerate(marks) if token in self.turn_ends), None)
         # gpt-oss ends a reply with <|return|>, which its template writes as <|end|> in earlier turns.
-        end = start if after.startswith("<|end|><|start|>") else self.end_of_marked_turn(ids)
-        return ids[start if end is None else end + ended :]
+        end = 0 if after.startswith("<|end|><|start|>") else end
+        if stop in marks[end:]:
+            return ids[marks.index(stop, end or 0) + 1 :]
+        # Any other stop token stands in for the one that closes a turn, but not for one that opens the next.
+        return ids if end is None else ids[end + (stop is not None and ids[end] not in self._openings) :]
 
     def end_of_marked_turn(self, ids: list[int]) -> int | None:
         """The place of the first token after `MARK` that may end a reply."""

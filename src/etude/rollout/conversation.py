@@ -29,13 +29,14 @@ def extend(
     Returns None, and adds nothing, if that would leave no room to reply.
     """
     messages = [{"role": "user", "content": observation}] if isinstance(observation, str) else observation
+    stop = sampler.prompter.stop_token(latest)
     if sampler.tools and reply.tool_calls:
         said = assistant_message(str(reply), reply.tool_calls)
         results = [message["content"] for message in messages]
-        inserted = sampler.tools.after(reply.tool_calls, results, latest.ends_in_stop_token)
+        inserted = sampler.tools.after(reply.tool_calls, results, stop)
     else:
         said = {"role": "assistant", "content": str(reply)}
-        inserted = sampler.prompter.between_replies(sampler.prompter.defused(messages), ended=latest.ends_in_stop_token)
+        inserted = sampler.prompter.between_replies(sampler.prompter.defused(messages), stop)
     sequence = latest.prompt + latest.tokens + inserted
     limits = [sampler.context_length, token_budget and len(whole.prompt) + token_budget]
     room = min(filter(None, limits), default=1 << 30) - len(sequence)

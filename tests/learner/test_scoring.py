@@ -106,7 +106,7 @@ def test_attention_work_is_linear_in_group_size():
         rng = random.Random(0)
         prompt = random_tokens(rng, 200, 200)
         blocks, _ = Packing([prompt + random_tokens(rng, 30, 30) for _ in range(group)], CPU)._blocks
-        return sum(queries.numel() * keys.shape[1] for queries, keys in blocks)
+        return sum(queries.numel() * keys.shape[1] for queries, keys, _ in blocks)
 
     assert pairs(160) <= 10 * pairs(16)
     assert pairs(16) < 16 * 230 * 230 / 4

@@ -21,6 +21,8 @@ Indices = NDArray[np.int64]
 
 # Padded query-key pairs that cost about as much as one more attention call.
 CALL_COST = 20_000
+# With up to so many keys for each query, a causal pass over whole sequences is cheaper than a masked one.
+WHOLE_RATIO = 1.25
 # A shared token is not computed again, but its keys and values are gathered again.
 SHARED_TOKEN_COST = 1 / 16
 
@@ -110,12 +112,12 @@ class Packing:
             key, value = key.repeat_interleave(repeats, 1), value.repeat_interleave(repeats, 1)
         blocks, unpad = self._blocks
         if window not in self._masks:
-            # For one whole sequence, the plain causal kernel skips half the work.
+            # For whole sequences, the plain causal kernel needs no mask and skips half the work.
             self._masks[window] = [
                 None
-                if window is None and len(queries) == 1 and queries.shape == keys.shape
+                if is_whole and (window is None or window >= keys.shape[1])
                 else additive_mask(self.positions[queries], keys.shape[1], window, query.dtype)
-                for queries, keys in blocks
+                for queries, keys, is_whole in blocks
             ]
         outputs = [
             scaled_dot_product_attention(
@@ -129,7 +131,7 @@ class Packing:
             )
             .transpose(1, 2)
             .flatten(0, 1)
-            for (queries, keys), mask in zip(blocks, self._masks[window], strict=True)
+            for (queries, keys, _), mask in zip(blocks, self._masks[window], strict=True)
         ]
         return (torch.cat(outputs) if len(outputs) > 1 else outputs[0]).index_select(0, unpad)
 
@@ -155,18 +157,25 @@ class Packing:
         )
 
     @cached_property
-    def _blocks(self) -> tuple[list[tuple[Tensor, Tensor]], Tensor]:
-        """Branches of like size as padded index matrices, and each token's place in their outputs."""
+    def _blocks(self) -> tuple[list[tuple[Tensor, Tensor, bool]], Tensor]:
+        """Branches of like size as padded index matrices, and each token's place in their outputs.
+
+        Where the shared prefixes are short, a block is whole: filler queries stand in for them.
+        """
         blocks = []
         unpad = np.empty(len(self.tokens), dtype=np.int64)
         offset = 0
         for branches in _by_size(self._branches):
-            queries = padded([branch.queries for branch in branches])
             keys = padded([branch.keys for branch in branches])
-            for branch in branches:
-                unpad[branch.queries] = offset + np.arange(len(branch.queries))
+            is_whole = keys.shape[1] <= WHOLE_RATIO * len(branches[0].queries)
+            fillers = [(len(branch.keys) - len(branch.queries)) * is_whole for branch in branches]
+            queries = padded(
+                [np.concatenate([b.queries[:1].repeat(n), b.queries]) for b, n in zip(branches, fillers, strict=True)]
+            )
+            for branch, filler in zip(branches, fillers, strict=True):
+                unpad[branch.queries] = offset + filler + np.arange(len(branch.queries))
                 offset += queries.shape[1]
-            blocks.append((to_device(queries, self.device), to_device(keys, self.device)))
+            blocks.append((to_device(queries, self.device), to_device(keys, self.device), is_whole))
         return blocks, to_device(unpad, self.device)
 
 

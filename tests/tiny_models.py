@@ -80,6 +80,18 @@ def plain_logprobs(model, tokens, mask, temperature=1.0):
     return logits.log_softmax(-1).gather(1, ids[1:, None])[:, 0][torch.tensor(mask[1:], device=model.device)]
 
 
+def watch_tokens(monkeypatch, seen):
+    """Call `seen` with the number of tokens in each pass. A hook would take the model off its fast path."""
+    embed = torch.nn.functional.embedding
+
+    def watched(tokens, weight, *options):
+        if len(weight) == VOCABULARY:
+            seen(tokens.numel())
+        return embed(tokens, weight, *options)
+
+    monkeypatch.setattr(torch.nn.functional, "embedding", watched)
+
+
 def random_tokens(rng, low, high):
     return [rng.randrange(VOCABULARY) for _ in range(rng.randint(low, high))]
 

@@ -5,7 +5,16 @@ from collections import Counter
 
 import pytest
 import torch
-from tiny_models import ARCHITECTURES, DEVICE, make_learner, make_policy, make_samples, plain_logprobs, random_tokens
+from tiny_models import (
+    ARCHITECTURES,
+    DEVICE,
+    make_learner,
+    make_policy,
+    make_samples,
+    plain_logprobs,
+    random_tokens,
+    watch_tokens,
+)
 
 from etude.engines import make_engine
 from etude.engines.sampling import choose
@@ -119,11 +128,11 @@ def test_paused_rollouts_show_their_hidden_state_and_any_of_them_can_go_on(name,
 
 
 @pytest.mark.skipif(DEVICE != "cpu", reason="an accelerator looks for finished rows only every few tokens")
-def test_finishing_runs_no_token_twice_and_abandoned_rollouts_cost_nothing():
+def test_finishing_runs_no_token_twice_and_abandoned_rollouts_cost_nothing(monkeypatch):
     policy = make_policy("gpt2", stop_ids=STOPS)
     rollouts, engine, seen = make_rollouts(), make_engine(policy, 10_000), []
     engine.generate(rollouts, SAMPLING, pause_at=3)
-    policy.network.get_input_embeddings().register_forward_hook(lambda _, args, __: seen.append(args[0].numel()))
+    watch_tokens(monkeypatch, seen.append)
     before = sum(len(rollout.tokens) for rollout in rollouts)
     engine.generate(rollouts[::2], SAMPLING)
     assert sum(seen) == sum(len(rollout.tokens) for rollout in rollouts) - before > 0
@@ -167,10 +176,10 @@ def test_the_models_own_sampling_defaults_are_not_used():
     assert policy.model.generation_config.repetition_penalty == 3.0
 
 
-def test_each_prompt_and_shared_beginning_runs_once_and_finished_rows_cost_nothing():
+def test_each_prompt_and_shared_beginning_runs_once_and_finished_rows_cost_nothing(monkeypatch):
     policy = make_policy("gpt2", stop_ids=STOPS)
     engine, seen = make_engine(policy, 10_000), []
-    policy.network.get_input_embeddings().register_forward_hook(lambda _, args, __: seen.append(args[0].numel()))
+    watch_tokens(monkeypatch, seen.append)
     rollouts = sampled(policy, engine=engine)
     prefixes = {tuple(r.prompt[:end]) for r in rollouts for end in range(1, len(r.prompt) + 1)}
     assert seen[0] == len(prefixes)

@@ -2,17 +2,30 @@
 
 import gc
 import random
+from dataclasses import replace
 
 import numpy as np
+import psutil
 import pytest
 import torch
-from tiny_models import DEVICE, make_learner, make_model, make_policy, make_samples, needs_gcc, random_tokens
+from tiny_models import (
+    DEVICE,
+    make_learner,
+    make_model,
+    make_policy,
+    make_samples,
+    needs_gcc,
+    random_tokens,
+    watch_tokens,
+)
 
 from etude.engines import make_engine, slot_decoder
 from etude.engines.sampling import choose
 from etude.engines.stems import common_stem
+from etude.engines.token_tree import TokenTree
+from etude.learner.scoring import Scorer
 from etude.models.policy import Policy
-from etude.types import Rollout, Sampling
+from etude.types import Rollout, Sample, Sampling
 
 STOPS = (3, 4)
 # Cold, so that a group's replies begin alike.
@@ -33,7 +46,7 @@ def open_engine(monkeypatch):
         engine, ran = make_engine(policy, batch_tokens), []
         if bursts:
             engine.decoder.bursts = True
-        policy.network.get_input_embeddings().register_forward_hook(lambda _, args, __: ran.append(args[0].numel()))
+        watch_tokens(monkeypatch, ran.append)
         return policy, engine, ran
 
     return opened
@@ -173,16 +186,16 @@ def test_weights_that_change_without_a_sync_are_noticed(kind, in_place, open_eng
 
 
 @needs_gcc
-def test_an_interrupted_pass_leaves_nothing_behind(open_engine):
+def test_an_interrupted_pass_leaves_nothing_behind(open_engine, monkeypatch):
     policy, engine, _ = open_engine("llama")
 
     def interrupt(*_):
-        hook.remove()
         raise KeyboardInterrupt
 
-    hook = policy.network.get_input_embeddings().register_forward_hook(interrupt)
-    with pytest.raises(KeyboardInterrupt):
-        engine.generate(make_groups(), SAMPLING)
+    with monkeypatch.context() as patch:
+        watch_tokens(patch, interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            engine.generate(make_groups(), SAMPLING)
     engine.generate(rollouts := make_groups(seed=1), SAMPLING)
     assert_as_if_alone(policy, rollouts)
 
@@ -193,3 +206,46 @@ def test_any_grouping_of_heads_with_a_prompt_longer_than_a_pass(heads, key_heads
     policy = Policy(make_model("llama", max_position_embeddings=1024, **shape), torch.float32, frozenset(STOPS))
     make_engine(policy, 10_000).generate(rollouts := make_groups(opening=520, groups=2, size=3), SAMPLING)
     assert_as_if_alone(policy, rollouts)
+
+
+@needs_gcc
+@pytest.mark.parametrize("head_dim", [8, 56])
+def test_a_long_reply_has_the_same_bits_alone_and_in_the_update(head_dim):
+    """Decoding attends a query at a time, and a pass over whole sequences in blocks."""
+    policy = Policy(make_model(head_dim=head_dim, num_key_value_heads=4), torch.float32, frozenset())
+    make_engine(policy, 10_000).generate(rollouts := [Rollout([5], seed) for seed in range(16)], Sampling(40))
+    again = [Rollout(rollout.prompt, rollout.seed, rollout.tokens[:-1]) for rollout in rollouts]
+    make_engine(policy, 10_000).generate(again, Sampling(40))
+    assert [rollout.logprobs for rollout in again] == [rollout.logprobs[-1:] for rollout in rollouts]
+
+
+@needs_gcc
+def test_a_turn_walks_only_its_own_tokens(monkeypatch):
+    monkeypatch.setattr("etude.engines.prefix_cache.IDLE_CACHE_BYTES", 0)
+    engine, steps, talk = make_engine(make_policy(), 10_000), [], Rollout([5], 0, keeps_history=True)
+    for walk in (TokenTree.add, TokenTree.longest_prefix, TokenTree.lineage):
+
+        def counted(tree, given, *start, walk=walk):
+            result = walk(tree, given := list(given), *start)
+            steps.append(len(result if isinstance(result, list) else given))
+            return result
+
+        monkeypatch.setattr(TokenTree, walk.__name__, counted)
+    for _ in range(100):
+        engine.generate([talk], Sampling(1))
+        talk = Rollout([*talk.prompt, *talk.tokens, 9], 0, keeps_history=True, history=talk.history)
+    assert sum(steps) < 10 * len(talk.prompt)
+
+
+@needs_gcc
+def test_address_space_is_reserved_by_need_and_a_grown_cache_is_whole(monkeypatch):
+    monkeypatch.setattr("etude.engines.token_tree.TAPE_BLOCK_BYTES", 4000)
+    policy, mapped = make_policy(stop_ids=STOPS), psutil.Process().memory_info().vms
+    engine, rollouts = make_engine(policy, 10**9, 10**9, 10**9), make_groups()
+    for pause_at in (1, None):
+        engine.generate(rollouts, replace(SAMPLING, trains=True), pause_at)
+    assert psutil.Process().memory_info().vms - mapped < 1 << 30
+    assert_as_if_alone(policy, rollouts[::5])
+    samples = [Sample(r.prompt + r.tokens, [False] * len(r.prompt) + [True] * len(r.tokens), 1.0) for r in rollouts]
+    scored = Scorer(policy, SAMPLING.temperature, 10_000, replay=engine.replay)(samples)
+    assert scored.tolist() == pytest.approx([value for r in rollouts for value in r.logprobs], abs=1e-5)

@@ -16,6 +16,7 @@ from tiny_models import (
     plain_logprobs,
     relative_error,
     take_gradient,
+    watch_tokens,
 )
 
 from etude.algorithms.credit import credit
@@ -140,9 +141,9 @@ def test_a_batch_that_is_all_truncated_and_masked_has_zero_loss():
     assert torch.equal(weights_of(policy), before)
 
 
-def test_rollouts_without_advantage_are_not_run():
+def test_rollouts_without_advantage_are_not_run(monkeypatch):
     policy, calls = make_policy(), []
-    policy.network.get_input_embeddings().register_forward_hook(lambda _, args, __: calls.append(args[0].numel()))
+    watch_tokens(monkeypatch, calls.append)
     samples = [replace(sample, advantage=0.0) for sample in make_samples()]
     samples[2].advantage = 1.0
     make_learner(policy).update(samples)

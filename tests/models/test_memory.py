@@ -1,10 +1,12 @@
 """The plan of memory, and what training does when it is short: a smaller micro-batch, or fp16."""
 
 import json
+import sys
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
+import psutil
 import pytest
 import torch
 from chat_models import PLAIN, byte_tokenizer
@@ -19,6 +21,7 @@ from etude.jobs.planning import plan_job, plan_text
 from etude.learner import optimizer
 from etude.learner.scoring import Scorer
 from etude.models.footprint import count_weights, footprint
+from etude.models.hardware import capacity
 from etude.models.memory import GIB, Job, plan
 from etude.models.source import ModelSource
 
@@ -173,3 +176,16 @@ def test_a_run_in_fp16_resumes_exactly(monkeypatch):
         for steps in ends:
             etude.train(lay_out(), **settings, steps=steps, out=out)
     assert outcome("whole") == outcome("parts")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces these limits")
+@pytest.mark.parametrize(("limit", "counted"), [("RLIMIT_AS", "vms"), ("RLIMIT_DATA", "data")])
+def test_a_plan_keeps_within_the_processes_own_limits(limit, counted):
+    process, kind = psutil.Process(), getattr(psutil, limit)
+    before, held = process.rlimit(kind), process.memory_info()
+    process.rlimit(kind, (getattr(held, counted) + (1 << 28), before[1]))
+    try:
+        free = capacity(torch.device("cpu")) - held.rss
+    finally:
+        process.rlimit(kind, before)
+    assert 0 < free < 1 << 29

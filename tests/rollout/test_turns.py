@@ -5,7 +5,7 @@ import math
 
 import pytest
 from played import TOKENIZER, Engine, play
-from tiny_models import make_policy
+from tiny_models import make_policy, watch_tokens
 
 import etude
 from etude.algorithms.credit import credit
@@ -81,7 +81,7 @@ def test_a_team_trains_on_returns_and_counts_their_tokens():
 
 @pytest.mark.parametrize("name", ["llama", "gpt2"])
 @pytest.mark.parametrize("forgets", ["never", "on sync", "without room"])
-def test_a_later_turn_runs_only_its_new_tokens_and_samples_alike(forgets, name):
+def test_a_later_turn_runs_only_its_new_tokens_and_samples_alike(forgets, name, monkeypatch):
     policy, sampling = make_policy(name), Sampling(4)
     engine, ran = make_engine(policy, 10 if forgets == "without room" else 4096), []
     firsts = [Rollout([5, 6, 7, 8, 9, 10, 11, 12] + [9] * (seed // 2), seed, keeps_history=True) for seed in range(5)]
@@ -91,9 +91,9 @@ def test_a_later_turn_runs_only_its_new_tokens_and_samples_alike(forgets, name):
     turns = [[Rollout(r.prompt + r.tokens + [13] * (r.seed + 1), r.seed) for r in firsts] for _ in range(2)]
     for first, following in zip(firsts, turns[0], strict=True):
         following.history = first.history
-    hook = policy.network.get_input_embeddings().register_forward_hook(lambda _, args, __: ran.append(args[0].numel()))
-    engine.generate(turns[0], sampling, pause_at=1)
-    hook.remove()
+    with monkeypatch.context() as patch:
+        watch_tokens(patch, ran.append)
+        engine.generate(turns[0], sampling, pause_at=1)
     engine.generate(turns[0], sampling)
     make_engine(policy, 4096).generate(turns[1], sampling)
     assert (sum(ran) <= sum(1 + seed + 1 for seed in range(5))) == (forgets == "never")

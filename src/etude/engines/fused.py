@@ -7,11 +7,14 @@ import torch
 from peft.tuners.lora import Linear as LoraLinear
 from torch import Tensor, nn
 from torch.nn.functional import linear, silu
+from transformers.activations import ACT2FN
 
 from etude.engines.kernels import matmul, project
 from etude.models.attention import Layout, hidden_states, rms_norm
+from etude.models.customisation import has_global_hooks, is_customised
 from etude.models.fit import disagree, probe_tokens
 from etude.models.packing import Packing
+from etude.models.rotary import Rotary
 
 FAMILIES = {"llama", "mistral", "qwen2", "qwen3"}
 
@@ -165,15 +168,38 @@ class FusedStack:
         return rms_norm(self.base.norm, hidden)
 
 
+def _is_named(module: nn.Module, kind: str, base: nn.Module) -> bool:
+    """Whether it is of the family's own class, such as LlamaMLP beside LlamaModel."""
+    return type(module).__name__ == type(base).__name__.removesuffix("Model") + kind
+
+
+def _is_stock(layer: Any, base: Any) -> bool:
+    """Whether no module of the layer has been replaced by one of another kind or size."""
+    kinds = {"self_attn": "Attention", "mlp": "MLP"}
+    if not _is_named(layer, "DecoderLayer", base):
+        return False
+    if not all(_is_named(part, kinds.get(name, "RMSNorm"), base) for name, part in layer.named_children()):
+        return False
+    return (
+        all(_is_named(part, "RMSNorm", base) for name, part in layer.self_attn.named_children() if "norm" in name)
+        and type(layer.mlp.act_fn) is type(ACT2FN["silu"])
+        and all(_is_plain(module) for same in _linears(layer) for module in same)
+        and all(len({module.bias is None for module in same}) == 1 for same in _linears(layer))
+        and layer.mlp.up_proj.out_features == base.config.intermediate_size
+    )
+
+
 def may_fuse(model: Any) -> bool:
     """As far as can be told without its weights."""
     config = model.config
     return (
         config.model_type in FAMILIES
         and config.hidden_act == "silu"
-        # These rescale by the longest position, which a CUDA graph cannot read.
-        and config.rope_parameters["rope_type"] not in ("dynamic", "longrope")
-        and all(_is_plain(module) for layer in model.base_model.layers for same in _linears(layer) for module in same)
+        # A CUDA graph cannot read the longest position, and the kernels have one table of angles.
+        and not Rotary(model).depends_on_length
+        and not (has_global_hooks() or any(map(is_customised, model.modules())))
+        and all(_is_stock(layer, model.base_model) for layer in model.base_model.layers)
+        and _is_named(model.base_model.norm, "RMSNorm", model.base_model)
         and not any(hasattr(module, "modules_to_save") for module in model.base_model.modules())
     )
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
-from etude.engines.sampling import Job, choose, keep_hidden, open_jobs, record
+from etude.engines.sampling import Job, choose, keep_hidden, record, stages
 from etude.models.fit import plain_logits, probe_tokens
 from etude.models.policy import Policy
 from etude.types import Rollout, Sampling
@@ -23,8 +23,11 @@ class GeneralEngine:
         self._batch_tokens = batch_tokens
         self._version = 0
         self._hidden: Tensor | None = None
-        # In some architectures, padding or the cache changes what `generate` computes.
-        tokens = probe_tokens(policy.network, 12)
+        self._probe(policy.current_code())
+
+    def _probe(self, code: object) -> None:
+        """In some architectures, and with some hooks, padding or the cache changes what `generate` computes."""
+        self._code, tokens = code, probe_tokens(self._policy.network, 12)
         self._pads = self._agrees([tokens[:3], tokens[3:]])
         self._caches = self._pads or self._agrees([tokens[:6], tokens[6:]])
 
@@ -32,18 +35,22 @@ class GeneralEngine:
         self._version = version
 
     def generate(self, rollouts: Sequence[Rollout], sampling: Sampling, pause_at: int | None = None) -> None:
-        jobs = open_jobs(rollouts, self._policy, sampling, pause_at, self._version)
-        if not jobs:
-            return
-        jobs.sort(key=lambda job: len(job.sequence))
-        longest = len(jobs[-1].sequence) + max(job.room for job in jobs)
-        rows = max(1, min(MAX_ROWS, self._batch_tokens // longest))
-        # With padding, one row's reply could carry another row past the model's last position.
-        pads = self._pads and longest <= (self._policy.context or longest)
+        if (code := self._policy.current_code()) != self._code:
+            self._probe(code)
         with nullcontext() if pause_at is None else self._watching_head():
-            for alike in [jobs] if pads else [list(same) for _, same in groupby(jobs, lambda job: job.length)]:
-                for start in range(0, len(alike), rows):
-                    (self._run if self._caches else self._run_uncached)(alike[start : start + rows], sampling)
+            for _, jobs in stages(rollouts, self._policy, sampling, pause_at, self._version):
+                self._extend(jobs, sampling)
+
+    def _extend(self, jobs: list[Job], sampling: Sampling) -> None:
+        jobs.sort(key=lambda job: job.length)
+        longest = jobs[-1].length + max(job.room for job in jobs)
+        rows = max(1, min(MAX_ROWS, self._batch_tokens // longest))
+        # With padding, one row's reply could carry another row past the model's last position, or out of its regime.
+        limit = min(self._policy.context or longest, self._policy.rotary.longest(jobs[-1].length) + 1)
+        pads = self._pads and longest <= limit
+        for alike in [jobs] if pads else [list(same) for _, same in groupby(jobs, lambda job: job.length)]:
+            for start in range(0, len(alike), rows):
+                (self._run if self._caches else self._run_uncached)(alike[start : start + rows], sampling)
 
     @contextmanager
     def _watching_head(self) -> Iterator[None]:
@@ -94,7 +101,7 @@ class GeneralEngine:
     def _run_uncached(self, jobs: list[Job], sampling: Sampling) -> None:
         while jobs := [job for job in jobs if not job.done]:
             tokens = torch.tensor([job.sequence for job in jobs], device=self._policy.device)
-            self._advance(jobs, plain_logits(self._policy.network, tokens)[:, -1], sampling)
+            self._advance(jobs, plain_logits(self._policy.outermost, tokens)[:, -1], sampling)
 
     @torch.no_grad()
     def _agrees(self, prompts: list[list[int]]) -> bool:
@@ -108,7 +115,7 @@ class GeneralEngine:
             return False
         for job in jobs:
             tokens = torch.tensor([job.sequence], device=self._policy.device)
-            logprobs = plain_logits(self._policy.network, tokens)[0, :-1].float().log_softmax(-1)
+            logprobs = plain_logits(self._policy.outermost, tokens)[0, :-1].float().log_softmax(-1)
             plain = logprobs.gather(1, tokens[0, 1:, None])[len(job.rollout.prompt) - 1 :, 0].cpu()
             gap = (plain - torch.tensor(job.rollout.logprobs)).abs().mean()
             if not gap < (1e-3 if self._policy.dtype == torch.float32 else 0.25):

@@ -30,7 +30,7 @@ class Histories:
 
     def __contains__(self, job: Job) -> bool:
         """False for a history from other weights, which an earlier `Histories` kept."""
-        return job.rollout.history is not None and job.rollout.history.block in self._sizes
+        return isinstance(job.rollout.history, History) and job.rollout.history.block in self._sizes
 
     def keep(self, jobs: Sequence[tuple[int, Job]], cache: Cache, device: torch.device) -> None:
         parking = Parking(self._room - sum(self._sizes.values()))

@@ -10,10 +10,13 @@ from torch import Tensor
 
 from etude.engines.compiled import CompiledStack
 from etude.engines.kernels import product
-from etude.engines.token_tree import Tape, TokenTree
+from etude.engines.token_tree import ROOT, Tape, TokenTree
 from etude.models.attention import rms_norm
 from etude.models.memory import IDLE_CACHE_BYTES
 from etude.models.policy import Policy
+from etude.types import Rollout
+
+PRUNE_GROWTH = 1.25
 
 
 @dataclass(eq=False)
@@ -31,11 +34,11 @@ class PrefixCache:
         self._head = policy.network.get_output_embeddings()
         self._homes = policy.addresses()
         self.records, self.logits = Tape(taped, stack.record_width), Tape(taped_logits, self._head.out_features)
-        self.states = stack.states(capacity)
+        self.capacity, self.states = capacity, stack.states(0)
         self.tree = TokenTree()
         self._stamp: object = None
         self._bookmarks: WeakSet[Bookmark] = WeakSet()
-        self._ran = 0
+        self._ran = self._size_when_pruned = 0
 
     @property
     def has_own_weights(self) -> bool:
@@ -52,7 +55,8 @@ class PrefixCache:
             return
         if self.is_large:
             self.states = self.stack.states(self.states.capacity)
-        self.tree, self._ran, self._bookmarks = TokenTree(), 0, WeakSet()
+        self.tree, self._bookmarks = TokenTree(), WeakSet()
+        self._ran = self._size_when_pruned = 0
         self.records.clear()
         self.logits.clear()
         self.stack.fused.sync()
@@ -63,6 +67,29 @@ class PrefixCache:
     def is_large(self) -> bool:
         return len(self.tree) * self.states.node_bytes > IDLE_CACHE_BYTES
 
+    def reserve(self, new: int) -> None:
+        """Make room for so many more nodes, as far as `capacity` allows. Address space may be limited, as by ulimit."""
+        needed, size = min(len(self.tree) + new, self.capacity), self.capacity
+        if needed > self.states.capacity:
+            while size // 2 >= needed:  # So that the old states and their copy never hold more than `capacity`.
+                size //= 2
+            before, self.states = self.states, self.stack.states(size)
+            self.states.copy_first(before, self._ran)
+
+    def prune(self, leaves: Iterable[int]) -> None:
+        """Drop finished rollouts from a large tree. Finding them takes a walk, so it waits until the tree has grown."""
+        if self.is_large and len(self.tree) > PRUNE_GROWTH * self._size_when_pruned:
+            if len(wanted := self.wanted(leaves)) < len(self.tree) / 2:
+                self.keep_only(wanted)
+            self._size_when_pruned = len(self.tree)
+
+    def unseen(self, rollout: Rollout) -> tuple[list[int], int]:
+        """A rollout's tokens after its bookmark, and that node, so that a turn does not walk the whole conversation."""
+        if not (isinstance(rollout.history, Bookmark) and rollout.history in self._bookmarks):
+            return rollout.prompt + rollout.tokens, ROOT
+        known = self.tree.positions[node := rollout.history.node] + 1
+        return rollout.prompt[known:] + rollout.tokens[max(0, known - len(rollout.prompt)) :], node
+
     def bookmark(self, node: int) -> Bookmark:
         self._bookmarks.add(bookmark := Bookmark(node))
         return bookmark
@@ -71,10 +98,10 @@ class PrefixCache:
         """These nodes, the bookmarked ones, and their ancestors."""
         return self.tree.lineage([*leaves, *(bookmark.node for bookmark in self._bookmarks)])
 
-    def keep_only(self, lineage: Sequence[int], capacity: int) -> dict[int, int]:
+    def keep_only(self, lineage: Sequence[int]) -> dict[int, int]:
         """Returns the nodes' new numbers."""
         self.tree, numbers = self.tree.subtree(lineage)
-        before, self.states, self._ran = self.states, self.stack.states(capacity), len(lineage)
+        before, self.states, self._ran = self.states, self.stack.states(self.states.capacity), len(lineage)
         self.states.parents[: self._ran], self.states.positions[: self._ran] = self.tree.parents, self.tree.positions
         self.states.copy_from(before, np.array(lineage, dtype=np.int64), np.arange(self._ran))
         self.records.renumber(numbers)
@@ -102,9 +129,7 @@ class PrefixCache:
         logits = self.head(hidden)
         if tapes:
             self.logits.take(nodes)
-            rows = self.logits.rows(nodes)
-            kept = slice(None) if rows.min() >= 0 else rows >= 0
-            self.logits.values.numpy()[rows[kept]] = logits.numpy()[kept]
+            self.logits.write(self.logits.rows(nodes), logits)
         return hidden, logits
 
     def head(self, hidden: Tensor) -> Tensor:

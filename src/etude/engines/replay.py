@@ -19,6 +19,7 @@ from etude.engines.prefix_cache import PrefixCache
 from etude.engines.token_tree import ROOT, NodeStates
 from etude.models.attention import rms_norm
 from etude.models.packing import Indices, Packing
+from etude.models.policy import Policy
 
 # Attention's gradient is summed in so many parts for each key head, which threads can share.
 PARTS = 8
@@ -37,12 +38,13 @@ class _Pass:
 class Replay:
     matmul = staticmethod(kernels.matmul)
 
-    def __init__(self, cache: PrefixCache) -> None:
-        self._cache = cache
+    def __init__(self, cache: PrefixCache, policy: Policy) -> None:
+        self._cache, self._policy = cache, policy
+        self._code = policy.current_code()
 
     @property
     def is_usable(self) -> bool:
-        return self._cache.has_own_weights
+        return self._policy.current_code() == self._code and self._cache.has_own_weights
 
     def __call__(self, packing: Packing) -> tuple[Tensor, Callable[[Indices, Tensor], Tensor]]:
         """The last hidden states, and a function from some of their places and values to their logits."""
@@ -82,7 +84,7 @@ class Replay:
     def _logits(self, rows: Indices, hidden: Tensor) -> Tensor:
         if (rows < 0).all():
             return self._cache.head(hidden)
-        logits = self._cache.logits.values.index_select(0, torch.from_numpy(rows.clip(0)))
+        logits = self._cache.logits.read(rows)
         if len(missing := np.flatnonzero(rows < 0)):
             logits[missing] = self._cache.head(hidden[missing])
         return logits

@@ -2,7 +2,7 @@
 
 import math
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import count, groupby
 from typing import Any
 
@@ -141,6 +141,24 @@ def open_jobs(
         if not job.done:
             job.rollout.hidden = None
     return [job for job in jobs if not job.done]
+
+
+def stages(
+    rollouts: Sequence[Rollout], policy: Policy, sampling: Sampling, pause_at: int | None, version: int
+) -> Iterator[tuple[int, list[Job]]]:
+    """Each rotary regime in turn, with the jobs to extend in it. One that outgrows its regime goes on in the next."""
+    rotary, jobs = policy.rotary, open_jobs(rollouts, policy, sampling, pause_at, version)
+    while jobs:
+        regime = rotary.regime(min(job.length for job in jobs))
+        goals = {job: job.until for job in jobs if rotary.regime(job.length) == regime}
+        for job in goals:
+            job.until = min(job.until, rotary.longest(job.length) + 1 - len(job.rollout.prompt))
+        rotary.reset()
+        yield regime, list(goals)
+        for job, goal in goals.items():
+            if job.paused and job.until < goal:
+                job.until, job.done, job.paused, job.rollout.hidden = goal, False, False, None
+        jobs = [job for job in jobs if not job.done]
 
 
 def by_prompt(jobs: Sequence[Job]) -> list[list[Job]]:

@@ -35,8 +35,9 @@ SHARING_FROM, SHARING_SAVES = 64, 0.25
 
 
 class SlotDecoder:
-    def __init__(self, policy: Policy, fused: FusedStack | None, batch_tokens: int) -> None:
-        self._policy, self._device = policy, policy.device
+    def __init__(self, policy: Policy, fused: FusedStack | None, batch_tokens: int, stems: bool = True) -> None:
+        """`stems` says whether the prompts' common beginning may be run alone."""
+        self._policy, self._device, self._stems = policy, policy.device, stems
         self._homes, self._stamp = policy.addresses(), policy.stamp()
         self.bursts = self._device.type != "cpu"
         self._batch_tokens = batch_tokens
@@ -70,7 +71,7 @@ class SlotDecoder:
         parked, self._parked = self._parked, Parking(self._spare_tokens)
         self._reserve(jobs)
         fresh = [job.sequence for job in jobs if job not in parked and job not in self._histories]
-        stem = self._run_stem(common_stem(fresh) if self._spare_tokens else [])
+        stem = self._run_stem(common_stem(fresh) if self._stems and self._spare_tokens else [])
         slots = self._cache.slots
         groups = by_prompt(jobs)
         waiting = deque(group[start : start + slots] for group in groups for start in range(0, len(group), slots))

@@ -2,7 +2,7 @@
 
 import math
 import mmap
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import count, repeat
 
@@ -15,6 +15,7 @@ from etude.models.packing import Indices
 
 ROOT = -1
 """The parent of a sequence's first token."""
+TAPE_BLOCK_BYTES = 32 << 20
 MAX_VOCABULARY = 10_000_019  # A prime, so that the keys' hashes spread.
 
 
@@ -50,14 +51,12 @@ class TokenTree:
             self.positions.append(0 if parent == ROOT else self.positions[parent] + 1)
         return node
 
-    def add(self, sequence: Iterable[int]) -> int:
-        node = ROOT
+    def add(self, sequence: Iterable[int], node: int = ROOT) -> int:
         for token in sequence:
             node = self.child(node, token)
         return node
 
-    def longest_prefix(self, sequence: Iterable[int]) -> int:
-        node = ROOT
+    def longest_prefix(self, sequence: Iterable[int], node: int = ROOT) -> int:
         for token in sequence:
             if (following := self._children.get(node * MAX_VOCABULARY + token)) is None:
                 break
@@ -107,12 +106,20 @@ class NodeStates:
         for own, given in zip([*self.held, self.hidden], [*other.held, other.hidden], strict=True):
             own.index_copy_(0, ours, given.index_select(0, theirs))
 
+    def copy_first(self, other: "NodeStates", count: int) -> None:
+        self.parents[:count], self.positions[:count] = other.parents[:count], other.positions[:count]
+        self.held[:, :count], self.hidden[:count] = other.held[:, :count], other.hidden[:count]
+
 
 class Tape:
-    """A row of floats for each of the first nodes that ask for one, until `rows` are taken."""
+    """A row of floats for each of the first nodes that ask for one, until `rows` are taken. It grows in blocks."""
 
     def __init__(self, rows: int, width: int) -> None:
-        self.values = untouched(rows, width, in_order=True)
+        self._limit, self._width = rows, width
+        self._block_rows = max(1, min(rows, TAPE_BLOCK_BYTES // (4 * width)))
+        self._blocks: list[NDArray[np.float32]] = []
+        self._starts = np.zeros(1, dtype=np.int64)
+        """Each block's address, and then a zero."""
         self._taken = 0
         self._rows: dict[int, int] = {}
 
@@ -120,9 +127,12 @@ class Tape:
         self._taken, self._rows = 0, {}
 
     def take(self, nodes: Iterable[int]) -> None:
-        new = [node for node in nodes if node not in self._rows][: self.values.shape[0] - self._taken]
+        new = [node for node in nodes if node not in self._rows][: self._limit - self._taken]
         self._rows.update(zip(new, count(self._taken)))
         self._taken += len(new)
+        while self._taken > len(self._blocks) * self._block_rows:
+            self._blocks.append(block := untouched(self._block_rows, self._width, in_order=True).numpy())
+            self._starts = np.insert(self._starts, -1, block.ctypes.data)
 
     def rows(self, nodes: Iterable[int]) -> Indices:
         """-1 for a node that has none."""
@@ -131,7 +141,26 @@ class Tape:
     def addresses(self, nodes: Iterable[int]) -> Indices:
         """0 for a node that has none."""
         rows = self.rows(nodes)
-        return np.where(rows < 0, 0, self.values.data_ptr() + 4 * self.values.shape[1] * rows)
+        blocks, within = np.divmod(rows, self._block_rows)
+        return np.where(rows < 0, 0, self._starts[blocks] + 4 * self._width * within)
+
+    def write(self, rows: Indices, values: Tensor) -> None:
+        for block, within, places in self._by_block(rows):
+            block[within] = values.numpy()[places]
+
+    def read(self, rows: Indices) -> Tensor:
+        """A row of -1 is left unset."""
+        values = torch.empty(len(rows), self._width)
+        for block, within, places in self._by_block(rows):
+            values.numpy()[places] = block[within]
+        return values
+
+    def _by_block(self, rows: Indices) -> Iterator[tuple[NDArray[np.float32], Indices, Indices | slice]]:
+        """Each block that holds some of these rows, with their places in it and in `rows`."""
+        blocks, within = np.divmod(rows, self._block_rows)
+        for block in (distinct := set(blocks.tolist())) - {-1}:
+            places = slice(None) if len(distinct) == 1 else np.flatnonzero(blocks == block)
+            yield self._blocks[block], within[places], places
 
     def renumber(self, numbers: dict[int, int]) -> None:
         self._rows = {numbers[node]: row for node, row in self._rows.items() if node in numbers}

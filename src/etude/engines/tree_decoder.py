@@ -5,6 +5,7 @@ their prompts run in the same pass as the others' next tokens.
 """
 
 from collections import Counter, deque
+from itertools import groupby
 
 from etude.engines.prefix_cache import PrefixCache
 from etude.engines.sampling import Job, Row, advance, by_prompt
@@ -36,10 +37,9 @@ class TreeDecoder:
         waiting = deque((job, number) for number, group in enumerate(by_prompt(jobs)) for job in group)
         groups, sizes = dict(waiting), Counter[int]()
         capacity = max(self._batch_tokens, *(job.reach for job in jobs))
-        if capacity > cache.states.capacity or cache.is_large:
-            wanted = cache.wanted(cache.tree.longest_prefix(job.sequence) for job in jobs)
-            if capacity > cache.states.capacity or len(wanted) < len(cache.tree) / 2:
-                cache.keep_only(wanted, max(capacity, cache.states.capacity))
+        cache.capacity = max(cache.capacity, capacity)
+        cache.prune(map(self._known, jobs))
+        cache.reserve(self._most_new([job for job, _ in waiting]) + sum(job.room for job in jobs))
         running: dict[Job, int] = {}
         """Each rollout's node before its latest token."""
         reserved = 0
@@ -74,25 +74,28 @@ class TreeDecoder:
         tree, rows = self.cache.tree, dict[int, Row]()
         for job, node in running.items():
             rows.setdefault(tree.child(node, job.rollout.tokens[-1]), []).append(job)
-        sequence, node = list[int](), 0
-        for job in entering:
-            if job.sequence != sequence:
-                node = tree.add(sequence := job.sequence)
-            rows.setdefault(node, []).append(job)
+        for unseen, alike in groupby(entering, lambda job: self.cache.unseen(job.rollout)):
+            rows.setdefault(tree.add(*unseen), []).extend(alike)
         return rows
+
+    def _known(self, job: Job) -> int:
+        """The last node of its sequence that has been run."""
+        return self.cache.tree.longest_prefix(*self.cache.unseen(job.rollout))
+
+    def _most_new(self, entering: list[Job]) -> int:
+        """The most nodes that their sequences add to the tree."""
+        return sum(len(tokens) for (tokens, _), _ in groupby(self.cache.unseen(job.rollout) for job in entering))
 
     def _make_room(
         self, running: dict[Job, int], entering: list[Job], waiting: deque[tuple[Job, int]], reserved: int
     ) -> None:
         """If the next pass might not fit, drop the finished rollouts' tokens, and then if need be the waiting ones'."""
-        cache, capacity = self.cache, self.cache.states.capacity
-        prompts = {id(job.rollout.prompt): len(job.rollout.prompt) for job in entering}
-        new = len(running) + sum(prompts.values()) + sum(len(job.rollout.tokens) for job in entering)
-        if len(cache.tree) + min(new, reserved) <= capacity:
+        cache, capacity = self.cache, self.cache.capacity
+        if len(cache.tree) + min(len(running) + self._most_new(entering), reserved) <= capacity:
             return
-        leaves = [*running.values(), *(cache.tree.longest_prefix(job.sequence) for job in entering)]
+        leaves = [*running.values(), *map(self._known, entering)]
         needed = cache.tree.lineage(leaves)
-        wanted = cache.wanted([*leaves, *(cache.tree.longest_prefix(job.sequence) for job, _ in waiting)])
+        wanted = cache.wanted([*leaves, *(self._known(job) for job, _ in waiting)])
         if len(needed) < len(cache.tree):
-            numbers = cache.keep_only(wanted if len(wanted) - len(needed) + reserved <= capacity else needed, capacity)
+            numbers = cache.keep_only(wanted if len(wanted) - len(needed) + reserved <= capacity else needed)
             running.update({job: numbers[node] for job, node in running.items()})

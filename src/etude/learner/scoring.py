@@ -99,24 +99,63 @@ class Scorer:
 
     def __call__(self, batch: Sequence[Sample], entropies: bool = False) -> Tensor:
         """The log-probability of each trained token, with the samples end to end."""
-        score = partial(self._padded if self._policy.why_unsupported else self._packed, batch or [IDLE], entropies)
+        replay = self._replay if self._replay and not self._recomputes and self._replay.is_usable else None
+        score = self._padded if self._policy.why_unsupported else partial(self._packed, replay=replay)
+        pieces = [piece for sample in batch for piece in self._pieces(sample)]
         with recomputing(self._policy.network) if self._recomputes and torch.is_grad_enabled() else nullcontext():
-            logprobs = self._policy.run(score)
-        return logprobs if batch else logprobs[:0]
+            return self._by_regime(
+                partial(score, entropies=entropies), pieces, lambda s: len(s.tokens) - 1, lambda s: sum(s.mask[1:])
+            )
+
+    def _pieces(self, sample: Sample) -> Iterator[Sample]:
+        """The sample, cut short at the end of each rotary regime, so that a token is scored as it was sampled."""
+        rotary, start = self._policy.rotary, 0
+        if not rotary.depends_on_length:
+            yield sample
+            return
+        while True in sample.mask[start:]:
+            first = sample.mask.index(True, start)
+            start = rotary.longest(first) + 1
+            yield Sample(sample.tokens[:start], [False] * first + sample.mask[first:start], 0.0)
+
+    def _by_regime(
+        self,
+        work: Callable[[Sequence[Sample]], Tensor],
+        samples: Sequence[Sample],
+        length: Callable[[Sample], int],
+        rows: Callable[[Sample], int],
+    ) -> Tensor:
+        """`work`'s results end to end, from a pass for each rotary regime. It reads and gives so much of a sample."""
+        policy = self._policy
+        if not policy.rotary.depends_on_length:
+            return policy.run(partial(work, samples)) if samples else policy.run(partial(work, [IDLE]))[:0]
+        regimes: dict[int, list[Sample]] = {}
+        for sample in samples:
+            regimes.setdefault(policy.rotary.regime(length(sample)), []).append(sample)
+        # With FSDP every process must make as many passes.
+        passes = max(1, *policy.processes.gather(len(regimes))) if policy.is_sharded else max(1, len(regimes))
+        results: dict[Sample, Tensor] = {}
+        for alike in regimes.values():
+            policy.rotary.reset()
+            results.update(zip(alike, policy.run(partial(work, alike)).split(list(map(rows, alike))), strict=True))
+        idle = [policy.run(partial(work, [IDLE]))[:0] for _ in range(passes - len(regimes))]
+        return torch.cat([*(results[sample] for sample in samples), *idle])
 
     def last_states(self, batch: Sequence[Sample]) -> Tensor:
         """What the output layer reads after each sample's last token."""
-        model, sequences = self._policy.network, [sample.tokens for sample in batch or [IDLE]]
+        model = self._policy.network
 
-        def packed() -> Tensor:
-            packing = Packing(sequences, self._policy.device)
+        def packed(samples: Sequence[Sample]) -> Tensor:
+            packing = Packing([sample.tokens for sample in samples], self._policy.device)
             return hidden_states(model, packing)[[int(path[-1]) for path in packing.paths]]
 
-        def padded() -> Tensor:
+        def padded(samples: Sequence[Sample]) -> Tensor:
+            sequences = [sample.tokens for sample in samples]
             states: Tensor = model.base_model(input_ids=self._padded_tokens(sequences), use_cache=False)[0]
             return states[range(len(sequences)), [len(sequence) - 1 for sequence in sequences]]
 
-        return self._policy.run(padded if self._policy.why_unsupported else packed)
+        work = padded if self._policy.why_unsupported else packed
+        return self._by_regime(work, batch, lambda sample: len(sample.tokens), lambda _: 1)
 
     @torch.no_grad()
     def each(self, samples: Sequence[Sample]) -> list[Tensor]:
@@ -126,15 +165,15 @@ class Scorer:
             scored.update(zip(batch, self(batch).split([sum(sample.mask) for sample in batch]), strict=True))
         return [scored[sample] for sample in samples]
 
-    def _packed(self, batch: Sequence[Sample], entropies: bool) -> Tensor:
+    def _packed(self, batch: Sequence[Sample], entropies: bool, replay: Replay | None) -> Tensor:
         model = self._policy.network
         packing = Packing([sample.tokens[:-1] for sample in batch], self._policy.device)
         trained = np.concatenate([sample.mask[1:] for sample in batch])
         states = np.concatenate(packing.paths)[trained]
         targets = np.concatenate([sample.tokens[1:] for sample in batch])[trained]
         matmul: Matmul = torch_matmul
-        if self._replay and self._replay.is_usable and not self._recomputes:
-            (hidden, known), matmul = self._replay(packing), self._replay.matmul
+        if replay:
+            (hidden, known), matmul = replay(packing), replay.matmul
         else:
             hidden, known = hidden_states(model, packing, fuse_norms=True), None
         head = model.get_output_embeddings()
@@ -155,7 +194,7 @@ class Scorer:
         tokens = self._padded_tokens([sample.tokens for sample in batch])
         width, device = tokens.shape[1], tokens.device
         trained = torch.tensor([s.mask + [False] * (width - len(s.mask)) for s in batch], device=device)[:, 1:]
-        logits = plain_logits(self._policy.network, tokens)
-        logprobs: Tensor = (logits[:, :-1][trained].float() / self._temperature).log_softmax(-1)
+        logits = plain_logits(self._policy.outermost, tokens[:, :-1])
+        logprobs: Tensor = (logits[trained].float() / self._temperature).log_softmax(-1)
         picked = logprobs.gather(1, tokens[:, 1:][trained][:, None])[:, 0]
         return torch.stack([picked, entropy_of(logprobs)], 1) if entropies else picked

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
+from etude.models.customisation import has_stock_forward, using_forwards
 from etude.models.hardware import has_flash
 from etude.models.image_text import decoder_of
 from etude.models.recurrence import DELTA_LAYERS, Writes, delta_layer, has_state
@@ -50,16 +51,13 @@ def our_attention(config: Any, root: nn.Module, fuse_norms: bool = False) -> Ite
     if has_state(config):
         forwards |= dict.fromkeys(DELTA_LAYERS, delta_layer)
     modules = root.modules() if forwards else ()
-    replaced = [module for module in modules if type(module).__name__ in forwards and "forward" not in vars(module)]
+    replaced = [module for module in modules if type(module).__name__ in forwards and has_stock_forward(module)]
     previous, config._attn_implementation = config._attn_implementation, IMPLEMENTATION
-    for module in replaced:
-        module.forward = partial(forwards[type(module).__name__], module)
     try:
-        yield
+        with using_forwards({module: partial(forwards[type(module).__name__], module) for module in replaced}):
+            yield
     finally:
         config._attn_implementation = previous
-        for module in replaced:
-            del module.forward
 
 
 def hidden_states(model: Any, layout: Layout, fuse_norms: bool = False) -> Tensor:

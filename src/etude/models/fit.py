@@ -7,6 +7,8 @@ from torch import Tensor, nn
 
 from etude.errors import brief
 from etude.models.attention import hidden_states
+from etude.models.customisation import has_global_hooks, is_customised
+from etude.models.image_text import decoder_of
 from etude.models.packing import Packing
 from etude.models.recurrence import DELTA_LAYERS
 
@@ -50,6 +52,13 @@ def _layer_kinds(config: Any) -> list[str]:
     return getattr(config, "layer_types", None) or ["sliding_attention"] * getattr(config, "num_hidden_layers", 0)
 
 
+def _around_decoder(model: Any) -> list[nn.Module]:
+    """The modules that the fast path does not call, since it calls the decoder inside them."""
+    decoder = decoder_of(model)
+    path = next((name.split(".") for name, module in model.named_modules() if module is decoder), [""])
+    return [model.get_submodule(".".join(path[:depth])) for depth in range(len(path))]
+
+
 def plainly_unsupported(model: Any) -> str | None:
     """The reasons that need no weights. A short probe would miss most of them."""
     config, head = model.config.get_text_config(), model.get_output_embeddings()
@@ -58,6 +67,8 @@ def plainly_unsupported(model: Any) -> str | None:
         return f"it has {min(unknown)} layers"
     if type(head) is not nn.Linear or getattr(config, "final_logit_softcapping", None):
         return "its output layer is not a plain linear one"
+    if has_global_hooks() or any(map(is_customised, [head, *_around_decoder(model)])):
+        return "it has a hook or a changed forward method on its output layer, or around the whole model"
     if any(getattr(config, name, 1) not in (1, None) for name in ("logit_scale", "logits_scaling")):
         return "it scales its logits"
     # Qwen3.5 does not declare it, but takes its attention from the same registry.

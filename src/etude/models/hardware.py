@@ -4,6 +4,7 @@ import ctypes
 import math
 import os
 import platform
+import sys
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -62,9 +63,20 @@ def capacity(device: torch.device) -> int:
 
 
 def host_memory() -> int:
-    """All the bytes of the machine, or of its container."""
+    """All the bytes of the machine, or of its container, or that the process's own limits leave it."""
     limit = CONTAINER_LIMIT.read_text().strip() if CONTAINER_LIMIT.is_file() else ""
-    return int(min(psutil.virtual_memory().total, int(limit) if limit.isdigit() else math.inf))
+    return int(min(psutil.virtual_memory().total, int(limit) if limit.isdigit() else math.inf, _within_ulimit()))
+
+
+def _within_ulimit() -> float:
+    """`ulimit -v` and `ulimit -d` also count what is mapped and not resident, such as libraries and threads' stacks."""
+    if sys.platform != "linux":  # Other systems do not enforce them.
+        return math.inf
+    process = psutil.Process()
+    held = process.memory_info()
+    limits = (process.rlimit(psutil.RLIMIT_AS)[0], held.vms), (process.rlimit(psutil.RLIMIT_DATA)[0], held.data)
+    rooms = (limit - max(0, mapped - held.rss) for limit, mapped in limits if limit != psutil.RLIM_INFINITY)
+    return min(rooms, default=math.inf)
 
 
 def to_device(values: Any, device: torch.device, dtype: torch.dtype | None = None) -> torch.Tensor:

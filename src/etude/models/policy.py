@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
-from functools import cached_property
 from typing import Any
 
 import torch
@@ -10,8 +9,10 @@ from torch import Tensor, nn
 
 from etude.distributed import ProcessGroup
 from etude.errors import EtudeError
+from etude.models.customisation import code_of, is_customised
 from etude.models.fit import looks_ahead, why_unsupported
 from etude.models.loading import no_bars
+from etude.models.rotary import Rotary
 from etude.types import State
 
 
@@ -46,8 +47,9 @@ class Policy:
         self._originals: dict[str, Tensor] = {}
         self._revision = 0
         self._take_masters(trainable)
-        self.why_unsupported = why_unsupported(self.network)
-        """Why this model takes the general path, or None on the fast one."""
+        self.rotary = Rotary(self.network)
+        self._code = code_of(model)
+        self._examine()
         if self.why_unsupported and looks_ahead(self.network):
             raise EtudeError(f"{type(self.network).__name__} is not a causal language model: it sees later tokens.")
 
@@ -63,9 +65,26 @@ class Policy:
                     self._originals[name] = weight.data.cpu()
                 weight.data = weight.data.to(self.dtype)
 
-    @cached_property
-    def _weights(self) -> list[nn.Parameter]:
-        return list(self.network.parameters())
+    def _examine(self) -> None:
+        self._weights = list(self.network.parameters())
+        is_wrapped = self.has_adapter and any(map(is_customised, (self.model, self.model.base_model)))
+        self.outermost = self.model if is_wrapped else self.network
+        """What the general path calls. peft's wrapper adds nothing to the network, unless it has been customised."""
+        self._why_unsupported = "its peft model has a hook" if is_wrapped else why_unsupported(self.network)
+
+    def current_code(self) -> object:
+        """It changes when a hook is added or a module replaced, as a callback may do at any step."""
+        # A sharded model cannot be probed by one process alone, and FSDP has hooks of its own.
+        if not self.is_sharded and (code := code_of(self.model)) != self._code:
+            self._code = code
+            self._examine()
+        return self._code
+
+    @property
+    def why_unsupported(self) -> str | None:
+        """Why this model takes the general path, or None on the fast one."""
+        self.current_code()
+        return self._why_unsupported
 
     def addresses(self) -> list[int]:
         return [weight.data_ptr() for weight in self._weights]

@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from etude.models.attention import IMPLEMENTATION, our_attention
+from etude.models.customisation import using_forwards
 
 
 def blocks_of(model: nn.Module) -> list[nn.Module]:
@@ -31,11 +32,5 @@ def recomputing(model: Any) -> Iterator[None]:
         work = partial(forward, **options)
         return checkpoint(work, *arguments, use_reentrant=False, context_fn=lambda: (nullcontext(), again))
 
-    blocks = blocks_of(model)
-    for block in blocks:
-        block.forward = partial(run, block, block.forward)
-    try:
+    with using_forwards({block: partial(run, block, block.forward) for block in blocks_of(model)}):
         yield
-    finally:
-        for block in blocks:
-            del block.forward

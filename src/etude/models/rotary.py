@@ -1,0 +1,41 @@
+"""Rotary embeddings whose frequencies depend on the sequence's length: LongRoPE and dynamic NTK.
+
+transformers takes that length from the longest sequence of a pass, and applies it to every position. So a pass may
+hold only sequences of one regime: a range of lengths that have the same frequencies.
+"""
+
+import sys
+from typing import Any
+
+import torch
+
+
+class Rotary:
+    def __init__(self, model: Any) -> None:
+        self._model, config = model, model.config.get_text_config()
+        given = getattr(config, "rope_parameters", None) or {}
+        forms = [form for form in given.values() if isinstance(form, dict)] or [given]  # One for each kind of layer.
+        # PhiMoE switches the scale of its angles at the same length, whatever their form.
+        switching = [form for form in forms if form.get("rope_type") == "longrope" or "long_mscale" in form]
+        name = "original_max_position_embeddings"
+        self._switches: set[int] = {form.get(name) or getattr(config, name, sys.maxsize) for form in switching}
+        self._is_dynamic = any("dynamic" in form.get("rope_type", "") for form in forms)
+        self._dynamic_from: int = config.max_position_embeddings if self._is_dynamic else sys.maxsize
+        self.depends_on_length = self._is_dynamic or bool(self._switches)
+
+    def regime(self, length: int) -> int:
+        """It is 0 for short sequences, and rises whenever the frequencies change."""
+        return sum(length > switch for switch in self._switches) + max(0, length - self._dynamic_from)
+
+    def longest(self, length: int) -> int:
+        """The greatest length in this one's regime."""
+        return min([max(length, self._dynamic_from), *(switch for switch in self._switches if switch >= length)])
+
+    def reset(self) -> None:
+        """Dynamic NTK keeps the frequencies of the longest sequence that it has seen, until it sees a short one."""
+        for module in self._model.modules() if self._is_dynamic else ():
+            if hasattr(module, "original_max_seq_len"):
+                start = torch.zeros(1, 1, dtype=torch.long, device=self._model.device)
+                by_layer = [[kind] for kind in module.rope_type] if isinstance(module.rope_type, dict) else [[]]
+                for layer_type in by_layer:
+                    module.forward(start.float(), start, *layer_type)

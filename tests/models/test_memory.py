@@ -104,7 +104,7 @@ def test_other_roles_models_and_a_server_of_ours_share_the_card():
 
 def test_memory_that_other_programs_hold_is_not_free_but_stops_no_run(monkeypatch, capsys):
     monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=99 * GIB, available=0))
-    monkeypatch.setattr("psutil.Process.memory_info", lambda _: SimpleNamespace(rss=2**20))
+    monkeypatch.setattr("psutil.Process.memory_info", lambda _: SimpleNamespace(rss=2**20, vms=2**20, data=0))
     assert len(etude.train(lay_out(), steps=1, device="cpu").metrics) == 2
     assert "0.0 GiB is free on cpu" in capsys.readouterr().err
 

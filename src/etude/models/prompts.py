@@ -7,7 +7,7 @@ from typing import Any
 
 from etude.errors import EtudeError, brief
 from etude.models import thoughts, turns
-from etude.types import MARK, Messages, Problem, Rollout, Row
+from etude.types import MARK, Messages, Problem, Row
 
 # The most that a tokenizer adds around a text.
 ADDED_TOKENS = 4
@@ -180,10 +180,8 @@ class Prompter:
         after = self._tried(exchange, add_generation_prompt=False).partition(MARK)[2].partition(NEXT_MARK)[0]
         return next((token for token in self.encode_text(after) if token in self._special), None)
 
-    def stop_token(self, rollout: Rollout) -> int | None:
-        """The token that ended its turn, if any did. A stop string may name a special token."""
-        last = rollout.tokens[-1] if rollout.tokens else None
-        return last if rollout.ends_in_stop_token or (rollout.stopped_by_text and last in self._special) else None
+    def is_special(self, token: int) -> bool:
+        return token in self._special
 
     def latest_turn(self, prompt: list[int]) -> list[int]:
         """The prompt from the last end of a turn on."""

@@ -29,7 +29,7 @@ def extend(
     Returns None, and adds nothing, if that would leave no room to reply.
     """
     messages = [{"role": "user", "content": observation}] if isinstance(observation, str) else observation
-    stop = sampler.prompter.stop_token(latest)
+    stop = _stop_token(latest, sampler)
     if sampler.tools and reply.tool_calls:
         said = assistant_message(str(reply), reply.tool_calls)
         results = [message["content"] for message in messages]
@@ -47,6 +47,14 @@ def extend(
     following = Rollout(sequence, derive_seed(whole.seed, len(whole.tokens)), limit=room)
     following.history, following.keeps_history, latest.history = latest.history, latest.keeps_history, None
     return following
+
+
+def _stop_token(rollout: Rollout, sampler: Sampler) -> int | None:
+    """The token that ended its turn, if any did. A stop string may name a special token."""
+    if not rollout.tokens or rollout.finish != "stop":
+        return None
+    last = rollout.tokens[-1]
+    return last if rollout.ends_in_stop_token or sampler.prompter.is_special(last) else None
 
 
 def absorb(whole: Rollout, latest: Rollout) -> None:

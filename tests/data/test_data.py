@@ -3,6 +3,7 @@ import re
 from pathlib import Path
 
 import datasets
+import pyarrow.parquet
 import pytest
 
 from etude import EtudeError
@@ -42,6 +43,7 @@ def write(name, content):
         ("a.csv", re.sub(",(?! )", "\t", CSV)),
         ("a.csv", "sep=;\r\nWeek 3;\r\n;\r\n" + re.sub(",(?! )", ";", CSV)),
         ("a.csv", "Sums, problem, March\nQuestion\n" + CSV),
+        ("a.csv", re.sub(",(?! )", ", ", CSV)),
         ("a.tsv", re.sub(",(?! )", "\t", CSV)),
     ],
 )
@@ -70,6 +72,26 @@ def test_datasets_in_every_form():
     assert len(load_problems("repo", "eval", Data())) == 1
 
 
+def test_arrow_adds_no_nulls_to_a_row():
+    def row(name):
+        call = {"type": "function", "function": {"name": "find", "arguments": {name: 1}}}
+        return {"prompt": [*CHAT, {"role": "assistant", "content": "", "tool_calls": [call]}], "answer": {name: 1}}
+
+    rows = [row("town"), row("road")]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), "a.parquet")
+    dataset = datasets.Dataset.from_list(rows)
+    for source in ("a.parquet", dataset, dataset.to_iterable_dataset()):
+        problems = load_problems(source, "train", Data())
+        assert [problem.row for problem in problems] == rows
+        assert problems[0].answer == '{"town": 1}'
+        assert problems[0].copy().row["answer"]["road"] is None
+
+
+def test_a_null_that_was_written_stays():
+    row = {"prompt": "p", "answer": {"town": None}}
+    assert read(write("a.jsonl", json.dumps(row))) == read([row]) == [("p", '{"town": null}')]
+
+
 @pytest.mark.parametrize(
     ("row", "settings", "expected"),
     [
@@ -78,6 +100,16 @@ def test_datasets_in_every_form():
         ({"problem": "p", "solution": "long", "answer": 0}, {}, ("p", "0")),
         ({"prompt": CHAT, "reward_model": {"ground_truth": "7"}}, {}, (CHAT, "7")),
         ({"question": "p", "answer": "So 3.\n#### -1,200"}, {}, ("p", "-1,200")),
+        ({"question": "p", "answer": "#### 18"}, {}, ("p", "18")),
+        ({"question": "p", "answer": "So.\n#### \\frac{1}{2}"}, {}, ("p", "\\frac{1}{2}")),
+        *(
+            ({"question": "p", "answer": heading}, {}, ("p", heading))
+            for heading in ("#### Notes", "Text.\n#### 2. Setup", "##### 3", "Type #### first")
+        ),
+        ({"prompt": [{"from": "human", "value": "Hi"}]}, {}, (CHAT, None)),
+        ({"messages": [{"from": "user", "value": "Hi"}, {"from": "gpt", "value": "Yo"}]}, {}, (CHAT, "Yo")),
+        ({"prompt": None, "problem": "p"}, {}, ("p", None)),
+        ({"Instruction": "Double.", "Input": 0}, {}, ("Double.\n\n0", None)),
         ({"messages": [*CHAT, {"role": "assistant", "content": "Yo"}]}, {}, (CHAT, "Yo")),
         ({"prompt": [{"role": "user", "content": [{"type": "text", "text": "Hi"}], "name": None}]}, {}, (CHAT, None)),
         ({"conversations": [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "Yo"}]}, {}, (CHAT, "Yo")),
@@ -134,7 +166,8 @@ def test_other_csv_columns_of_plain_numbers_are_numbers():
         ("a.csv", "prompt,answer,answer\np,1,2", "two columns named 'answer'"),
         ("a.json", '{"question": {"0": "a?"}}', "is one object, not rows"),
         ("a.json", '{"data": [{"prompt": "a?"}]}', "is one object, not rows"),
-        ("a.xlsx", "", "Cannot tell the format"),
+        ("a.xls", "", "Cannot tell the format"),
+        ("a.xlsx", CSV, "Cannot read a.xlsx as an Excel workbook"),
     ],
     ids=lambda value: str(value)[-20:],
 )

@@ -1,4 +1,4 @@
-"""Columns that belong to the problem are shown, named in a warning, or refused."""
+"""Columns that belong to the problem are shown or refused."""
 
 import json
 from pathlib import Path
@@ -8,7 +8,7 @@ from small_runs import ROWS, lay_out
 
 import etude
 from etude.config.data import Data
-from etude.data import load_demonstrations, load_problems
+from etude.data import load_problems
 from etude.jobs.inspection import inspect_rows
 
 PETS = ["cat", "dog", "owl", "eel"]
@@ -69,14 +69,29 @@ def test_choices_that_the_question_lists_are_not_repeated():
     assert (problem.prompt, problem.answer) == (question, "C")
 
 
-def test_placeholder_golds_are_skipped_and_counted(capsys):
-    rows = [{"problem": "?", "answer": gold} for gold in ("4", "Proof", "notfound", "proof", "None")]
-    assert [problem.answer for problem in read(*rows)] == ["4", "None"]
-    assert "3 of 5 rows, from the train data, row 2 on" in (said := capsys.readouterr().err)
+def test_choices_in_columns_that_may_count_from_either_are_refused():
+    with pytest.raises(etude.EtudeError, match="from 0 or from 1"):
+        read({"question": "?", "answer": 2} | dict(zip("ABCD", PETS, strict=True)))
+
+
+def test_a_row_is_skipped_only_if_the_reward_cannot_score_its_answer(capsys):
+    def kept(golds, **settings):
+        return [row["answer"] for row in inspected([{"problem": "?", "answer": gold} for gold in golds], **settings)]
+
+    golds = ["4", "Proof", "notfound", "proof", "N/A", "not found"]
+    assert kept(golds) == ["4", "N/A", "not found"]
+    assert "3 of 6 rows, from rows.jsonl, line 2 on" in (said := capsys.readouterr().err)
     assert "2 'proof', 1 'notfound'" in said
-    assert len(read(*rows, placeholders=[])) == len(load_demonstrations(rows, Data(), None)) == 5
+    assert kept(golds, **{"reward.use": "exact"}) == kept(golds, **{"data.placeholders": []}) == golds
+    assert kept(golds, **{"data.placeholders": ["auto", "n/a"]}) == ["4", "not found"]
+    assert kept(["todo", "done"]) == ["todo", "done"]
     with pytest.raises(etude.EtudeError, match="No row is left"):
-        read(rows[1])
+        kept(["proof"])
+
+
+def test_exact_takes_a_heading_whole():
+    rows = [{"prompt": "?", "answer": "#### Été", "completion": text} for text in ("#### Été", "Été", "#### E\u0301té")]
+    assert [row["reward"] for row in inspected(rows, **{"reward.use": "exact"})] == [1, 0, 1]
 
 
 def test_a_run_that_began_with_placeholders_keeps_them():
@@ -117,24 +132,64 @@ def test_a_reply_in_parts_and_a_file_of_one_conversation_are_read():
     assert row["answer"] == "18"
 
 
+REWARDS = """
+FIELDS = ("story",)
+
+def by_name(completion, context):
+    return 0
+
+def by_key(completion, **row):
+    return len(row["hint"]) + helper(row)
+
+def helper(row):
+    return sum(len(row[name]) for name in FIELDS)
+
+def blind(completion, **row):
+    return 0
+"""
+ASKED = "Which flies?"
+
+
+def prompt_of(columns, settings):
+    Path("mine.py").write_text(REWARDS)
+    row = ({} if "question" in columns else {"prompt": ASKED}) | {"answer": "owl"} | columns
+    return inspected([row], **settings)[0]["prompt"]
+
+
 @pytest.mark.parametrize(
-    ("columns", "settings", "warns"),
+    ("columns", "settings", "prompt"),
     [
-        ({"Passage": "Owls fly."}, {}, True),
-        ({"sql_context": ["CREATE TABLE pets"]}, {}, True),
-        ({"choices": PETS}, {}, True),
-        ({"context": "Which  flies"}, {}, False),
-        ({"context": "", "solution_text": "Owls do.", "question_type": "easy"}, {}, False),
-        ({"context": "Owls fly."}, {"data.ignore": "context"}, False),
-        ({"context": "Owls fly."}, {"reward.use": "mine.py:score"}, False),
+        ({"Passage": "Owls fly."}, {}, f"Passage: Owls fly.\n\n{ASKED}"),
+        ({"context": "Owls fly."}, {"reward.use": "mine.py:blind"}, f"Context: Owls fly.\n\n{ASKED}"),
+        ({"question": "?", "context": "Owls."}, {"reward.use": "mine.py:by_name"}, "Context: Owls.\n\n?"),
+        ({"metadata": {"context": "Owls fly."}}, {}, f"Context: Owls fly.\n\n{ASKED}"),
+        ({"ctxs": [{"text": "Owls.", "answer": "owl"}, {"text": "Eels."}]}, {}, f"Ctxs:\nOwls.\nEels.\n\n{ASKED}"),
+        ({"table": [[1, 2]], "input": "7 kg"}, {}, f"Table: [[1, 2]]\n\n{ASKED}\n\nInput: 7 kg"),
+        ({"hint": "It hoots."}, {"data.context": "hint"}, f"{ASKED}\n\nHint: It hoots."),
+        (
+            {"prompt": [{"role": "user", "content": "?"}], "context": "Owls."},
+            {},
+            [{"role": "user", "content": "Context: Owls.\n\n?"}],
+        ),
+        ({"context": "Which  flies", "paragraph": 3}, {}, ASKED),
+        ({"context": "", "solution_text": "Owls do.", "question_type": "easy", "story": "owl"}, {}, ASKED),
+        ({"text": f"{ASKED} The owl."}, {}, ASKED),
+        ({"passage": "Owls fly."}, {"data.answer": "passage"}, ASKED),
+        ({"context": "Owls fly."}, {"data.ignore": "context"}, ASKED),
+        ({"context": "Owls fly.", "hint": "It hoots."}, {"data.context": []}, ASKED),
+        ({"context": "Owls fly."}, {"reward.use": "mine.py:by_name"}, ASKED),
     ],
 )
-def test_a_column_that_is_neither_shown_nor_used_is_named(columns, settings, warns, capsys):
-    Path("mine.py").write_text("def score(completion, context):\n    return 0\n")
-    inspected([{"prompt": "Which flies?", "answer": "owl"} | columns], **settings)
-    assert (f"not shown {next(iter(columns))!r}, as in rows.jsonl, line 1" in capsys.readouterr().err) == warns
+def test_what_a_question_is_about_is_shown_with_it(columns, settings, prompt):
+    assert prompt_of(columns, settings) == prompt
 
 
-def test_the_warning_is_in_a_runs_report():
-    run = etude.train(lay_out(), data=[row | {"passage": "Long ago"} for row in ROWS], steps=1)
-    assert "The model is not shown &#39;passage&#39;" in (run.path / "report.html").read_text()
+@pytest.mark.parametrize("columns", [{"hint": "It hoots."}, {"choices": PETS}, {"story": "Once.", "answer": None}])
+def test_a_column_that_may_or_may_not_be_for_the_model_is_refused(columns):
+    with pytest.raises(etude.EtudeError, match=f"line 1 has '{next(iter(columns))}', which looks like part of"):
+        prompt_of(columns, {"reward.use": "mine.py:blind"})
+
+
+def test_every_row_is_looked_at():
+    rows = [{"prompt": "?", "context": "Rare." * (number == 701)} for number in range(1000)]
+    assert [row["prompt"] for row in inspected(rows)][700:702] == ["?", "Context: Rare.\n\n?"]

@@ -9,11 +9,14 @@ import sys
 import tempfile
 import textwrap
 import zlib
+from contextlib import closing
 
 import pytest
 from code_cases import CHECKS, PROGRAM, SETUP
 
+from etude import EtudeError
 from etude.rewards.code import Code, faults_of
+from etude.rewards.types import Attempt, Context
 from etude.sandbox import Sandbox, isolation
 from etude.tasks.programs import code_prompt, program_of
 from etude.tasks.snippets import code_with_helpers
@@ -176,9 +179,40 @@ def test_results_are_unwrapped_only_if_all_are_wrapped():
     assert passes(tests, "def f(n): return [0, 1] if n == 2 else 0") == [False, True]
 
 
-def test_a_column_of_tests_that_is_not_run_is_named(capsys):
-    Code(Sandbox()).check([Problem("p", None, {"tests": "assert f()", "hidden_tests": ["assert f()"]}, "row 7")])
-    assert "'hidden_tests' looks like tests" in capsys.readouterr().err
+CHECK = "def check(candidate):\n    assert candidate({0}) == {0}\n"
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"test_list": ["assert f(1) == 1"], "challenge_test_list": ["assert f(2) == 2"], "test_count": 1},
+        {"test": "def test_f():\n    assert f(2) == 2", "tests": "def test_f():\n    assert f(1) == 1"},
+        {"entry_point": "f", "test": CHECK.format(2), "example_test": CHECK.format(1) + "check(f)"},
+        {
+            "fn_name": "f",
+            "public_tests": [{"input": [1], "output": 1}],
+            "private_tests": {"input": [[2]], "output": [2]},
+        },
+    ],
+)
+def test_every_column_of_tests_is_run(row):
+    problem = Problem("p", None, row, "row 7")
+    with closing(Code(Sandbox())) as reward:
+        scores = reward([Attempt(problem, f"def f(n): return {result}", []) for result in "n1"], Context())
+    assert [(score.value, score.details["passed"]) for score in scores] == [(1, 1), (0, 0.5)]
+
+
+@pytest.mark.parametrize(
+    ("columns", "message"),
+    [
+        ({"hidden_tests": [{"input": "1", "output": "1"}]}, "its 'hidden_tests' inputs and outputs"),
+        ({"test_inputs": ["1"], "test_outputs": ["1"]}, "its 'test_inputs' is half of each test"),
+        ({"more_tests": "import no_such_package\nassert f()"}, "need 'no_such_package', which is not installed"),
+    ],
+)
+def test_tests_that_cannot_be_run_are_refused(columns, message):
+    with pytest.raises(EtudeError, match=message):
+        Code(Sandbox()).check([Problem("p", None, {"tests": "assert f()"} | columns, "row 7")])
 
 
 def test_packages_that_are_installed_under_tmp_are_not_taken_for_a_programs_files(monkeypatch):

@@ -1,11 +1,13 @@
 """The settings of the data."""
 
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from pydantic import field_validator, model_validator
 
 from etude.config.data_sources import Source, Sources, check_sources
 from etude.config.section import Positive, Section
+
+AUTO = "auto"
 
 
 class Data(Section):
@@ -17,10 +19,12 @@ class Data(Section):
     chat: bool = True
     chat_args: dict[str, Any] = {}
     max_prompt_tokens: Positive | None = None
-    placeholders: list[str] = ["proof", "notfound", "not found", "n/a", "tbd", "todo"]
+    decimal: Literal["auto", ".", ","] = "auto"
+    placeholders: list[str] = [AUTO]
+    context: list[str] = [AUTO]
     ignore: list[str] = []
 
-    @field_validator("placeholders", "ignore", mode="before")
+    @field_validator("placeholders", "context", "ignore", mode="before")
     @classmethod
     def _as_list(cls, given: Any) -> Any:
         return [given] if isinstance(given, str) else given

@@ -28,11 +28,14 @@ class Choices:
     labels: list[str]
     """What the data calls them."""
     are_text: bool = True
+    are_listed: bool = True
+    """Whether they came as a list, which an answer indexes from 0, and not as a column each."""
 
 
 def choices_of(row: Row) -> Choices | None:
     """`row` has its names in lower case."""
     given = next((_parsed(row[name]) for name in LISTS if row.get(name) is not None), None)
+    are_listed = given is not None
     for name in SPREAD:
         if given is None and all(row.get(name(place)) not in (None, "") for place in range(4)):
             given = [row[name(place)] for place in range(10) if row.get(name(place)) not in (None, "")]
@@ -50,7 +53,7 @@ def choices_of(row: Row) -> Choices | None:
     if all(marks):
         texts = [text[mark.end() :] for text, mark in zip(texts, marks, strict=True) if mark]
     names = list(map(str, labels)) if isinstance(labels, list) and len(labels) == len(texts) else []
-    return Choices(texts, names, all(isinstance(entry, str) for entry in given))
+    return Choices(texts, names, all(isinstance(entry, str) for entry in given), are_listed)
 
 
 def _parsed(cell: Any) -> Any:
@@ -109,7 +112,10 @@ def _places(problems: Sequence[Problem], found: Sequence[Choices], are_indices: 
 
     if places := fitting(_by_label):
         return places
-    counted, by_text = fitting(_counting_from(0)) or fitting(_counting_from(1)), fitting(_by_text)
+    from_zero, from_one, by_text = fitting(_counting_from(0)), fitting(_counting_from(1)), fitting(_by_text)
+    if from_zero and from_one and from_zero != from_one and not (by_text or found[0].are_listed):
+        raise EtudeError(f"{problems[0].place}: the answers may count the choices from 0 or from 1. Give letters.")
+    counted = from_zero or from_one
     if counted and by_text and counted != by_text and not are_indices:
         problem = next(p for p, one, other in zip(problems, counted, by_text, strict=True) if one != other)
         raise EtudeError(

@@ -3,17 +3,17 @@
 import json
 import math
 import os
-from collections import Counter
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from etude.config.data import Data
-from etude.console import note
+from etude.data.media import refuse_media
 from etude.data.multiple_choice import choices_of, with_choices
 from etude.data.sources import read_rows
+from etude.data.tables import Layout
 from etude.data.text_files import MAX_ROW_CHARS
-from etude.data.unshown import refuse_media
 from etude.errors import EtudeError, suggestion
 from etude.tasks import Split
 from etude.tasks.layouts import completed
@@ -35,50 +35,44 @@ COMPLETION_COLUMNS = ("completion", "response", "output", "solution", "answer")
 # These hold a bare question, which other columns complete. A `prompt` is taken to be finished.
 QUESTION_COLUMNS = ("question", "problem", "query")
 SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool", "function_response": "tool"}
+# After '####', these are an answer: a number or formula, a choice's letter, or a verdict. Words are a heading.
+MARKED_ANSWER = re.compile(
+    r"(?=.*\d)(?:\\[a-zA-Z]++|[^\W\d](?![^\W\d])|[\d\W](?<!\n))++|\(?[A-J]\)?|(?i:yes|no|true|false)"
+)
 MAX_NESTING = 64
 
 
-def load_problems(
-    source: Any, split: Split, settings: Data, completion: str | None = None, needs_prompt: bool = True
+def load_problems(source: Any, split: Split, settings: Data) -> list[Problem]:
+    """Rows as problems, with their choices listed. What depends on the rewards is left to the job."""
+    return showing_choices(read_problems(source, split, settings), settings)
+
+
+def read_problems(
+    source: Any,
+    split: Split,
+    settings: Data,
+    completion: str | None = None,
+    needs_prompt: bool = True,
+    verbatim: bool = False,
 ) -> list[Problem]:
-    prompts = [settings.prompt] if settings.prompt else PROMPT_COLUMNS
-    prompt_names = {name.lower() for name in prompts}
-    texts = {*prompt_names, *ANSWER_COLUMNS, *COMPLETION_COLUMNS, (settings.answer or "").lower()}
-    rows = read_rows(source, split, lambda name: name.lower() in prompt_names, texts | {(completion or "").lower()})
-    read = _problem if needs_prompt else _options
-    problems = [read(row, place.removeprefix(os.getcwd() + os.sep), settings) for place, row in rows]
+    prompts = {name.lower() for name in ([settings.prompt] if settings.prompt else PROMPT_COLUMNS)}
+    named = {name.lower() for name in (settings.answer, completion) if name}
+    layout = Layout(prompts, {*prompts, *ANSWER_COLUMNS, *COMPLETION_COLUMNS, *named}, settings.decimal, verbatim)
+    read, here = _problem if needs_prompt else _options, os.getcwd() + os.sep
+    problems = [read(row, place.removeprefix(here), settings) for place, row in read_rows(source, split, layout)]
     if not problems:
         raise EtudeError(f"{source if isinstance(source, str) else f'The {split} data'} has no rows.")
     if settings.answer and all(problem.answer is None for problem in problems):
         raise _missing(problems[0].row, problems[0].place, "answer", "data.answer", [settings.answer])
-    problems = problems if split == "demonstrations" else _without_placeholders(problems, settings.placeholders)
-    return _showing_choices(problems, settings)
+    return problems
 
 
-def _without_placeholders(problems: list[Problem], placeholders: list[str]) -> list[Problem]:
-    unwanted = {text.casefold() for text in placeholders}
-    golds = [problem.answer.casefold() if problem.answer else None for problem in problems]
-    skipped = Counter(gold for gold in golds if gold in unwanted)
-    if not skipped:
-        return problems
-    first = next(problem for problem, gold in zip(problems, golds, strict=True) if gold in unwanted)
-    message = (
-        f"Skipping {skipped.total()} of {len(problems)} rows, from {first.place} on, whose answer is a placeholder: "
-        f"{', '.join(f'{count} {gold!r}' for gold, count in skipped.items())}. data.placeholders=[] keeps them."
-    )
-    if skipped.total() == len(problems):
-        raise EtudeError(f"No row is left. {message}")
-    note(message)
-    return [problem for problem, gold in zip(problems, golds, strict=True) if gold not in unwanted]
-
-
-def _showing_choices(problems: list[Problem], settings: Data) -> list[Problem]:
-    names = [settings.prompt] if settings.prompt else PROMPT_COLUMNS
+def showing_choices(problems: list[Problem], settings: Data) -> list[Problem]:
     found = {
         index: choices
         for index, problem in enumerate(problems)
-        if (choices := choices_of(_columns(problem.row, settings)))
-        and _find(problem.row, names, problem.place)[0].lower() in QUESTION_COLUMNS
+        if (choices := choices_of(lowered_columns(problem.row, settings)))
+        and prompt_column(problem, settings) in QUESTION_COLUMNS
         and isinstance(problem.prompt, str)
     }
     asked = [problems[index] for index in found]
@@ -88,7 +82,19 @@ def _showing_choices(problems: list[Problem], settings: Data) -> list[Problem]:
     return [replaced.get(index, problem) for index, problem in enumerate(problems)]
 
 
-def _columns(row: Row, settings: Data) -> Row:
+def prompt_column(problem: Problem, settings: Data) -> str:
+    """The name of the column that its prompt came from, in lower case."""
+    return _find_prompt(problem.row, settings, problem.place)[0].lower()
+
+
+def _find_prompt(row: Row, settings: Data, place: str) -> tuple[str, Any]:
+    """A null is passed over: where rows have different columns, Arrow gives each row all of them."""
+    names = [settings.prompt] if settings.prompt else PROMPT_COLUMNS
+    found = (_find(row, [name], place) for name in names)
+    return next(((name, value) for name, value in found if value is not None), (names[0], None))
+
+
+def lowered_columns(row: Row, settings: Data) -> Row:
     """In lower case, and without those in data.ignore."""
     columns = {str(name).strip().lower(): value for name, value in row.items()}
     for name in settings.ignore:
@@ -96,14 +102,17 @@ def _columns(row: Row, settings: Data) -> Row:
     return columns
 
 
-def load_demonstrations(source: Any, settings: Data, column: str | None) -> list[tuple[Problem, str]]:
+def load_demonstrations(
+    source: Any, settings: Data, column: str | None, verbatim: bool = False
+) -> list[tuple[Problem, str]]:
     """Problems, each with a reply to imitate. Their columns need not be mapped as the training data's are."""
     try:
-        problems = load_problems(source, "demonstrations", settings, column)
+        problems = read_problems(source, "demonstrations", settings, column, verbatim=verbatim)
     except MissingColumn:
-        problems = load_problems(source, "demonstrations", Data(), column)
+        settings = settings.model_copy(update={"prompt": None, "answer": None})
+        problems = read_problems(source, "demonstrations", settings, column, verbatim=verbatim)
     pairs = []
-    for problem in problems:
+    for problem in showing_choices(problems, settings):
         reply = None if column else _last_reply(problem.row, problem.place)
         names = [column] if column else COMPLETION_COLUMNS
         if (reply := reply or completion_of(problem, names)) is None:
@@ -129,18 +138,19 @@ def _problem(row: Any, place: str, settings: Data) -> Problem:
     row = dict(row)
     if _too_deep(row, MAX_NESTING):
         raise EtudeError(f"{place} is nested more than {MAX_NESTING} deep, which is the limit.")
-    columns = _columns(row, settings)
+    columns = lowered_columns(row, settings)
     refuse_media(columns, place)
     names = [settings.prompt] if settings.prompt else PROMPT_COLUMNS
-    column, prompt = _find(row, names, place)
+    column, prompt = _find_prompt(row, settings, place)
     if prompt is None and not settings.prompt and (puzzle := completed(row)):
         return replace(_problem(puzzle[0], place, settings), checker=puzzle[1])
     if prompt is None and not settings.prompt and (turns := _from_sharegpt(row, place)):
         return _problem(row | {"messages": turns}, place, settings)
     if prompt is None:
         raise _missing(row, place, "prompt", "data.prompt", names)
-    if column == "instruction" and not settings.prompt and isinstance(prompt, str) and row.get("input"):
-        prompt = f"{prompt}\n\n{row['input']}"  # Alpaca's layout.
+    has_input = (given := columns.get("input")) or given == 0
+    if column == "instruction" and not settings.prompt and isinstance(prompt, str) and has_input:
+        prompt = f"{prompt}\n\n{given}"  # Alpaca's layout.
     if isinstance(prompt, list):
         prompt = _messages(prompt, place)
         # A conversation ends with its reply. A prompt that ends with one is to be continued.
@@ -178,10 +188,14 @@ def _from_sharegpt(row: Row, place: str) -> list[Row] | None:
     turns = _find(row, ["conversations"], place)[1]
     if not (isinstance(turns, list) and all(isinstance(turn, Mapping) for turn in turns)):
         return None
-    return [_sharegpt_turn(turn["from"], turn.get("value"), place) if "from" in turn else turn for turn in turns]
+    return [_with_role(turn, place) for turn in turns]
 
 
-def _sharegpt_turn(speaker: Any, value: Any, place: str) -> Row:
+def _with_role(turn: Any, place: str) -> Any:
+    """A turn in ShareGPT's form, with `from` and `value`, as one with a role and a content. Any other stays."""
+    if not isinstance(turn, Mapping) or "from" not in turn or turn.get("role"):
+        return turn
+    speaker, value = turn["from"], turn.get("value")
     if speaker != "function_call":
         return {"role": SHAREGPT_ROLES.get(str(speaker), speaker), "content": value}
     try:
@@ -229,7 +243,7 @@ def _missing(row: Row, place: str, what: str, setting: str, names: Sequence[str]
 
 def _messages(given: list[Any], place: str) -> Messages:
     messages = []
-    for number, message in enumerate(given, 1):
+    for number, message in enumerate((_with_role(turn, place) for turn in given), 1):
         if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
             raise EtudeError(f"{place}: message {number} needs a 'role' and a 'content'.")
         content = message.get("content") or ("" if message.get("tool_calls") else message.get("content"))
@@ -239,14 +253,14 @@ def _messages(given: list[Any], place: str) -> Messages:
             content = "".join(part["text"] for part in content)
         if not isinstance(content, str):
             raise EtudeError(f"{place}: the 'content' of message {number} must be text. Etude reads no images.")
-        # Arrow gives every message every key that any has.
+        # A chat template would take a key whose value is null for one that is set.
         messages.append({key: value for key, value in message.items() if value is not None} | {"content": content})
     return messages
 
 
 def _last_reply(row: Row, place: str) -> str | None:
     messages = _find(row, ["messages"], place)[1]
-    last = messages[-1] if isinstance(messages, list) and messages else None
+    last = _with_role(messages[-1], place) if isinstance(messages, list) and messages else None
     if isinstance(last, Mapping) and last.get("role") == "assistant" and isinstance(last.get("content"), str | list):
         return str(_messages([last], place)[0]["content"])
     return None
@@ -267,8 +281,9 @@ def _final_answer(value: Any) -> str | None:
     if isinstance(value, list) and len(value) > 1 and all(isinstance(entry, str) for entry in value):
         return None  # Alternatives, or one answer in parts? Only the user's own reward can tell.
     text = _as_text(value).strip()
-    _, mark, final = text.rpartition("####")
-    return (final.strip() if mark and "\n" not in final else text) or None
+    working, mark, final = text.rpartition("####")
+    is_marked = mark and not working.endswith("#") and MARKED_ANSWER.fullmatch(final.strip())
+    return (final.strip() if is_marked else text) or None
 
 
 def _too_deep(value: Any, room: int) -> bool:

@@ -2,49 +2,56 @@
 
 import os
 import re
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from etude import tasks
-from etude.data.text_files import Placed, json_rows, table_rows
+from etude.data.padding import unpadded_rows
+from etude.data.tables import Layout, Placed, table_rows
+from etude.data.text_files import csv_grid, json_rows
+from etude.data.workbooks import workbook_grid
 from etude.errors import EtudeError, brief, suggestion
 
 JSON_SUFFIXES = (".jsonl", ".json", ".ndjson")
-TABLE_SUFFIXES = (".csv", ".tsv")
-SUFFIXES = (*JSON_SUFFIXES, *TABLE_SUFFIXES, ".parquet")
+CSV_SUFFIXES = (".csv", ".tsv")
+SUFFIXES = (*JSON_SUFFIXES, *CSV_SUFFIXES, ".xlsx", ".parquet")
+WORKBOOK = re.compile(r"(?P<file>.+\.xlsx)(@(?P<sheet>[^/]+))?", re.IGNORECASE)
 HUB_NAME = re.compile(r"(?P<name>.+?)(:(?P<subset>[\w.-]+))?(@(?P<split>[^@/]+))?")
 USUAL_SPLITS = {"train": ("train",), "demonstrations": ("train",), "eval": ("test", "validation")}
 
 
-def read_rows(
-    source: Any, split: tasks.Split, is_prompt: Callable[[str], bool], keep_text: Collection[str]
-) -> Iterable[Placed]:
+def read_rows(source: Any, split: tasks.Split, layout: Layout) -> Iterable[Placed]:
     if not isinstance(source, str):
-        return _numbered(f"the {split} data", _choose_split(source, split, f"The {split} data"))
+        return _numbered(f"the {split} data", _choose_split(source, split, f"The {split} data"), layout)
     if source in tasks.TASKS:
-        return _numbered(source, tasks.TASKS[source].rows(split))
-    path = Path(source)
+        return _numbered(source, tasks.TASKS[source].rows(split), layout)
+    workbook = WORKBOOK.fullmatch(source)
+    path = Path(workbook["file"] if workbook else source)
     suffix = path.suffix.lower()
     if os.path.isfile(path):
+        if workbook:
+            return table_rows(workbook_grid(path, workbook["sheet"], USUAL_SPLITS[split], layout), layout)
         if suffix in JSON_SUFFIXES:
             return json_rows(path)
-        if suffix in TABLE_SUFFIXES:
-            return table_rows(path, is_prompt, keep_text)
+        if suffix in CSV_SUFFIXES:
+            return table_rows(csv_grid(path, layout), layout)
         if suffix != ".parquet":
             raise EtudeError(f"Cannot tell the format of {path}. Its name must end in one of {', '.join(SUFFIXES)}.")
     elif suffix in SUFFIXES and not os.path.isdir(path):
         nearby = map(str, path.parent.iterdir()) if os.path.isdir(path.parent) else []
         raise EtudeError(f"There is no file {path}.{suggestion(source, nearby)}")
-    return _numbered(source, _load_dataset(source, split))
+    return _numbered(source, _load_dataset(source, split), layout)
 
 
-def _numbered(name: str, rows: Any) -> Iterable[Placed]:
+def _numbered(name: str, rows: Any, layout: Layout) -> Iterable[Placed]:
     # Rows are wanted as plain Python, but `with_transform` is a format too, and must be kept.
     if hasattr(rows, "with_format") and getattr(rows, "format", {}).get("type") != "custom":
         rows = rows.with_format(None)
     if not isinstance(rows, Iterable) or hasattr(rows, "iloc"):
         raise EtudeError(f"{name} must be a file, a `datasets.Dataset` or a list of dicts, not {type(rows).__name__}.")
+    if hasattr(rows, "with_format") and not layout.verbatim:
+        rows = unpadded_rows(rows, layout.is_prompt)
     return ((f"{name}, row {number}", row) for number, row in enumerate(rows, 1))
 
 

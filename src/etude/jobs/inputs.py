@@ -1,20 +1,24 @@
 """A job's settings, data and rewards: all that can be read and checked without torch."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
+from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
 from etude.config import Config, Settings, load_config
+from etude.config.data import AUTO
 from etude.config.data_sources import SOURCE_KEYS, source_tables
 from etude.config.schema import DISCOVERY, KEYS
 from etude.config.section import FROM_PYTHON
 from etude.config.sources import INNER_PATHS, PATH_KEYS
 from etude.console import note
-from etude.data import load_demonstrations, load_problems
-from etude.data.problems import completion_of
+from etude.data.context import with_context
+from etude.data.digests import encoded
+from etude.data.overlap import HeldOut
+from etude.data.placeholders import without_placeholders
+from etude.data.problems import completion_of, load_demonstrations, read_problems, showing_choices
 from etude.data.seeded import seed_problems
-from etude.data.unshown import unshown_columns
 from etude.envs.opening import open_world
 from etude.envs.world import World
 from etude.errors import EtudeError
@@ -23,6 +27,7 @@ from etude.rewards.functions import WantsMessages, function_name
 from etude.rewards.grader import Grader
 from etude.rewards.types import Attempt
 from etude.tasks import Split
+from etude.tasks.cases import extra_test_columns
 from etude.tasks.programs import CODE_COLUMNS
 from etude.types import Demonstrations, Problem
 
@@ -30,6 +35,7 @@ if TYPE_CHECKING:
     from etude.distributed import ProcessGroup
 
 TRIAL_REPLY = "The answer is 1."
+SPLITS: dict[str, Split] = {"data.eval": "eval", "warm_start.data": "demonstrations"}
 
 
 @dataclass(frozen=True)
@@ -38,6 +44,8 @@ class Inputs:
     objects: dict[str, Any]
     """What came from Python as an object, by setting. The config holds a description in its place."""
     processes: "ProcessGroup | None" = None
+    _read: dict[str, list[Problem]] = field(default_factory=dict, init=False, repr=False, compare=False)
+    _finished: dict[str, list[Problem]] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     def source(self, key: str) -> Any:
         """What a setting points at: an object, a name, or None."""
@@ -54,18 +62,74 @@ class Inputs:
                 )
         return self.objects.get(key, value)
 
-    def problems(self, key: str, split: Split) -> list[Problem]:
+    def problems(self, key: str, split: Split | None = None) -> list[Problem]:
+        """A setting's rows as the model is to see them, less those that no reply could get right."""
+        if key not in self._finished:
+            self._finished[key] = [
+                problem
+                for name, rows in groupby(self.as_read(key), lambda problem: problem.source)
+                for problem in self._finish(list(rows), name)
+            ]
+        return self._finished[key]
+
+    def as_read(self, key: str) -> list[Problem]:
+        """A setting's rows, before any is left out. They are read once, as a generator gives them only once."""
+        if key == "warm_start.data":
+            return [problem for problem, _ in self._demonstrations]
+        if key not in self._read:
+            self._read[key] = self._load(key, verbatim=False)
+        return self._read[key]
+
+    def read_again_verbatim(self, key: str) -> list[Problem]:
+        """With rows of totals, number formats and Arrow's nulls left as they were saved."""
+        if key == "warm_start.data":
+            return [problem for problem, _ in self._load_demonstrations(verbatim=True)]
+        return self._load(key, verbatim=True)
+
+    def _load(self, key: str, verbatim: bool) -> list[Problem]:
         source = self.source(key)
         config = self.config
         if source is None and key in SOURCE_KEYS and config.has_seeds:
             held_out = key == "data.eval"
             return seed_problems(config.environment.eval_seeds if held_out else config.environment.seeds, held_out)
         needs_prompt = not (config.environment.use or config.agent.use) or self.world.needs_prompts
-        load = partial(load_problems, split=split, settings=config.data, needs_prompt=needs_prompt)
+        split = SPLITS.get(key, "train")
+        load = partial(read_problems, split=split, settings=config.data, needs_prompt=needs_prompt, verbatim=verbatim)
         if key in SOURCE_KEYS and (tables := self._tables(key)):
             loaded = {table["name"]: load(table["use"]) for table in tables}
             return [replace(problem, source=name) for name, problems in loaded.items() for problem in problems]
         return [] if source is None else load(source)
+
+    def _finish(self, problems: list[Problem], source: str | None) -> list[Problem]:
+        config = self.config
+        own = {
+            table.name: table.reward for table in config.data.eval_sources + config.data.train_sources if table.reward
+        }
+        rewards = [own[source]] if source in own else config.reward.use or ["math"]
+        return self._with_context(showing_choices(without_placeholders(problems, config.data, rewards), config.data))
+
+    def _with_context(self, problems: list[Problem]) -> list[Problem]:
+        """An environment says for itself what the model is shown, so it is given only what `data.context` lists."""
+        settings = self.config.data
+        if self.config.has_environment:
+            settings = settings.model_copy(update={"context": [name for name in settings.context if name != AUTO]})
+        return with_context(problems, settings, partial(self._used_columns, problems))
+
+    def _used_columns(self, problems: list[Problem]) -> set[str]:
+        """The columns that a reward or the chat template reads, in lower case."""
+        rewards = (*self.config.reward.use, *self._source_rewards().values())
+        code = (*CODE_COLUMNS, *extra_test_columns(problems[0].row)) if "code" in rewards else ()
+        tools = ["tools"] * any(schemas_in(problem.row.get("tools")) for problem in problems)
+        names = (*tools, *code, *self.grader.columns, self.config.warm_start.completion or "")
+        return {name.lower() for name in names}
+
+    @cached_property
+    def held_out(self) -> HeldOut:
+        problems = self.problems("data.eval")
+        if not self.config.has_environment:
+            return HeldOut(problems, lambda: {"nums", "numbers", *self._used_columns(problems)})
+        # An environment may read any column. If its rows are all alike, it makes up the problems itself.
+        return HeldOut(problems if len({encoded(problem.row) for problem in problems}) > 1 else [], None)
 
     def _tables(self, key: str) -> list[dict[str, Any]]:
         """A table for each of a setting's several sources, with any objects in place of their descriptions."""
@@ -84,18 +148,31 @@ class Inputs:
             )
         return rewards
 
-    def demonstrations(self) -> Demonstrations:
+    @cached_property
+    def _demonstrations(self) -> Demonstrations:
+        return self._load_demonstrations(verbatim=False)
+
+    def _load_demonstrations(self, verbatim: bool) -> Demonstrations:
         config, source = self.config, self.source("warm_start.data")
         if source is None:
             return []
         if config.team.use and not config.warm_start.completion:
-            problems = self.problems("warm_start.data", "demonstrations")
+            problems = showing_choices(self._load("warm_start.data", verbatim), config.data)
             if completion_of(problems[0]) is None and "messages" not in problems[0].row:
                 return self.world.demonstrations(problems)
-        return load_demonstrations(source, config.data, config.warm_start.completion)
+        return load_demonstrations(source, config.data, config.warm_start.completion, verbatim)
+
+    @cached_property
+    def demonstrated(self) -> tuple[Demonstrations, list[str]]:
+        """The demonstrations that are not held out, and what to tell the user of the others."""
+        if not (pairs := self._demonstrations):
+            return [], []
+        problems = self._with_context([problem for problem, _ in pairs])
+        separated = self.held_out.separate(problems, "warm_start.data")
+        return [(problems[index], pairs[index][1]) for index in separated.kept], separated.sentences
 
     def required(self, key: str) -> list[Problem]:
-        if problems := self.problems(key, "train" if key == "data.train" else "eval"):
+        if problems := self.problems(key):
             return problems
         if key == "data.train":
             raise EtudeError("No training data is set. Add data.train=FILE, or name a recipe from `etude recipes`.")
@@ -103,23 +180,16 @@ class Inputs:
 
     def warm_start_data(self, bank: list[Problem] | None) -> tuple[Demonstrations, list[Problem]]:
         """The demonstrations, and the problems that `warm_start.until` is measured on."""
-        demonstrations = self.demonstrations()
+        demonstrations = self.demonstrated[0]
         if not (demonstrations and self.config.warm_start.until):
             return demonstrations, []
-        checks = self.problems("warm_start.check_data", "train") or bank or self.problems("data.train", "train")
+        checks = self.problems("warm_start.check_data") or bank or self.problems("data.train")
         if not checks:
             raise EtudeError("warm_start.until needs problems to measure on. Set warm_start.check_data or data.train.")
         return demonstrations, checks
 
     def unshown(self, problems: list[Problem]) -> list[str]:
-        """A warning about columns that the model may need and is not shown. An environment may read any."""
-        config = self.config
-        if config.has_environment:
-            return []
-        mapped = [name for name in (config.data.prompt, config.data.answer, config.warm_start.completion) if name]
-        code = CODE_COLUMNS if "code" in (*config.reward.use, *self._source_rewards().values()) else ()
-        tools = ["tools"] * bool(problems and schemas_in(problems[0].row.get("tools")))
-        return unshown_columns(problems, [*config.data.ignore, *tools, *mapped, *code, *self.grader.columns])
+        return []
 
     @cached_property
     def grader(self) -> Grader:

@@ -1,42 +1,46 @@
 """All the data that a training run reads."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 from etude.data.digests import digest
-from etude.data.overlap import overlap
+from etude.jobs.former_data import former_digest, former_problems
 from etude.jobs.inputs import Inputs
 from etude.types import Demonstrations, Problem
 
 
 @dataclass(frozen=True)
 class TrainingData:
+    inputs: Inputs
     bank: list[Problem]
     held_out: list[Problem]
     demonstrations: Demonstrations
     checks: list[Problem]
     warnings: list[str]
     """Sentences for the terminal and the report."""
-    left_out: int = 0
-    """How many rows of the training data are not in the bank, though a run without fingerprints had them."""
 
     def fingerprints(self) -> dict[str, str]:
-        """By setting. Each changes if any value in its rows does."""
-        return {
-            "data.train": digest(self.bank),
-            "data.eval": digest(self.held_out),
-            "warm_start.data": digest([problem for problem, _ in self.demonstrations]),
-        }
+        """By setting, of its rows before any is left out. Each changes if any value in its rows does."""
+        keys = ["data.train", "data.eval", "warm_start.data"]
+        keys += ["warm_start.check_data"] if self.inputs.config.warm_start.check_data else []
+        return {key: digest(self.inputs.as_read(key)) for key in keys}
 
     def has_digest(self, key: str, stored: str) -> bool:
         """Whether a run that was stored without fingerprints read this same data."""
-        return self.fingerprints()[key] == stored
+        return former_digest(former_problems(self.inputs, key)) == stored
+
+    @cached_property
+    def left_out(self) -> int:
+        """How many rows are in the bank or in that of a run stored without fingerprints, but not in both."""
+        banks = self.bank, former_problems(self.inputs, "data.train")
+        now, then = ({(problem.source, problem.place) for problem in bank} for bank in banks)
+        return len(now ^ then)
 
 
 def read_training_data(inputs: Inputs) -> TrainingData:
-    bank, held_out = inputs.required("data.train"), inputs.problems("data.eval", "eval")
+    bank, held_out = inputs.required("data.train"), inputs.problems("data.eval")
+    weighted = [source.name for source in inputs.config.data.train_sources if source.weight]
+    separated = inputs.held_out.separate(bank, "data.train", weighted)
+    bank = [bank[index] for index in separated.kept]
     demonstrations, checks = inputs.warm_start_data(bank)
-    trained = {"data.train": bank, "warm_start.data": [problem for problem, _ in demonstrations]}
-    # An environment's rows need not differ in their prompts.
-    warnings = [] if inputs.config.has_environment else overlap(held_out, trained)
-    warnings += inputs.unshown(bank) or inputs.unshown(held_out)
-    return TrainingData(bank, held_out, demonstrations, checks, warnings)
+    return TrainingData(inputs, bank, held_out, demonstrations, checks, separated.sentences + inputs.demonstrated[1])

@@ -6,14 +6,13 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from importlib.machinery import PathFinder
 
-from etude.console import note
 from etude.cores import usable_cores
 from etude.errors import EtudeError
 from etude.rewards.types import Attempt, Context, Reward, Score
 from etude.sandbox.exams import Faults, FunctionExam
 from etude.sandbox.isolation import package_folders
 from etude.sandbox.process import OVERDUE, Sandbox
-from etude.tasks.programs import CODE_COLUMNS, Program, program_of
+from etude.tasks.programs import Program, program_of
 from etude.tasks.scopes import imported_packages
 from etude.tasks.snippets import code_with_helpers, parse
 from etude.types import Problem
@@ -63,17 +62,10 @@ class Code(Reward):
             for package in _packages(read_program(problem)):
                 if not _is_installed(package):
                     lacking.setdefault(package, []).append(problem.place)
-        unread = (name for name in problems[0].row if "test" in str(name).lower() and name not in CODE_COLUMNS)
-        for name in (
-            name for name in unread if any(isinstance(p.row.get(name), list) and p.row[name] for p in problems)
-        ):
-            note(
-                f"The column '{name}' looks like tests, and is not run. To run them, add them to the row's other tests."
-            )
         for package, places in lacking.items():
-            note(
+            raise EtudeError(
                 f"The tests of {len(places)} of {len(problems)} rows need '{package}', which is not installed, so no "
-                f"program can pass them. The first is {places[0]}."
+                f"program can pass them. The first is {places[0]}. Install it, or remove those rows."
             )
 
     def __call__(self, attempts: Sequence[Attempt], context: Context) -> list[Score]:

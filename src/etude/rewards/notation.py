@@ -12,10 +12,13 @@ from etude.rewards.extraction import BOX, FORMULA, TAIL_CHARS, plain_signs
 # Units are taken off here, since math-verify would also take the h off 3h.
 LATEX = LatexExtractionConfig(True, 0, LatexNormalizationConfig(malformed_operators=True, nits=True))
 UNIT = re.compile(
-    r"(?:(?<=[\d})])|(?<=\\pi))(?:_\{?\d+\}?|\s*\^\{?\\circ.{0,10}|[\s~\\,;]*\\(?:text|mbox)\s*\{[^{}\d]*\}(?:\D|\^\{?-?\d)*"
+    r"(?:(?<=[\d})])|(?<=\\pi))(?:_\{?\d+\}?|\s*\^\{?\\circ[^\d,)\]]{0,10}|[\s~\\,;]*\\(?:text|mbox)\s*\{[^{}\d]*\}(?:\D|\^\{?-?\d)*"
     r"|\s+\(?(?!(?:pi|sqrt|squared|cubed|hundred|dozen)\b)(?:[a-zA-Z]{3}[a-zA-Z ./]*|[mgsL]|in|ft|lb|oz|hr)\)?"
     r"|\s*(?:[ckm][mglL](?:\^\d|/\w+)?|(?i:[ap]\.?m\.?)))$"
 )
+# What ends an item of a list, a tuple or a set. A comma between thousands does not.
+ITEM_END = re.compile(r"((?:\s*(?:\\right)?(?:[)\]]|\\\}))*\s*(?:(?<!\\)[,;](?!(?<=\d,)\d{3})|$))")
+GROUPED = r"-?\d{1,3}(?:,\d{3})+(?:\.\d+)?"
 # Notation that math-verify misreads, with an example of each.
 REWRITES: dict[str, Any] = {
     r"\bnp\.": r"\\",  # np.arcsin(1)
@@ -23,6 +26,7 @@ REWRITES: dict[str, Any] = {
     r"(?<=\d)\s?x\s?(?=10\^)": r"\\times ",  # 3 x 10^8
     r"\^(-\d+|\d{2,})": r"^{\1}",  # 2^99
     r"^(-?)(\d+) (\d+/\d+)": r"\1(\2+\3)",  # 2 1/2
+    rf"^(?=.*, )(?:(?:{GROUPED}|-?[\d.]+)(?:, |$))+$": lambda items: re.sub(r",(?=\d)", "", items[0]),  # 1,000, 2,000
     r"(\d*\.\d*)\\overline\{(\d+)\}": lambda decimal: f"({sympy.sympify(f'{decimal[1]}[{decimal[2]}]')})",
 }
 SCALES = {"k": 3, "thousand": 3, "million": 6, "billion": 9}
@@ -52,6 +56,10 @@ def latex_of(text: str) -> str:
     """The boxes that belong together, or else the closing formula, or else the whole text."""
     first_box = BOX.search(text, max(0, text.rfind(r"\boxed") - TAIL_CHARS // 2))
     text = plain_signs(text[first_box.start() if first_box else 0 :][:TAIL_CHARS]).strip("* ")
+    if len(BOX.findall(text)) > 1:
+        # math-verify joins boxes with bare commas. That makes one number of 216 and 343, and three of 1,000 and 2.
+        text = re.sub(rf"(?<=\\boxed\{{)\s*{GROUPED}\s*(?=\}})", lambda number: number[0].replace(",", ""), text)
+        text = re.sub(r"(?<=\\boxed\{)\s*(?=\d{3})", "+", text)
     latex = next((part for part in _parsed(text) if isinstance(part, str)), text)
     for pattern, replacement in REWRITES.items():
         latex = re.sub(pattern, replacement, latex)
@@ -67,6 +75,18 @@ def readings(text: str, question: str) -> list[tuple[Any, str]]:
         # The question may have named the scale, as in 'How many million?', or a variable k.
         scaled, named = rf"{scale[1]} \times 10^{{{SCALES[scale[2]]}}}", re.search(rf"\b{scale[2]}s?\b", question)
         forms = [latex, latex if named else scaled] if scale[2] == "k" else [scaled, scale[1] if named else scaled]
-    units = [(form[: unit.start()], unit[0]) for form in forms if (unit := UNIT.search(form))]
+    units = [split for form in forms if (split := _without_unit(form))]
     units += [(form, "") for form in forms if not units or re.search(r"\D [mgs]$", form)]
     return [(value, re.sub(r"\\\w+|[\W_]", "", unit).lower()) for form, unit in units for value in _parsed(form)[:1]]
+
+
+def _without_unit(latex: str) -> tuple[str, str] | None:
+    """The rest and the unit, if it ends in one. The items of a list lose theirs if all that have one have the same."""
+    parts = ITEM_END.split(latex)
+    if len([item for item in parts[::2] if item]) > 1:
+        units = {"".join(unit[0].split()).strip("\\,;~") for item in parts[::2] if (unit := UNIT.search(item))}
+        if len({re.sub("[{}]", "", unit) for unit in units}) != 1:
+            return None
+        parts[::2] = [UNIT.sub("", item) for item in parts[::2]]
+        return "".join(parts), units.pop()
+    return (latex[: unit.start()], unit[0]) if (unit := UNIT.search(latex)) else None

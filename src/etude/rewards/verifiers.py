@@ -6,6 +6,7 @@ import sys
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from unicodedata import normalize
 
 from etude.cores import usable_cores
 from etude.errors import EtudeError
@@ -38,7 +39,13 @@ class Exact(Verifier):
 
     def __call__(self, attempts: Sequence[Attempt], context: Context) -> list[Score]:
         texts = ((a.problem.answer, a.tagged_text) for a in attempts)
-        return [Score(float(gold in (text.strip(), text.rpartition("</think>")[2].strip()))) for gold, text in texts]
+        return [Score(float(_is_exactly(text, gold))) for gold, text in texts]
+
+
+def _is_exactly(text: str, gold: str | None) -> bool:
+    """An accent may be saved as part of its letter or after it, and reads the same."""
+    replies = (text, text.rpartition("</think>")[2])
+    return gold is not None and any(normalize("NFC", reply.strip()) == normalize("NFC", gold) for reply in replies)
 
 
 class NoReward(Reward):

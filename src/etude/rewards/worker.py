@@ -6,7 +6,7 @@ It also ends when its input closes, so it never outlives the trainer.
 import faulthandler
 import json
 import logging
-import os
+import signal
 import sys
 
 from etude.rewards.answers import is_right
@@ -23,16 +23,25 @@ def main() -> None:
 
         resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_BYTES, MEMORY_BYTES))
     print("ready", flush=True)
-    with open(os.devnull, "w") as nowhere:
-        for line in sys.stdin:
-            # This watchdog is a C thread, so it fires even inside one endless multiplication.
-            faulthandler.dump_traceback_later(seconds, exit=True, file=nowhere)
-            try:
-                verdict = is_right(*json.loads(line))
-            except Exception:  # sympy raises many kinds on nonsense, and nonsense is a wrong answer.
-                verdict = False
-            faulthandler.cancel_dump_traceback_later()
-            print(int(verdict), flush=True)
+    for line in sys.stdin:
+        _end_after(seconds)
+        try:
+            verdict = is_right(*json.loads(line))
+        except Exception:  # sympy raises many kinds on nonsense, and nonsense is a wrong answer.
+            verdict = False
+        _end_after(0)
+        print(int(verdict), flush=True)
+
+
+def _end_after(seconds: float) -> None:
+    """Ends this process then, even inside one endless multiplication. Zero cancels that."""
+    if sys.platform != "win32":
+        # Only time on a processor counts, so a busy machine makes no right answer late.
+        signal.setitimer(signal.ITIMER_PROF, seconds)
+    elif seconds:
+        faulthandler.dump_traceback_later(seconds, exit=True)
+    else:
+        faulthandler.cancel_dump_traceback_later()
 
 
 if __name__ == "__main__":

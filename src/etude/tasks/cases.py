@@ -16,6 +16,11 @@ from etude.types import Row
 
 TEST_COLUMNS = ("test", "test_list", "tests", "test_cases", "input_output", "verification_info")
 SPLIT_COLUMNS = ("public_test_cases", "private_test_cases")
+SETUP_COLUMNS = ("test_imports", "test_setup_code")
+TESTS_NAME = re.compile(r"(?<![a-z])(unit|py)?test|assert")
+SURELY_TESTS = re.compile(r"(tests?|test_?(list|cases|inputs?|outputs?)|asserts|assertions)(_?\d+)?$")
+ASSERTION = re.compile(r"(?m)^\s*(assert\b|self\.assert|def (test|check))")
+DEFINED_TEST = re.compile(r"(?m)^(?:(?:async )?def|class) ((?i:\w*test)\w*)")
 MAX_PACKED_BYTES = 1 << 29
 
 
@@ -29,10 +34,59 @@ def decoded(value: Any) -> Any:
 
 
 def listed_tests(row: Row) -> list[Any]:
-    """Each is Python, or has an input and an output. Raises ValueError if there are none."""
-    verl = row["reward_model"].get("ground_truth") if isinstance(row.get("reward_model"), Mapping) else None
-    tests = decoded(next((row[name] for name in TEST_COLUMNS if row.get(name)), verl))
-    tests = tests or [test for name in SPLIT_COLUMNS if row.get(name) for test in _unpacked(row[name], name)]
+    """Those of every column of tests. Each is Python, or has an input and an output. Raises ValueError if none is."""
+    given = {name: decoded(row[name]) for name in (*TEST_COLUMNS, *extra_test_columns(row)) if row.get(name)}
+    if row.get("entry_point") and "test" in given:
+        given.pop("input_output", None)  # In LeetCodeDataset it restates `test`, as text for people.
+    given |= {name: _unpacked(row[name], name) for name in SPLIT_COLUMNS if row.get(name)}
+    if not any(given.get(name) for name in TEST_COLUMNS + SPLIT_COLUMNS) and isinstance(
+        row.get("reward_model"), Mapping
+    ):
+        verl = decoded(row["reward_model"].get("ground_truth"))
+        given = {"reward_model": verl} | given
+    columns = {name: tests for name, value in given.items() if value and (tests := _tests_in(value, name))}
+    if not columns:
+        raise ValueError(f"it has no tests in any of the columns {', '.join(TEST_COLUMNS + SPLIT_COLUMNS)}")
+    if len(columns) == 1:
+        return next(iter(columns.values()))
+    in_python = [name for name, tests in columns.items() if all(isinstance(test, str) for test in tests)]
+    if in_python and len(in_python) < len(columns):
+        other = next(name for name in columns if name not in in_python)
+        raise ValueError(
+            f"its '{in_python[0]}' holds Python and its '{other}' inputs and outputs, and the two kinds of test cannot "
+            "run together. Remove one"
+        )
+    return _joined(list(columns.values()), row) if in_python else [test for tests in columns.values() for test in tests]
+
+
+def extra_test_columns(row: Row) -> list[str]:
+    """Columns of other names than the usual ones that hold tests, such as `hidden_tests`."""
+    named = (name for name in row if TESTS_NAME.search(str(name).lower()) and name not in TEST_COLUMNS + SPLIT_COLUMNS)
+    return [name for name in named if name not in SETUP_COLUMNS and _holds_tests(decoded(row[name]), name.lower())]
+
+
+def _holds_tests(value: Any, name: str) -> bool:
+    if isinstance(value, str):
+        return bool(ASSERTION.search(value))
+    if isinstance(value, list) and value:
+        return bool(SURELY_TESTS.search(name)) or _holds_tests(value[0], name)
+    return isinstance(value, Mapping) and not value.keys().isdisjoint(("input", "inputs", "stdin", "test_cases"))
+
+
+def _joined(columns: list[list[str]], row: Row) -> list[str]:
+    """Several columns' Python as one module's. A test is renamed if it would replace an earlier one of its name."""
+    joined: list[str] = []
+    for number, tests in enumerate(columns, 1):
+        earlier = set(joined)
+        source = "\n".join(test for test in tests if test not in earlier)
+        for name in set(DEFINED_TEST.findall(source)) & set(DEFINED_TEST.findall("\n".join(joined))):
+            source = re.sub(rf"\b{name}\b", f"{name}_{number}", source)
+        joined += tests if source == "\n".join(tests) else [source]
+    # With an entry point each `check` is called where it stands, but only if the tests call none themselves.
+    return [re.sub(r"(?m)^check\(\w+\)\s*$", "", test) for test in joined] if row.get("entry_point") else joined
+
+
+def _tests_in(tests: Any, column: str) -> list[Any]:
     if isinstance(tests, Mapping) and "test_cases" in tests:
         if not str(language := tests.get("language") or "python").lower().startswith("py"):
             raise ValueError(f"its tests are for {language!r:.40}, and only Python is run")
@@ -45,8 +99,10 @@ def listed_tests(row: Row) -> list[Any]:
         name = tests.get("fn_name")
         tests = [{"input": one, "output": other, "fn_name": name} for one, other in zip(inputs, outputs, strict=True)]
     tests = [tests] if isinstance(tests, str) else tests
-    if not (tests and isinstance(tests, list)):
-        raise ValueError(f"it has no tests in any of the columns {', '.join(TEST_COLUMNS + SPLIT_COLUMNS)}")
+    if not isinstance(tests, list):
+        return []
+    if column not in TEST_COLUMNS and re.search("input|output", column.lower()):
+        raise ValueError(f"its '{column}' is half of each test. Give 'tests' a list of inputs with their outputs")
     return tests
 
 

@@ -7,13 +7,12 @@ from dataclasses import dataclass
 
 from etude.sandbox.exams import FunctionExam, StdioExam
 from etude.tasks.assertions import shared_classes, steps_of, taken_from_solution, without_solution_imports
-from etude.tasks.cases import SPLIT_COLUMNS, TEST_COLUMNS, decoded, exam_of, listed_tests
+from etude.tasks.cases import SETUP_COLUMNS, SPLIT_COLUMNS, TEST_COLUMNS, decoded, exam_of, listed_tests
 from etude.tasks.scopes import bound_names, free_names, is_builtin, module_import, usual_imports
 from etude.tasks.snippets import code_of, defines, is_python, parse, preceded
 from etude.types import Row
 
 GOLD_COLUMNS = ("canonical_solution", "code", "solution", "solutions", "gold_standard_solution")
-SETUP_COLUMNS = ("test_imports", "test_setup_code")
 CODE_COLUMNS = (
     *TEST_COLUMNS,
     *SPLIT_COLUMNS,

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import random
 import socket
 from contextlib import closing
 from pathlib import Path
@@ -125,16 +126,37 @@ def test_a_key_is_for_one_episode_and_the_port_closes():
         socket.create_connection(("127.0.0.1", urlsplit(url).port))
 
 
-def test_an_agent_that_never_ends_or_returns_nothing_is_named():
-    def endless(problem, base_url, api_key):
-        ask = chat(base_url, api_key).create
-        while True:
-            ask(model="any", messages=HI)
+@pytest.mark.parametrize(("limit", "told"), [({"calls": 2}, "agent.calls = 2"), ({"context": 90}, "context is full")])
+@pytest.mark.parametrize(("paid", "least"), [(1, 0), (-3, -3)])
+def test_an_agent_that_rambles_past_a_limit_is_trained_on_and_gains_nothing(limit, told, paid, least, capsys):
+    def agent(problem, base_url, api_key):
+        ask, messages = chat(base_url, api_key).create, HI
+        while (reply := ask(model="any", messages=messages).choices[0].message.content) != "done":
+            messages = [*messages, {"role": "assistant", "content": reply}, *HI]
+        return paid
 
-    with pytest.raises(etude.EtudeError, match=r"more than agent\.calls = 2"):
-        run(endless, calls=2)
+    group, texts = run(agent, ["done</s>"], size=2, **limit)
+    assert group.rewards == [paid, least]
+    assert texts[1][1].startswith("ok</s>ok</s>")
+    assert told in capsys.readouterr().err
+
+
+def test_an_agent_that_returns_nothing_is_named():
     with pytest.raises(etude.EtudeError, match="returned None on here"):
         run(lambda problem, base_url, api_key: None)
+
+
+@pytest.mark.parametrize("generator", [random, random.Random()], ids=["global", "its own"])
+def test_an_agent_that_makes_up_its_problem_shares_it_or_is_stopped(generator):
+    def agent(problem, base_url, api_key):
+        chat(base_url, api_key).create(model="any", messages=[{"role": "user", "content": str(generator.random())}])
+        return 1
+
+    if generator is random:
+        assert len({whole for whole, _ in run(agent, size=2)[1]}) == 1
+    else:
+        with pytest.raises(etude.EtudeError, match="agent gave different first prompts on here"):
+            run(agent, size=2)
 
 
 def test_an_agent_that_hides_a_refused_request_is_told_so_once(capsys):

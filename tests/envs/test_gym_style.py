@@ -89,7 +89,7 @@ def test_a_group_shares_its_problem_even_if_reset_seeds_the_global_generator():
 
 @pytest.mark.parametrize(
     ("fault", "message"),
-    [("reset", "reset failed"), ("raise", "ZeroDivisionError"), ("hang", "no answer"), ("grow", "context is full")],
+    [("reset", "reset failed"), ("raise", "ZeroDivisionError"), ("hang", "no answer")],
 )
 def test_an_episode_that_fails_is_left_out_and_closed(fault, message, monkeypatch):
     monkeypatch.setattr("etude.envs.hosting.GRACE_SECONDS", 0.05)
@@ -105,14 +105,13 @@ def test_an_episode_that_fails_is_left_out_and_closed(fault, message, monkeypatc
             if not self.number:
                 assert fault != "raise" or 1 / 0
                 assert fault != "hang" or self.freed.wait(30)
-                return "more" * 99, 5, False, False, {}
             return "", self.number, True, False, {}
 
         def close(self):
             self.freed.set()
             closed.append(self.number)
 
-    [group] = play(Flaky, size=3, seconds=1 if fault == "hang" else 20, context=200)
+    [group] = play(Flaky, size=3, seconds=1 if fault == "hang" else 20)
     [failed] = (rollout for rollout in group.rollouts if rollout.reward is None)
     assert message in failed.details["failure"]
     assert (sorted(group.rewards), sorted(closed)) == ([1, 2], [0, 1, 2])

@@ -113,6 +113,25 @@ def test_plain_grpo_has_one_baseline_an_episode():
     assert team.batch.metrics["accuracy"] == pytest.approx(2 / 3)
 
 
+def test_facts_that_start_keeps_in_self_are_each_episodes_own():
+    class Forgetful(Digits):
+        def start(self, problem):
+            self.question, self.said = problem.prompt, []
+
+        def prompt(self, state, role):
+            return "_".join([self.question, *self.said])
+
+        def step(self, state, role, reply):
+            self.said.append(reply)
+            return Outcome(state, team=int(reply))
+
+    team = Team(Scripted(lambda rollout: rollout.seed % 9), environment=Forgetful, team__turns=1)
+    team.collect()  # A run's own checks start its problems first.
+    groups = team.collect()
+    for first, second in zip(groups[::2], groups[1::2], strict=True):
+        assert second.labels["prompt"] == f"{first.problem.prompt}_{max(r.text for r in first.rollouts)}"
+
+
 def test_one_agent_plays_only_the_solo_role():
     groups = Team(Scripted(lambda _: 1), team__method="single").collect()
     assert {sample.policy for sample in credit(groups, DR_GRPO)} == {"low"}

@@ -29,9 +29,34 @@ def test_observations_follow_the_template_and_are_not_trained_on(reply):
     assert group.rewards == [1.0]
 
 
-def test_a_full_context_is_named_with_its_turn():
-    with pytest.raises(etude.EtudeError, match="context is full at turn 3 of Hi"):
-        play(Echo, turns=9, context=70)
+class Restating:
+    said = ""
+
+    def step(self, reply):
+        self.said += f"{reply}, and again. "
+        return Step(0.5, prompt=self.said)
+
+
+@pytest.mark.parametrize("env", [Echo, Restating])
+def test_an_episode_that_outgrows_the_context_is_scored_as_it_stands(env, capsys):
+    class Ending(env):
+        def step(self, reply):
+            return Step(5.0, done=True) if reply == "done" else super().step(reply)
+
+    replies = iter(["done</s>"])
+    [group] = play(Ending, size=3, engine=Engine(lambda _: next(replies, "ok</s>")), turns=99, context=70)
+    turns = group.rollouts[1].tokens.count(TOKENIZER.eos_token_id)
+    assert 1 < turns < 9
+    assert [(r.reward, r.finish) for r in group.rollouts] == [(5, "stop"), *[(turns / 2, "length")] * 2]
+    samples = credit([group], DR_GRPO)
+    assert all(sample.advantage < 0 and any(sample.mask) and len(sample.tokens) < 74 for sample in samples[1:])
+    assert capsys.readouterr().err.count("context is full on Hi") == 1
+
+
+@pytest.mark.parametrize("discount", [None, 1.0])
+def test_a_team_that_outgrows_the_context_makes_no_empty_move(discount):
+    groups = play(Restating, size=2, turns=99, branching="greedy", context=70, discount=discount)
+    assert [group.rewards[0] for group in groups] == ([2, 1.5, 1, 0.5] if discount else [0.5] * 4)
 
 
 def test_a_new_prompt_is_a_new_sample_with_the_episodes_advantage():

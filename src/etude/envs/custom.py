@@ -10,9 +10,9 @@ from typing import Any
 
 from etude import plugins
 from etude.conformance import check_methods
-from etude.envs.gym_style import GymEnv, GymKind, is_gym_style
+from etude.envs.gym_style import GymEnv, is_gym_style
 from etude.envs.hosting import close_all
-from etude.envs.spec import EnvSpec, checked_prompt, overdue
+from etude.envs.spec import EnvSpec, checked_prompt, has_async, overdue
 from etude.errors import EtudeError
 from etude.protocols import Env, Prompt
 from etude.rewards.calling import event_loop
@@ -80,7 +80,8 @@ def custom_spec(
             raise EtudeError(f"{name} is in Gymnasium's style, for one agent, so name it in environment.use.")
         if not is_factory:
             raise EtudeError(f"Each episode needs its own {name}, so give the class, or a function that makes one.")
-        return EnvSpec(name, partial(GymEnv, GymKind(kind, make)), turns, (ACTOR,), seconds, False, kind, max_failures)
+        make_gym, is_async = partial(GymEnv, kind, make), has_async(kind, "reset", "step")
+        return EnvSpec(name, make_gym, turns, (ACTOR,), seconds, False, kind, max_failures, is_async=is_async)
     reset = getattr(kind, "reset", None)
     if inspect.isfunction(reset) and list(inspect.signature(reset).parameters) == ["self"]:
         raise EtudeError(
@@ -92,9 +93,10 @@ def custom_spec(
     check_roles(name, roles)
     if len(roles) > 1 and not is_team:
         raise EtudeError(f"{name} has several roles, so name it in team.use, and not in environment.use.")
+    is_async = has_async(kind, "reset")
     if is_team:
-        return EnvSpec(name, make, turns * len(roles), roles, seconds, True, kind)
-    return EnvSpec(name, make, turns, (ACTOR,), seconds, False, kind, max_failures)
+        return EnvSpec(name, make, turns * len(roles), roles, seconds, True, kind, is_async=is_async)
+    return EnvSpec(name, make, turns, (ACTOR,), seconds, False, kind, max_failures, is_async=is_async)
 
 
 def _peek(make: Callable[[], Any], read: Callable[[Any], Any]) -> Any:

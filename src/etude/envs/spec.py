@@ -1,15 +1,28 @@
 """A kind of environment, as the runner needs to know it, and the checks on what one returns."""
 
+import inspect
 import numbers
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
 
 from etude import plugins
 from etude.errors import EtudeError
 from etude.protocols import Prompt, Step
 from etude.rewards.types import MAX_REWARD
 from etude.types import ACTOR, Problem
+
+Resets = Literal["together", "seeded by episode", "seeded by group"]
+
+
+@dataclass
+class Traits:
+    """What an environment's episodes have shown of it so far."""
+
+    reports_success: bool = False
+    """Whether any step has said so, either way."""
+    resets: Resets = "together"
+    """Side by side, or in turn with the global generators seeded."""
 
 
 @dataclass(frozen=True)
@@ -31,6 +44,10 @@ class EnvSpec:
     """`make` then gives a session, whose agent asks for replies."""
     graded: Callable[[Any, Problem, Prompt], Problem] | None = None
     """From an episode's environment, problem and first prompt, the problem that reward functions get."""
+    is_async: bool = False
+    """Whether its resets wait side by side, so that making them take turns has a cost."""
+    traits: Traits = field(default_factory=Traits)
+    """Those that training has found."""
 
     def place_of(self, method: str) -> str:
         return f"{self.name}.{method}" if self.code is None else plugins.place_of(self.code, method)
@@ -57,6 +74,12 @@ def as_reward(value: Any) -> float | None:
     return float(value) if isinstance(value, numbers.Real) and abs(float(value)) <= MAX_REWARD else None
 
 
+def as_success(value: Any) -> bool | None:
+    """None says nothing. A share under 1 is not success."""
+    share = as_reward(value)
+    return None if value is None else bool(value) if share is None else share >= 1
+
+
 def checked_step(step: Any, spec: EnvSpec, place: str) -> Step:
     source = spec.place_of("step")
     if not isinstance(step, Step):
@@ -70,7 +93,12 @@ def checked_step(step: Any, spec: EnvSpec, place: str) -> Step:
             needs = "a `prompt` for the next role" if spec.is_team else "an `observation` or a `prompt`"
             raise EtudeError(f"{source} gave a Step on {place} that is not `done`, so it needs {needs}.")
         checked_prompt(step.observation, f"{source}, as its observation,", place)
-    return step if reward is step.reward else replace(step, reward=reward)
+    success = as_success(step.success)
+    return step if reward is step.reward and success is step.success else replace(step, reward=reward, success=success)
+
+
+def has_async(kind: type, *methods: str) -> bool:
+    return any(inspect.iscoroutinefunction(getattr(kind, name, None)) for name in methods)
 
 
 def overdue(name: str, seconds: float | None, place: str) -> EtudeError:

@@ -12,7 +12,7 @@ from etude.data.seeded import options_of
 from etude.envs.custom import with_first_prompts
 from etude.envs.hosting import close_all
 from etude.envs.question import QuestionWithTools
-from etude.envs.spec import EnvSpec
+from etude.envs.spec import EnvSpec, Traits, has_async
 from etude.envs.toolbox import Toolbox
 from etude.envs.world import World
 from etude.errors import EtudeError
@@ -97,6 +97,7 @@ class TrlWorld(World):
         self._kind = kind
         self._make = partial(plugins.construct, factory, config.environment.args, "environment.args")
         self.idle: list[Any] = []
+        self._traits = Traits()
 
     def borrow(self) -> Any:
         return self.idle.pop() if self.idle else self._make()
@@ -120,8 +121,11 @@ class TrlWorld(World):
             partial(TrlEnv, self),
             config.tools.rounds + 1,
             seconds=max(config.reward.timeout or CALL_SECONDS, config.tools.timeout),
+            code=self._kind,
             max_failures=config.environment.max_failures,
             graded=lambda env, problem, prompt: _with_environment(replace(problem, prompt=prompt), env.instance),
+            is_async=has_async(self._kind, "reset"),
+            traits=self._traits,
         )
 
     def check(self, problems: Sequence[Problem]) -> None:

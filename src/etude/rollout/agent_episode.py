@@ -4,11 +4,9 @@ import copy
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
 
-from etude.console import note
 from etude.envs.agents.chat import Answer, Refusal, Request
-from etude.envs.spec import as_reward
+from etude.envs.spec import as_reward, as_success
 from etude.envs.tool_format import CallFormat, Offered, assistant_message
 from etude.errors import EtudeError
 from etude.models.turns import in_plain_turns
@@ -38,10 +36,12 @@ class Conversation:
     def added_by(self, messages: Messages) -> Messages:
         """The messages that follow this conversation's, if those are unchanged and these can be appended."""
         added = messages[len(self.messages) :]
-        if self.reply is None or _comparable(messages[: len(self.messages)]) != _comparable(self.messages):
+        if self.reply is None:
             return []
         wanted = ["tool"] * len(self.reply.tool_calls) or ["user"] * len(added)
-        return added if [message["role"] for message in added] == wanted else []
+        if [message["role"] for message in added] != wanted:
+            return []
+        return added if all(map(_same, messages, self.messages)) else []
 
 
 @dataclass(eq=False)
@@ -50,6 +50,7 @@ class AgentEpisode(Episode):
     _due: dict[Request, Conversation] = field(default_factory=dict)
     _calls: int = 0
     _overflowed: bool = False
+    """Whether its latest request was refused for its length."""
 
     def reset(self) -> Play[None]:
         self._env = self.rules.spec.make()
@@ -66,7 +67,7 @@ class AgentEpisode(Episode):
 
     def play(self, node: Group) -> Play[None]:
         try:
-            while self._due and not self.failure:
+            while self._due and not self.done:
                 due, self._due = self._due, {}
                 yield from together([self._answer(request, talk) for request, talk in due.items()])
                 yield from self._listen()
@@ -83,9 +84,10 @@ class AgentEpisode(Episode):
                 self._end()
             self._calls += len(requests)
             if self._calls > spec.max_moves:
-                raise EpisodeFailure(
-                    f"{spec.name} made more than agent.calls = {spec.max_moves} calls on {self.problem.place}.", "hung"
-                )
+                cause = f"{spec.name} made more than agent.calls = {spec.max_moves} calls on {self.problem.place}."
+                if not self.steps:
+                    raise EpisodeFailure(cause, "hung")
+                return self._run_out_of("calls", cause)
             for request in requests:
                 try:
                     self._due[request] = self._conversation_of(request)
@@ -94,6 +96,8 @@ class AgentEpisode(Episode):
 
     def _end(self) -> None:
         if error := self._env.outcome.exception():
+            if self._overflowed and self.steps:
+                return self._out_of_context()
             raise EpisodeFailure(str(error), "context" if self._overflowed else "raised") from error
         given = self._env.outcome.result()
         result = given if isinstance(given, Mapping) else {"reward": given}
@@ -102,16 +106,17 @@ class AgentEpisode(Episode):
                 f"{self.rules.spec.name} returned {given!r:.80} on {self.problem.place}. It must return its reward: a "
                 "finite number, or a dict with one in 'reward'."
             )
-        if not (self._conversations or self.rules.has_warned):
-            self.rules.has_warned = True
-            note(
+        if not self._conversations:
+            self.rules.tell_once(
+                "no reply",
                 f"{self.rules.spec.name} got no reply from the model on {self.problem.place}, so that episode trains "
-                "nothing. Does it use the base_url and api_key that it is given, and does it hide an error?"
+                "nothing. Does it use the base_url and api_key that it is given, and does it hide an error?",
             )
         numbers = {str(key): as_reward(value) for key, value in result.items() if key not in ("reward", "success")}
         details = {key: number for key, number in numbers.items() if number is not None}
-        self.steps[-1:] = [Step(reward, done=True, success=bool(result.get("success", reward >= 1)), details=details)]
-        self.done = True
+        success = as_success(result.get("success", reward >= 1))
+        self.steps[-1:] = [Step(reward, done=True, success=success, details=details)]
+        self.done, self.reports_success = True, success is not None
 
     def _conversation_of(self, request: Request) -> Conversation:
         """With the request's reply, unsampled, as its `latest`."""
@@ -133,6 +138,7 @@ class AgentEpisode(Episode):
         else:
             talk = self._begin(role, tools, messages)
         talk.latest.limit = min(filter(None, (talk.latest.limit, request.max_tokens)), default=None)
+        self._overflowed = False
         return talk
 
     def _begin(self, role: str, tools: list[Row], messages: Messages) -> Conversation:
@@ -146,6 +152,7 @@ class AgentEpisode(Episode):
         rollout = Rollout(self.encoded[key], derive_seed(self.seed, len(self.nodes)), opening=shown)
         rollout.keeps_history = sampler.keeps_history
         self._add(rollout, sampler)
+        self.openings.append(messages)
         self._conversations.append(Conversation(role, tools, sampler, rollout, rollout, messages))
         return self._conversations[-1]
 
@@ -189,9 +196,8 @@ class AgentEpisode(Episode):
         return whole
 
 
-def _comparable(messages: Messages) -> list[Any]:
+def _same(one: Row, other: Row) -> bool:
     """Frameworks trim the replies that they send back."""
-    return [
-        (m["role"], m["content"].strip() if m["role"] == "assistant" else m["content"], m.get("tool_calls") or [])
-        for m in messages
-    ]
+    texts = [m["content"].strip() if m["role"] == "assistant" else m["content"] for m in (one, other)]
+    calls = [m.get("tool_calls") or [] for m in (one, other)]
+    return bool(one["role"] == other["role"] and texts[0] == texts[1] and calls[0] == calls[1])

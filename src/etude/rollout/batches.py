@@ -70,6 +70,9 @@ class Collector:
         if self.runner.rules.spec.max_failures is not None and whole.episodes:
             metrics |= failure_counts([episode.failure for episode in whole.episodes])
             metrics["replies"] = statistics.fmean(len(episode.steps) for episode in whole.episodes)
+        if self.runner.rules.spec.max_moves > 1:
+            limits = ["context", "calls"] if self.runner.rules.spec.is_agent else ["context"]
+            metrics |= {f"out_of_{limit}": sum(e.ran_out_of == limit for e in whole.episodes) for limit in limits}
         if not self.runner.rules.spec.is_team:
             return Batch(whole.groups, metrics, [])
         if self.runner.rules.branching:
@@ -77,7 +80,7 @@ class Collector:
         shown = whole.episodes[: self._config.team.transcripts]
         metrics |= self._team_metrics(whole.episodes)
         lookahead = sum(episode.lookahead_tokens for episode in whole.episodes)
-        return Batch(whole.groups, metrics, list(map(transcript_of, shown)), lookahead)
+        return Batch(whole.groups, metrics, [transcript_of(e, self._solved(e)) for e in shown], lookahead)
 
     def _draw(self, count: int) -> list[Problem]:
         drawn = self._curriculum.draw(count)
@@ -97,9 +100,13 @@ class Collector:
             raise EtudeError(f"{source} returned {count!r:.80}. It must return a whole number, or 0 for none.")
         return int(count)
 
+    def _solved(self, episode: Episode) -> bool | None:
+        return episode.success
+
     def _team_metrics(self, episodes: Sequence[Episode]) -> Row:
+        solved = [verdict for episode in episodes if (verdict := self._solved(episode)) is not None]
         row: Row = {
-            "accuracy": statistics.fmean(episode.success for episode in episodes) if episodes else None,
+            "accuracy": statistics.fmean(solved) if solved else None,
             "turns": statistics.fmean(episode.nodes[-1].labels["turn"] for episode in episodes) if episodes else None,
         }
         wanted = [name for name in ROLE_METRICS if self.runner.rules.branching or name != "informative"]
@@ -117,7 +124,7 @@ def _over_moves(allocations: Sequence[Row]) -> Row:
     return {name: sum(each) if name.endswith("seconds") else statistics.fmean(each) for name, each in values.items()}
 
 
-def transcript_of(episode: Episode) -> Row:
+def transcript_of(episode: Episode, success: bool | None) -> Row:
     moves = [
         node.labels
         | {
@@ -127,4 +134,4 @@ def transcript_of(episode: Episode) -> Row:
         }
         for node, chosen in zip(episode.nodes, episode.chosen, strict=True)
     ]
-    return {"place": episode.problem.place, "success": episode.success, "moves": moves}
+    return {"place": episode.problem.place, "success": success, "moves": moves}

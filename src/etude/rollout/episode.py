@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 from etude import plugins
 from etude.console import note
@@ -15,6 +15,8 @@ from etude.rollout.failures import EpisodeFailure
 from etude.rollout.scheduler import EnvCall, Generate, Play, Sampler, together
 from etude.seeds import derive_seed
 from etude.types import ACTOR, Group, Problem, Rollout
+
+Limit = Literal["context", "calls"]
 
 
 @dataclass
@@ -30,7 +32,12 @@ class Rules:
     """A limit on a conversation's replies and observations together, beside the one on each reply."""
     discount: float | None = None
     """With branching, a candidate is also paid the later rewards of an episode played on from it, so discounted."""
-    has_warned: bool = False
+    told: set[str] = field(default_factory=set)
+
+    def tell_once(self, topic: str, text: str) -> None:
+        if topic not in self.told:
+            self.told.add(topic)
+            note(text)
 
 
 @dataclass(eq=False)
@@ -48,6 +55,12 @@ class Episode:
     steps: list[Step] = field(default_factory=list)
     done: bool = False
     failure: EpisodeFailure | None = None
+    ran_out_of: Limit | None = None
+    """The limit that ended it early. It is scored as it stands, so that rambling on can be discouraged."""
+    reports_success: bool = False
+    """Whether the environment said of any reply that it was a success, or that it was not."""
+    openings: list[Prompt] = field(default_factory=list)
+    """The first prompt, if the environment wrote it. An agent has one for each conversation."""
     envs: list[Any] = field(default_factory=list)
     """Every instance that it has made or forked, for the runner to close."""
     lookahead_tokens: int = 0
@@ -63,6 +76,7 @@ class Episode:
 
     @property
     def success(self) -> bool:
+        """Whether its last step said so."""
         return bool(self.steps and self.steps[-1].success and not self.failure)
 
     def contained(self, play: Play[None]) -> Play[None]:
@@ -83,18 +97,17 @@ class Episode:
         if plugins.overrides(self._env, Env, "reset"):
             [prompt] = yield [self._call("reset", partial(self._env.reset, self.problem.copy()))]
             self._prompt = prompt if prompt is None else self._checked(prompt, "reset")
+            self.openings = [self._prompt or self.problem.prompt]
 
     def open(self, size: int) -> Group:
         """The next move's candidates, which have a prompt and a seed but no tokens yet."""
         spec, sampler, prompt = self.rules.spec, self.rules.samplers[self.role], self._prompt
-        if (key := (id(self.problem), sampler.policy, repr(prompt))) not in self.encoded:
-            shown = self.problem if prompt is None else replace(self.problem, prompt=sampler.prompter.defused(prompt))
-            self.encoded[key] = sampler.prompter.encode(shown)
         if spec.is_team or self.steps:
             seeds = [derive_seed(self.seed, len(self.steps), index) for index in range(size)]
         else:
             seeds = [self.seed]
-        node = Group(self.problem, [Rollout(self.encoded[key], seed) for seed in seeds], sampler.policy)
+        tokens = self._prompt_tokens()
+        node = Group(self.problem, [Rollout(tokens, seed) for seed in seeds], sampler.policy)
         node.problem_index = self.problem_index
         for rollout in node.rollouts:
             rollout.opening = prompt
@@ -104,6 +117,14 @@ class Episode:
             turn = len(self.steps) // len(spec.roles) + 1
             node.labels = {"turn": turn, "role": self.role, "prompt": prompt or self.problem.prompt}
         return node
+
+    def _prompt_tokens(self) -> list[int]:
+        sampler, prompt = self.rules.samplers[self.role], self._prompt
+        if (key := (id(self.problem), sampler.policy, repr(prompt))) not in self.encoded:
+            shown = self.problem if prompt is None else replace(self.problem, prompt=sampler.prompter.defused(prompt))
+            self.encoded[key] = sampler.prompter.encode(shown)
+        tokens: list[int] = self.encoded[key]
+        return tokens
 
     def play(self, node: Group) -> Play[None]:
         """Make this move, and then the rest, each with as many candidates."""
@@ -124,7 +145,7 @@ class Episode:
         self._latest = first
         yield Generate(sampler, finished)
         if not all(rollout.tokens for rollout in finished):
-            self._out_of_context()
+            raise self._no_room()
         replies = {rollout.text: conversation.reply_of(rollout, sampler) for rollout in finished}  # Each once.
         outcomes = dict(zip(replies, (yield from self._try(list(replies.values()))), strict=True))
         for rollout in finished:
@@ -137,13 +158,18 @@ class Episode:
         step = self._take(*outcomes[chosen.text])
         if not self.done and step.prompt is None:
             step = yield from self._converse(sampler, chosen, replies[chosen.text], step)
-        self._latest.history = None
+        latest, self._latest.history = self._latest, None
+        length = len(latest.prompt) + len(latest.tokens)
+        if self.done and len(self.steps) > 1 and latest.finish == "length" and self._fills_context(length):
+            self._out_of_context()
         yield from self._next_prompt(step)
 
     def _next_prompt(self, step: Step) -> Play[None]:
         if not self.done:
             [prompt] = (yield [self._call("prompt", step.prompt)]) if callable(step.prompt) else [step.prompt]
             self._prompt = self._checked(prompt, "step")
+            if self._fills_context(len(self._prompt_tokens())):
+                self._out_of_context()
 
     def _add_later_rewards(self, outcomes: Mapping[Rollout, tuple[Any, Step]]) -> Play[None]:
         """Play each candidate's episode to its end once, in a fork, with one reply a move."""
@@ -164,7 +190,8 @@ class Episode:
     def _play_on(self, env: Any, step: Step) -> Play[None]:
         [fork] = yield from self._forks(env, 1)
         yield from self._next_prompt(self._take(fork, step))
-        yield from self.play(self.open(1))
+        if not self.done:
+            yield from self.play(self.open(1))
 
     def _forks(self, env: Any, count: int) -> Play[list[Any]]:
         forks: list[Any] = yield [self._call("fork", plugins.method(env, Env, "fork"))] * count
@@ -179,7 +206,7 @@ class Episode:
             following = conversation.extend(whole, latest, reply, step.observation, sampler, self.rules.token_budget)
             if following is None:
                 whole.finish, self.done = "length", True
-                if self.rules.spec.max_failures is not None and not self.rules.token_budget:
+                if not self.rules.token_budget or self._fills_context(len(whole.prompt) + self.rules.token_budget):
                     self._out_of_context()
                 break
             latest = self._latest = following
@@ -194,6 +221,7 @@ class Episode:
         envs = (yield from self._forks(self._env, len(replies))) if len(replies) > 1 else [self._env]
         steps = yield [self._call("step", partial(env.step, reply)) for env, reply in zip(envs, replies, strict=True)]
         checked = [checked_step(step, self.rules.spec, self.problem.place) for step in steps]
+        self.reports_success |= any(step.success is not None for step in checked)
         return list(zip(envs, checked, strict=True))
 
     def _take(self, env: Any, step: Step) -> Step:
@@ -205,12 +233,12 @@ class Episode:
     def sum_up(self) -> Rollout:
         """Make its first rollout stand for the whole episode, with all its moves' tokens and its total reward."""
         whole, spec, place = self.chosen[0], self.rules.spec, self.problem.place
-        if spec.is_team or len(self.nodes) > 1 or self.nodes[0].policy != ACTOR:
+        if spec.is_team or self.ran_out_of or len(self.nodes) > 1 or self.nodes[0].policy != ACTOR:
             self.chosen[0] = self.nodes[0].rollouts[0] = replace(whole)
             moves = self.chosen
             whole.tokens = [token for move in moves for token in move.tokens]
             whole.logprobs = [logprob for move in moves for logprob in move.logprobs]
-            whole.finish = "stop" if all(move.finish == "stop" for move in moves) else "length"
+            whole.finish = "stop" if all(move.finish == "stop" for move in moves) and not self.ran_out_of else "length"
             whole.moves, whole.text, whole.in_thought = self.nodes, moves[-1].text, moves[-1].in_thought
         if spec.is_team:
             roles = (node.labels["role"] for node in self.nodes)
@@ -219,7 +247,8 @@ class Episode:
             whole.reward, whole.correct, whole.details = None, False, {"failure": str(self.failure)}
             return whole
         name = f"{spec.name}.total_reward"
-        total = plugins.guarded(name, place, plugins.method(self._env, Env, "total_reward"), self.steps)
+        steps = [replace(step, success=False) if step.success is None else step for step in self.steps]
+        total = plugins.guarded(name, place, plugins.method(self._env, Env, "total_reward"), steps)
         if (reward := as_reward(total)) is None:
             raise EtudeError(f"{name} returned {total!r:.40} on {place}. It must be a finite number.")
         whole.reward, whole.correct = reward, self.success
@@ -238,18 +267,21 @@ class Episode:
     def _checked(self, prompt: Any, method: str) -> Prompt:
         return checked_prompt(prompt, self.rules.spec.place_of(method), self.problem.place, self.role)
 
+    def _fills_context(self, tokens: int) -> bool:
+        context = self.rules.samplers[self.role].context_length
+        return context is not None and tokens >= context
+
     def _out_of_context(self) -> None:
-        spec = self.rules.spec
-        turn = f"turn {len(self.steps) // len(spec.roles) + 1} of {self.problem.place}"
-        if spec.max_failures is not None:
-            raise EpisodeFailure(
-                f"The model's context is full at {turn}. Shorten the observations, or lower environment.turns or "
-                "rollout.max_tokens.",
-                "context",
-            )
-        if not self.rules.has_warned:
-            self.rules.has_warned = True
-            note(
-                f"The prompt of '{self.role}' in {turn} fills the model's context, so its replies are empty. "
-                "Shorten the prompts, or lower team.turns. This is said only once."
-            )
+        self._run_out_of("context", f"The model's context is full on {self.problem.place}.")
+
+    def _run_out_of(self, limit: Limit, cause: str) -> None:
+        self.ran_out_of, self.done = limit, True
+        self.rules.tell_once(
+            limit, f"{cause} That episode ends there and is scored as it stands. `out_of_{limit}` counts the like."
+        )
+
+    def _no_room(self) -> EpisodeFailure:
+        """The model has made no move, so there is nothing to score."""
+        return EpisodeFailure(
+            f"The first prompt of {self.problem.place} fills the model's context. Shorten it.", "context"
+        )

@@ -1,4 +1,4 @@
-"""Episodes that raised, hung or outgrew the context: a few are left out, and many stop the run."""
+"""Episodes that cannot be scored, as when they raise or hang: a few are left out, and many stop the run."""
 
 from collections import deque
 from collections.abc import Sequence

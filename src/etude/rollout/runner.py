@@ -1,7 +1,7 @@
 """The runner, which plays every episode: questions, tools, a user's environment and teams."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from etude.envs.hosting import close_all
@@ -11,9 +11,10 @@ from etude.rollout.agent_episode import AgentEpisode
 from etude.rollout.episode import Episode, Rules
 from etude.rollout.failures import FailureWatch
 from etude.rollout.lots import Lottery
+from etude.rollout.resets import Resetter, check_one_problem
 from etude.rollout.scheduler import Play, Scheduler, Work
 from etude.seeds import derive_seed
-from etude.types import Group, Problem, Row, Sampling, State, rollouts_of
+from etude.types import Group, Problem, Rollout, Row, Sampling, State, rollouts_of
 
 Numbered = list[tuple[int, Problem]]
 
@@ -24,7 +25,7 @@ class Grading:
 
     grade: Callable[[Sequence[Attempt]], list[Grade]]
     alone: bool = True
-    """False if the environment pays too. The two are then added, and its `success` is what accuracy counts."""
+    """False if the environment pays too. The two are then added."""
 
 
 @dataclass
@@ -45,6 +46,9 @@ class Runner:
         self._sampling = sampling
         self._seed = seed
         self._grading = grading
+        # An evaluation starts from what training has found, and what it finds never reaches training.
+        self.traits = rules.spec.traits if sampling.trains else replace(rules.spec.traits)
+        self._resetter = Resetter(rules.spec, self.traits, derive_seed(*seed, "reset"), self._schedule)
         self._failures = FailureWatch(
             rules.spec.max_failures or 0.0, f"{'agent' if rules.spec.is_agent else 'environment'}.max_failures"
         )
@@ -73,12 +77,16 @@ class Runner:
         lottery = lotteries.get(role)
         size *= lottery.allocator.oversampling if lottery else 1
         kind = AgentEpisode if self.rules.spec.is_agent else Episode
-        episodes += [
-            kind(self.rules, problem, number, self._episode_seed(number, index), encoded)
-            for number, problem in problems
-            for index in range(size)
-        ]
-        yield from self._schedule(episode.contained(episode.reset()) for episode in episodes)
+
+        def make() -> list[list[Episode]]:
+            episodes[:] = [
+                kind(self.rules, problem, number, self._episode_seed(number, index), encoded)
+                for number, problem in problems
+                for index in range(size)
+            ]
+            return [episodes[start : start + size] for start in range(0, len(episodes), size)]
+
+        grouped = yield from self._resetter.begin(make)
         nodes = [episode.open(1) for episode in episodes]
         firsts = rollouts_of(nodes)
         played = Played(
@@ -92,7 +100,10 @@ class Runner:
         yield from self._schedule(episode.contained(episode.play(node)) for episode, node in winners.items())
         played.episodes = list(winners)
         self._failures.observe([episode.failure for episode in played.episodes])
-        self._score(played.episodes)
+        grouped = [[episode for episode in group if episode in winners] for group in grouped]
+        for group in grouped:
+            check_one_problem(group, self.rules.spec)
+        self._score(grouped)
         self._report(lottery, played.groups, played)
         return played
 
@@ -137,21 +148,35 @@ class Runner:
             lottery.allocator.observe(groups)
             played.allocations.append(dict(lottery.allocator.metrics))
 
-    def _score(self, episodes: list[Episode]) -> None:
-        summed = {episode: episode.sum_up() for episode in episodes}
-        if not (grading := self._grading):
-            return
+    def _score(self, groups: list[list[Episode]]) -> None:
+        summed = {episode: episode.sum_up() for group in groups for episode in group}
         rollouts = {episode: rollout for episode, rollout in summed.items() if not episode.failure}
+        grades = self._grades(rollouts)
+        if self._grading and self._grading.alone:
+            for episode, rollout in rollouts.items():
+                rollout.reward, rollout.correct = grades[episode].reward, grades[episode].correct
+            return
+        for group in groups if self.rules.spec.is_agent else ():
+            # An agent that is cut short returns no reward. It gets none, and no more than any that it is compared with.
+            least = min([0.0, *(summed[episode].reward or 0.0 for episode in group)])
+            for episode in group:
+                if episode.ran_out_of and not episode.failure:
+                    summed[episode].reward = least
+        for episode, grade in grades.items():
+            summed[episode].reward = (summed[episode].reward or 0.0) + (grade.reward or 0.0)
+
+    def _grades(self, rollouts: Mapping[Episode, Rollout]) -> dict[Episode, Grade]:
+        if not self._grading:
+            return {}
         attempts = [Attempt(e.graded, r.text, r.tokens, r.messages, r.in_thought) for e, r in rollouts.items()]
-        for rollout, grade in zip(rollouts.values(), grading.grade(attempts), strict=True):
-            rollout.details |= grade.details
-            if grading.alone:
-                rollout.reward, rollout.correct = grade.reward, grade.correct
-            else:
-                rollout.reward = (rollout.reward or 0.0) + (grade.reward or 0.0)
+        grades = dict(zip(rollouts, self._grading.grade(attempts), strict=True))
+        for episode, grade in grades.items():
+            rollouts[episode].details |= grade.details
+        return grades
 
     def state(self) -> State:
-        return {"opened": self.opened}
+        return {"opened": self.opened} | asdict(self.traits)
 
     def restore(self, state: State) -> None:
         self.opened = state["opened"]
+        vars(self.traits).update({name: state[name] for name in asdict(self.traits) if name in state})

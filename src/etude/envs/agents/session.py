@@ -28,7 +28,7 @@ class Session:
         self._key = f"etude-{secrets.token_urlsafe(24)}"
         self._lock = threading.RLock()
         self._requests: list[Request] = []
-        self._taken = 0
+        self._unanswered: list[Request] = []
         self._waiter: Future[list[Request]] | None = None
         self._coroutine: Future[Any] | None = None
         self._is_closed = False
@@ -68,9 +68,12 @@ class Session:
     def _wake(self) -> None:
         with self._lock:
             has_ended = self.outcome.done()
-            new = [] if has_ended else self._requests[self._taken :]
+            new = [] if has_ended else self._requests
             if self._waiter and (new or has_ended):
-                waiter, self._waiter, self._taken = self._waiter, None, len(self._requests)
+                # Each request holds the whole conversation, so those that are answered are let go.
+                self._unanswered = [request for request in self._unanswered if not request.answer.done()]
+                self._unanswered += self._requests
+                waiter, self._waiter, self._requests = self._waiter, None, []
                 waiter.set_result(new)
 
     def close(self) -> None:
@@ -78,7 +81,7 @@ class Session:
         self._server.dismiss(self._key)
         with self._lock:
             self._is_closed = True
-            for request in self._requests:
+            for request in [*self._unanswered, *self._requests]:
                 if not request.answer.done():
                     request.answer.set_exception(ended())
         if self._coroutine:

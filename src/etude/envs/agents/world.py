@@ -42,6 +42,7 @@ class AgentWorld(World):
             config.reward.timeout or CALL_SECONDS,
             max_failures=settings.max_failures,
             is_agent=True,
+            is_async=True,
         )
 
     def spec(self) -> EnvSpec:

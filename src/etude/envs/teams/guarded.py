@@ -13,8 +13,9 @@ from etude import plugins
 from etude.config import Config
 from etude.cores import usable_cores
 from etude.envs.custom import check_models, check_roles
-from etude.envs.spec import EnvSpec, as_reward, checked_prompt, overdue
+from etude.envs.spec import EnvSpec, Traits, as_reward, as_success, checked_prompt, overdue
 from etude.envs.teams import coding, mathematics, planning
+from etude.envs.teams.instances import Instances, Situation
 from etude.envs.teams.protocol import Environment, Outcome
 from etude.errors import EtudeError, brief, suggestion
 from etude.protocols import Env, Prompt, Reply, Step
@@ -33,7 +34,7 @@ BUILT_IN: dict[str, type[Environment]] = {
 }
 TRIAL_REPLY = "I do not know."
 
-Move = tuple[Problem, Any, str]
+Move = tuple[Problem, Situation, str]
 """A state, with the problem that it began as and a reply to it."""
 
 
@@ -64,6 +65,7 @@ class GuardedEnvironment:
         self._environment.sandbox = config.sandbox.make()
         self._environment.alone = config.team.method == "single"
         self._threads = ThreadPoolExecutor(usable_cores())
+        self._instances, self._traits = Instances(self._environment), Traits()
         self._check_form(kind)
 
     def _check_form(self, kind: type[Environment]) -> None:
@@ -113,21 +115,23 @@ class GuardedEnvironment:
 
     def spec(self) -> EnvSpec:
         """For the roles that play now."""
-        moves = self._settings.turns * len(self.roles)
-        return EnvSpec(self._name, partial(TeamEpisode, self), moves, self.roles, self._seconds, is_team=True)
+        moves, make = self._settings.turns * len(self.roles), partial(TeamEpisode, self)
+        return EnvSpec(self._name, make, moves, self.roles, self._seconds, True, self._environment, traits=self._traits)
 
     def start_one(self, problem: Problem) -> Any:
-        return self._guarded("start", problem.place, self._environment.start, problem)
+        return self._guarded("start", problem.place, self._instances.start, problem)
 
-    def prompt_one(self, role: str, problem: Problem, state: Any) -> Prompt:
-        prompt = self._guarded("prompt", problem.place, self._environment.prompt, state, role)
+    def prompt_one(self, role: str, problem: Problem, now: Situation) -> Prompt:
+        prompt = self._guarded("prompt", problem.place, now.environment.prompt, now.state, role)
         return checked_prompt(prompt, f"{self._name}.prompt", problem.place, role)
 
-    def step_one(self, role: str, problem: Problem, state: Any, reply: str) -> Outcome:
-        state = self._guarded("copy", problem.place, self._environment.copy, state)
-        return self._checked(
-            self._guarded("step", problem.place, self._environment.step, state, role, reply), problem.place
-        )
+    def step_one(self, role: str, problem: Problem, now: Situation, reply: str) -> Outcome:
+        """The outcome's `state` is the next `Situation`."""
+        environment = self._instances.fork(now.environment)
+        state = self._guarded("copy", problem.place, environment.copy, now.state)
+        given = self._guarded("step", problem.place, environment.step, state, role, reply)
+        outcome = self._checked(given, problem.place)
+        return replace(outcome, state=Situation(environment, outcome.state))
 
     def schedule(self, step: Callable[[], Step]) -> Step | Future[Step]:
         """Steps that run code wait their turn for a core, and the sandbox times them."""
@@ -177,7 +181,7 @@ class GuardedEnvironment:
         return list(shown.values())
 
     def _demonstrate(self, states: Sequence[tuple[Problem, Any]], role: str) -> list[str | None]:
-        replies = self._each("demonstrate", states, lambda _, state: self._environment.demonstrate(state, role))
+        replies = self._each("demonstrate", states, lambda _, now: now.environment.demonstrate(now.state, role))
         if odd := [reply for reply in replies if not isinstance(reply, str | None)]:
             raise EtudeError(f"{self._name}.demonstrate returned {odd[0]!r:.80}. It must return text or None.")
         return replies
@@ -215,7 +219,7 @@ class GuardedEnvironment:
             )
         if isinstance(outcome.success, float) and outcome.success not in (0, 1):
             raise EtudeError(f"{self._name}.step gave success={outcome.success} on {place}. It must be true or false.")
-        return replace(outcome, team=team, local=local, success=bool(outcome.success))
+        return replace(outcome, team=team, local=local, success=as_success(outcome.success))
 
     def close(self) -> None:
         self._threads.shutdown(cancel_futures=True)
@@ -246,7 +250,7 @@ class TeamEpisode(Env):
 
     def total_reward(self, steps: Sequence[Step]) -> float:
         """Its moves' mean reward, since a sum would pay for dragging on, and 1 more for success."""
-        return steps[-1].success + statistics.fmean(step.reward for step in steps)
+        return bool(steps[-1].success) + statistics.fmean(step.reward for step in steps)
 
     @property
     def _role(self) -> str:

@@ -15,6 +15,7 @@ from etude.conformance import check_methods
 from etude.console import note
 from etude.errors import EtudeError
 from etude.protocols import Callback, Component
+from etude.secrets.references import References
 from etude.types import State
 
 # The end of a state's key, for a tensor that was a NumPy array.
@@ -28,7 +29,9 @@ RESERVED_METRICS |= {"all_wrong", "all_right", "lr", "loss", "grad_norm"}
 class Guarded:
     """A user's object. What it lacks comes from the protocol, and its mistakes are told with their file and line."""
 
-    def __init__(self, wrapped: Any, protocol: type[Component]) -> None:
+    def __init__(self, wrapped: Any, protocol: type[Component], arguments: Mapping[str, Any] | None = None) -> None:
+        """`arguments` are those that it was made with. Its saved state holds no secret of theirs."""
+        self._references = References(arguments or {})
         self.__wrapped__, self._protocol, self._name = wrapped, protocol, plugins.name_of(wrapped)
         self._snapshots = 0
         self._first_attributes: dict[str, str] = {}
@@ -77,7 +80,7 @@ class Guarded:
                 stored[key + ARRAY] = torch.from_numpy(value.copy())
             else:
                 try:
-                    stored[key] = _as_json(value)
+                    stored[key] = self._references.hide(_as_json(value))
                 except TypeError as error:
                     raise EtudeError(
                         f"{source()} has '{key}', which holds {error}. A checkpoint stores tensors, arrays of numbers, "
@@ -86,6 +89,7 @@ class Guarded:
         return stored
 
     def restore(self, state: State) -> None:
+        state = self._references.reveal(state)
         arrays = {key.removesuffix(ARRAY): value.numpy().copy() for key, value in state.items() if key.endswith(ARRAY)}
         self._call("restore", copy.deepcopy({k: v for k, v in state.items() if not k.endswith(ARRAY)}) | arrays)
 

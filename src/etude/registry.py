@@ -92,7 +92,7 @@ class Registry:
                 found = plugins.construct(found, copy.deepcopy(arguments), section + ".args" * bool(built_in))
             elif arguments:
                 raise EtudeError(f"{section} has arguments, which are for a class, and an object that is already made.")
-            component = found if isinstance(found, EachStep) else Guarded(found, protocol)  # type: ignore[assignment]
+            component = found if isinstance(found, EachStep) else Guarded(found, protocol, arguments)  # type: ignore[assignment]
         component.setup(run)
         return component
 

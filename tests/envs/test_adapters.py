@@ -102,17 +102,23 @@ def divide(a: int, b: int) -> float:
     return a / b
 
 pathlib.Path("pid").write_text(str(os.getpid()))
+pathlib.Path("variables").write_text(" ".join(os.environ))
 server.run()
 '''
 
 
-def test_tools_come_from_an_mcp_server_which_is_then_stopped():
+def test_tools_come_from_an_mcp_server_which_is_then_stopped(monkeypatch):
     pytest.importorskip("mcp")
     Path("server.py").write_text(SERVER)
-    with closing(Toolbox(load_config({"tools.mcp": f"{sys.executable} server.py"}), [])) as toolbox:
+    for name in ("OPENAI_API_KEY", "SUMS_TOKEN"):
+        monkeypatch.setenv(name, "FAKE-1234")
+    settings = {"tools.mcp": f"REGION=eu {sys.executable} server.py", "tools.variables": "SUMS_TOKEN"}
+    with closing(Toolbox(load_config(settings), [])) as toolbox:
         [schema] = toolbox.schemas()
         good, bad = toolbox.results(toolbox.start([Call("divide", {"a": 3, "b": b}) for b in (2, 0)]))
     assert (schema["function"]["parameters"]["required"], good.text, bad.failed) == (["a", "b"], "1.5", True)
+    passed_on = set(Path("variables").read_text().split())
+    assert passed_on & {"OPENAI_API_KEY", "SUMS_TOKEN", "REGION"} == {"SUMS_TOKEN", "REGION"}
     assert not Path("/proc", Path("pid").read_text()).exists()
     with pytest.raises(etude.EtudeError, match="Cannot list the tools of the MCP server 'no-such-program'"):
         Toolbox(load_config({"tools.mcp": "no-such-program"}), [])

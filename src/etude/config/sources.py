@@ -119,6 +119,8 @@ def _following_its_run(settings: Settings, file: Path) -> Settings:
         return beside if _found(beside, Path()) else value
 
     changes = {key: moved(settings[key]) for key in PATH_KEYS if key in settings}
+    if "proposer.variables" not in settings and settings.get("proposer.key_variable") == OPENAI_KEY:
+        changes["proposer.key_variable"] = None  # An older search stored this default, whatever its server.
     # An `out` that has been edited names another run.
     return settings | changes | ({"out": folder} if settings.get("out") == recorded else {})
 

@@ -13,6 +13,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
+from etude.secrets import child_variables
+
 # Past this many rows, or under this many weights, the library's product is as fast.
 MAX_ROWS = 128
 MIN_WEIGHTS = 1 << 16
@@ -20,6 +22,7 @@ LANES, WIDE, SPARE = 8, 16, 24  # As in c/, at its widest.
 BLOCK_FLOATS = 256 * 576  # As in c/matmul.h.
 # Tuned for AMD, gcc would leave some loops' multiply-adds unfused, and two forms of one sum would round differently.
 FLAGS = ["-O2", "-march=native", "-ffp-contract=fast", "--param=avoid-fma-max-bits=0", "-fopenmp", "-shared", "-fPIC"]
+COMPILERS_VARIABLES = ("CPATH", "C_INCLUDE_PATH", "LIBRARY_PATH", "COMPILER_PATH", "GCC_*", "CCACHE_*", "NIX_*")
 
 
 def is_wanted() -> bool:
@@ -37,7 +40,9 @@ def library() -> Any:
         binary = os.path.join(folder, "kernels.so")
         source = Path(__file__).parent / "c" / "kernels.c"
         try:
-            subprocess.run([compiler, *FLAGS, source, "-o", binary, "-lm"], check=True, capture_output=True, timeout=60)
+            command = [compiler, *FLAGS, str(source), "-o", binary, "-lm"]
+            variables = child_variables(*COMPILERS_VARIABLES)
+            subprocess.run(command, check=True, capture_output=True, timeout=60, env=variables)
             loaded = ctypes.CDLL(binary)
         except (OSError, subprocess.SubprocessError):
             return None

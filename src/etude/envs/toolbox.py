@@ -94,7 +94,7 @@ class Toolbox:
             self._add(function_name(entry), entry)
         try:
             for address in config.tools.mcp:
-                self._connect(address)
+                self._connect(address, config.tools.variables)
         except BaseException:
             self.close()
             raise
@@ -104,12 +104,12 @@ class Toolbox:
             raise EtudeError(f"tools.use has two tools named '{name}'.")
         self._functions[name] = function
 
-    def _connect(self, address: str) -> None:
+    def _connect(self, address: str, variables: list[str]) -> None:
         try:
             from etude.envs.mcp_tools import McpServer
         except ImportError as error:
             raise EtudeError(f"tools.mcp needs its client: pip install 'etude-rl[mcp]' ({brief(error)})") from error
-        self._servers.append(server := McpServer(address, self._seconds))
+        self._servers.append(server := McpServer(address, self._seconds, variables))
         if not (tools := server.tools()):
             raise EtudeError(f"The MCP server '{address}' has no tools.")
         for schema, function in tools:

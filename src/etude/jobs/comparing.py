@@ -19,6 +19,7 @@ from etude.jobs.training import read_training_data
 from etude.runs.comparison import summarise
 from etude.runs.folder import RunFolder
 from etude.runs.report import write_comparison
+from etude.secrets import HIDDEN, redacted, scrubbed
 from etude.types import Row
 
 MAX_RUNS = 10_000
@@ -38,7 +39,9 @@ def make_arms(named: Sequence[str], varied: Sequence[str]) -> dict[str, Settings
     arms: dict[str, Settings] = {}
     folders: dict[str, str] = {}
     for combination in product(*axes):
-        name = " ".join(name for name, _ in combination) or "base"
+        redacted([settings for _, settings in combination])  # So that `scrubbed` knows the arm's secrets.
+        name = scrubbed(" ".join(redacted(name) for name, _ in combination)) or "base"
+        name += f" ({len(arms) + 1})" * (HIDDEN in name)  # Arms may differ in nothing else.
         keys = [key for _, settings in combination for key in settings]
         if repeated := [key for key in keys if keys.count(key) > 1]:
             raise EtudeError(f"The arm '{name}' sets {repeated[0]} twice.")
@@ -58,7 +61,7 @@ def _named_arm(text: str) -> tuple[str, Settings]:
     try:
         return " ".join(name.split()) or "base", parse_overrides(shlex.split(rest))
     except ValueError as error:
-        raise EtudeError(f"Cannot read --arm '{text}': {str(error).lower()}.") from None
+        raise EtudeError(f"Cannot read --arm '{redacted(text)}': {str(error).lower()}.") from None
 
 
 def _folder_name(arm: str) -> str:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from etude.config import Config, Settings, load_config
 from etude.config.data import AUTO
 from etude.config.data_sources import SOURCE_KEYS, source_tables
+from etude.config.hidden import require_secrets
 from etude.config.schema import DISCOVERY, KEYS
 from etude.config.section import FROM_PYTHON
 from etude.config.sources import INNER_PATHS, PATH_KEYS
@@ -49,6 +50,7 @@ class Inputs:
 
     def source(self, key: str) -> Any:
         """What a setting points at: an object, a name, or None."""
+        require_secrets(self.config, key)
         value: Any = self.config
         for part in key.split("."):
             value = getattr(value, part)

@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from etude.config import Settings
+from etude.config.hidden import require_secrets
 from etude.config.sources import override
 from etude.console import hushed, note
 from etude.cores import sharing_cores
@@ -35,6 +36,7 @@ def train_job(settings: Settings) -> RunFolder:
     with explained():
         settings = _branching(settings)
         inputs = read_inputs(RunFolder(Path(read_inputs(settings).config.out)).continuing(settings))
+    require_secrets(inputs.config)
     if inputs.config.team.swap:
         raise EtudeError("team.swap is for `etude eval RUN team.swap=true`, not for training.")
     with explained(), interruptible(), _launched(inputs) as inputs:

@@ -11,6 +11,7 @@ from unicodedata import normalize
 from etude.cores import usable_cores
 from etude.errors import EtudeError
 from etude.rewards.types import Attempt, Context, Reward, Score
+from etude.secrets import child_variables
 from etude.types import Problem
 
 MATH_SECONDS = 5
@@ -83,6 +84,7 @@ class _Worker:
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
             text=True,
+            env=child_variables(),
             start_new_session=True,  # Ctrl-C is for the trainer to handle.
         )
         if not (process.stdout and process.stdout.readline()):

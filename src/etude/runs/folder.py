@@ -54,6 +54,7 @@ MAY_CHANGE = {
     "tracker.use",
     "tracker.project",
     "tools.timeout",
+    "tools.variables",
     "environment.max_failures",
     "agent.max_failures",
     "agent.calls",
@@ -159,6 +160,8 @@ class RunFolder:
             raise EtudeError(f"{self._manifest} is damaged, or is not Etude's.") from None
         if newer:
             raise EtudeError(f"{self.path} has format {manifest['format']}, and this Etude reads {FORMAT}. Upgrade it.")
+        if "settings" in manifest:  # An older run stored its secrets.
+            manifest["settings"] = redacted(manifest["settings"])
         return manifest
 
     def settings(self) -> Settings:

@@ -60,9 +60,11 @@ def is_secret(value: str, level: Suspicion) -> bool:
     return level == Suspicion.CERTAIN or not SHORT_WORD.fullmatch(value)
 
 
-def is_numeric_secret(name: str, value: object) -> bool:
-    """A password of digits alone, which a command line reads as a number."""
-    return type(value) is int and value >= 1000 and bool(re.search(rf"(^| )({PASSWORD})$", words_of(name)))
+def is_numeric_secret(name: str, digits: str) -> bool:
+    """Whether a number is a password or a key, and not a count or a game's secret."""
+    if re.search(rf"(^| )({PASSWORD})$", words_of(name)):
+        return len(digits) >= 4
+    return len(digits) >= 12 and suspicion(name) == Suspicion.CERTAIN
 
 
 def looks_random(value: str) -> bool:

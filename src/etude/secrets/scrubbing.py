@@ -8,6 +8,7 @@ from typing import TextIO
 from urllib.parse import quote, quote_plus, unquote
 
 HIDDEN = "<hidden-secret>"
+SHORTEST = 5
 # A value this long turns up nowhere by chance, so it is also hidden inside a word, or cut short.
 DISTINCTIVE = 12
 # What people give to a server that takes any key.
@@ -28,7 +29,7 @@ def remember(secret: str) -> None:
     """From now on, `scrubbed` hides this value. One as short as an ordinary word or number is let be."""
     global _known
     secret = secret.strip()
-    least = 6 if secret.isalpha() or secret.isdecimal() else 5
+    least = SHORTEST + (secret.isalpha() or secret.isdecimal())
     if len(secret) < least or secret.lower() in STAND_INS or secret in HIDDEN or HIDDEN in secret:
         return
     forms = {secret, json.dumps(secret)[1:-1], repr(secret)[1:-1], unquote(secret)}

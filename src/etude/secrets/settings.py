@@ -17,7 +17,7 @@ LOCAL_PATH = re.compile(r"/[^\s?]*")
 # A password may hold a slash or an @ that was never escaped. Digits alone after the colon are a port.
 USER_INFO = re.compile(r"(?<=://)(?:[^\s/:?]{0,256}:(?:[^\s/]{0,256}|(?!\d+[/?])\S{1,256}?)|[^\s/:@?]{1,256})(?=@)")
 BARE_USER_INFO = re.compile(r"[^\s/:@]+:\S+(?=@)")
-QUOTED = r"""'[^']{0,4096}'|"[^"]{0,4096}"|\{[^}]{0,4096}\}"""
+QUOTED = r"""'[^']{0,4096}'|"[^"]{0,4096}"|\{[^{}]{0,4096}\}"""
 NAME = r"(?<![\w.-])(?P<name>[\w.-]{1,80})"
 # Each has a `name` and a `value`. Lookaheads let one pair lie within another's value, as in `--env=TOKEN=x`.
 PAIRS = [
@@ -63,7 +63,9 @@ def _redacted(value: Any, name: str, level: Suspicion) -> Any:
             _redacted(inner, name, max(level, _announced_by(before)))
             for before, inner in zip([None, *value], value, strict=False)
         ]
-    if is_numeric_secret(name, value) or (isinstance(value, str) and is_secret(value, level)):
+    if (type(value) is int and is_numeric_secret(name, str(value))) or (
+        isinstance(value, str) and is_secret(value, level)
+    ):
         _remember_parts(str(value))
         return HIDDEN
     return _without(value, _spans(value, name)) if isinstance(value, str) else value
@@ -97,13 +99,17 @@ def _spans(text: str, name: str) -> Iterator[Span]:
     for path in URL_PATH.finditer(text):
         yield from (match.span() for match in PATH_KEY.finditer(text, *path.span(1)))
     yield from (match.span(1) for form in FORMS for match in form.finditer(text))
+    is_code_or_prose = "\n" in text.strip()
     for pair in (match for pattern in PAIRS for match in pattern.finditer(text)):
         start, end = pair.span("value")
         if re.fullmatch(QUOTED, pair["value"]):
             start, end = start + 1, end - 1
-        # `--max-tokens 100000000` is a count, and `--no-auth server.py` takes no value.
-        is_count = pair["value"].isdecimal() and suspicion(pair["name"]) < Suspicion.CERTAIN
-        if not (is_count or pair["name"].startswith("--no-")) and is_secret(text[start:end], suspicion(pair["name"])):
+        value, level = text[start:end], suspicion(pair["name"])
+        if value.isdecimal():
+            is_hidden = is_numeric_secret(pair["name"], value)
+        else:
+            is_hidden = is_secret(value, min(level, Suspicion.IF_RANDOM) if is_code_or_prose else level)
+        if is_hidden and not pair["name"].startswith("--no-"):  # Such a flag takes no value.
             yield start, end
 
 

@@ -11,6 +11,7 @@ from contextlib import suppress
 from etude.config.discovery import Proposer
 from etude.discovery.proposers.types import MAX_REPLY_BYTES, Outage, Reply, Request
 from etude.errors import EtudeError
+from etude.secrets import scrubbed
 from etude.secrets.variables import NETWORK, child_variables, split_command
 
 
@@ -55,4 +56,4 @@ class Command:
             raise Outage(
                 f"{self.origin} ended with status {status}; it gets only the keys that proposer.variables names"
             )
-        return Reply(reply.decode("utf-8-sig", errors="replace"))
+        return Reply(scrubbed(reply.decode("utf-8-sig", errors="replace")))

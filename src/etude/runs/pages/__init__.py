@@ -11,6 +11,7 @@ from typing import Any
 from jinja2 import Environment, PackageLoader
 
 from etude.files import write_text
+from etude.secrets import scrubbed
 from etude.types import Row
 
 # A page is written again after so many seconds, or less often if that would take over this share of the time.
@@ -54,9 +55,15 @@ def write_page(path: Path, kind: str, charts: Sequence[Chart], height: int = 320
         data = [trace | {"name": plain(trace["name"])} for trace in chart.traces]
         figure, config = {"data": data, "layout": layout}, {"displayModeBar": False}
         drawn.append(to_html(figure, config, full_html=False, include_plotlyjs=not drawn, validate=False))
-    page = Environment(loader=PackageLoader("etude.runs", "pages"), autoescape=True).get_template(f"{kind}.html.jinja")
+    templates = Environment(loader=PackageLoader("etude.runs", "pages"), autoescape=True, finalize=_without_secrets)
+    page = templates.get_template(f"{kind}.html.jinja")
     written = f"{datetime.now().astimezone():%Y-%m-%d %H:%M:%S %Z}"
     write_text(path, page.render({"name": path.parent.name, "charts": drawn, "written": written} | values))
+
+
+def _without_secrets(value: Any) -> Any:
+    """An older run's logs may quote a key. Markup, such as a chart's script, is left whole."""
+    return scrubbed(value) if type(value) is str else value
 
 
 class Refresher:

@@ -178,6 +178,7 @@ def prompt_of(columns, settings):
         ({"context": "Owls fly."}, {"data.ignore": "context"}, ASKED),
         ({"context": "Owls fly.", "hint": "It hoots."}, {"data.context": []}, ASKED),
         ({"context": "Owls fly."}, {"reward.use": "mine.py:by_name"}, ASKED),
+        ({"hint": "It hoots.", "story": "Once."}, {"reward.use": "mine.py:by_key"}, ASKED),
     ],
 )
 def test_what_a_question_is_about_is_shown_with_it(columns, settings, prompt):

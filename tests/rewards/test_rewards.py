@@ -29,7 +29,7 @@ VERL = {
 
 def prepare(reward, rows=ROWS, texts=("2", "5"), **settings):
     inputs = read_inputs({"reward.use": reward, "data.train": rows} | {f"reward.{k}": v for k, v in settings.items()})
-    problems, grader = inputs.problems("data.train", "train"), inputs.grader
+    problems, grader = inputs.problems("data.train"), inputs.grader
     grader.check(problems)
     return grader, [Attempt(problem, text, [1, 2]) for problem, text in zip(problems, texts, strict=False)]
 

@@ -298,8 +298,8 @@ def test_a_run_says_what_is_wrong_in_the_terminal_and_the_page(score, words, cap
     run = etude.train(lay_out(), reward=lambda completion: score, eval=held_out, steps=10, checkpoint={"every": 0})
     for text in (capsys.readouterr().err, (run.path / "report.html").read_text()):
         assert f"100% of groups were {words}" in text
-        assert "1 of 2 held-out problems are also in data.train" in text
-        assert "row 2, which repeats sums.jsonl, line 2" in text
+        assert "Leaving out 1 of the 6 rows of data.train" in text
+        assert "sums.jsonl, line 2, which repeats the eval data, row 2" in text
 
 
 def test_tensorboard_gets_every_step_once_across_a_resume():

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any
 from etude.config import Config, Settings, read_settings
 from etude.config.section import FROM_PYTHON
 from etude.config.sources import override
-from etude.console import note
 from etude.cores import sharing_cores
 from etude.errors import EtudeError, explained
 from etude.jobs.inputs import Inputs, read_inputs
@@ -76,8 +75,6 @@ def _frozen(
     if check:
         check(inputs.config)
     problems = inputs.required(key)
-    for warning in inputs.unshown(problems):
-        note(warning)
     origin = Stored.at(inputs.config.start_from) if inputs.config.start_from and not (folder or other_weights) else None
     demonstrations, checks = ([], []) if folder or other_weights or origin else inputs.warm_start_data(None)
     with explained(), preflight(inputs, demonstrations, problems, checks) as cleared, sharing_cores():

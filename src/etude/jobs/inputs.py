@@ -64,7 +64,7 @@ class Inputs:
                 )
         return self.objects.get(key, value)
 
-    def problems(self, key: str, split: Split | None = None) -> list[Problem]:
+    def problems(self, key: str) -> list[Problem]:
         """A setting's rows as the model is to see them, less those that no reply could get right."""
         if key not in self._finished:
             self._finished[key] = [
@@ -189,9 +189,6 @@ class Inputs:
         if not checks:
             raise EtudeError("warm_start.until needs problems to measure on. Set warm_start.check_data or data.train.")
         return demonstrations, checks
-
-    def unshown(self, problems: list[Problem]) -> list[str]:
-        return []
 
     @cached_property
     def grader(self) -> Grader:

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from etude.config import Settings
-from etude.console import note
 from etude.data.problems import completion_of
 from etude.errors import EtudeError
 from etude.jobs.inputs import read_inputs
@@ -31,8 +30,6 @@ def inspect_rows(settings: Settings) -> Iterator[Row]:
         for opening in openings:
             yield {"prompt": opening.prompt, "answer": opening.answer, "role": world.spec().roles[0]}
         return
-    for warning in inputs.unshown(problems):
-        note(warning)
     prompter = None
     if inputs.config.model:
         from etude.models.source import ModelSource
@@ -79,7 +76,7 @@ def score_rows(run: Path, changes: Settings) -> Iterator[Row]:
         raise EtudeError(f"{run} has no curator to score with: its curriculum.use is '{config.curriculum.use}'.")
     if any(source.get("weight") for source in folder.settings()["data.train"] if isinstance(source, dict)):
         raise EtudeError(f"{run} has a curator for each weighted source, and their scores cannot be compared.")
-    problems = inputs.problems("data.train", "train")
+    problems = inputs.problems("data.train")
     states = checkpoints.load_latest(folder.checkpoints)
     if states is None or states["tally"]["step"] <= config.curriculum.dormant_steps:
         raise EtudeError(f"{run} has no checkpoint of a trained curator yet.")

@@ -9,6 +9,7 @@ from typing import Any
 from etude.console import note
 from etude.errors import EtudeError
 from etude.rewards.calling import CALL_SECONDS, Caller
+from etude.rewards.columns import spelled_names
 from etude.rewards.types import Attempt, Context, Reward, Score
 from etude.types import Problem, Row, copied
 
@@ -56,7 +57,7 @@ class UserFunction(Reward):
         parameters = inspect.signature(function).parameters.values()
         self._takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
         self._named = {parameter.name: parameter for parameter in parameters if parameter.kind not in _VARIADIC}
-        self.columns = set(self._named)
+        self.columns = set(self._named) | spelled_names(function)
 
     def _require(self, offered: set[str], place: str) -> None:
         for name, parameter in self._named.items():

@@ -71,10 +71,16 @@ PLAIN = {
     "safeguards.explore": False,
     "safeguards.recover": False,
     "data.placeholders": [],
+    "data.context": [],
+    "data.decimal": ".",
     "optim.freeze_vision": False,
 }
 # Defaults that have changed. A run that began with one keeps it too.
-FORMER_DEFAULTS = (*PLAIN.items(), ("curriculum.use", "guided"))
+FORMER_DEFAULTS = (
+    *PLAIN.items(),
+    ("curriculum.use", "guided"),
+    ("data.placeholders", ["proof", "notfound", "not found", "n/a", "tbd", "todo"]),
+)
 # A run keeps its own values of these unless told otherwise, since their defaults or its recipe may have changed.
 KEPT = ("optim.lr", "optim.schedule", "optim.warmup_steps", "rollout.problems")
 RETYPED = " Rows may be appended, but text added to a column of numbers turns the earlier ones into text too."

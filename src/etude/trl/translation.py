@@ -68,6 +68,7 @@ def sampling_settings(args: OnlineConfig) -> Settings:
         "data.ignore": ["tools"],  # TRL gives that column to the rewards alone.
         "data.chat_args": args.chat_template_kwargs or {},
         "data.placeholders": [],
+        "data.context": [],  # A prompt is finished, and the other columns are for the rewards.
         "reward.check": False,
         "reward.timeout": UNLIMITED_SECONDS,
         "rollout.group": args.num_generations,

@@ -86,8 +86,11 @@ class Step:
     prompt: Prompt | Callable[[], Prompt] | None = None
     """Starts a new conversation. A function is called only if the episode goes on from this step."""
     done: bool = False
-    success: bool = False
-    """Whether the problem is solved, if the episode should end here. Accuracy counts the last step's."""
+    success: bool | None = None
+    """Whether the problem is solved, if the episode should end here. Accuracy counts the last step's.
+
+    None says nothing, which is a loss in an environment that reports its wins.
+    """
     details: Row = field(default_factory=dict)
     """Kept with the rollout. Numbers are logged as `reward/NAME`."""
 

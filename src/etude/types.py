@@ -104,6 +104,8 @@ class Rollout:
     """None where nothing says what a right reply is."""
     details: dict[str, Any] = field(default_factory=dict)
     """Each reward function's own score, and whatever else it logged."""
+    success: bool | None = None
+    """What its environment said of it, if that said anything. `correct` follows from it."""
     weight: float = 1.0
     """One over the probability that it was finished, given that its group was kept; zero if it was abandoned."""
     probability: float = 1.0

@@ -130,6 +130,7 @@ def test_facts_that_start_keeps_in_self_are_each_episodes_own():
     groups = team.collect()
     for first, second in zip(groups[::2], groups[1::2], strict=True):
         assert second.labels["prompt"] == f"{first.problem.prompt}_{max(r.text for r in first.rollouts)}"
+    assert team.batch.metrics["accuracy"] is team.batch.transcripts[0]["success"] is None
 
 
 def test_one_agent_plays_only_the_solo_role():

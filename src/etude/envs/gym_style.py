@@ -42,8 +42,7 @@ class GymEnv(Env):
         form = "(text, reward, terminated, truncated, info)"
         text, reward, terminated, truncated, info = self._unpacked(result, "step", form)
         info = info if isinstance(info, Mapping) else {}
-        won = bool(terminated) and (as_reward(reward) or 0) > 0
-        success = next((info[key] for key in SUCCESS_KEYS if key in info), won)
+        success = next((info[key] for key in SUCCESS_KEYS if key in info), None)
         numbers = ((str(key), as_reward(value)) for key, value in info.items() if key not in SUCCESS_KEYS)
         details = dict([(key, number) for key, number in numbers if number is not None][:MAX_DETAILS])
         # An empty observation is still a turn.

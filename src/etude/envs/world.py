@@ -25,7 +25,7 @@ class World:
     needs_prompts = True
     """Whether each row must have a prompt."""
     pays = False
-    """Whether the environment pays, and says what success is. Any reward functions then add to that."""
+    """Whether the environment pays. Any reward functions then add to that."""
     can_try_rewards = True
     """Whether its reward functions can score a reply that no episode led to."""
 
@@ -96,6 +96,8 @@ class CustomWorld(World):
 
 
 class TeamWorld(World):
+    pays = True
+
     def __init__(self, config: Config, found: Any) -> None:
         super().__init__(config, None)
         self._environment = GuardedEnvironment(config, found)

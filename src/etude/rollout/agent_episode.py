@@ -114,7 +114,7 @@ class AgentEpisode(Episode):
             )
         numbers = {str(key): as_reward(value) for key, value in result.items() if key not in ("reward", "success")}
         details = {key: number for key, number in numbers.items() if number is not None}
-        success = as_success(result.get("success", reward >= 1))
+        success = as_success(result.get("success"))
         self.steps[-1:] = [Step(reward, done=True, success=success, details=details)]
         self.done, self.reports_success = True, success is not None
 

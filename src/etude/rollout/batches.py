@@ -101,7 +101,7 @@ class Collector:
         return int(count)
 
     def _solved(self, episode: Episode) -> bool | None:
-        return episode.success
+        return episode.success if self.runner.traits.reports_success else None
 
     def _team_metrics(self, episodes: Sequence[Episode]) -> Row:
         solved = [verdict for episode in episodes if (verdict := self._solved(episode)) is not None]

@@ -150,7 +150,7 @@ class Episode:
         outcomes = dict(zip(replies, (yield from self._try(list(replies.values()))), strict=True))
         for rollout in finished:
             _, step = outcomes[rollout.text]
-            rollout.reward, rollout.correct, rollout.details = step.reward, bool(step.success), dict(step.details)
+            rollout.reward, rollout.success, rollout.details = step.reward, step.success, dict(step.details)
         if self.rules.discount is not None:
             yield from self._add_later_rewards({rollout: outcomes[rollout.text] for rollout in finished})
         chosen = max(finished, key=lambda rollout: rollout.reward or 0.0) if self.rules.branching == "greedy" else first
@@ -244,14 +244,14 @@ class Episode:
             roles = (node.labels["role"] for node in self.nodes)
             whole.text = "\n".join(f"{role}: {move.text}" for role, move in zip(roles, self.chosen, strict=True))
         if self.failure:
-            whole.reward, whole.correct, whole.details = None, False, {"failure": str(self.failure)}
+            whole.reward, whole.success, whole.details = None, None, {"failure": str(self.failure)}
             return whole
         name = f"{spec.name}.total_reward"
         steps = [replace(step, success=False) if step.success is None else step for step in self.steps]
         total = plugins.guarded(name, place, plugins.method(self._env, Env, "total_reward"), steps)
         if (reward := as_reward(total)) is None:
             raise EtudeError(f"{name} returned {total!r:.40} on {place}. It must be a finite number.")
-        whole.reward, whole.correct = reward, self.success
+        whole.reward, whole.success = reward, self.success if self.reports_success else None
         whole.details = {} if spec.is_team else {key: value for s in self.steps for key, value in s.details.items()}
         return whole
 

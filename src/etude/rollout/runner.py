@@ -7,12 +7,14 @@ from typing import Any
 from etude.envs.hosting import close_all
 from etude.rewards.grader import Grade
 from etude.rewards.types import Attempt
+from etude.rewards.verdicts import NO_REWARDS, Panel
 from etude.rollout.agent_episode import AgentEpisode
 from etude.rollout.episode import Episode, Rules
 from etude.rollout.failures import FailureWatch
 from etude.rollout.lots import Lottery
 from etude.rollout.resets import Resetter, check_one_problem
 from etude.rollout.scheduler import Play, Scheduler, Work
+from etude.rollout.verdicts import EpisodeVerdicts
 from etude.seeds import derive_seed
 from etude.types import Group, Problem, Rollout, Row, Sampling, State, rollouts_of
 
@@ -26,6 +28,7 @@ class Grading:
     grade: Callable[[Sequence[Attempt]], list[Grade]]
     alone: bool = True
     """False if the environment pays too. The two are then added."""
+    panel: Panel = NO_REWARDS
 
 
 @dataclass
@@ -104,6 +107,7 @@ class Runner:
         for group in grouped:
             check_one_problem(group, self.rules.spec)
         self._score(grouped)
+        self._judge(played)
         self._report(lottery, played.groups, played)
         return played
 
@@ -127,6 +131,7 @@ class Runner:
             yield from self._schedule(map(Episode.move, running, nodes))
             self._report(lottery, nodes, played)
         played.groups = [node for episode in episodes for node in episode.nodes]
+        self._judge(played)
         return played
 
     def _schedule(self, plays: Iterable[Play[None]]) -> Work[None]:
@@ -164,6 +169,12 @@ class Runner:
                     summed[episode].reward = least
         for episode, grade in grades.items():
             summed[episode].reward = (summed[episode].reward or 0.0) + (grade.reward or 0.0)
+
+    def _judge(self, played: Played) -> None:
+        """Give the verdicts that this batch alone supports, as a grader does."""
+        if not (self._grading and self._grading.alone):
+            self.traits.reports_success |= any(episode.reports_success for episode in played.episodes)
+            EpisodeVerdicts(self._grading.panel if self._grading else NO_REWARDS, self.rules.spec).judge(played.groups)
 
     def _grades(self, rollouts: Mapping[Episode, Rollout]) -> dict[Episode, Grade]:
         if not self._grading:

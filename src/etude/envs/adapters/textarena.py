@@ -30,7 +30,7 @@ class TextArena:
         with self._drawing():
             done, _ = self._game.step(reply)
             if not done:
-                return self._news(), 0.0, False, False, {}
+                return self._news(), 0.0, False, False, {"success": False}
             rewards, info = self._game.close()
         invalid = bool(info[0].get("invalid_move"))
         return "", rewards[0], True, False, {"success": rewards[0] >= 1 and not invalid, "invalid": invalid}

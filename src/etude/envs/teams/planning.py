@@ -83,7 +83,7 @@ class Planning(Environment):
         local = FORMAT_PENALTY if fault else 0.0
         if role == TOOL:
             # Paid for what its action would do. The board stays as it was.
-            return Outcome(replace(state, advice=advice, proposal=action), team, local)
+            return Outcome(replace(state, advice=advice, proposal=action), team, local, success=False)
         record = f"In turn {len(state.history) + 1}"
         if not self.alone:
             agreed = "agreed" if action == state.proposal else "disagreed"

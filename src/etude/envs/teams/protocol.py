@@ -18,8 +18,8 @@ class Outcome:
     """A reward that is the same for all of a role's candidates teaches that role nothing."""
     local: float = 0.0
     done: bool = False
-    success: bool = False
-    """Whether the problem is solved, if the episode should end here. Accuracy counts the last move's."""
+    success: bool | None = None
+    """As in `etude.Step`: whether the problem is solved, if the episode should end here."""
 
 
 class Environment:

@@ -101,7 +101,7 @@ class Rollout:
     reward: float | None = None
     """None if it was abandoned, or if every reward function skipped it."""
     correct: bool | None = None
-    """None where nothing says what a right reply is."""
+    """None where nothing says what a right reply is. Until its step has been learned from, `eval` plays no part."""
     details: dict[str, Any] = field(default_factory=dict)
     """Each reward function's own score, and whatever else it logged."""
     success: bool | None = None

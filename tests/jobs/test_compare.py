@@ -106,7 +106,8 @@ def test_a_stopped_comparison_resumes_and_its_runs_are_ordinary_ones(capfd):
 
 @pytest.mark.slow
 def test_a_failed_run_is_named_and_the_others_finish():
-    arms = ["--arm", "bad: reward.use=scoring.py:absent", "--arm", "good"]
+    Path("faulty.py").write_text("def absent(completion):\n    return 'no score'\n")
+    arms = ["--arm", "bad: reward.use=faulty.py:absent", "--arm", "good"]
     result = etude("compare", lay_out(), "steps=1", *arms, "--seeds", "0")
     assert result.returncode == 1
     assert re.search(r"bad, seed 0: failed.*absent", result.stderr)

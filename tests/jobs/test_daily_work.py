@@ -28,10 +28,10 @@ def test_best_holds_the_best_weights_across_a_resume_and_the_end_says_so(monkeyp
     job = lay_out()
     with monkeypatch.context() as patch:
         patch.setattr(Policies, "evaluate", lambda *given: evaluate(*given) | {"accuracy": next(accuracies)})
-        etude.train(job, steps=2)
+        etude.train(job, steps=2, eval={"reward": "digits"})
         assert "not the best" not in capsys.readouterr().err
         second = logits("run/model")
-        rows = etude.train(job).metrics
+        rows = etude.train(job, eval={"reward": "digits"}).metrics
     assert re.search(r"not the best: .* 50.0% at step 2, against 30.0% now.*run/best", capsys.readouterr().err)
     assert torch.equal(logits("run/best"), second)
     assert torch.equal(logits(etude.export("run/best")), second)
@@ -150,10 +150,12 @@ def test_bad_sources_are_named(sources, data, message):
         etude.train("job.toml", data=data)
 
 
-def test_held_out_data_that_falls_to_the_default_reward_is_named(sources, capsys):
-    train = [{"use": "words.jsonl", "reward": "lengths.py:length"}]
-    etude.evaluate(model="tiny", data={"train": train, "eval": {"other": "sums.jsonl"}}, rollout={"max_tokens": 2})
-    assert "'other' is scored by 'math'" in capsys.readouterr().err
+def test_held_out_data_without_a_reward_takes_the_training_sources_or_is_refused(sources):
+    train, usual = [{"use": "sums.jsonl", "reward": "exact"}], {"model": "tiny", "rollout": {"max_tokens": 2}}
+    assert "reward/exact" in etude.evaluate(data={"train": train, "eval": {"other": "sums.jsonl"}}, **usual)
+    train += [{"use": "words.jsonl", "reward": "lengths.py:length"}]
+    with pytest.raises(etude.EtudeError, match="held-out data 'other' has no reward"):
+        etude.evaluate(data={"train": train, "eval": {"other": "sums.jsonl"}}, **usual)
 
 
 def test_a_newline_may_be_typed_as_a_stop_string():

@@ -17,6 +17,7 @@ from etude import EtudeError
 from etude.jobs.inputs import read_inputs
 from etude.models.tiny import tiny_config, tiny_tokenizer
 from etude.rewards.types import Attempt
+from etude.trl.rewards import as_function
 
 ROWS = [{"prompt": "1+1?", "answer": "So:\n#### 2", "level": 3}, {"prompt": "2+2?", "answer": "4", "level": 5}]
 VERL = {
@@ -238,9 +239,18 @@ def test_a_reward_model_scores_prompt_and_reply(pad):
     assert abs(expected[0] - expected[1]) > 1e-2
 
 
-@pytest.mark.parametrize(("scores", "hints"), [([0.98, 0.97, 1.01, 0], 1), ([1, 1, 0.95, 0], 0), ([0.5, 0.8], 0)])
-def test_right_answers_that_a_penalty_puts_just_under_the_threshold_are_reported_once(scores, hints, capsys):
-    grader, (attempt, _) = prepare(lambda completion, **row: float(completion))
-    grades = grader.grade([Attempt(attempt.problem, str(score), [1]) for score in scores * 40])
-    assert [result.correct for result in grades] == [score >= 1 for score in scores * 40]
-    assert capsys.readouterr().err.count("eval.threshold=0.9,") == hints
+@pytest.mark.parametrize("drop_in", [False, True])
+def test_a_text_too_long_for_a_reward_model_is_scored_counted_and_told(drop_in, capsys):
+    config, tokenizer = tiny_config(), tiny_tokenizer()
+    config.num_labels, config.max_position_embeddings = 1, 8
+    model = AutoModelForSequenceClassification.from_config(config)
+    model.save_pretrained("short")
+    tokenizer.save_pretrained("short")
+    reward = as_function(model, tokenizer, torch.device("cpu"), {}) if drop_in else "./short"
+    grader, attempts = prepare(reward, texts=("2", "0123456789"))
+    expected = [model(**tokenizer(text, return_tensors="pt")).logits.item() for text in ("1+1?2", "23456789")]
+    for _ in range(2):
+        assert [result.reward for result in grader.grade(attempts)] == pytest.approx(expected, abs=5e-3)
+    assert grader.take_metrics() == {"logged/reward_model_cut": 2}
+    assert capsys.readouterr().err.count("reads 8 tokens, and a prompt with its reply has 14") == 1
+    assert tokenizer.truncation_side == "right"

@@ -32,28 +32,28 @@ def sometimes(completion):
 
 
 ALL_RIGHT, TOO_HARD, NONE_RIGHT = "harder", "easier|within reach", "no answer was right"
-UNPAID, CONSTANT = "'right' pays them nothing.*eval.reward=right", "the same score, 0.9 on average"
+CONSTANT = "all get the same score"
 
 
 @pytest.mark.parametrize(
-    ("rewards", "holds"),
+    ("rewards", "judge", "holds"),
     [
-        ([tidy], ALL_RIGHT),
-        ([tidy, also_right], ALL_RIGHT),
-        ([tidy, right], UNPAID),
-        ([tidy, right, short], UNPAID),
-        ([right], TOO_HARD),
-        ([right, tidy], TOO_HARD),
-        ([right, short], NONE_RIGHT),
-        ([lambda completion: 0.9], CONSTANT),
-        ([sometimes, short], None),
+        ([tidy], None, ALL_RIGHT),
+        ([tidy, also_right], "tidy", ALL_RIGHT),
+        ([tidy, right], None, CONSTANT),
+        ([tidy, right, short], None, None),
+        ([right], None, TOO_HARD),
+        ([tidy, right], "right", TOO_HARD),
+        ([right, short], "right", NONE_RIGHT),
+        ([lambda completion: 0.9], None, CONSTANT),
+        ([sometimes, short], "sometimes", None),
     ],
 )
-def test_advice_fits_the_rewards(rewards, holds, capsys):
-    run = etude.train(lay_out(), reward=rewards, steps=10, eval={"every": 0}, checkpoint={"every": 0})
+def test_advice_fits_the_rewards(rewards, judge, holds, capsys):
+    run = etude.train(lay_out(), reward=rewards, steps=10, eval={"every": 0, "reward": judge}, checkpoint={"every": 0})
     said = capsys.readouterr().err
     for text in (said, (run.path / "report.html").read_text().replace("&#39;", "'")):
-        hints = [ALL_RIGHT, TOO_HARD, NONE_RIGHT, UNPAID, CONSTANT]
+        hints = [ALL_RIGHT, TOO_HARD, NONE_RIGHT, CONSTANT]
         assert [hint for hint in hints if re.search(hint, text)] == [holds] * bool(holds)
     for line in said.splitlines():
         named = {SHORTHANDS.get(word, word) for word in re.findall(r"\w+\.\w+|\w+(?==)", line)} & KEYS.keys()
@@ -72,5 +72,11 @@ def test_a_checkpoint_is_spoken_of_only_if_there_is_one(monkeypatch, capsys):
 
 
 def test_a_step_in_which_nothing_was_scored_says_so(capsys):
-    etude.train(lay_out(), reward=lambda completion: None, steps=1)
+    def late(completions, trainer_state):
+        return [len(text) if trainer_state.global_step else None for text in completions]
+
+    rows = etude.train(lay_out(), reward=late, steps=2).metrics
+    for name in ("reward", "accuracy", "informative", "all_wrong", "all_right"):
+        assert rows[1][name] is None
+    assert (rows[0]["eval_accuracy"], rows[0]["eval_reward"], rows[0]["eval_unscored"]) == (None, None, 1)
     assert "Step 1 has no signal: no reply was scored." in capsys.readouterr().err

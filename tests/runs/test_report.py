@@ -219,7 +219,7 @@ def test_without_held_out_data_distinct_training_samples_are_shown_with_their_co
     run = etude.train(lay_out(), data=rows, reward=reward, eval=None, steps=1)
     page = (run.path / "report.html").read_text()
     assert "There is no held-out evaluation" in page
-    failures = page.split("Failures among the latest training samples")[1].split("</table>")[0]
+    failures = page.split("Worst of the latest training samples")[1].split("</table>")[0]
     found = re.findall(r'"text">(\d)\+1\?<.*?<b>wanted:</b> only (\d)', failures, re.DOTALL)
     assert sorted(found) == [(digit, digit) for digit in "012"]
 
@@ -310,7 +310,8 @@ def test_tensorboard_gets_every_step_once_across_a_resume():
     board = events.EventAccumulator("run/tensorboard").Reload()
     assert [own.step for own in board.Scalars("reward")] == [row["step"] for row in rows[1:]]
     assert [own.value for own in board.Scalars("reward")] == pytest.approx([row["reward"] for row in rows[1:]])
-    assert [own.step for own in board.Scalars("eval_accuracy")] == [0, 2, 4, 6]
+    assert [own.step for own in board.Scalars("eval_reward")] == [0, 2, 4, 6]
+    assert not [name for name in board.Tags()["scalars"] if "accuracy" in name]
 
 
 def test_a_tracker_that_fails_does_not_stop_the_run_and_a_missing_one_is_named(monkeypatch, capsys):
@@ -331,9 +332,9 @@ def test_with_several_rewards_the_judge_is_named_wherever_accuracy_is_shown(caps
         return len(completion) / 100
 
     job = lay_out()
-    run = etude.train(job, reward=[tidy, right], steps=1)
+    run = etude.train(job, reward=[tidy, right], eval={"reward": "tidy"}, steps=1)
     said = capsys.readouterr().err
-    assert "Set eval.reward to judge by another (right)" in said
+    assert "Accuracy counts a score of at least 1 from 'tidy'" in said
     assert "accuracy (tidy) 100%" in said
     assert re.search(r"held-out accuracy 100.0% .*, judged by 'tidy' \(eval.reward\)", said)
     page = (run.path / "report.html").read_text()

@@ -162,6 +162,40 @@ def test_going_back_halves_the_steps_and_drops_the_momentum(wrecked, monkeypatch
     assert max(row.get("moved", 0) for row in rows[back:]) <= rows[0]["moved"] / 2 * 1.001
 
 
+@pytest.mark.parametrize("ending", [{"steps": 11}, {"callbacks": [lambda row: row["step"] == 14]}])
+def test_damage_by_the_last_update_does_not_reach_the_model(wrecked, ending, capsys):
+    wrecked[:], whole = [ending.get("steps", 14)], 10 if "steps" in ending else 12
+    run = train("run", eval=ROWS[:4], **ending)
+    assert (run.metrics[-1]["safeguard/went_back_to"], run.metrics[-1]["eval_accuracy"]) == (whole, 1)
+    assert "went back to those weights and ends with them" in capsys.readouterr().err
+    assert outcome("run")[2] == outcome(train("shorter", steps=whole).path)[2]
+    assert [file.name for file in run.path.glob("*.safetensors")] == ["fallback.safetensors"]
+
+
+def test_a_sound_last_update_is_not_tried_and_a_trial_that_it_wins_leaves_no_trace(monkeypatch):
+    trials, trial = [], Recovery._trial
+    monkeypatch.setattr(Recovery, "_trial", lambda *given: trials.append(given) or trial(*given))
+    train("plain", steps=3)
+    assert not trials
+    monkeypatch.setattr("etude.training.recovery.SUSPICIOUS_NATS", -math.inf)
+    train("tried", steps=2)
+    assert len(trials) == 1
+    assert outcome(train("tried", steps=3).path) == outcome("plain")
+
+
+def test_small_falls_between_checkpoints_add_up_to_a_trial(monkeypatch):
+    recovery, rng, tried = Recovery(None, [], Path("fallback")), random.Random(0), []
+    monkeypatch.setattr(recovery, "store", lambda step: None)
+    monkeypatch.setattr(recovery, "_trial", lambda step, file, its_step: tried.append(its_step) or (1.0, {}))
+    monkeypatch.setattr("etude.training.recovery._stored_step", lambda file: recovery.state()["fallback_step"])
+    for step in range(60):
+        spread = rng.sample(range(48), 48)
+        recovery.observe([group_of([place - 2 * (step // 4)]) for place in spread], step, step % 4 == 0)
+        recovery.review(step + 1, step % 4 == 3)
+    assert tried
+    assert tried[0] < 20
+
+
 def test_a_lost_fallback_is_replaced():
     train("run", steps=2)
     Path("run/fallback.safetensors").write_bytes(b"junk")

@@ -188,5 +188,5 @@ def test_no_signal_is_reported_with_a_hint_and_changes_nothing(job, capsys):
 
 def test_a_warm_start_that_no_reward_can_end_is_an_error():
     warm_start = {"data": ROWS, "until": 0.5, "check_every": 1}
-    with pytest.raises(EtudeError, match="until can never be reached"):
+    with pytest.raises(EtudeError, match="returned None for every reply that warm_start"):
         etude.train(lay_out(), warm_start=warm_start, reward=lambda completion, **_: None)

@@ -49,7 +49,7 @@ def doubt_wrong_habits(groups: Sequence[Group], samples: Sequence[Sample]) -> di
     if not right:
         return {}
     best = statistics.median(right)
-    stuck = [g for g in groups if len({r.reward for r in g.rollouts}) == 1 and not any(r.correct for r in g.rollouts)]
+    stuck = [g for g in groups if len({r.reward for r in g.rollouts}) == 1 and _all_wrong(g)]
     gaps: dict[Rollout | None, float] = {r: best - r.reward for r in rollouts_of(stuck) if r.reward is not None}
     doubted = 0
     for sample in samples:
@@ -59,4 +59,8 @@ def doubt_wrong_habits(groups: Sequence[Group], samples: Sequence[Sample]) -> di
             sample.odds = chance / max(1 - chance, chance / MAX_ODDS)
             sample.advantage = -DOUBT * gap * sample.weight * sample.odds
             doubted += 1
-    return {"safeguard/doubted": doubted / len(samples)}
+    return {"safeguard/doubted": doubted / len(samples)} if samples else {}
+
+
+def _all_wrong(group: Group) -> bool:
+    return all(rollout.correct is False for rollout in group.rollouts)

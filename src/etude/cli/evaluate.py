@@ -11,7 +11,7 @@ Words = typer.Argument(
 
 
 def command(words: Annotated[list[str], Words]) -> None:
-    """Print held-out pass@1 and pass@k as JSON, with 95% intervals.
+    """Print each reward's held-out mean as JSON and, where right is known, pass@k with 95% intervals.
 
     \b
     etude eval runs/quickstart                  one greedy answer a problem

@@ -106,10 +106,10 @@ def _is_finished(name: str, settings: Settings, digests: dict[str, dict[str, str
         folder = RunFolder(Path(settings["out"]))
         config = load_config(folder.continuing(settings))
         if config.data.eval is None:
-            raise EtudeError("No held-out data is set, so there is no accuracy to compare. Add data.eval=FILE.")
+            raise EtudeError("No held-out data is set, so there is nothing to compare. Add data.eval=FILE.")
         data = repr((config.data, config.warm_start))
         if data not in digests:
-            digests[data] = read_training_data(read_inputs(settings)).digests()
+            digests[data] = read_training_data(read_inputs(settings)).fingerprints()
     except EtudeError as error:
         raise EtudeError(f"In the arm '{name}': {error}") from error
     folder.check_can_continue(config, digests[data])

@@ -23,7 +23,8 @@ if TYPE_CHECKING:
 
 def evaluate_job(source_name: str | Path | None, changes: Settings) -> dict[str, Any]:
     with _frozen(source_name, changes, "data.eval") as (policies, held_out, _):
-        return policies.evaluate(subset(held_out, policies.config.eval.problems))
+        rows = Stored.at(source_name).folder.read_metrics() if source_name and Path(source_name).is_dir() else []
+        return policies.evaluate_alone(subset(held_out, policies.config.eval.problems), rows)
 
 
 def audit_job(source_name: str | None, changes: Settings, practice: int, batches: int, replays: int) -> dict[str, Any]:

@@ -56,6 +56,8 @@ def inspect_rows(settings: Settings) -> Iterator[Row]:
                     row |= {"text": prompter.render(problem), "tokens": len(prompter.encode(problem))}
                 if index in grades:
                     row |= {"completion": attempts[index].text, "reward": grades[index].reward}
+                    if len(names := grader.panel.covering(problem)) > 1:
+                        row |= {f"reward/{name}": grades[index].details[name] for name in names}
                 yield row
 
 

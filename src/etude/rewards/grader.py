@@ -1,7 +1,7 @@
-"""Several rewards as one: their weighted sum, and the verdict that accuracy counts."""
+"""Several rewards as one: their weighted sum, and whether a reply is right."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import ModuleType
 from typing import Any
 
@@ -10,17 +10,17 @@ from etude.console import note
 from etude.errors import EtudeError
 from etude.rewards.resolve import resolve
 from etude.rewards.types import COUNTS, MAX_REWARD, Attempt, Context, Reward, Score
+from etude.rewards.verdicts import Panel, Verdicts
+from etude.rewards.verifiers import NoReward
 from etude.tasks import TASKS
 from etude.types import Problem
-
-# A score within this share of eval.threshold is a near miss. So many of them, if they outnumber the hits, are reported.
-NEAR, NEAR_MISSES = 0.1, 16
 
 
 @dataclass(frozen=True, slots=True)
 class Grade:
     reward: float | None
-    correct: bool
+    correct: bool | None
+    """As training may use it: no setting of evaluation bears on it."""
     details: dict[str, Any]
 
 
@@ -52,6 +52,18 @@ def _tasks_rewards(config: Config) -> dict[str, Any]:
     return {source.name: task.reward for source in sources if (task := TASKS.get(source.use)) and task.reward}
 
 
+def _trained_on(config: Config, by_source: Mapping[str, Any]) -> Any:
+    """The reward for held-out data that has none, where each training source has its own."""
+    rewards = list(dict.fromkeys(by_source[source.name] for source in config.data.train_sources))
+    if len(rewards) > 1:
+        unmatched = "".join(f" '{source.name}'" for source in config.data.eval_sources if source.name not in by_source)
+        raise EtudeError(
+            f"The held-out data{unmatched} has no reward, and the training sources' rewards differ. "
+            "Give each set a source's name or a `reward`, or set reward.use."
+        )
+    return rewards[0]
+
+
 class Grader:
     def __init__(
         self,
@@ -70,18 +82,18 @@ class Grader:
         single = [name for name in (config.data.train, config.data.eval) if isinstance(name, str)]
         task = TASKS.get(single[0]) if single else None
         needs_default = single or not sources or any(source.name not in by_source for source in sources)
-        entries = list(shared or [task.reward if task else "math"] * bool(needs_default))
+        default = task.reward if task else "judge" if config.judge.rubric else "math"
+        if (
+            needs_default
+            and not shared
+            and {source.name in by_source for source in config.data.train_sources} == {True}
+        ):
+            default = _trained_on(config, by_source)
+        entries = list(shared or [default] * bool(needs_default))
         if entries == [None]:
             raise EtudeError(f"The task {single[0]} is played in an environment. Add team.use={single[0]}.")
-        if entries and not shared and {source.name in by_source for source in config.data.train_sources} == {True}:
-            unmatched = "".join(f" '{source.name}'" for source in sources if source.name not in by_source)
-            note(
-                f"The held-out data{unmatched} is scored by '{entries[0]}', the default, though each training source "
-                "has its own reward. Give each set a source's name or a `reward`, or set reward.use."
-            )
         modules: dict[str, ModuleType] = {}
         self._rewards: dict[str, Reward] = {}
-        self._shared_count = len(entries)
         self.asks_a_server = "judge" in [*entries, *by_source.values()]
         if config.judge.rubric and not self.asks_a_server:
             note("judge.rubric has no effect, since no reward is 'judge'. Add it to reward.use.")
@@ -93,44 +105,42 @@ class Grader:
                 reward = ForSources(reward, names, excluded=number <= len(entries))
             self._rewards[f"{reward.name}_{number}" if reward.name in self._rewards else reward.name] = reward
         self._weights = config.reward.weights + [1.0] * (len(self._rewards) - len(config.reward.weights))
-        verifiers = [name for name, reward in self._rewards.items() if reward.verifies]
-        self._judges = [config.eval.reward] if config.eval.reward else list(dict.fromkeys([*verifiers, *self._rewards]))
-        if self._judges[0] not in self._rewards:
-            raise EtudeError(f"eval.reward is '{self._judges[0]}', but the rewards are: {', '.join(self._rewards)}.")
-        self._threshold = config.eval.threshold
-        self._hits = self._near_misses = 0
-        self._warned = False
+        if config.eval.reward and config.eval.reward not in self._rewards:
+            raise EtudeError(f"eval.reward is '{config.eval.reward}', but the rewards are: {', '.join(self._rewards)}.")
+        names = dict(zip(self._rewards, entries + specific, strict=True))
+        real = [name for name, entry in names.items() if entry != NoReward.name]
+        common = [name for name in list(names)[: len(entries)] if name in real]
+        own = {
+            source: [name for name in real if name not in common and names[name] == entry]
+            for source, entry in by_source.items()
+        }
+        self.panel = Panel(
+            dict(zip(self._rewards, self._weights, strict=True)),
+            [name for name in real if self._rewards[name].verifies],
+            common,
+            lambda problem: own.get(problem.source or "", common),
+        )
         self.context = Context(steps=config.optim.updates or config.steps)
-
-    @property
-    def judge(self) -> str | None:
-        """The reward that accuracy counts, if there are several."""
-        return self._judges[0] if self._shared_count > 1 else None
 
     @property
     def columns(self) -> set[str]:
         """Those that some reward asks for by name."""
         return {name for reward in self._rewards.values() for name in reward.columns}
 
-    def accuracy_rule(self) -> str | None:
-        """What accuracy counts, unless that goes without saying."""
-        judge = self._judges[0]
-        if len(self._rewards) > self._shared_count:
-            return (
-                f"Accuracy counts a score of at least {self._threshold:g} from each source's reward (eval.threshold)."
-            )
-        if self._rewards[judge].verifies and not self.judge:
-            return None
-        rule = f"Accuracy counts a score of at least {self._threshold:g} from '{judge}' (eval.threshold, eval.reward)."
-        others = ", ".join(name for name in self._rewards if name != judge)
-        advice = f" Set eval.reward to judge by another ({others}), in a new `out` or with `etude eval RUN`."
-        return rule + advice if len(self._judges) > 1 else rule
-
     def check(self, problems: Sequence[Problem]) -> None:
         for reward in self._rewards.values():
             reward.check(problems)
 
     def grade(self, attempts: Sequence[Attempt]) -> list[Grade]:
+        return self.judged(attempts, self.score(attempts))
+
+    def judged(self, attempts: Sequence[Attempt], grades: Sequence[Grade]) -> list[Grade]:
+        """The grades with the verdicts that this batch alone supports."""
+        verdicts = Verdicts(self.panel)([(a.problem, g.details) for a, g in zip(attempts, grades, strict=True)])
+        return [replace(grade, correct=verdict) for grade, verdict in zip(grades, verdicts, strict=True)]
+
+    def score(self, attempts: Sequence[Attempt]) -> list[Grade]:
+        """Grades without verdicts."""
         columns = [reward(attempts, self.context) for reward in self._rewards.values()] if attempts else []
         grades = []
         for attempt, *row in zip(attempts, *columns, strict=True):
@@ -139,27 +149,8 @@ class Grader:
             terms = [_term(name, s.value, weight, attempt) for weight, (name, s) in weighted if s.value is not None]
             details: dict[str, Any] = {name: score.value for name, score in scores.items()}
             details |= {f"{name}/{key}": value for name, s in scores.items() for key, value in s.details.items()}
-            # In a mixed data set, each row is judged by the first reward that does not skip it.
-            judge = next((scores[name] for name in self._judges if scores[name].value is not None), None)
-            correct = False
-            if judge and judge.value is not None:
-                accuracy = judge.details.get("acc")  # verl's scorers report it beside a shaped score.
-                correct = bool(accuracy == 1 if accuracy is not None else self._reaches_threshold(judge.value))
-            grades.append(Grade(sum(terms) if terms else None, correct, details))
+            grades.append(Grade(sum(terms) if terms else None, None, details))
         return grades
-
-    def _reaches_threshold(self, score: float) -> bool:
-        """A small penalty or noise puts right answers just under it, and accuracy is then silently too low."""
-        reaches, lower = score >= self._threshold, (1 - NEAR) * self._threshold
-        self._hits += reaches
-        self._near_misses += lower <= score < self._threshold
-        if not self._warned and self._near_misses > max(NEAR_MISSES, self._hits):
-            self._warned = True
-            note(
-                f"More replies score just under eval.threshold, {self._threshold:g}, than reach it. If they are right, "
-                f"accuracy is too low: set eval.threshold={lower:g}, in a new `out` or with `etude eval RUN`."
-            )
-        return reaches
 
     def take_metrics(self) -> dict[str, float]:
         """The mean of what rewards have logged since the last call."""

@@ -9,8 +9,9 @@ from transformers import AutoModelForSequenceClassification
 
 from etude.errors import EtudeError, brief
 from etude.models.hardware import choose_device, choose_dtype
-from etude.models.loading import context_length, load_model_config, load_tokenizer
-from etude.rewards.types import Attempt, Context, Reward, Score
+from etude.models.loading import load_model_config, load_tokenizer
+from etude.rewards.truncation import Truncating
+from etude.rewards.types import REWARD_MODEL_CUT, Attempt, Context, Reward, Score
 
 BATCH = 16
 
@@ -26,7 +27,7 @@ class RewardModel(Reward):
         if not any(kind.endswith("SequenceClassification") for kind in kinds) or self._config.num_labels != 1:
             raise EtudeError(f"'{name}' is not a reward model: it must be a sequence classifier with one output.")
         self._tokenizer = load_tokenizer(name, trust_remote_code)
-        self._tokenizer.truncation_side = "left"  # The reply is what is judged.
+        self._encode = Truncating(self.name, self._tokenizer, self._config)
 
     @cached_property
     def _model(self) -> Any:
@@ -51,18 +52,12 @@ class RewardModel(Reward):
         # The model finds a text's end by its pad token; if the two disagree on that, texts go one at a time.
         pads = tokenizer.pad_token_id is not None and tokenizer.pad_token_id == self._config.pad_token_id
         size = BATCH if pads else 1
-        limit = min(context_length(self._config) or 1 << 20, tokenizer.model_max_length)
         scores = []
         for start in range(0, len(attempts), size):
-            inputs = tokenizer(
-                [self._text(attempt) for attempt in attempts[start : start + size]],
-                add_special_tokens=not tokenizer.chat_template,
-                padding=pads,
-                padding_side="right",
-                truncation=True,
-                max_length=limit,
-                return_tensors="pt",
-            )
+            texts = [self._text(attempt) for attempt in attempts[start : start + size]]
+            inputs, cut = self._encode(texts, special_tokens=not tokenizer.chat_template, padding=pads)
+            if cut:
+                context.metrics[REWARD_MODEL_CUT].append(cut)
             logits = self._model(**inputs.to(self._device)).logits[:, 0]
             if not logits.isfinite().all():
                 raise EtudeError(f"The reward model '{self.name}' returned NaN near {attempts[start].problem.place}.")

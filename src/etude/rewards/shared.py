@@ -33,7 +33,7 @@ class SharedGrader:
             for name, values in logged.items():
                 context.metrics[name] += values
         grades = [iter(share_grades) for share_grades, _ in results]
-        return [next(grades[rank]) for rank in owners]
+        return self._grader.judged(attempts, [next(grades[rank]) for rank in owners])
 
     def _grade(self, attempts: list[Attempt], step: int, epoch: float) -> tuple[list[Grade], dict[str, list[float]]]:
         context = self._grader.context
@@ -43,4 +43,4 @@ class SharedGrader:
             set_seed(
                 derive_seed(self._seed, step, self._processes.rank, *(attempt.text for attempt in attempts)) % 2**32
             )
-        return self._grader.grade(attempts), {} if self._processes.is_main else dict(context.metrics)
+        return self._grader.score(attempts), {} if self._processes.is_main else dict(context.metrics)

@@ -2,11 +2,14 @@
 
 import statistics
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from etude.runs.progress import judged_by
+from etude.errors import EtudeError
+from etude.runs.accuracy import judged_by, reward_means, standing
+from etude.runs.one_reply import one_reply_finding
 from etude.runs.tables import text_table
 from etude.types import Row
 
@@ -15,9 +18,9 @@ Curves = dict[str, list[list[Row]]]
 
 AXES = ("step", "tokens", "seconds")
 LEGEND = """\
-Held-out accuracy in %{judges}, {seeds}. Differences are from the first arm, paired by seed.
-Equal tokens are {tokens:,}, the fewest that any run generated; accuracy there is interpolated between evaluations.
-The last column is the step at which the arm's mean accuracy first reached the first arm's final one."""
+Held-out {figure}{unit}, {seeds}. Differences are from the first arm, paired by seed.
+Equal tokens are {tokens:,}, the fewest that any run generated; {figure} there is interpolated between evaluations.
+The last column is the step at which the arm's mean {figure} first reached the first arm's final one."""
 
 
 def estimate(values: Sequence[float]) -> Row:
@@ -29,49 +32,79 @@ def estimate(values: Sequence[float]) -> Row:
     return {"mean": statistics.fmean(values), "margin": margin, "values": list(values)}
 
 
-def accuracy_at(rows: list[Row], axis: str, places: Any) -> Any:
-    evaluated = [row for row in rows if "eval_accuracy" in row]
-    return np.interp(places, [row[axis] for row in evaluated], [row["eval_accuracy"] for row in evaluated])
+def _evaluated(rows: list[Row], figure: str) -> list[Row]:
+    return [row for row in standing(rows) if row.get(f"eval_{figure}") is not None]
 
 
-def mean_curve(runs: list[list[Row]], axis: str) -> tuple[list[float], list[Row]]:
-    """Accuracy over seeds, at the evaluations of the run that ends first on this axis."""
-    shortest = min(runs, key=lambda rows: rows[-1][axis])
-    places = [row[axis] for row in shortest if "eval_accuracy" in row]
-    return places, [estimate(column) for column in np.transpose([accuracy_at(r, axis, places) for r in runs]).tolist()]
+def figure_at(rows: list[Row], axis: str, places: Any, figure: str) -> Any:
+    evaluated = _evaluated(rows, figure)
+    return np.interp(places, [row[axis] for row in evaluated], [row[f"eval_{figure}"] for row in evaluated])
+
+
+def mean_curve(runs: list[list[Row]], axis: str, figure: str = "accuracy") -> tuple[list[float], list[Row]]:
+    """A held-out figure over seeds, at the evaluations of the run that ends first on this axis."""
+    places = [row[axis] for row in _evaluated(min(runs, key=lambda rows: rows[-1][axis]), figure)]
+    columns = np.transpose([figure_at(rows, axis, places, figure) for rows in runs]).tolist()
+    return places, list(map(estimate, columns))
+
+
+def figure_of(result: Row) -> str:
+    """What a comparison goes by: accuracy if every run has one, or else reward."""
+    return "reward" if result["arms"][0]["accuracy"] is None else "accuracy"
 
 
 def summarise(curves: Curves, seeds: list[int]) -> Row:
-    equal = min(rows[-1]["tokens"] for runs in curves.values() for rows in runs)
+    lasts = [(name, rows[-1]) for name, runs in curves.items() for rows in runs]
+    figure = "reward" if any(last["eval_accuracy"] is None for _, last in lasts) else "accuracy"
+    if unscored := [name for name, last in lasts if last[f"eval_{figure}"] is None]:
+        raise EtudeError(f"No held-out reply of the arm '{unscored[0]}' was scored, so there is nothing to compare.")
+    equal = min(last["tokens"] for _, last in lasts)
     arms: list[Row] = []
     for name, runs in curves.items():
-        arm: Row = {
-            "name": name,
-            "accuracy": estimate([rows[-1]["eval_accuracy"] for rows in runs]),
-            "equal_tokens_accuracy": estimate([float(accuracy_at(rows, "tokens", equal)) for rows in runs]),
-        } | {axis: estimate([rows[-1][axis] for rows in runs]) for axis in AXES}
+        arm: Row = {"name": name, "accuracy": None} | {
+            figure: estimate([rows[-1][f"eval_{figure}"] for rows in runs]),
+            f"equal_tokens_{figure}": estimate([float(figure_at(rows, "tokens", equal, figure)) for rows in runs]),
+        }
+        arm |= {axis: estimate([rows[-1][axis] for rows in runs]) for axis in AXES}
         arms.append(arm)
-        for key in ("accuracy", "equal_tokens_accuracy"):
+        for key in (figure, f"equal_tokens_{figure}"):
             gaps = np.subtract(arm[key]["values"], arms[0][key]["values"]).tolist()
             arm[f"{key}_difference"] = None if arm is arms[0] else estimate(gaps)
-        target = arms[0]["accuracy"]["mean"] - 1e-9
-        reached = (step for step, point in zip(*mean_curve(runs, "step"), strict=True) if point["mean"] >= target)
-        arm["step_to_match"] = next(reached, None)
-    judges = sorted({rows[-1]["judge"] for runs in curves.values() for rows in runs if "judge" in rows[-1]})
+        target, curve = arms[0][figure]["mean"] - 1e-9, zip(*mean_curve(runs, "step", figure), strict=True)
+        arm["step_to_match"] = next((step for step, point in curve if point["mean"] >= target), None)
+        if alike := [seed for seed, rows in zip(seeds, runs, strict=True) if one_reply_finding(rows)]:
+            arm["one_reply_seeds"] = alike
+        if figure == "reward":
+            parts = [reward_means(rows[-1], "eval_") for rows in runs]
+            common = [key for key in parts[0] if all(key in means for means in parts)]
+            arm["rewards"] = {key: estimate([means[key] for means in parts]) for key in common}
+    judges = sorted({last["judge"] for _, last in lasts if "judge" in last and figure == "accuracy"})
     return {"seeds": seeds, "equal_tokens": equal, "arms": arms} | ({"judge": " or ".join(judges)} if judges else {})
 
 
+def one_reply_findings(result: Row) -> list[str]:
+    return [
+        f"In the arm '{arm['name']}', with seed {', '.join(map(str, seeds))}, the model gives the same reply to nearly "
+        "every problem."
+        for arm in result["arms"]
+        if (seeds := arm.get("one_reply_seeds"))
+    ]
+
+
 def comparison_rows(result: Row) -> list[dict[str, str]]:
-    first = result["arms"][0]["tokens"]["mean"]
+    first, figure = result["arms"][0]["tokens"]["mean"], figure_of(result)
+    text = partial(_text, scale=100, form=".1f") if figure == "accuracy" else partial(_text, scale=1, form=".3g")
+    parts = dict.fromkeys(name for arm in result["arms"] for name in arm.get("rewards", ()))
     return [
         {
             "Arm": arm["name"],
-            "At the end": _percent(arm["accuracy"]),
-            "Difference": _percent(arm["accuracy_difference"], "+"),
+            "At the end": text(arm[figure]),
+            "Difference": text(arm[f"{figure}_difference"], "+"),
+            **{f"Reward '{name}'": text(arm["rewards"].get(name)) for name in parts},
             "Tokens": f"{arm['tokens']['mean']:,.0f}" + (f" ({arm['tokens']['mean'] / first:.1%})" if first else ""),
             "Seconds": f"{arm['seconds']['mean']:,.0f}",
-            "At equal tokens": _percent(arm["equal_tokens_accuracy"]),
-            "Difference there": _percent(arm["equal_tokens_accuracy_difference"], "+"),
+            "At equal tokens": text(arm[f"equal_tokens_{figure}"]),
+            "Difference there": text(arm[f"equal_tokens_{figure}_difference"], "+"),
             "Matches at": "never" if arm["step_to_match"] is None else str(arm["step_to_match"]),
         }
         for arm in result["arms"]
@@ -81,14 +114,17 @@ def comparison_rows(result: Row) -> list[dict[str, str]]:
 def comparison_legend(result: Row) -> str:
     count = len(result["seeds"])
     seeds = f"with 95% intervals over {count} seeds" if count > 1 else "from one seed, which gives no interval"
-    return LEGEND.format(judges=judged_by(result), seeds=seeds, tokens=result["equal_tokens"])
+    figure = figure_of(result)
+    unit = f" in %{judged_by(result)}" if figure == "accuracy" else ", since not every run has an accuracy"
+    return LEGEND.format(figure=figure, unit=unit, seeds=seeds, tokens=result["equal_tokens"])
 
 
 def comparison_text(result: Row) -> str:
-    return f"{text_table(comparison_rows(result))}\n\n{comparison_legend(result)}"
+    return "\n\n".join([*one_reply_findings(result), text_table(comparison_rows(result)), comparison_legend(result)])
 
 
-def _percent(value: Row | None, sign: str = "") -> str:
+def _text(value: Row | None, sign: str = "", *, scale: int, form: str) -> str:
     if value is None:
         return ""
-    return f"{100 * value['mean']:{sign}.1f}" + ("" if value["margin"] is None else f" ± {100 * value['margin']:.1f}")
+    margin = "" if value["margin"] is None else f" ± {scale * value['margin']:{form}}"
+    return f"{scale * value['mean']:{sign}{form}}{margin}"

@@ -1,11 +1,12 @@
 """What is going wrong in a run, in plain words, with the setting to try."""
 
+import math
 import statistics
 from collections import deque
 from collections.abc import Iterable
 
-from etude.runs.progress import judged_by
-from etude.runs.signal import HINT_AFTER, NEW_RUN, READ_EPISODES, flat_payment, unpaid_rewards
+from etude.runs.accuracy import judged_by, standing
+from etude.runs.signal import HINT_AFTER, NEW_RUN, READ_EPISODES, flat_payment
 from etude.types import Row
 
 # Steps that a finding rests on.
@@ -27,20 +28,23 @@ class Diagnosis:
         self._recent: deque[Row] = deque(maxlen=WINDOW)
         self._first: Row = {}
         self._best: Row | None = None
-        self._held_out = 0.0
+        self._held_out: float | None = None
         self._falls: str | None = None
         self._reported: set[str] = set()
-        for row in rows:
+        for row in standing(list(rows)):
             self.news(row)
         self._reported.clear()
 
     def news(self, row: Row) -> list[str]:
         """The findings that have not been given yet."""
+        if self._recent and row.get("graded") != self._recent[-1].get("graded"):
+            self._recent = deque(standing([*self._recent, row])[:-1], WINDOW)
+            self._best, self._falls, self._held_out = None, None, None
         if row["step"]:
             self._recent.append(row)
         if len(self._recent) == WINDOW and not self._first:
             self._first = {name: self._mean(name) for name in WATCHED}
-        if "eval_accuracy" in row:
+        if row.get("eval_accuracy") is not None:
             self._compare(row)
         fresh = {kind: text for kind, text in self.findings().items() if kind not in self._reported}
         self._reported |= fresh.keys()
@@ -64,23 +68,26 @@ class Diagnosis:
         if means["accuracy"] == 0:
             return {
                 "unsolved": f"{span}, no answer was right{judged_by(means)}, so the model learns only what else the "
-                "rewards pay for, such as length or format. If a lower score means right, set eval.threshold. If not, "
-                "check the reward with `etude inspect`, or try demonstrations in warm_start.data."
+                "rewards pay for, such as length or format. Check the reward "
+                "with `etude inspect`, or try demonstrations in warm_start.data."
             }
-        unpaid = (means["accuracy"] or 0) > MOST and unpaid_rewards(means)
-        return {"unsolved": f"{span}: {unpaid}"} if unpaid else {}
+        return {}
 
     def _troubles(self) -> dict[str, str]:
         found = {"falls": self._falls} if self._falls else {}
         if self._mean("curriculum/chosen") and not self._mean("curriculum/gave_up"):
             found["chosen"] = (
                 "Many problems are nearly always or never solved, so the curriculum now chooses those in between. "
-                "Their reward is no measure of progress: judge by held-out accuracy (data.eval). "
+                "Their reward is no measure of progress: judge by held-out problems (data.eval). "
                 "curriculum=uniform would draw evenly."
             )
         if len(self._recent) < WINDOW:
             return found
-        last, now = self._recent[-1], {name: self._mean(name) or 0.0 for name in WATCHED}
+        # A figure that was not measured is NaN, which passes no comparison.
+        last, now = (
+            self._recent[-1],
+            {name: math.nan if (mean := self._mean(name)) is None else mean for name in WATCHED},
+        )
         span = f"In steps {last['step'] - WINDOW + 1} to {last['step']}"
         chooses = "curriculum/breadth" in last or "curriculum/chosen" in last
         choose = "more curriculum.candidates" if chooses else "curriculum=curator"
@@ -89,27 +96,26 @@ class Diagnosis:
                 f"{span}, {now['truncated']:.0%} of completions were cut off. Before anything else, raise "
                 "rollout.max_tokens."
             )
-        if now["all_wrong"] > MOST and (paid := flat_payment(self._means())) and not self._mean("informative"):
+        if self._mean("informative") == 0 and (paid := flat_payment(self._means())):
             found["wrong"] = f"{span}, no group's rewards differed. {paid}"
         elif now["all_wrong"] > MOST:
             found["wrong"] = (
                 f"{span}, {now['all_wrong']:.0%} of groups were all wrong, and those teach nothing. Try {choose} to "
                 "find problems within reach, a larger rollout.group, or demonstrations in warm_start.data."
             )
-        if now["all_right"] > MOST and (unpaid := unpaid_rewards(self._means())):
-            found["unsolved"] = f"{span}: {unpaid}"
-        elif now["all_right"] > MOST:
+        if now["all_right"] > MOST:
             found["right"] = (
                 f"{span}, {now['all_right']:.0%} of groups were all right{judged_by(last)}, and those teach nothing. "
                 f"Try {choose} to find the hard problems, harder ones in data.train, or fewer steps."
             )
         explores = any("safeguard/rarity" in row for row in self._recent)
         # A curriculum keeps the batches' accuracy middling, however good the model is.
-        solved = max(now["accuracy"], self._held_out) >= SOLVED
+        solved = now["accuracy"] >= SOLVED or (self._held_out or 0) >= SOLVED
+        right = "" if math.isnan(now["accuracy"]) else f", with {now['accuracy']:.0%} of answers right"
         if now["entropy"] < COLLAPSED * (self._first["entropy"] or 0) and not solved:
             found["entropy"] = (
-                f"{span}, entropy had collapsed from {self._first['entropy']:.2g} to {now['entropy']:.2g}, with "
-                f"{now['accuracy']:.0%} of answers right: the model has nearly stopped exploring. Try "
+                f"{span}, entropy had collapsed from {self._first['entropy']:.2g} to {now['entropy']:.2g}"
+                f"{right}: the model has nearly stopped exploring. Try "
                 + ("a larger rollout.group" if explores else "safeguards.explore=true")
                 + ("" if self._mean("moved") else ", a lower optim.lr,")
                 + " or objective.kl=0.01."

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from etude.types import Row
 
-WENT_BACK = "safeguard/went_back_to"
+WENT_BACK, TRIAL_TOKENS, AT_END = "safeguard/went_back_to", "safeguard/trial_tokens", "safeguard/at_end"
 TOO_HIGH = "a rate of {:.2g} is probably too high: try optim.lr=auto, in a new `out`"
 
 
@@ -17,7 +17,8 @@ def events(row: Row) -> list[str]:
         found.append(
             f"By step {row['step']} the model was damaged: on the same training problems its mean reward was "
             f"{row['safeguard/damaged_reward']:.3g}, against {row['safeguard/restored_reward']:.3g} at step "
-            f"{row[WENT_BACK]}. The run went back to those weights and goes on, {remedy}."
+            f"{row[WENT_BACK]}. The run went back to those weights and "
+            + ("ends with them." if row.get(AT_END) else f"goes on, {remedy}.")
         )
     if row.get("curriculum/gave_up"):
         found.append(
@@ -43,7 +44,7 @@ def safeguards_summary(rows: Sequence[Row]) -> list[str]:
             f"{statistics.fmean(shares):.0%} of replies were a wrong one that the model gave every time, and were "
             "made less likely so that it tries others (safeguards.explore)."
         )
-    if cleared := [row["step"] for row in rows if "safeguard/trial_tokens" in row and WENT_BACK not in row]:
+    if cleared := [row["step"] for row in rows if TRIAL_TOKENS in row and WENT_BACK not in row]:
         found.append(
             f"The batches' rewards had fallen at step {', '.join(map(str, cleared))}, but earlier weights did not do "
             "clearly better on the same problems, so the run went on (safeguards.recover)."

@@ -20,35 +20,42 @@ class Examples:
     attempts: list[Row]
 
 
-def examples(folder: RunFolder) -> list[Examples]:
-    return [section for section in (*_held_out(folder), *_training(folder)) if section.attempts]
+def examples(folder: RunFolder, has_accuracy: bool = True) -> list[Examples]:
+    """Without `has_accuracy`, the stored verdicts no longer stand."""
+    held_out, latest = list(folder.held_out.rows()), list(deque(folder.samples.rows(), LATEST_SAMPLES))
+    for attempt in [] if has_accuracy else held_out + latest:
+        attempt["correct"] = None
+    return [section for section in (*_held_out(held_out), *_training(folder, latest)) if section.attempts]
 
 
-def _held_out(folder: RunFolder) -> Iterable[Examples]:
+def _held_out(rows: list[Row]) -> Iterable[Examples]:
     sets = defaultdict[str | None, list[Row]](list)
-    for attempt in folder.held_out.rows():
+    for attempt in rows:
         sets[attempt.get("set")].append(attempt)
     for name, attempts in sets.items():
         where = (f" in {name}" if name else "") + f" at step {attempts[0]['step']}"
-        failures = _distinct(attempt for attempt in attempts if not attempt["correct"])
-        successes = _distinct(attempt for attempt in attempts if attempt["correct"])
+        failures, successes, unjudged = (
+            _distinct(attempt for attempt in attempts if attempt["correct"] is verdict)
+            for verdict in (False, True, None)
+        )
         yield Examples(f"Held-out failures{where}", _across_rewards(failures))
         yield Examples(f"Held-out successes{where}", successes[:SUCCESSES_SHOWN])
+        yield Examples(f"Held-out replies{where}", _across_rewards(unjudged))
 
 
-def _training(folder: RunFolder) -> Iterable[Examples]:
-    latest = [sample for sample in deque(folder.samples.rows(), LATEST_SAMPLES) if sample["reward"] is not None]
+def _training(folder: RunFolder, samples: list[Row]) -> Iterable[Examples]:
+    latest = [sample for sample in samples if sample["reward"] is not None]
     latest.reverse()  # Of equal rewards, the newest is shown.
     best = _distinct(sorted(latest, key=lambda sample: -sample["reward"]))[:SUCCESSES_SHOWN]
     rest = sorted((sample for sample in latest if sample not in best), key=lambda sample: sample["reward"])
-    failures = _across_rewards(_distinct(sample for sample in rest if not sample.get("correct")))
+    failures = _across_rewards(_distinct(sample for sample in rest if sample.get("correct") is False))
     worst = failures or _distinct(rest)[:FAILURES_SHOWN]
     drawn: dict[int, list[Row]] = {sample["step"]: [] for sample in worst + best}
     for choice in folder.choices.rows():
         if choice["step"] in drawn:
             drawn[choice["step"]].append(choice)
-    for title, samples in (("Failures among" if failures else "Worst of", worst), ("Best of", best)):
-        yield Examples(f"{title} the latest training samples", [_with_columns(s, drawn[s["step"]]) for s in samples])
+    for title, shown in (("Failures among" if failures else "Worst of", worst), ("Best of", best)):
+        yield Examples(f"{title} the latest training samples", [_with_columns(s, drawn[s["step"]]) for s in shown])
 
 
 def _with_columns(sample: Row, drawn: list[Row]) -> Row:

@@ -23,25 +23,30 @@ def batch_metrics(groups: Sequence[Group]) -> Row:
         return statistics.fmean(*zip(*pairs, strict=True)) if pairs else None
 
     names = {name: None for r in weights for name, value in r.details.items() if isinstance(value, int | float)}
-    length, surprise = mean(lambda rollout: len(rollout.tokens)), mean(lambda rollout: -sum(rollout.logprobs))
-    total = sum(group.weight for group in groups) or 1
+    # An episode that failed before its first token has no length.
+    length = mean(lambda rollout: len(rollout.tokens) or None)
+    surprise = mean(lambda rollout: -sum(rollout.logprobs) if rollout.tokens else None)
+    total = sum(group.weight for group in groups)
+    is_scored = any(group.weight and group.scored for group in groups)
     informative = {group for group in groups if any(advantages(group.rollouts))}
     # With fewer than two rollouts scored, a group shows nothing either way.
     verdicts = {group: [r.correct for r in group.scored if r in weights] for group in groups}
-    judged = [group for group in groups if len(verdicts[group]) > 1]
+    judged = [group for group in groups if len(verdicts[group]) > 1 and None not in verdicts[group]]
 
-    def alike(correct: bool) -> float:
+    def alike(correct: bool) -> float | None:
         flat = (group for group in judged if group not in informative and set(verdicts[group]) == {correct})
-        return sum(group.weight for group in flat) / (sum(group.weight for group in judged) or 1)
+        return sum(group.weight for group in flat) / sum(group.weight for group in judged) if judged else None
 
     return (
         {
             "reward": mean(lambda rollout: rollout.reward),
             "accuracy": mean(lambda rollout: None if rollout.reward is None else rollout.correct),
             "length": length,
-            "truncated": mean(lambda rollout: rollout.finish == "length"),
+            "truncated": mean(
+                lambda rollout: rollout.finish == "length" if rollout.tokens or rollout.finish == "length" else None
+            ),
             "entropy": surprise / length if length and surprise is not None else None,
-            "informative": sum(group.weight for group in groups if group in informative) / total,
+            "informative": sum(g.weight for g in groups if g in informative) / total if is_scored else None,
             "all_wrong": alike(False),
             "all_right": alike(True),
         }

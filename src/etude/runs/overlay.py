@@ -8,11 +8,13 @@ from pathlib import Path
 from etude.config import Settings, load_config
 from etude.config.sources import flatten
 from etude.errors import EtudeError
+from etude.runs.accuracy import figure_text, judged_by, standing
 from etude.runs.folder import PLAIN, RunFolder
+from etude.runs.one_reply import one_reply_finding
 from etude.runs.pages import Chart, write_page
 from etude.runs.pages.traces import AXIS_NAMES, colour, lines
-from etude.runs.progress import judged_by
 from etude.runs.summary import RECENT_STEPS, evaluations, measurement, run_state, set_names, setting_text
+from etude.secrets import redacted
 from etude.types import Row
 
 Metrics = Mapping[str, list[Row]]
@@ -29,7 +31,7 @@ OVERLAID = {
 
 
 def write_overlay(path: Path, folders: Mapping[str, RunFolder], searches: bool) -> None:
-    runs = {name: folder.read_metrics() for name, folder in folders.items()}
+    runs = {name: standing(folder.read_metrics()) for name, folder in folders.items()}
     differences, unit = _differences(folders), "candidate" if searches else "step"
     lengths = sorted({rows[-1]["step"] for rows in runs.values() if rows} - {0})
     shortest = lengths[0] if len(lengths) > 1 else None
@@ -39,7 +41,8 @@ def write_overlay(path: Path, folders: Mapping[str, RunFolder], searches: bool) 
         progress = {"Candidates": last["step"]} if searches else {"State": run_state(folders[name], rows)["headline"]}
         cost = {"Tokens": f"{last['tokens']:,}", "Seconds": f"{last['seconds']:,.0f}"}
         overview.append({"Run": name, "Settings that differ": differences[name] or "none"} | progress | cost)
-    tables, findings = {"Runs": overview}, []
+    tables = {"Runs": overview}
+    findings = [f"{name}: {finding}" for name, rows in runs.items() if (finding := one_reply_finding(rows))]
     if shortest:
         findings.append(
             f"These runs differ in length, from {shortest} to {lengths[-1]} {unit}s, "
@@ -50,15 +53,19 @@ def write_overlay(path: Path, folders: Mapping[str, RunFolder], searches: bool) 
         axes = {"step": "candidates", "seconds": "seconds"}
         charts = [_chart(f"Success by {name}", runs, "best_success", axis, name) for axis, name in axes.items()]
     else:
-        evaluated = [folders[name] for name, rows in runs.items() if evaluations(rows)]
+        evaluated = [folders[name] for name, rows in runs.items() if any("eval_accuracy" in row for row in rows)]
         if len({folder.manifest()["data"].get("data.eval") for folder in evaluated}) > 1:
-            findings.append(
-                "These runs have different held-out problems, so their accuracies measure different things."
-            )
-        tables["Held-out accuracy, with 95% intervals"] = _held_out_table(runs, "eval_")
-        sets = set_names([row for rows in runs.values() for row in evaluations(rows)])
-        tables |= {f"Held-out accuracy on {name}": _held_out_table(runs, f"eval/{name}/") for name in sets}
+            findings.append("These runs have different held-out problems, so their figures measure different things.")
+        sets = set_names([row for rows in runs.values() for row in rows])
+        tables["Held-out accuracy, with 95% intervals"] = _held_out_table(runs, "eval_", "accuracy")
+        if _lacks_accuracy(runs, "eval_"):
+            tables["Held-out reward"] = _held_out_table(runs, "eval_", "reward")
+        for name in sets:
+            for figure in ("accuracy", "reward")[: 1 + _lacks_accuracy(runs, f"eval/{name}/")]:
+                tables[f"Held-out {figure} on {name}"] = _held_out_table(runs, f"eval/{name}/", figure)
         tables["Training accuracy"] = _recent_table(runs, "accuracy", RECENT_STEPS, shortest, unit)
+        if _lacks_accuracy(runs, ""):
+            tables["Training reward"] = _recent_table(runs, "reward", RECENT_STEPS, shortest, unit)
         charts = [
             _chart(f"{kind} accuracy by {name}", runs, key, axis, name)
             for kind, key in (("Held-out", "eval_accuracy"), ("Training", "accuracy"))
@@ -78,18 +85,26 @@ def _chart(title: str, runs: Metrics, key: str, axis: str = "step", axis_name: s
     return Chart(title, axis_name, traces, shares=key.endswith(("accuracy", "success")))
 
 
-def _held_out_table(runs: Metrics, prefix: str) -> list[Row]:
+def _lacks_accuracy(runs: Metrics, prefix: str) -> bool:
+    return any(evaluations(rows, prefix, "reward") and not evaluations(rows, prefix) for rows in runs.values())
+
+
+def _held_out_table(runs: Metrics, prefix: str, figure: str) -> list[Row]:
     """Where the runs' last evaluations are of different steps, also the last step at which all were evaluated."""
-    evaluated = {name: {row["step"]: row for row in evaluations(rows, prefix)} for name, rows in runs.items()}
+    evaluated = {name: {row["step"]: row for row in evaluations(rows, prefix, figure)} for name, rows in runs.items()}
     trained = [set(steps) for steps in evaluated.values() if max(steps, default=0)]
     shared = max(set.intersection(*trained), default=0) if len(set(map(max, trained))) > 1 else None
     table = []
     for name, by_step in evaluated.items():
-        texts = {step: measurement(row, prefix) + judged_by(row) for step, row in by_step.items()}
+        texts = {
+            step: measurement(row, prefix, figure) + judged_by(row, prefix) * (figure == "accuracy")
+            for step, row in by_step.items()
+        }
+        missing = f"no {figure}" if evaluations(runs[name], prefix, "reward") else "not evaluated"
         row = {"Run": name, "First": texts[min(texts)] if len(texts) > 1 else ""}
         if shared is not None:
             row["At the same step"] = texts.get(shared, "") if shared else "none in common"
-        table.append(row | {"Latest": texts[max(texts)] if texts else "not evaluated"})
+        table.append(row | {"Latest": texts[max(texts)] if texts else missing})
     return table if any(evaluated.values()) else []
 
 
@@ -99,19 +114,21 @@ def _recent_table(runs: Metrics, key: str, window: int, shortest: int | None, un
             return ""
         first, last = recent[0]["step"], recent[-1]["step"]
         span = f"at {unit} {last}" if first == last else f"over {unit}s {first} to {last}"
-        return f"{statistics.fmean(row[key] for row in recent):.1%} {span}{judged_by(recent[-1])}"
+        judged = judged_by(recent[-1]) * (key == "accuracy")
+        return f"{figure_text(key, statistics.fmean(row[key] for row in recent))} {span}{judged}"
 
-    return [
+    table = [
         {"Run": name}
         | ({f"At the same {unit}": mean([row for row in rows if row["step"] <= shortest])} if shortest else {})
         | {"Latest": mean(rows)}
         for name, rows in runs.items()
     ]
+    return table if any(row["Latest"] for row in table) else []
 
 
 def _differences(folders: Mapping[str, RunFolder]) -> dict[str, str]:
     """For each run, its values of the settings on which the runs do not all agree."""
-    settings = {name: _settings(folder) for name, folder in folders.items()}
+    settings = {name: redacted(_settings(folder)) for name, folder in folders.items()}
     keys = dict.fromkeys(key for values in settings.values() for key in values if key != "out")
     texts = {
         name: {key: "(unset)" if values.get(key) in (None, []) else setting_text(values[key]) for key in keys}

@@ -12,16 +12,12 @@ from rich.progress import BarColumn, TextColumn
 from rich.progress import Progress as Bar
 
 from etude.console import console, note
+from etude.runs.accuracy import accuracy_text, judged_by, reward_means, reward_text
 from etude.types import Row
 
 SECONDS_BETWEEN_LINES = 10
 SECONDS_BEFORE_HEARTBEAT = 3
 FORMATS = {"accuracy": "{:.0%}", "tokens/s": "{:,.0f}"}
-
-
-def judged_by(row: Row) -> str:
-    """The phrase that follows an accuracy to name the reward that judged it, where a run has several."""
-    return f", judged by '{row['judge']}' (eval.reward)" if row.get("judge") else ""
 
 
 @contextmanager
@@ -89,18 +85,26 @@ class Progress:
             before = self._previous or {"tokens": 0, "seconds": 0.0}
             rate = (row["tokens"] - before["tokens"]) / (row["seconds"] - before["seconds"])
             accuracy = f"accuracy ({row['judge']})" if row.get("judge") else "accuracy"
-            values = {"reward": row["reward"], accuracy: row["accuracy"], "tokens/s": rate}
+            parts = {f"reward ({name})": mean for name, mean in reward_means(row).items() if row["accuracy"] is None}
+            values = {"reward": row["reward"], **parts, accuracy: row["accuracy"], "tokens/s": rate}
             self.show(row["step"], values, row["tokens"])
         else:
             self._started = time.monotonic()
         self._previous = row
         if "eval_accuracy" in row:
-            low, high = row["eval_pass@1_interval"]
-            accuracy = f"{row['eval_accuracy']:.1%} (95% interval {low:.1%} to {high:.1%})"
-            reward, failed = row.get("eval_reward"), row.get("eval_failed")
-            paid = "" if reward in (None, row["eval_accuracy"]) else f"; reward {reward:.3g}"
-            lost = f"; {failed:.0%} of episodes failed, and count as unsolved" if failed else ""
-            note(f"step {row['step']}: held-out accuracy {accuracy}{judged_by(row)}{paid}{lost}")
+            note(f"step {row['step']}: {_held_out_text(row)}")
+
+
+def _held_out_text(row: Row) -> str:
+    accuracy, reward, failed = row["eval_accuracy"], row.get("eval_reward"), row.get("eval_failed")
+    lost = f"; {failed:.0%} of episodes failed" if failed else ""
+    if accuracy is None:
+        return (
+            "no held-out reply was scored" if reward is None else f"held-out reward {reward_text(row, 'eval_')}"
+        ) + lost
+    paid = "" if reward in (None, accuracy) else f"; reward {reward_text(row, 'eval_')}"
+    lost += ", and count as unsolved" * bool(failed)
+    return f"held-out accuracy {accuracy_text(row, 'eval_', '95% interval ')}{judged_by(row, 'eval_')}{paid}{lost}"
 
 
 def _formatted(name: str, value: Any) -> str:

@@ -1,18 +1,21 @@
 """The pages of a training run and of a comparison."""
 
+import math
 import re
 from itertools import islice
 from pathlib import Path
 
 from etude.runs import summary
-from etude.runs.comparison import Curves, comparison_legend, comparison_rows, mean_curve
+from etude.runs.accuracy import standing
+from etude.runs.comparison import Curves, comparison_legend, comparison_rows, figure_of, mean_curve, one_reply_findings
 from etude.runs.diagnosis import Diagnosis
 from etude.runs.events import safeguards_summary
 from etude.runs.examples import examples
 from etude.runs.folder import RunFolder
+from etude.runs.one_reply import one_reply_finding
 from etude.runs.pages import Chart, plain, write_page
 from etude.runs.pages.traces import AXIS_NAMES, colour, lines
-from etude.runs.transcripts import at_step, prompt_text, reward_text
+from etude.runs.transcripts import at_step, outcome_text, prompt_text, reward_text
 from etude.types import Row
 
 HEAT_MAPS = 4
@@ -47,7 +50,7 @@ FIGURES = {
 
 
 def write_report(folder: RunFolder, path: Path | None = None) -> None:
-    rows = folder.read_metrics()
+    rows = standing(folder.read_metrics())
     status = summary.run_state(folder, rows)
     write_page(
         path or folder.report,
@@ -56,7 +59,8 @@ def write_report(folder: RunFolder, path: Path | None = None) -> None:
         name=folder.path.name,
         status=status,
         facts=summary.facts(folder, rows),
-        accuracy=summary.accuracy_text(rows, status["step"]),
+        one_reply=one_reply_finding(rows),
+        result=summary.result_text(rows, status["step"]),
         sets=summary.set_table(rows),
         sources=summary.source_table(rows),
         recent_steps=summary.RECENT_STEPS,
@@ -65,17 +69,28 @@ def write_report(folder: RunFolder, path: Path | None = None) -> None:
         episodes=at_step(folder.transcripts.rows(), None),
         prompt_text=prompt_text,
         reward_text=reward_text,
+        outcome_text=outcome_text,
         last=rows[-1] if rows else {},
-        examples=examples(folder),
+        examples=examples(folder, has_accuracy=any(summary.evaluations(rows, p) for p in ("", "eval_"))),
     )
 
 
 def write_comparison(path: Path, result: Row, curves: Curves) -> None:
+    figure = figure_of(result)
     charts = [
-        Chart(f"Held-out accuracy by {name}", name, _bands(curves, axis), shares=True)
+        Chart(f"Held-out {figure} by {name}", name, _bands(curves, axis, figure), shares=figure == "accuracy")
         for axis, name in AXIS_NAMES.items()
     ]
-    write_page(path, "comparison", charts, height=460, rows=comparison_rows(result), legend=comparison_legend(result))
+    findings = one_reply_findings(result)
+    write_page(
+        path,
+        "comparison",
+        charts,
+        height=460,
+        rows=comparison_rows(result),
+        findings=findings,
+        legend=comparison_legend(result),
+    )
 
 
 def _curves(rows: list[Row]) -> list[Chart]:
@@ -99,10 +114,14 @@ def _curves(rows: list[Row]) -> list[Chart]:
             charts.append(Chart(f"{key.capitalize()} by {kind}", "steps", traces, shares=key != "reward"))
     by_role = {key: key.split("/")[1] for row in rows[-1:] for key in row if re.fullmatch("role/[^/]+/reward", key)}
     charts += [Chart(title, "steps", lines(series, rows), shares=True) for title, series in SHARES.items()]
-    logged = {key: None for row in rows for key in row if key.startswith("reward/") and row[key] != row.get("reward")}
-    parts = {key: key.removeprefix("reward/") for key in islice(logged, MAX_PARTS)}
-    figures = FIGURES | {"Reward by role": by_role, "Each reward, and other logged figures": parts}
+    figures = {"Reward": FIGURES["Reward"], "Each reward, and other logged figures": _parts(rows, "reward")}
+    figures |= {"Each reward, held out": _parts(rows, "eval_reward")} | FIGURES | {"Reward by role": by_role}
     return charts + [Chart(title, "steps", lines(series, rows)) for title, series in figures.items()]
+
+
+def _parts(rows: list[Row], total: str) -> dict[str, str]:
+    logged = {key: None for row in rows for key in row if key.startswith(f"{total}/") and row[key] != row.get(total)}
+    return {key: key.removeprefix(f"{total}/") for key in islice(logged, MAX_PARTS)}
 
 
 def _heat_maps(folder: RunFolder) -> list[Chart]:
@@ -121,14 +140,15 @@ def _heat_maps(folder: RunFolder) -> list[Chart]:
     return charts
 
 
-def _bands(curves: Curves, axis: str) -> list[Row]:
+def _bands(curves: Curves, axis: str, figure: str) -> list[Row]:
     """Each arm's mean, over its interval."""
     traces = []
+    least, most = (0, 1) if figure == "accuracy" else (-math.inf, math.inf)
     for number, (name, runs) in enumerate(curves.items()):
         shade = colour(number)
-        places, points = mean_curve(runs, axis)
+        places, points = mean_curve(runs, axis, figure)
         low, middle, high = (
-            [min(1, max(0, point["mean"] + side * (point["margin"] or 0))) for point in points] for side in (-1, 0, 1)
+            [min(most, max(least, p["mean"] + side * (p["margin"] or 0))) for p in points] for side in (-1, 0, 1)
         )
         line = {"name": name, "legendgroup": str(number), "mode": "lines"}
         band = {"fill": "toself", "fillcolor": shade, "opacity": 0.12, "showlegend": False, "hoverinfo": "skip"}

@@ -39,27 +39,21 @@ class SignalWatch:
         self._streak = state["streak"]
 
 
-def unpaid_rewards(row: Row) -> str | None:
-    """A warning if the judge passes replies that another reward pays nothing, as a format reward does."""
-    means = {name.removeprefix("reward/"): mean for name, mean in row.items() if name.startswith("reward/")}
-    unpaid = [name for name, mean in means.items() if mean == 0 and "/" not in name and name != row.get("judge")]
-    if not (unpaid and row.get("judge")):
-        return None
-    return (
-        f"Replies pass '{row['judge']}', which accuracy counts, but '{unpaid[0]}' pays them nothing. If that is the "
-        f"reward for right answers, none is right: set eval.reward={unpaid[0]}, and check it with `etude inspect`."
-    )
-
-
 def flat_payment(row: Row) -> str | None:
-    """A warning if replies that all score alike are paid, though not enough to count as right."""
+    """A warning if replies that all score alike are paid, and do not count as right."""
     paid = row.get(f"reward/{row['judge']}") if row.get("judge") else row.get("reward")
-    if not paid or paid < 0 or row.get("accuracy") or "turns" in row or "replies" in row:
+    if (
+        paid is None
+        or (paid <= 0 and row.get("accuracy") == 0)
+        or row.get("accuracy")
+        or "turns" in row
+        or "replies" in row
+    ):
         return None
     return (
         f"A problem's replies all get the same score, {paid:.3g} on average. Check with `etude inspect` that the "
-        "reward pays a right reply more than a wrong one. If that score means right, set eval.threshold."
-    )
+        "reward pays a right reply more than a wrong one."
+    ) + " If that score means right, set eval.threshold." * (row.get("accuracy") == 0)
 
 
 def _thinned(row: Row) -> bool:
@@ -72,18 +66,18 @@ def _hint(row: Row, all_masked: bool) -> str:
     if _thinned(row):
         return "Few rollouts are finished. Raise allocation.budget or rollout.problems."
     if row["reward"] is None:
-        return "The rewards return None for every completion. Try them with `etude inspect`."
+        return "No reply is scored. Try the rewards with `etude inspect`."
     if row["accuracy"] == 1:
         passed = f"Every reply passes '{row['judge']}'" if row.get("judge") else "Every answer is right"
-        return unpaid_rewards(row) or f"{passed}. Try harder problems, or check that the reward can fail."
+        return f"{passed}. Try harder problems, or check that the reward can fail."
     if "turns" in row:
         return "Read `etude transcript RUN`. If replies are cut off, raise rollout.max_tokens, or try a warm start."
     if "replies" in row:
         return READ_EPISODES
+    if (row["truncated"] or 0) > 0.5:
+        return "Most completions are cut off: raise rollout.max_tokens. Also check the reward with `etude inspect`."
     if paid := flat_payment(row):
         return paid
-    if row["truncated"] > 0.5:
-        return "Most completions are cut off: raise rollout.max_tokens. Also check the reward with `etude inspect`."
     if row["accuracy"]:
         return "Each problem is always right or always wrong. Try a larger rollout.group or rollout.temperature."
     return (

@@ -1,4 +1,4 @@
-"""What a report says in words and tables: a run's state, its model, its results and its accuracy."""
+"""What a report says in words and tables: a run's state, its model, and its results."""
 
 import json
 import re
@@ -6,12 +6,15 @@ import statistics
 from datetime import timedelta
 
 from etude.runs import checkpoints
+from etude.runs.accuracy import accuracy_text, figure_text, judged_by, reward_text
+from etude.runs.best import best_figure
 from etude.runs.folder import MODEL_STEP, RunFolder
-from etude.runs.progress import judged_by
+from etude.secrets import redacted
 from etude.types import Row
 
 # One batch is too few problems to quote, so training figures are means over so many steps.
 RECENT_STEPS = 10
+NO_ACCURACY = " Nothing says what a right reply is, so the run has no accuracy."
 STATES = {
     "running": "Running",
     "finished": "Finished",
@@ -43,7 +46,7 @@ def run_state(folder: RunFolder, rows: list[Row]) -> Row:
 
 def facts(folder: RunFolder, rows: list[Row]) -> dict[str, str]:
     """What was trained, and where the results are."""
-    settings, saved = folder.manifest().get("settings", {}), checkpoints.steps(folder.checkpoints)
+    settings, saved = redacted(folder.manifest().get("settings", {})), checkpoints.steps(folder.checkpoints)
     rank, step, best = settings.get("optim.lora_rank"), _model_step(folder), folder.best_record()
     found = {
         "Model": ", ".join(settings.get("team.models") or [str(settings.get("model", ""))])
@@ -56,7 +59,9 @@ def facts(folder: RunFolder, rows: list[Row]) -> dict[str, str]:
         else f"{folder.model}, from step {step}",
     }
     if best:
-        found["Best model"] = f"{folder.best}, from step {best['step']}, with {best['accuracy']:.1%} held-out accuracy"
+        name, value = best_figure(best, rows)
+        figure = "" if value is None else f", with {figure_text(name, value)} held-out {name}"
+        found["Best model"] = f"{folder.best}, from step {best['step']}{figure}"
     if saved:
         found["Last checkpoint"] = f"step {saved[-1]}, in {folder.checkpoints}"
     if rows:
@@ -73,35 +78,55 @@ def setting_text(value: object) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
 
 
-def evaluations(rows: list[Row], prefix: str = "eval_") -> list[Row]:
-    return [row for row in rows if row.get(f"{prefix}accuracy") is not None]
+def evaluations(rows: list[Row], prefix: str = "eval_", name: str = "accuracy") -> list[Row]:
+    """The rows that have this held-out figure."""
+    return [row for row in rows if row.get(prefix + name) is not None]
 
 
-def measurement(row: Row, prefix: str = "eval_", label: str = "") -> str:
-    """An evaluation's accuracy, with its interval and its step."""
-    bounds = row.get(f"{prefix}pass@1_interval")
-    interval = f" ({label}{bounds[0]:.1%} to {bounds[1]:.1%})" if bounds else ""
-    return f"{row[f'{prefix}accuracy']:.1%}{interval} at step {row['step']}"
+def leading_figure(rows: list[Row], prefix: str = "eval_") -> str:
+    """Accuracy, or reward where there is none."""
+    return "accuracy" if evaluations(rows, prefix) else "reward"
 
 
-def accuracy_text(rows: list[Row], step: int) -> str:
+def measurement(row: Row, prefix: str = "eval_", name: str = "accuracy", label: str = "") -> str:
+    """An evaluation's accuracy with its interval, or its reward with each reward's mean, and its step."""
+    text = reward_text(row, prefix) if name == "reward" else accuracy_text(row, prefix, label)
+    return f"{text} at step {row['step']}"
+
+
+def result_text(rows: list[Row], step: int) -> str:
     """`step` is where the run is, which may be past its last evaluation."""
-    if not (evaluated := evaluations(rows)):
-        return f"There is no held-out evaluation. Accuracy is of the training batches{judged_by((rows or [{}])[-1])}."
+    name = leading_figure(rows)
+    if not (evaluated := evaluations(rows, name=name)):
+        return _training_text(rows)
     first, last = evaluated[0], evaluated[-1]
-    text = f"Held-out accuracy was {measurement(last, label='95% interval ')}{judged_by(last)}."
+    judged = judged_by(last, "eval_") if name == "accuracy" else ""
+    text = f"Held-out {name} was {measurement(last, name=name, label='95% interval ')}{judged}."
     if step > last["step"]:
         text += f" The model has trained for {_steps(step - last['step'])} since."
-    text += " That is the only evaluation." if first is last else f" The first evaluation gave {measurement(first)}."
-    if last.get("eval_reward") and not last["eval_accuracy"]:
-        cause = "No episode succeeded" if "replies" in rows[-1] else "No score reached eval.threshold"
+    earliest = f" The first evaluation gave {measurement(first, name=name)}."
+    text += " That is the only evaluation." if first is last else earliest
+    if name == "reward":
+        text += NO_ACCURACY
+    elif last.get("eval_reward") and not last["eval_accuracy"]:
+        cause = "No episode succeeded" if "replies" in rows[-1] else "No reply was right"
         text += f" {cause}, so read the reward instead: it was {last['eval_reward']:.3g}."
     return text
 
 
+def _training_text(rows: list[Row]) -> str:
+    is_evaluated = any("eval_accuracy" in row for row in rows)
+    text = "No held-out reply was scored." if is_evaluated else "There is no held-out evaluation."
+    if evaluations(rows, ""):
+        return f"{text} Accuracy is of the training batches{judged_by(rows[-1])}."
+    if scored := evaluations(rows, "", "reward"):
+        return f"{text} The training reward was {measurement(scored[-1], '', 'reward')}.{NO_ACCURACY}"
+    return text
+
+
 def set_names(rows: list[Row]) -> list[str]:
-    # By the interval, since `eval/NAME/reward/accuracy` is a reward that happens to be called accuracy.
-    return _names(rows, "eval/(.+)/pass@1_interval")
+    # `eval/NAME/reward/accuracy` is a reward that happens to be called accuracy.
+    return [name for name in _names(rows, "eval/(.+)/accuracy") if "/reward/" not in f"{name}/"]
 
 
 def source_names(rows: list[Row]) -> list[str]:
@@ -117,9 +142,11 @@ def with_every_share(rows: list[Row]) -> list[Row]:
 def set_table(rows: list[Row]) -> list[Row]:
     table = []
     for name in set_names(rows):
-        if evaluated := evaluations(rows, prefix := f"eval/{name}/"):
-            first = measurement(evaluated[0], prefix) if len(evaluated) > 1 else ""
-            latest, reward = measurement(evaluated[-1], prefix), evaluated[-1].get(f"{prefix}reward")
+        figure = leading_figure(rows, prefix := f"eval/{name}/")
+        if evaluated := evaluations(rows, prefix, figure):
+            label = "reward " * (figure == "reward")
+            first = label + measurement(evaluated[0], prefix, figure) if len(evaluated) > 1 else ""
+            latest, reward = label + measurement(evaluated[-1], prefix, figure), evaluated[-1].get(f"{prefix}reward")
             table.append({"Set": name, "First": first, "Latest": latest, "Latest reward": _figure(reward, ".3g")})
     return table
 

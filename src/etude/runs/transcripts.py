@@ -35,8 +35,12 @@ def reward_text(candidate: Row) -> str:
     return f"reward {candidate['reward']:.3g}" + (f" ({', '.join(parts)})" if parts else "")
 
 
+def outcome_text(episode: Row) -> str:
+    return {True: ": solved", False: ": not solved", None: ""}[episode["success"]]
+
+
 def transcript_text(episode: Row) -> str:
-    lines = [f"Step {episode['step']}, {episode['place']}: {'solved' if episode['success'] else 'not solved'}"]
+    lines = [f"Step {episode['step']}, {episode['place']}{outcome_text(episode)}"]
     for move in episode["moves"]:
         lines += ["", f"Turn {move['turn']}, {move['role']}", indent(prompt_text(move["prompt"]), "  | ", bool)]
         for index, candidate in enumerate(move["candidates"]):

@@ -12,11 +12,24 @@ from etude.protocols import Callback
 from etude.runs.diagnosis import Diagnosis
 from etude.runs.events import events
 from etude.runs.folder import RunFolder
+from etude.runs.one_reply import one_reply_finding
 from etude.runs.pages import Refresher
 from etude.runs.progress import Progress
 from etude.runs.report import write_report
 from etude.runs.trackers import Trackers
 from etude.types import Group, Row, copied
+
+
+class OneReply(Callback):
+    """Says that the model gives one reply everywhere: at each such evaluation, and when training batches begin to."""
+
+    def __init__(self) -> None:
+        self._held = False
+
+    def on_log(self, metrics: Row) -> None:
+        if (finding := one_reply_finding([metrics])) and ("eval_one_reply" in metrics or not self._held):
+            note(finding)
+        self._held = "one_reply" in metrics
 
 
 class ProgressBar(Callback):
@@ -61,7 +74,7 @@ class Callbacks(Callback):
             closing(Trackers(config, rows[-1]["step"] + 1 if rows else 0)) as trackers,
             Progress("step", step, config.steps, config.token_limit) as progress,
         ):
-            self._built_in = [ProgressBar(progress), Findings(rows), trackers, LiveReport(folder)]
+            self._built_in = [OneReply(), ProgressBar(progress), Findings(rows), trackers, LiveReport(folder)]
             yield
 
     def on_batch(self, groups: Sequence[Group]) -> None:

@@ -1,27 +1,30 @@
-"""Accuracy on held-out problems: pass@1 and pass@k, with intervals."""
+"""Figures on held-out problems: each reward's mean and, where right is known, pass@1 and pass@k with intervals."""
 
 import math
 import random
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import groupby, islice
 
+from etude.runs.one_reply import Usual, one_reply, usual_reply
 from etude.runs.progress import heartbeat
-from etude.types import Group, Problem, Rollout, Row
+from etude.types import Group, Problem, Rollout, Row, rollouts_of
 
 Z_95 = statistics.NormalDist().inv_cdf(0.975)
 # Rollouts at a time, so that memory does not grow with the data.
 CHUNK = 1024
 # A CPU is no faster with more, and would show no progress for minutes.
 CPU_CHUNK = 128
-# Of each set's right answers, and of its wrong ones, so many are kept for the report.
+# Of each set's attempts with each verdict, so many are kept for the report.
 ATTEMPTS_KEPT = 100
 COLUMNS_KEPT, COLUMN_CHARS = 20, 1000
 
 Play = Callable[[Sequence[Problem], int], list[Group]]
 """Maps problems and a count to a group of that many finished, scored rollouts for each."""
+Judge = Callable[[Sequence[Group]], None]
+"""Sets each scored rollout's `correct`."""
 
 
 def subset(problems: list[Problem], count: int | None) -> list[Problem]:
@@ -54,51 +57,94 @@ def interval(rates: Sequence[float], samples: int) -> list[float]:
 class Tally:
     """What is kept of a set's attempts."""
 
-    right: list[int] = field(default_factory=list)
-    """For each problem, how many of its attempts were."""
-    scores: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
-    tokens: int = 0
+    groups: list[Group] = field(default_factory=list)
+    """Their rollouts hold only scores and verdicts."""
+    lengths: list[int] = field(default_factory=list)
     truncated: int = 0
-    failed: int = 0
+    usual_replies: list[Usual] = field(default_factory=list)
 
-    def add(self, group: Group) -> None:
-        self.right.append(sum(rollout.correct for rollout in group.rollouts))
-        for rollout in group.rollouts:
-            self.tokens += len(rollout.tokens)
-            self.truncated += rollout.finish == "length"
-            self.failed += rollout.reward is None and "failure" in rollout.details
-            parts = {f"reward/{name}": value for name, value in rollout.details.items()}
-            for name, value in ({"reward": rollout.reward} | parts).items():
-                self.scores[name] += [value] if isinstance(value, int | float) else []
+    def add(self, group: Group, bare: Group) -> None:
+        self.groups.append(bare)
+        self.usual_replies += filter(None, [usual_reply(group)])
+        sampled = [rollout for rollout in group.rollouts if rollout.tokens or not _has_failed(rollout)]
+        self.lengths += [len(rollout.tokens) for rollout in sampled]
+        self.truncated += sum(rollout.finish == "length" for rollout in sampled)
 
     def figures(self, samples: int) -> Row:
-        right, total = self.right, len(self.right) * samples
-        result: Row = {"problems": len(right), "samples": samples, "accuracy": sum(right) / total}
+        rollouts, scores = rollouts_of(self.groups), defaultdict[str, list[float]](list)
+        for rollout in rollouts:
+            parts = {f"reward/{name}": value for name, value in rollout.details.items()}
+            for name, value in ({"reward": rollout.reward} | parts).items():
+                scores[name] += [value] if isinstance(value, int | float) else []
+        means = {name: statistics.fmean(values) for name, values in scores.items() if values}
+        failed = statistics.fmean(map(_has_failed, rollouts))
+        unscored = statistics.fmean(rollout.reward is None and not _has_failed(rollout) for rollout in rollouts)
+        count = len(self.lengths)
+        return (
+            one_reply(self.usual_replies)
+            | {"problems": len(self.groups), "samples": samples}
+            | self._accuracy(samples)
+            | {"reward": None}
+            | means
+            | {name: share for name, share in (("failed", failed), ("unscored", unscored)) if share}
+            | {"length": sum(self.lengths) / count if count else None}
+            | {"truncated": self.truncated / count if count else None}
+        )
+
+    def _accuracy(self, samples: int) -> Row:
+        """Over the replies that have a verdict. Beside those, an episode that failed counts as unsolved."""
+        if all(rollout.correct is None for group in self.groups for rollout in group.scored):
+            return {"accuracy": None}
+        verdicts = (
+            [bool(r.correct) for r in group.rollouts if r.correct is not None or _has_failed(r)]
+            for group in self.groups
+        )
+        counts = [(sum(each), len(each)) for each in verdicts if each]
+        result: Row = {"accuracy": statistics.fmean(right / judged for right, judged in counts)}
         for k in sorted({samples, *(1 << power for power in range(samples.bit_length()))}):
-            rates = [pass_at(k, count, samples) for count in right]
+            rates = [pass_at(min(k, judged), right, judged) for right, judged in counts]
             result |= {f"pass@{k}": statistics.fmean(rates), f"pass@{k}_interval": interval(rates, samples)}
-        means = {name: statistics.fmean(values) for name, values in self.scores.items() if values}
-        means |= {"failed": self.failed / total} if self.failed else {}
-        return result | {"reward": None} | means | {"length": self.tokens / total, "truncated": self.truncated / total}
+        share = sum(judged for _, judged in counts) / (len(self.groups) * samples)
+        return result | ({"judged": share} if share < 1 else {})
 
 
 def measure(
-    problems: Sequence[Problem], samples: int, play: Play, chunk: int = CHUNK, attempts: list[Row] | None = None
+    problems: Sequence[Problem],
+    samples: int,
+    play: Play,
+    judge: Judge,
+    chunk: int = CHUNK,
+    attempts: list[Row] | None = None,
 ) -> Row:
     """Named sets' own figures are under `sets`. `attempts` gains a row for some problems of each set."""
     whole, sets = Tally(), defaultdict[str | None, Tally](Tally)
-    size, kept = max(1, chunk // samples), Counter[tuple[str | None, bool]]()
-    with heartbeat(lambda: f"evaluating: {len(whole.right)}/{len(problems)} problems"):
+    size, kept = max(1, chunk // samples), Counter[tuple[str | None, bool | None]]()
+    shown: list[tuple[Row, Rollout]] = []
+    with heartbeat(lambda: f"evaluating: {len(whole.groups)}/{len(problems)} problems"):
         for start in range(0, len(problems), size):
-            for group in play(problems[start : start + size], samples):
-                whole.add(group)
-                sets[group.problem.source].add(group)
-                shown = min(group.rollouts, key=lambda rollout: rollout.correct)
-                kept[kind := (group.problem.source, shown.correct)] += 1
+            judge(groups := play(problems[start : start + size], samples))
+            for group in groups:
+                bare = replace(group, rollouts=list(map(_scores_only, group.rollouts)))
+                whole.add(group, bare)
+                sets[group.problem.source].add(group, bare)
+                place = min(range(samples), key=lambda place: bool(group.rollouts[place].correct))
+                kept[kind := (group.problem.source, group.rollouts[place].correct)] += 1
                 if attempts is not None and kept[kind] <= ATTEMPTS_KEPT:
-                    attempts.append(attempt_row(group.problem, shown))
+                    shown.append((attempt_row(group.problem, group.rollouts[place]), bare.rollouts[place]))
+    judge(whole.groups)  # Later scores may have shown that earlier ones were no verdicts.
+    if attempts is not None:
+        attempts += [row | {"correct": rollout.correct} for row, rollout in shown]
     named = {name: tally.figures(samples) for name, tally in sets.items() if name}
     return whole.figures(samples) | ({"sets": named} if named else {})
+
+
+def _has_failed(rollout: Rollout) -> bool:
+    return rollout.reward is None and "failure" in rollout.details
+
+
+def _scores_only(rollout: Rollout) -> Rollout:
+    details = {k: v for k, v in rollout.details.items() if isinstance(v, int | float) or k == "failure"}
+    return Rollout([], 0, reward=rollout.reward, correct=rollout.correct, details=details)
 
 
 def attempt_row(problem: Problem, rollout: Rollout) -> Row:

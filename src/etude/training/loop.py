@@ -2,9 +2,10 @@
 
 import statistics
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 
 from transformers import set_seed
 
@@ -17,20 +18,23 @@ from etude.interrupts import uninterrupted
 from etude.protocols import Objective
 from etude.rollout.batches import Batch, Collector
 from etude.rollout.queue import BatchQueue
+from etude.runs.best import better_than_last
 from etude.runs.choices import choice_rows
+from etude.runs.events import AT_END, TRIAL_TOKENS, WENT_BACK
 from etude.runs.folder import RunFolder
 from etude.runs.metrics import batch_metrics, sample_rows, source_metrics
+from etude.runs.one_reply import one_reply_finding
 from etude.runs.report import write_report
-from etude.runs.signal import SignalWatch
 from etude.seeds import derive_seed
 from etude.training.callbacks import Callbacks
 from etude.training.methods import Methods
 from etude.training.policies import Policies
 from etude.training.recovery import Recovery
 from etude.training.state import CALLBACK, RunState
-from etude.types import Problem, Row, Stateful, Update, rollouts_of
+from etude.training.watch import Watch
+from etude.types import Group, Problem, Row, Stateful, Update, rollouts_of
 
-UNLOGGED_RESULTS = ("problems", "samples", "temperature", "pass@1", "judge")
+UNLOGGED_RESULTS = ("problems", "samples", "temperature", "pass@1", "judge", "graded", "gives_acc")
 
 
 class Trainer:
@@ -46,10 +50,12 @@ class Trainer:
         self._queue = BatchQueue(collector.collect, self._enter_batch, config.engine.depth)
         self._epochs: dict[int, float] = {}
         """How far through the data the run was when each batch in the queue began."""
-        self._signal = SignalWatch()
+        self._watch = Watch(policies, bank, held_out, self._objective.needs_rewards)
+        self._latest: list[Group] | None = None
+        """The groups of the latest update, if this process made it."""
         self._recovery = Recovery(policies, bank, folder.fallback) if config.safeguards.recover else None
         parts: dict[str, Stateful] = {"curriculum": self._curriculum, "objective": self._objective}
-        parts |= collector.parts | {"signal": self._signal} | ({"recovery": self._recovery} if self._recovery else {})
+        parts |= collector.parts | {"signal": self._watch} | ({"recovery": self._recovery} if self._recovery else {})
         parts |= {CALLBACK + name: callback for name, callback in methods.callbacks.items()}
         self._state = RunState(folder, policies, parts)
         if held_out and (config.eval.at_start or not config.steps):
@@ -67,6 +73,7 @@ class Trainer:
         step, started = self._state.tally.step, time.perf_counter()
         batch = self._queue.take(step)  # The curriculum draws, the runner plays, and the allocator thins.
         self._queue.sample_ahead(step, self._last_before_pause(batch))
+        self._prepare(batch)
         sampled = time.perf_counter()
         with uninterrupted():
             with self._state.updating() as before:
@@ -74,6 +81,17 @@ class Trainer:
             with self._recording(batch, update, started, sampled, before):
                 self._sync()
                 self._observe(batch, update)  # The curriculum learns.
+
+    def _prepare(self, batch: Batch) -> None:
+        is_last = self._ends_with(batch)
+        self._watch.check(batch.groups, is_last)
+        if is_last and self._recovery:
+            self._recovery.before_last_update(self._state.tally.step)
+        self._latest = batch.groups
+
+    def _ends_with(self, batch: Batch) -> bool:
+        tally = self._state.tally
+        return self._config.is_over(tally.step + 1, tally.tokens + batch.tokens)
 
     def _learn(self, batch: Batch) -> Update:
         self._callbacks.on_batch(batch.groups)
@@ -83,7 +101,8 @@ class Trainer:
         if settings.kl and settings.kl_form == "reward":
             unweighted = credit(batch.groups, Objective(), settings.mask_truncated)
             gaps = self._policies.reference_gaps(unweighted)
-            batch.metrics["kl"] = sum(gaps.values()) / max(1, sum(len(sample.logprobs) for sample in unweighted))
+            tokens = sum(len(sample.logprobs) for sample in unweighted)
+            batch.metrics["kl"] = sum(gaps.values()) / tokens if tokens else None
         with shaped(batch.groups, settings.reward_clip, {rollout: settings.kl * gap for rollout, gap in gaps.items()}):
             samples = credit(batch.groups, self._objective, settings.mask_truncated)
         exploration = explore(batch.groups, samples) if self._config.safeguards.explore else {}
@@ -115,7 +134,7 @@ class Trainer:
     def _last_before_pause(self, batch: Batch) -> int:
         """The last step to sample ahead for, so that no batch is in flight at a checkpoint or at the end."""
         config, tally = self._config, self._state.tally
-        if config.is_over(tally.step + 1, tally.tokens + batch.tokens):
+        if self._ends_with(batch):
             return tally.step
         every = config.checkpoint.every or config.steps
         return min(config.steps, (tally.step // every + 1) * every) - 1
@@ -135,16 +154,18 @@ class Trainer:
 
     def _record(self, batch: Batch, update: Update, sample_seconds: float, update_seconds: float) -> None:
         config, tally = self._config, self._state.tally
+        self._policies.judge(batch.groups)
         row = (
             batch_metrics(batch.groups)
             | source_metrics(batch.groups)
             | update.metrics
             | batch.metrics
             | dict(self._curriculum.metrics)
+            | self._policies.verdicts.metrics
         )
         if config.engine.depth:
             versions = [rollout.version for rollout in rollouts_of(batch.groups) if rollout.weight]
-            row["staleness"] = tally.step - statistics.fmean(versions or [tally.step])
+            row["staleness"] = tally.step - statistics.fmean(versions) if versions else None
         del self._epochs[tally.step]
         tally.step += 1
         tally.tokens += batch.tokens
@@ -154,19 +175,24 @@ class Trainer:
         self._folder.samples.append(sample_rows(tally.step, batch.groups, config.checkpoint.samples))
         self._folder.choices.append(choice_rows(tally.step, batch.groups))
         self._folder.transcripts.append([{"step": tally.step} | transcript for transcript in batch.transcripts])
-        if self._objective.needs_rewards:
-            self._signal.observe(tally.unwritten | {"judge": self._policies.judge}, config.objective.mask_truncated)
+        tally.unwritten |= self._watch.observe(batch.groups, tally.unwritten)
 
     def _close_step(self) -> None:
-        self._recover()
         config, tally = self._config, self._state.tally
+        self._recover()
+        if self._is_over:
+            self._recover_at_end()
         if tally.unwritten is None:
             return
-        row = tally.unwritten | ({"judge": self._policies.judge} if self._policies.judge else {})
+        row = dict(tally.unwritten)
         if tally.step == 0 or self._is_over or _due(tally.step, config.eval.every):
             row |= self._evaluate()
         if tally.step and self._callbacks.on_step(row) and not self._is_over:
             self._stopped = row["stopped"] = True
+            self._queue.close()
+            self._watch.check_end(self._latest or [])
+            if outcome := self._recover_at_end():
+                row = {name: value for name, value in row.items() if not name.startswith(("eval_", "eval/"))} | outcome
             row |= {} if "eval_accuracy" in row else self._evaluate()
         with uninterrupted():
             self._folder.metrics.append([row])
@@ -184,6 +210,8 @@ class Trainer:
         step, attempts = self._state.tally.step, list[Row]()
         self._policies.context.step = self._updates_before(step)
         result = self._policies.evaluate(self._held_out, attempts)
+        if not self._config.steps:
+            self._policies.check_scored(result, attempts, "to the held-out problems")
         sets = {f"eval/{name}/": figures for name, figures in result.pop("sets", {}).items()}
         row = {
             prefix + name: value
@@ -195,20 +223,36 @@ class Trainer:
             self._folder.write_held_out([{"step": step} | attempt for attempt in attempts])
             if self._config.checkpoint.best:
                 self._folder.keep_if_best(row | {"step": step}, self._policies.export)
-        return row
+        return row | self._policies.verdicts.metrics
 
     def _recover(self) -> None:
         """Undo any damage, but not while batches from the present weights are in flight."""
+        tally = self._state.tally
+        if self._recovery and tally.unwritten and not self._queue:
+            self._review(partial(self._recovery.review, tally.step, self._at_checkpoint))
+
+    def _recover_at_end(self) -> Row:
+        tally, recovery = self._state.tally, self._recovery
+        if not (recovery and tally.step and tally.unwritten) or WENT_BACK in tally.unwritten:
+            return {}
+        if not (self._objective.needs_rewards or tally.unwritten["reward"]):
+            return {}  # There is no reward to tell damage by.
+        return self._review(
+            lambda: (outcome := recovery.review_end(tally.step, self._latest)) and outcome | {AT_END: 1}
+        )
+
+    def _review(self, review: Callable[[], Row]) -> Row:
+        """Hold a review, and add what it did and cost to the step's row. Returns those entries."""
         tally, started = self._state.tally, time.perf_counter()
-        if not (self._recovery and tally.unwritten) or self._queue:
-            return
         with uninterrupted():
-            if outcome := self._recovery.review(tally.step, self._at_checkpoint):
-                tally.tokens += outcome["safeguard/trial_tokens"]
+            if (outcome := review()) and tally.unwritten:
+                tally.tokens += outcome[TRIAL_TOKENS]
                 tally.seconds += time.perf_counter() - started
-                tally.unwritten = tally.unwritten | outcome | {"tokens": tally.tokens, "seconds": tally.seconds}
-                self._state.weights_replaced |= "safeguard/went_back_to" in outcome
+                outcome |= {"tokens": tally.tokens, "seconds": tally.seconds}
+                tally.unwritten = tally.unwritten | outcome
+                self._state.weights_replaced |= WENT_BACK in outcome
                 self._state.take_snapshot()
+        return outcome
 
     @property
     def _is_over(self) -> bool:
@@ -253,17 +297,23 @@ class Trainer:
             with uninterrupted():
                 if not self._folder.model_is_current():
                     self._folder.write_model(tally.step, self._policies.export)
+                if self._recovery:
+                    self._recovery.finish()
                 self._folder.write_status("finished")
                 write_report(self._folder)
+            rows = self._folder.read_metrics()
+            if finding := one_reply_finding(rows):
+                note(finding)
             ending = "A callback ended the run at" if self._stopped else "Finished"
             note(f"{ending} step {tally.step}. The model is in {self._folder.model}, and the report beside it.")
-            if better := better_than_last(self._folder):
+            if better := better_than_last(self._folder.best_record(), rows, self._folder.best):
                 note(better)
             self._callbacks.on_end(self._folder.model)
 
     def resume(self) -> bool:
         if not self._state.resume():
             return False
+        self._policies.verdicts.recall(self._state.tally.unwritten or (self._folder.read_metrics() or [{}])[-1])
         if self._state.tally.step >= self._config.steps:
             note("This run has done all its steps. Raise `steps` to extend it.")
         elif self._is_over:
@@ -277,16 +327,6 @@ class Trainer:
         for learner in self._policies.learners.values():
             learner.anchor()
         self._state.save()
-
-
-def better_than_last(folder: RunFolder) -> str | None:
-    best, last = folder.best_record(), (folder.read_metrics() or [{}])[-1]
-    if not best or best["accuracy"] <= last.get("eval_accuracy", 1):
-        return None
-    return (
-        f"The last model is not the best: held-out accuracy was {best['accuracy']:.1%} at step {best['step']}, against "
-        f"{last['eval_accuracy']:.1%} now. That model is in {folder.best}."
-    )
 
 
 def _due(step: int, every: int) -> bool:

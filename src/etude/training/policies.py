@@ -11,7 +11,6 @@ from etude.config import Config
 from etude.console import note
 from etude.data.digests import digest
 from etude.envs.world import World
-from etude.errors import EtudeError
 from etude.learner.learner import Learner, joined
 from etude.models.policy import Policy
 from etude.models.source import ModelSource
@@ -19,13 +18,17 @@ from etude.protocols import Objective
 from etude.rewards.grader import Grade, Grader
 from etude.rewards.shared import SharedGrader
 from etude.rewards.types import Attempt, Context
+from etude.rewards.verdicts import NO_REWARDS, Verdicts
 from etude.rollout.episode import Rules
 from etude.rollout.runner import Grading, Runner
 from etude.rollout.scheduler import Sampler, finish
+from etude.runs.one_reply import one_reply_text
 from etude.seeds import derive_seed
 from etude.training import warm_start
 from etude.training.evaluation import CHUNK, CPU_CHUNK, Play, measure, subset
+from etude.training.rescoring import Rescorer
 from etude.training.serving import open_server
+from etude.training.unscored import nothing_scored
 from etude.training.worker import PolicyWorker
 from etude.types import ACTOR, Demonstrations, Group, Problem, Rollout, Row, Sample, Sampling, Update
 
@@ -35,8 +38,12 @@ class Policies:
         """`sources` has each policy's model. Policies that have the same one share its frozen weights."""
         self.config, self._world, grader = config, world, world.grader
         self.context = grader.context if grader else Context()
-        self.judge = grader.judge if grader and not world.pays else None
-        """The reward that accuracy counts, if there are several."""
+        self.panel = grader.panel if grader else NO_REWARDS
+        self._judging = NO_REWARDS if world.pays else self.panel
+        """The rewards that say what is right. An environment that pays says that itself."""
+        self.verdicts = Verdicts(self._judging, config.eval.reward, config.eval.threshold)
+        """What accuracy counts."""
+        self._explanation: str | None = None
         policies: dict[str, Policy] = {}
         for source in dict.fromkeys(sources.values()):
             names = [name for name, other in sources.items() if other is source]
@@ -60,8 +67,7 @@ class Policies:
         self._grader: Grader | SharedGrader | None = grader
         if grader and self.processes.size > 1:
             self._grader = SharedGrader(grader, self.processes, config.seed)
-        if grader and not world.pays and (rule := grader.accuracy_rule()):
-            note(rule)
+        self.rescorer = Rescorer(self.workers, self.processes, rollout.temperature)
 
     def begin(self) -> None:
         """Bring every process, and any server, to the main process's weights."""
@@ -139,6 +145,19 @@ class Policies:
         assert self._grader
         return self._grader.grade(attempts)
 
+    def judge(self, groups: Sequence[Group]) -> None:
+        """Give the rollouts the verdicts that accuracy counts, which `eval` bears on and training must not read."""
+        self._judge_by(self.verdicts, groups)
+        if (explanation := self.verdicts.explanation()) and explanation != self._explanation:
+            self._explanation = explanation
+            note(explanation)
+
+    def _judge_by(self, verdicts: Verdicts, groups: Sequence[Group]) -> None:
+        if self._judging is not NO_REWARDS:
+            scored = {rollout: (group.problem, rollout.details) for group in groups for rollout in group.scored}
+            for rollout, verdict in zip(scored, verdicts([*scored.values()]), strict=True):
+                rollout.correct = verdict
+
     def playing(self, sampling: Sampling, seed: int, everywhere: PolicyWorker | None = None) -> Play:
         """Whole episodes, with nothing chosen by reward. `everywhere`, if given, takes every role."""
         # A warm start is measured as a team whatever the method, so that the controls can share it.
@@ -174,10 +193,23 @@ class Policies:
         )
         play = self.playing(sampling, derive_seed(self.config.seed, "eval"))
         on_cpu = not self._server and all(worker.policy.device.type == "cpu" for worker in self.workers.values())
-        result = measure(
-            problems, settings.samples, play, CPU_CHUNK * self.processes.size if on_cpu else CHUNK, attempts
-        )
-        return result | {"temperature": sampling.temperature} | ({"judge": self.judge} if self.judge else {})
+        chunk = CPU_CHUNK * self.processes.size if on_cpu else CHUNK
+        result = measure(problems, settings.samples, play, self.judge, chunk, attempts)
+        return result | {"temperature": sampling.temperature} | self.verdicts.metrics
+
+    def evaluate_alone(self, problems: Sequence[Problem], rows: Sequence[Row] = ()) -> Row:
+        """An evaluation that is the whole job. `rows` are the metrics of the run whose weights these are."""
+        self.verdicts.recall(rows[-1] if rows else {})
+        attempts: list[Row] = []
+        result = self.evaluate(problems, attempts)
+        self.check_scored(result, attempts, "to the held-out problems")
+        if finding := one_reply_text(result):
+            note(finding)
+        return result
+
+    def check_scored(self, figures: Row, attempts: Sequence[Row], where: str) -> None:
+        if figures["reward"] is None:
+            raise nothing_scored(list(self.panel.weights), attempts[0]["failure"] if attempts else None, where)
 
     def export(self, folder: Path) -> None:
         for name, worker in self.workers.items():
@@ -196,22 +228,22 @@ class Policies:
         def sample(index: int) -> Any:
             return warm_start.demonstration(*demonstrations[index], worker.source.prompter, policy.context)
 
-        def accuracy() -> float:
+        # It decides where the warm start ends, so the settings of evaluation play no part.
+        judge_checks = partial(self._judge_by, Verdicts(self._judging))
+
+        def check() -> Row:
             worker.sync()
-            result = measure(checks, 1, self.playing(self.sampling, derive_seed(settings.seed, "warm start"), worker))
-            if result["reward"] is None:
-                raise EtudeError(
-                    "warm_start.until can never be reached: the rewards return None for every answer. "
-                    "Try them with `etude inspect`."
-                )
-            return float(result["accuracy"])
+            play, attempts = self.playing(self.sampling, derive_seed(settings.seed, "warm start"), worker), list[Row]()
+            result = measure(checks, 1, play, judge_checks, attempts=attempts)
+            self.check_scored(result, attempts, "that warm_start.until is measured on")
+            return result
 
         def step(samples: list[Sample], rate: float) -> float:
             worker.rest()
             return worker.supervised.step(samples, rate)
 
         def train() -> None:
-            warm_start.imitate(step, len(demonstrations), sample, settings, accuracy)
+            warm_start.imitate(step, len(demonstrations), sample, settings, check)
             worker.supervised.finish()
 
         if not settings.cache or policy.is_sharded:

@@ -1,9 +1,11 @@
 """Going back to earlier weights when training has clearly damaged the model.
 
 A fall in the batches' rewards only raises the suspicion, since the curriculum or the reward may have changed. Both sets
-of weights then attempt the same training problems, and that decides.
+of weights then attempt the same training problems, and that decides. No batch follows the last update, so there the
+suspicion is that it made its own batch's better replies less likely.
 """
 
+import math
 import random
 import statistics
 from collections.abc import Sequence
@@ -14,8 +16,11 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 from transformers import set_seed
 
+from etude.algorithms.credit import credit
 from etude.errors import EtudeError, brief
 from etude.files import replacing
+from etude.protocols import Objective
+from etude.runs.events import TRIAL_TOKENS, WENT_BACK
 from etude.seeds import derive_seed
 from etude.training.policies import Policies
 from etude.types import Group, Problem, Row, State, rollouts_of
@@ -23,10 +28,12 @@ from etude.types import Group, Problem, Row, State, rollouts_of
 # The latest groups whose mean rewards stand for the weights as they are, and the few in which a sudden fall shows.
 WINDOW, SUDDEN = 48, 12
 # One-sided p-values: of a fall in the batches' rewards that leads to a trial,
-SUSPICIOUS, SUSPICIOUS_AT_CHECKPOINT = 0.001, 0.01
+SUSPICIOUS, SUSPICIOUS_AT_CHECKPOINT, SUSPICIOUS_AT_END = 0.001, 0.01, 0.05
 # of one that keeps the fallback as it is, and of a lost trial.
 DOUBTFUL, PROVEN = 0.1, 0.005
 TRIAL_PROBLEMS, TRIAL_ATTEMPTS = 64, 2
+# The last update is tried if so many of its batch's better replies lost this many nats on average.
+RESCORED, SUSPICIOUS_NATS = 32, 0.3
 
 Weights = dict[str, Tensor]
 """By policy and name, as 'actor/lm_head.weight'."""
@@ -39,11 +46,13 @@ class Recovery:
         self._policies = policies
         self._bank = bank
         self._file = file
+        self._before_last = file.with_stem(f"{file.stem}-last")
+        """The weights that the last update began with, until it has been reviewed."""
         self._fallback_step = 0
         self._at_fallback = True
         """Whether the next batch comes from the fallback's own weights."""
         self._before: list[float] = []
-        """Groups' mean rewards at the time of the fallback."""
+        """Groups' mean rewards at their highest fallback, so that small falls cannot add up unseen."""
         self._recent: list[float] = []
 
     def observe(self, groups: Sequence[Group], step: int, is_checkpoint: bool) -> None:
@@ -55,19 +64,66 @@ class Recovery:
             return
         self._recent = (self._recent + means)[-kept:]
         if is_checkpoint and means and min(self._chance_of_fall(), _chance_of_ranks(self._before, means)) > DOUBTFUL:
-            self._fallback_step, self._before = step, self._recent
+            self._fallback_step = step
+            self._before = max(self._recent, self._before or self._recent, key=statistics.fmean)
             self.store(step)
 
     def review(self, step: int, is_checkpoint: bool) -> Row:
         """If rewards have fallen, hold the trial, and go back if the fallback wins it. Returns what happened."""
         suspicious = self._chance_of_fall() < (SUSPICIOUS_AT_CHECKPOINT if is_checkpoint else SUSPICIOUS)
-        if not suspicious or self._stored_step() != self._fallback_step:
+        if not suspicious or _stored_step(self._file) != self._fallback_step:
             return {}
-        now, fallback = self._play(step), load_file(self._file)
+        chance, outcome = self._trial(step, self._file, self._fallback_step)
+        if chance > DOUBTFUL:  # The problems or the reward have changed, so these rewards are the new normal.
+            self._before = self._recent[-SUDDEN:]
+        self._recent = []
+        self._at_fallback |= chance < PROVEN
+        return outcome
+
+    def before_last_update(self, step: int) -> None:
+        self._write(self._before_last, step)
+
+    def review_end(self, step: int, groups: Sequence[Group] | None) -> Row:
+        """Undo damage that no batch is left to show. `groups` are the last batch's, unless a resume has lost them.
+
+        Where there is none, nothing changes, so that a run that is extended equals an unbroken one.
+        """
+        outcome: Row = {}
+        has_moved = groups is None or self._lost_good_replies(groups)
+        has_earlier = _stored_step(self._before_last) == step - 1
+        if has_moved and has_earlier and (trial := self._trial(step, self._before_last, step - 1))[0] < PROVEN:
+            outcome = trial[1]
+        suspicious = self._chance_of_fall(self._policies.config.rollout.problems) < SUSPICIOUS_AT_END
+        if (suspicious or (has_moved and not has_earlier)) and _stored_step(self._file) == self._fallback_step:
+            chance, further = self._trial(step, self._file, self._fallback_step)
+            if chance < PROVEN:
+                outcome = further | {TRIAL_TOKENS: further[TRIAL_TOKENS] + outcome.get(TRIAL_TOKENS, 0)}
+                self._recent, self._at_fallback = [], True
+        return outcome
+
+    def finish(self) -> None:
+        self._before_last.unlink(missing_ok=True)
+
+    def _lost_good_replies(self, groups: Sequence[Group]) -> bool:
+        """A sound update keeps the replies that were paid most about as likely, and one forward pass shows that."""
+        rewards = {rollout: reward for g in groups for rollout, reward in zip(g.scored, g.rewards, strict=True)}
+        best = max(rewards.values(), default=0.0)
+        least = min(best, statistics.fmean(rewards.values())) if rewards else best
+        good = {rollout for rollout, reward in rewards.items() if reward >= least}
+        samples = [sample for sample in credit(groups, Objective()) if sample.rollout in good and sample.logprobs]
+        samples = samples[:: math.ceil(len(samples) / RESCORED) or 1]
+        if not samples:
+            return False
+        lost = sum(sum(sample.logprobs) for sample in samples) - self._policies.rescorer(samples)
+        return not lost < SUSPICIOUS_NATS * len(samples)  # NaN is suspicious too.
+
+    def _trial(self, step: int, file: Path, its_step: int) -> tuple[float, Row]:
+        """Go back to the file's weights if they win. Returns the p-value of their lead, and what happened."""
+        now, earlier = self._play(step), load_file(file)
         current = {name: weight.detach().to("cpu", copy=True) for name, weight in self._weights().items()}
         chance = 1.0
         try:
-            self._load(fallback)
+            self._load(earlier)
             then = self._play(step)
             means = zip(map(_mean_reward, now), map(_mean_reward, then), strict=True)
             pairs = [(new, old) for new, old in means if new is not None and old is not None]
@@ -75,18 +131,14 @@ class Recovery:
         finally:
             if chance >= PROVEN:
                 self._load(current)
-        outcome = {"safeguard/trial_tokens": sum(len(rollout.tokens) for rollout in rollouts_of(now + then))}
-        if chance > DOUBTFUL:  # The problems or the reward have changed, so these rewards are the new normal.
-            self._before = self._recent[-SUDDEN:]
-        self._recent = []
+        outcome = {TRIAL_TOKENS: sum(len(rollout.tokens) for rollout in rollouts_of(now + then))}
         if chance >= PROVEN:
-            return outcome
-        self._at_fallback = True
+            return chance, outcome
         for learner in self._policies.learners.values():
             learner.slow_down()
         new, old = map(statistics.fmean, zip(*pairs, strict=True))
-        return outcome | {
-            "safeguard/went_back_to": self._fallback_step,
+        return chance, outcome | {
+            WENT_BACK: its_step,
             "safeguard/damaged_reward": new,
             "safeguard/restored_reward": old,
             "safeguard/slowed": int(self._policies.config.optim.lr == "auto"),
@@ -94,25 +146,20 @@ class Recovery:
 
     def store(self, step: int) -> None:
         """Write the present weights, unless the file holds the fallback. A lost fallback is thereby replaced."""
-        if self._stored_step() == self._fallback_step:
-            return
-        self._fallback_step = step
+        if _stored_step(self._file) != self._fallback_step:
+            self._fallback_step = step
+            self._write(self._file, step)
+
+    def _write(self, file: Path, step: int) -> None:
         weights = {name: weight.detach().contiguous() for name, weight in self._weights().items()}
         try:
-            with replacing(self._file) as partial:
+            with replacing(file) as partial:
                 save_file(weights, partial, {"step": str(step)})
         except SafetensorError as error:
-            raise EtudeError(f"Cannot write {self._file} ({brief(error)})") from error
+            raise EtudeError(f"Cannot write {file} ({brief(error)})") from error
 
-    def _chance_of_fall(self) -> float:
-        return min(_chance_of_ranks(self._before, latest) for latest in (self._recent, self._recent[-SUDDEN:]))
-
-    def _stored_step(self) -> int | None:
-        try:
-            with safe_open(self._file, "pt") as stored:
-                return int(stored.metadata()["step"])
-        except (FileNotFoundError, SafetensorError):
-            return None
+    def _chance_of_fall(self, sudden: int = SUDDEN) -> float:
+        return min(_chance_of_ranks(self._before, latest) for latest in (self._recent, self._recent[-sudden:]))
 
     def _play(self, step: int) -> list[Group]:
         """The same problems and random draws, whatever the weights."""
@@ -137,6 +184,14 @@ class Recovery:
     def restore(self, state: State) -> None:
         self._before, self._recent = state["before"], state["recent"]
         self._fallback_step, self._at_fallback = state["fallback_step"], state["at_fallback"]
+
+
+def _stored_step(file: Path) -> int | None:
+    try:
+        with safe_open(file, "pt") as stored:
+            return int(stored.metadata()["step"])
+    except (FileNotFoundError, SafetensorError):
+        return None
 
 
 def _mean_reward(group: Group) -> float | None:

@@ -18,9 +18,10 @@ from etude.learner.scoring import Scorer
 from etude.models.policy import Policy
 from etude.models.prompts import Prompter
 from etude.runs.progress import Progress
-from etude.types import Problem, Sample, State
+from etude.types import Problem, Row, Sample, State
 
 WARMUP_SHARE = 0.02
+REACHED = {"accuracy": "{:.0%} of sampled answers are right", "reward": "the mean reward of sampled answers is {:.3g}"}
 
 
 def demonstration(problem: Problem, reply: str, prompter: Prompter, context: int | None) -> Sample:
@@ -72,28 +73,34 @@ def imitate(
     count: int,
     sample: Callable[[int], Sample],
     settings: WarmStart,
-    accuracy: Callable[[], float],
+    check: Callable[[], Row],
 ) -> None:
-    """Minimise the cross-entropy of replies, until `accuracy` reaches `settings.until` or the steps run out."""
+    """Minimise the cross-entropy of replies, until the steps run out or `settings.until` is reached.
+
+    That is a share of right answers or, where `check` gives no accuracy, a mean reward.
+    """
     schedule = Schedule(settings.lr, settings.steps, warmup=int(settings.steps * WARMUP_SHARE))
     rng = np.random.default_rng(settings.seed)
     queue: list[int] = []
     shown: dict[str, float] = {}
     if settings.until:
-        note(f"The warm start ends once {settings.until:.0%} of answers are right, often long before its last step.")
+        note(f"The warm start ends at warm_start.until = {settings.until:g}, often long before its last step.")
     with Progress("warm start", 0, settings.steps) as progress:
         for done in range(1, settings.steps + 1):
             while len(queue) < settings.batch:
                 queue += rng.permutation(count).tolist()
             shown["loss"] = step([sample(queue.pop()) for _ in range(settings.batch)], schedule(done - 1))
             if settings.until and (done % settings.check_every == 0 or done == settings.steps):
-                shown["accuracy"] = accuracy()
-                if shown["accuracy"] >= settings.until:
-                    note(f"Warm start: {shown['accuracy']:.0%} of sampled answers are right after {done} steps.")
+                figures = check()
+                name = "reward" if figures["accuracy"] is None else "accuracy"
+                shown = {"loss": shown["loss"], name: figures[name]}
+                reached = REACHED[name].format(shown[name])
+                if shown[name] >= settings.until:
+                    note(f"Warm start: {reached} after {done} steps.")
                     return
             progress.show(done, shown)
     if settings.until:
-        note(f"Warm start reached {shown['accuracy']:.0%}, short of warm_start.until. Try more warm_start.steps.")
+        note(f"Warm start: {reached}, short of warm_start.until. Try more warm_start.steps.")
 
 
 def cached(policy: Policy, recipe: str, train: Callable[[], None], load: Callable[[State], None]) -> None:

@@ -12,8 +12,8 @@ EVALUATED = {"reward": "reward", "accuracy": "accuracy", "length": "completions/
 EVALUATED |= {"truncated": "completions/clipped_ratio"}
 
 
-def _spread(values: Sequence[float]) -> float:
-    return statistics.stdev(values) if len(values) > 1 else 0.0
+def _spread(name: str, values: Sequence[float]) -> Row:
+    return {name: statistics.stdev(values)} if len(values) > 1 else {}
 
 
 def batch_logs(groups: Sequence[Group], reward_names: Sequence[str]) -> Row:
@@ -23,15 +23,16 @@ def batch_logs(groups: Sequence[Group], reward_names: Sequence[str]) -> Row:
     )
     ended = [rollout for rollout in rollouts if rollout.finish == "stop"]
     for kind, some in (("length", rollouts), ("terminated_length", ended)):
-        lengths = [float(len(rollout.tokens)) for rollout in some] or [0.0]
+        if not (lengths := [float(len(rollout.tokens)) for rollout in some if rollout.tokens]):
+            continue
         figures = {"mean": statistics.fmean(lengths), "min": min(lengths), "max": max(lengths)}
         logs |= {f"completions/{name}_{kind}": value for name, value in figures.items()}
     for name in reward_names:
         if scores := [rollout.details[name] for rollout in rollouts if rollout.details.get(name) is not None]:
-            logs |= {f"rewards/{name}/mean": statistics.fmean(scores), f"rewards/{name}/std": _spread(scores)}
+            logs |= {f"rewards/{name}/mean": statistics.fmean(scores)} | _spread(f"rewards/{name}/std", scores)
     if rewards := [reward for group in groups for reward in group.rewards]:
         flat = statistics.fmean(len(set(group.rewards)) < 2 for group in groups if group.rewards)
-        logs |= {"reward": statistics.fmean(rewards), "reward_std": _spread(rewards), "frac_reward_zero_std": flat}
+        logs |= {"reward": statistics.fmean(rewards), "frac_reward_zero_std": flat} | _spread("reward_std", rewards)
     return logs
 
 

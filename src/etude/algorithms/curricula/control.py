@@ -85,6 +85,7 @@ class Control:
         self._chosen.difference_update(id(group.problem) for group in groups)
         record = self._record
         metrics = {"predictor/skill": self.skill(), "curriculum/even_teach": self.teaching_share()}
+        metrics = metrics if record.even[0] else {}  # Neither has been measured yet.
         if self._choosing_since is None:
             is_predictive = record.correlation() * record.predictions[0] ** 0.5 > EVIDENCE
             is_worth_trying = self._eager and not self._next_trial and 0 < self.teaching_share() <= FEW_TEACH

@@ -71,3 +71,7 @@ def save_model(folder="base", seed=0):
     LlamaForCausalLM(config).save_pretrained(folder)
     tiny_tokenizer().save_pretrained(folder)
     return str(Path(folder).absolute())
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}

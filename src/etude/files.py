@@ -1,12 +1,15 @@
 """Reading users' text, and writing so that a crash leaves the old version or the new."""
 
 import hashlib
+import json
 import os
 import re
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from itertools import chain, count
 from pathlib import Path
+from typing import Any
 
 import xxhash
 
@@ -69,6 +72,33 @@ def replacing(target: Path) -> Iterator[Path]:
 def write_text(target: Path, text: str) -> None:
     with replacing(target) as partial:
         partial.write_text(text, encoding="utf-8", errors="backslashreplace")
+
+
+def read_record(file: Path) -> dict[str, Any]:
+    """A JSON object, or nothing if the file is missing or holds none."""
+    try:
+        return dict(json.loads(file.read_bytes()))
+    except (FileNotFoundError, NotADirectoryError, ValueError, TypeError):
+        return {}
+
+
+def unused_name(path: Path, first: int | None = None) -> Path:
+    """The first of NAME-1, NAME-2 and so on that does not exist, from `first`, or else from NAME itself."""
+    numbered = (path.with_name(f"{path.name}-{number}") for number in count(first or 1))
+    return next(name for name in chain([path] * (first is None), numbered) if not os.path.lexists(name))
+
+
+def link_tree(source: Path, target: Path, with_folders: bool = True) -> None:
+    """Copy a folder. Its weights are hard links where they can be: Etude replaces such files, and never edits them."""
+
+    def copy(old: str, new: str) -> None:
+        with suppress(OSError):
+            if old.endswith(".safetensors"):
+                return os.link(old, new)
+        shutil.copyfile(old, new)
+
+    left_out = [] if with_folders else [path.name for path in source.iterdir() if path.is_dir()]
+    shutil.copytree(source, target, ignore=lambda *_: left_out, copy_function=copy)
 
 
 def discard(folder: Path) -> None:

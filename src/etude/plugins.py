@@ -3,9 +3,12 @@
 import importlib
 import importlib.util
 import inspect
+import os
 import sys
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from types import MethodType, ModuleType
 from typing import Any
@@ -15,14 +18,33 @@ from etude.errors import EtudeError, brief
 PACKAGE = str(Path(__file__).parent)
 
 
+_JOBS_MODULES: ContextVar[dict[str, ModuleType]] = ContextVar("modules")
+
+
+@contextmanager
+def loading_once() -> Iterator[None]:
+    """Within this, each file is run once, however many settings name it."""
+    token = _JOBS_MODULES.set({})
+    try:
+        yield
+    finally:
+        _JOBS_MODULES.reset(token)
+
+
 def is_reference(entry: str) -> bool:
     _, colon, name = entry.rpartition(":")
     return bool(colon) and name.isidentifier()
 
 
+def reward_reference(entry: str) -> str:
+    """As in verl, a file alone means its `compute_score`."""
+    return f"{entry}:compute_score" if entry.endswith(".py") else entry
+
+
 def load(reference: str, what: str, modules: dict[str, ModuleType], kind: str = "function") -> Any:
     """`modules` holds the files already run, so that two names from one file share its state."""
     source, _, name = reference.rpartition(":")
+    modules = _JOBS_MODULES.get(modules)
     if source not in modules:
         modules[source] = _import(source, what)
     module = modules[source]
@@ -53,7 +75,8 @@ def _import(source: str, what: str) -> ModuleType:
         if path.stem in sys.modules or path.stem in sys.stdlib_module_names:
             module.__name__ = spec.name = spec.loader.name = f"etude_{what}_{path.stem}"  # type: ignore[attr-defined]
         sys.modules[spec.name] = module
-        spec.loader.exec_module(module)
+        # Not from cached bytecode, which misses an edit of the same length within the same second.
+        exec(compile(path.read_bytes(), os.path.abspath(path), "exec", dont_inherit=True), vars(module))
     except (Exception, SystemExit) as error:
         raise EtudeError(f"Cannot import the {what}s in {source}: {brief(error)}.") from error
     return module

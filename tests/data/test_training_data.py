@@ -35,7 +35,7 @@ def test_held_out_rows_are_not_trained_on_or_imitated():
     assert data.warnings[0].startswith("Leaving out 1 of the 4 rows of data.train")
     assert data.warnings[1].startswith("Leaving out 1 of the 2 rows of warm_start.data")
     assert data.left_out == 1
-    assert data.fingerprints()["data.train"] == read(ROWS).fingerprints()["data.train"]
+    assert data.fingerprints["data.train"] == read(ROWS).fingerprints["data.train"]
 
 
 def test_where_all_are_held_out_all_are_trained_on_and_the_run_says_so():
@@ -83,7 +83,7 @@ def holding_itself(n):
     ],
 )
 def test_a_fingerprint_changes_with_any_value(make):
-    first, again, other = (read([{"prompt": "?", "value": make(n)}]).fingerprints() for n in (1, 1, 2))
+    first, again, other = (read([{"prompt": "?", "value": make(n)}]).fingerprints for n in (1, 1, 2))
     assert first == again != other
 
 
@@ -98,7 +98,7 @@ def test_a_fingerprint_does_not_depend_on_the_format():
     rows = [{"prompt": "a?", "answer": 2, "level": 0.5}, {"prompt": "b?", "answer": 3}]
     Path("a.csv").write_text("level;answer;prompt\n0,5;2;a?\n;3;b?\n0,5;5;Total\n")
     sources = [rows, iter(rows), datasets.Dataset.from_list(rows), "a.csv"]
-    assert len({read(source).fingerprints()["data.train"] for source in sources}) == 1
+    assert len({read(source).fingerprints["data.train"] for source in sources}) == 1
 
 
 def stored_digest(rows):

@@ -1,6 +1,8 @@
 """A task made ready: its simulator, the fields that programs may see, and transitions from random play."""
 
 from dataclasses import dataclass
+from types import SimpleNamespace
+from etude.fingerprints.code import Fingerprinter
 from typing import Any
 
 import jax
@@ -64,6 +66,9 @@ class Arena:
         if not (isinstance(task.description, str) and task.description.strip() and callable(task.success)):
             raise EtudeError("A task needs a sentence in `description`, and a function of the state in `success`.")
         self.task = task
+        rules = {name: getattr(task, name, None) for name in ("success", "failure", "reset", "step", "env", "state")}
+        self.code = Fingerprinter(SimpleNamespace(**rules), False, {}).parts()
+        """The fingerprint of the code that decides an episode, before any of it has run."""
         with blamed_on_the_task():
             self._simulator = _simulator(task, physics, sharing)
         self.actions, self.max_steps = self._simulator.actions, self._simulator.max_steps

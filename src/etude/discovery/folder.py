@@ -1,6 +1,8 @@
 """A search's folder. docs/discovery.md describes it."""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -11,7 +13,9 @@ from etude.discovery.proposers.types import Reply, Request
 from etude.discovery.simulators.bundled import PAPER_BUDGETS
 from etude.errors import EtudeError
 from etude.files import write_text
-from etude.runs.folder import MAY_CHANGE, BeganAs, Log, RunFolder
+from etude.fingerprints.code import Parts, changed_names
+from etude.runs.changes import setting_changes
+from etude.runs.folder import Log, RunFolder
 from etude.types import Row
 
 # Who proposes, when the search ends, and how the winner is measured change nothing that is recorded.
@@ -61,7 +65,8 @@ class SearchFolder(RunFolder):
     def _has_begun(self) -> bool:
         return any(self.candidates.rows()) or any(self.exchanges.glob("*.reply.*")) or self.result.exists()
 
-    def check_can_continue(self, config: Config, digests: dict[str, str], began_as: BeganAs | None = None) -> None:
+    def check_can_continue(self, config: Config, digests: dict[str, str], code: Parts) -> None:
+        """`code` is the fingerprint of the task's code."""
         if not self._manifest.exists():
             outputs = [self.candidates.path, self.exchanges, self.result, self.interface, self.policy, self.picture]
             return self._check_unclaimed([*outputs, self.animation])
@@ -70,11 +75,10 @@ class SearchFolder(RunFolder):
             raise EtudeError(f"{self.path} holds a training run. Choose another `out`.")
         if not self._has_begun():
             return
-        changes = [
-            change
-            for change in self._changes(manifest, config, {})
-            if not change.startswith((*FREE, *PLACES, *MAY_CHANGE))
-        ]
+        free = (*FREE, *PLACES)
+        changes = [change for change in setting_changes(manifest["settings"], config) if not change.startswith(free)]
+        if edited := changed_names(manifest.get("fingerprints", {}).get("code", {}), code):
+            changes.append(f"the task's code has changed, in {', '.join(f'`{name}`' for name in edited if name)}")
         if digests != manifest["data"]:
             changes.append("the task's `success`, fields, actions or steps have changed")
         if changes:
@@ -82,6 +86,13 @@ class SearchFolder(RunFolder):
                 f"{self.path} holds a search with other settings: {'; '.join(changes)}. "
                 "Put them back to resume it, or choose another `out`."
             )
+
+    @contextmanager
+    def claimed(self, config: Config, digests: dict[str, str], code: Parts) -> Iterator[None]:
+        with self.locked():
+            self.check_can_continue(config, digests, code)
+            self.record(config, digests, {"fingerprints": {"code": code}})
+            yield
 
     def history(self) -> list[Candidate]:
         try:
@@ -97,7 +108,7 @@ class SearchFolder(RunFolder):
         self.metrics.append(metric_rows(candidates))
         return candidates
 
-    def record(self, history: list[Candidate]) -> Row:
+    def add_candidate(self, history: list[Candidate]) -> Row:
         """Append the last candidate of `history` to the folder's files, and return its row of metrics."""
         self.candidates.append([asdict(history[-1])])
         self.candidates.flush()

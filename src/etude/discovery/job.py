@@ -34,11 +34,12 @@ def discover_job(settings: Settings) -> Row:
         require_secrets(config)
         folder, shifted = SearchFolder(Path(config.out)), shifted_arena(arena, config.task.physics)
         digests = {"task.use": _fingerprint(arena, config.task.use in PAPER_BUDGETS)}
-        folder.check_can_continue(config, digests)
+        code = {} if config.task.use in PAPER_BUDGETS else arena.code
+        folder.check_can_continue(config, digests, code)
         check_installed(config.tracker.use)
         workers = make_workers(assessor, settings)
         search = Search(assessor, folder, workers.judge)
-        with folder.claimed(config, digests), _resumable():
+        with folder.claimed(config, digests, code), _resumable():
             with closing(workers):
                 if config.search.mode != "sparse":
                     search.run()
@@ -52,7 +53,7 @@ def discover_job(settings: Settings) -> Row:
 
 
 def _fingerprint(arena: "Arena", is_bundled: bool) -> str:
-    """A fingerprint of the task: what must not change during a search, as far as it can be seen."""
+    """The task's spaces and test of success."""
     fields = {name: shape for name, (_, shape) in arena.layout.items()}
     fingerprint = f"{arena.actions.size} actions, {arena.max_steps} steps, {fields}"
     if arena.actions.start:

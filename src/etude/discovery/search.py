@@ -90,7 +90,7 @@ class Search:
                     begun[ahead] = threads.apply_async(planned[ahead]).get if search.workers > 1 else planned[ahead]
                 del planned[number]
                 self._add_to_archive(candidate := begun.pop(number)())
-                trackers.on_log(self._folder.record(history))
+                trackers.on_log(self._folder.add_candidate(history))
                 refresh()
                 note(f"candidate {number}/{search.iterations}: {self._verdict(candidate)}")
         note(reason)

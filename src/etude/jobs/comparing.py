@@ -5,17 +5,23 @@ import math
 import re
 import shlex
 from collections.abc import Sequence
+from contextlib import closing
 from itertools import product
 from pathlib import Path
 
-from etude.config import Settings, load_config, read_settings
+from etude import plugins
+from etude.config import Settings, read_settings
 from etude.config.sources import override, parse_overrides
 from etude.console import note
 from etude.errors import EtudeError, explained
 from etude.files import write_text
-from etude.jobs.inputs import read_inputs
+from etude.jobs.identity import users_code
 from etude.jobs.parallel import train_all
-from etude.jobs.training import read_training_data
+from etude.jobs.preflight import model_sources
+from etude.jobs.resuming import Continuation
+from etude.jobs.training import job_inputs
+from etude.jobs.training_data import TrainingData, read_training_data
+from etude.runs.changes import Changed
 from etude.runs.comparison import summarise
 from etude.runs.folder import RunFolder
 from etude.runs.report import write_comparison
@@ -83,12 +89,12 @@ def compare_job(
         for seed in seeds
         for name, arm in arms.items()
     }
-    with explained():
-        digests: dict[str, dict[str, str]] = {}
+    with explained(), plugins.loading_once():
+        data: dict[str, TrainingData] = {}
         waiting = {
             f"{name}, seed {seed}": settings
             for (name, seed), settings in runs.items()
-            if not _is_finished(name, settings, digests)
+            if not _is_finished(name, settings, data)
         }
         note(f"{len(waiting)} of {len(runs)} runs to train, in {out}.")
         train_all(waiting, processes)
@@ -100,19 +106,24 @@ def compare_job(
     return result
 
 
-def _is_finished(name: str, settings: Settings, digests: dict[str, dict[str, str]]) -> bool:
-    """Also checks the run's settings and data, so that a fault in the last arm does not wait for the first."""
+def _is_finished(name: str, settings: Settings, data: dict[str, TrainingData]) -> bool:
+    """Also checks the run, so that a fault in the last arm does not wait for the first. `data` is a cache."""
     try:
-        folder = RunFolder(Path(settings["out"]))
-        config = load_config(folder.continuing(settings))
+        folder, inputs = RunFolder(Path(settings["out"])), job_inputs(settings)
+        config = inputs.config
         if config.data.eval is None:
             raise EtudeError("No held-out data is set, so there is nothing to compare. Add data.eval=FILE.")
-        data = repr((config.data, config.warm_start))
-        if data not in digests:
-            digests[data] = read_training_data(read_inputs(settings)).fingerprints()
+        if (key := repr((config.data, config.warm_start, config.reward.use))) not in data:
+            data[key] = read_training_data(inputs)
+        run = Continuation(folder, inputs, data[key], users_code(inputs))
+        if folder.has_begun():
+            with closing(inputs.world):
+                run.sources = list(dict.fromkeys(model_sources(inputs).values()))
+        run.check()
+    except Changed as error:
+        raise EtudeError(f"In the arm '{name}': {error.finding} To compare afresh, choose another `out`.") from error
     except EtudeError as error:
         raise EtudeError(f"In the arm '{name}': {error}") from error
-    folder.check_can_continue(config, digests[data])
     rows = folder.read_metrics() if folder.model_is_current() and folder.report.exists() else []
     if not (rows and "eval_accuracy" in rows[-1]):
         return False

@@ -1,15 +1,21 @@
 """`etude export`: any of a run's kept weights, as a model for plain transformers."""
 
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from etude.config import Settings, load_config
 from etude.config.section import FROM_PYTHON
 from etude.console import note
 from etude.errors import EtudeError, explained
-from etude.files import replacing
+from etude.files import read_record, replacing
+from etude.jobs.stored_models import check_bases, loading_origin, loading_saved
+from etude.runs.folder import RunFolder
+from etude.runs.saved_models import RECORD
 from etude.runs.stored import LEARNER, Stored
-from etude.types import ACTOR
+from etude.types import ACTOR, State
+
+if TYPE_CHECKING:
+    from etude.models.source import ModelSource
 
 DTYPES = ("float32", "bfloat16", "float16")
 
@@ -24,46 +30,45 @@ def export_job(path: str | Path, out: Path | None, dtype: str, merge: bool, mode
             f"{stored.folder.path} is a search, which has no language model. Its interface.py is the result."
         )
     with explained():
-        states = {} if stored.is_best else stored.states()
-        step = states["tally"]["step"] if states else stored.folder.best_record()["step"]
+        saved = None if model and stored.has_checkpoint else stored.saved_model()
+        states = {} if saved else stored.states()
+        step = read_record(saved / RECORD)["step"] if saved else states["tally"]["step"]
         target = (out or stored.folder.path / f"export-{step:06d}").expanduser().absolute()
         if target.exists() and (not target.is_dir() or any(target.iterdir())):
             raise EtudeError(f"{target} exists, and what it holds would be lost. Choose another --out.")
+        names = _policy_names(saved, states)
+        loading = loading_saved(saved, settings, lambda: names) if saved else _origin(stored, settings, names, model)
+        settings |= loading
         target.parent.mkdir(parents=True, exist_ok=True)
         with replacing(target) as partial:
-            for number, name in enumerate(_policy_names(stored, states)):
-                folder = partial if name == ACTOR else partial / name
-                origin = _origin(stored, settings, name, number, model)
-                was_object = str(settings.get("model")).startswith(FROM_PYTHON)
-                _write(settings | origin, states.get(LEARNER + name), folder, dtype, merge, was_object)
+            for name, named in zip(names, settings.get("team.models") or [settings["model"]] * len(names), strict=True):
+                folder, state = partial if name == ACTOR else partial / name, states.get(LEARNER + name)
+                _write(stored.folder, settings | {"model": named}, state, folder, dtype, merge)
     note(f"The model of step {step} is in {target}.")
     return target
 
 
-def _policy_names(stored: Stored, states: dict[str, Any]) -> list[str]:
-    if states:
+def _policy_names(saved: Path | None, states: dict[str, Any]) -> list[str]:
+    if not saved:
         return [part.removeprefix(LEARNER) for part in states if part.startswith(LEARNER)]
-    return [path.name for path in sorted(stored.folder.best.iterdir()) if path.is_dir()] or [ACTOR]
+    written = read_record(saved / RECORD).get("checksums") or [
+        file.relative_to(saved) for file in saved.rglob("*.safetensors")
+    ]
+    roles = sorted({Path(file).parent.name for file in written if Path(file).suffix == ".safetensors"})
+    return [ACTOR] if "" in roles else roles
 
 
-def _origin(stored: Stored, settings: Settings, name: str, number: int, model: str | None) -> Settings:
-    """The settings that load a policy's architecture and its frozen weights."""
-    if model and not stored.is_best:
-        return {"model": model, "tokenizer": None}
-    named = (
-        settings["team.models"][number] if settings.get("team.models") and not stored.is_best else settings.get("model")
-    )
-    if not (stored.is_best or any(str(value).startswith(FROM_PYTHON) for value in (named, settings.get("tokenizer")))):
-        return {"model": named}
-    saved = [stored.folder.best] if stored.is_best else [stored.folder.model, stored.folder.best]
-    if not (found := next((folder for folder in saved if folder.is_dir()), None)):
+def _origin(stored: Stored, settings: Settings, names: list[str], model: str | None) -> Settings:
+    """The settings that load the policies' architecture and their frozen weights."""
+    if model:
+        return {"model": model, "tokenizer": None, "team.models": []}
+    loading = loading_origin(stored.folder, settings, lambda: names)
+    if str((settings | loading).get("model")).startswith(FROM_PYTHON):
         raise EtudeError("This run's model was a Python object, and it has saved none. Name its base with --model.")
-    return {"model": str(found if name == ACTOR else found / name), "tokenizer": None, "optim.lora_rank": 0}
+    return loading
 
 
-def _write(
-    settings: Settings, state: dict[str, Any] | None, folder: Path, dtype: str, merge: bool, was_object: bool
-) -> None:
+def _write(run: RunFolder, settings: Settings, state: State | None, folder: Path, dtype: str, merge: bool) -> None:
     import torch
 
     from etude.learner.learner import saved_weights
@@ -72,23 +77,34 @@ def _write(
     from etude.models.source import ModelSource
     from etude.training.state import check_fit
 
-    # Whole and in fp32, so that an adapter is folded in before anything is rounded.
-    plain = {"device": "cpu", "optim.dtype": "float32", "optim.quantize": None, "engine.use": "local"}
+    # In fp32, so that an adapter is folded in before anything is rounded.
+    plain = {"device": "cpu", "optim.dtype": "float32", "engine.use": "local"}
     config = load_config({key: value for key, value in settings.items() if not key.startswith("engine.")} | plain)
     source = ModelSource(config.model, config.tokenizer, config)
+    check_bases(run, [source])
     policy = source.load_dequantized()
     if state:
-        # A checkpoint lacks the weights that the caller froze, which the run's saved model has.
-        frozen = policy.masters if was_object and not policy.has_adapter else {}
-        policy.load(check_fit(frozen | saved_weights(state), policy, "The checkpoint"))
+        # A caller may have frozen weights, which the checkpoint then lacks, or trained some beside an adapter.
+        weights = saved_weights(state)
+        for name, weight in policy.model.named_parameters():
+            if name in weights and name not in policy.masters:
+                weight.data, merge = weights.pop(name), True
+        frozen = (
+            {} if policy.has_adapter or not run.settings().get("model", "").startswith(FROM_PYTHON) else policy.masters
+        )
+        policy.load(check_fit(frozen | weights, policy, "The checkpoint"))
     model = policy.model
-    if policy.has_adapter and (merge or not model.active_peft_config.base_model_name_or_path):
-        if was_object:
-            note(
-                f"The adapter's base was a Python object, and is read again from {source.home}. If you changed its "
-                "weights after loading it, this model lacks that change: use merge_and_unload() on your own instead."
-            )
+    if not policy.has_adapter:
+        if merge:
+            note("This model is saved whole, so there is no adapter to merge.")
+    elif merge or not source.home or (state and _is_changed_base(run, source)):
         model = merged(model)
-    elif merge:
-        note("This run trained all its weights, so there is no adapter to merge.")
+    else:
+        model.active_peft_config.base_model_name_or_path = source.home
     source.export(Policy(model, getattr(torch, dtype), policy.stop_ids, trainable=False), folder)
+
+
+def _is_changed_base(run: RunFolder, source: "ModelSource") -> bool:
+    """Whether the run saves its own models merged. Its copy of a base that it only quantised or borrowed is not."""
+    home = Path(source.home or "")
+    return home.is_relative_to(run.origin) and not (source.quantized_by or (home / RECORD).exists())

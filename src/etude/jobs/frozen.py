@@ -2,17 +2,18 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from etude.config import Config, Settings, read_settings
-from etude.config.section import FROM_PYTHON
 from etude.config.sources import override
 from etude.cores import sharing_cores
 from etude.errors import EtudeError, explained
+from etude.jobs.branching import branch_settings, starting_checkpoint
 from etude.jobs.inputs import Inputs, read_inputs
 from etude.jobs.preflight import preflight
-from etude.runs.folder import RunFolder
+from etude.jobs.stored_models import check_bases, loading_origin, loading_saved, roles_in
 from etude.runs.stored import Stored, names_a_checkpoint
 from etude.training.evaluation import subset
 from etude.types import Problem
@@ -59,7 +60,8 @@ def _frozen(
     settings = folder.settings() if folder else read_settings(source_name)
     other_weights = not changes.keys().isdisjoint(("model", "team.models"))
     runs_weights = folder is not None and not other_weights
-    exported = _saved_model(stored, gradients) if stored and runs_weights else None
+    # A merged model would give the gradient of every weight, and not of the adapter that was trained.
+    exported = stored.saved_model() if stored and runs_weights and not (gradients and stored.has_checkpoint) else None
     if runs_weights and changes.get("team.policies") not in (None, settings.get("team.policies", "shared")):
         raise EtudeError("team.policies is how this run was trained, and cannot change here.")
     if asked := [key for key in changes if key.startswith("engine.")]:
@@ -67,22 +69,23 @@ def _frozen(
     settings = {key: value for key, value in settings.items() if not key.startswith("engine.")}
     if "model" in changes:
         settings |= {"team.models": []}
-    if folder and exported:
-        settings |= _exported(folder, exported, read_inputs(override(settings, changes)))
-    elif folder and runs_weights and str(settings.get("model")).startswith(FROM_PYTHON) and folder.model.is_dir():
-        # The checkpoint's weights go into the model that the run saved.
-        settings |= _exported(folder, folder.model, read_inputs(override(settings, changes)))
-    inputs = read_inputs(override(settings, changes))
+    roles = partial(roles_in, override(settings, changes))
+    if folder and runs_weights:
+        settings |= loading_saved(exported, settings, roles) if exported else loading_origin(folder, settings, roles)
+    settings = override(settings, changes)
+    inputs = read_inputs(settings if folder else branch_settings(settings))
     if check:
         check(inputs.config)
     problems = inputs.required(key)
-    origin = Stored.at(inputs.config.start_from) if inputs.config.start_from and not (folder or other_weights) else None
-    demonstrations, checks = ([], []) if folder or other_weights or origin else inputs.warm_start_data(None)
+    origin = None if folder or other_weights else starting_checkpoint(inputs.config.start_from)
+    demonstrations, checks = ([], []) if folder or other_weights else inputs.warm_start_data(None)
     with explained(), preflight(inputs, demonstrations, problems, checks) as cleared, sharing_cores():
         problems, checks = cleared.sets
 
         from etude.training.state import load_checkpoint_weights
 
+        if trained := origin or (runs_weights and stored):
+            check_bases(trained.folder, cleared.sources)
         from_checkpoint = folder is not None and runs_weights and not exported
         trainable = gradients or from_checkpoint or bool(demonstrations or origin)
         with closing(cleared.load(trainable)) as policies:
@@ -90,22 +93,6 @@ def _frozen(
                 load_checkpoint_weights(policies, stored)
             elif origin:
                 load_checkpoint_weights(policies, origin)
-            elif demonstrations:
+            if demonstrations:
                 policies.warm_up(demonstrations, checks)
             yield policies, problems, inputs
-
-
-def _saved_model(stored: Stored, gradients: bool) -> Path | None:
-    """The folder that holds these weights as a model, if one does and may be used."""
-    if stored.is_best:
-        return stored.folder.best
-    return stored.folder.model if stored.step is None and not gradients and stored.folder.model_is_current() else None
-
-
-def _exported(folder: RunFolder, model: Path, inputs: Inputs) -> Settings:
-    """The settings that load a model that the run saved."""
-    settings: Settings = {"model": str(model), "tokenizer": None, "optim.lora_rank": 0}
-    if folder.settings().get("team.policies") == "per-role":
-        with closing(inputs.world) as world:
-            settings["team.models"] = [str(model / role) for role in world.spec().roles]
-    return settings

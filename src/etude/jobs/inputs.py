@@ -119,7 +119,7 @@ class Inputs:
 
     def _used_columns(self, problems: list[Problem]) -> set[str]:
         """The columns that a reward or the chat template reads, in lower case."""
-        rewards = (*self.config.reward.use, *self._source_rewards().values())
+        rewards = (*self.config.reward.use, *self.source_rewards().values())
         code = (*CODE_COLUMNS, *extra_test_columns(problems[0].row)) if "code" in rewards else ()
         tools = ["tools"] * any(schemas_in(problem.row.get("tools")) for problem in problems)
         names = (*tools, *code, *self.grader.columns, self.config.warm_start.completion or "")
@@ -141,7 +141,7 @@ class Inputs:
             table |= objects
         return tables
 
-    def _source_rewards(self) -> dict[str, Any]:
+    def source_rewards(self) -> dict[str, Any]:
         tables = self._tables("data.eval") + self._tables("data.train")
         rewards = {table["name"]: table["reward"] for table in tables if table["reward"]}
         if lost := [name for name, reward in rewards.items() if str(reward).startswith(FROM_PYTHON)]:
@@ -192,13 +192,13 @@ class Inputs:
 
     @cached_property
     def grader(self) -> Grader:
-        return Grader(self.config, self.source("reward.use"), self._source_rewards())
+        return Grader(self.config, self.source("reward.use"), self.source_rewards())
 
     @cached_property
     def world(self) -> World:
         def make_grader(added: Sequence[Any]) -> Grader:
             return (
-                Grader(self.config, self.source("reward.use"), self._source_rewards(), added) if added else self.grader
+                Grader(self.config, self.source("reward.use"), self.source_rewards(), added) if added else self.grader
             )
 
         return open_world(self.config, self.source, make_grader)

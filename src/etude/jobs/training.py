@@ -6,15 +6,19 @@ from contextlib import closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
 
+from etude import plugins
 from etude.config import Settings
 from etude.config.hidden import require_secrets
-from etude.config.sources import override
 from etude.console import hushed, note
 from etude.cores import sharing_cores
 from etude.errors import EtudeError, explained
 from etude.interrupts import interruptible
+from etude.jobs.branching import branch_settings, starting_checkpoint
+from etude.jobs.identity import users_code
 from etude.jobs.inputs import Inputs, read_inputs
-from etude.jobs.preflight import preflight
+from etude.jobs.preflight import Cleared, preflight
+from etude.jobs.resuming import Continuation
+from etude.jobs.stored_models import check_bases
 from etude.jobs.training_data import read_training_data
 from etude.runs import checkpoints
 from etude.runs.folder import RunFolder
@@ -23,80 +27,74 @@ from etude.runs.trackers import check_installed
 from etude.training.evaluation import subset
 
 
-def _branching(settings: Settings) -> Settings:
-    """A run that starts from another's checkpoint and names no model takes all that it does not set from there."""
-    origin = settings.get("start_from")
-    if not isinstance(origin, str | Path) or settings.get("model") or settings.get("team.models"):
-        return settings
-    inherited = Stored.at(origin).folder.settings()
-    return override({key: value for key, value in inherited.items() if key != "out"}, settings)
-
-
-def train_job(settings: Settings) -> RunFolder:
-    with explained():
-        settings = _branching(settings)
-        inputs = read_inputs(RunFolder(Path(read_inputs(settings).config.out)).continuing(settings))
-    require_secrets(inputs.config)
-    if inputs.config.team.swap:
-        raise EtudeError("team.swap is for `etude eval RUN team.swap=true`, not for training.")
-    with explained(), interruptible(), _launched(inputs) as inputs:
-        return _train(inputs)
-
-
-def _train(inputs: Inputs) -> RunFolder:
-    config, data = inputs.config, read_training_data(inputs)
-    demonstrations, digests = data.demonstrations, data.fingerprints()
-    folder, is_main = RunFolder(Path(config.out)), inputs.processes is None or inputs.processes.is_main
-    if is_main:
-        folder.check_can_continue(config, digests)
-        check_installed(config.tracker.use)
-    origin = _origin(config.start_from, folder) if config.start_from else None
-    warnings = data.warnings
-    for warning in warnings:
-        note(warning)
-    with preflight(inputs, demonstrations, data.bank, data.held_out, data.checks) as cleared, sharing_cores():
-        bank, held_out, checks = cleared.sets
-
-        from etude.training.loop import Trainer
-        from etude.training.methods import make_methods, make_objective
-        from etude.training.planning import check_memory
-        from etude.training.state import load_checkpoint_weights
-
-        check_memory(config, cleared.sources)
-        if not is_main:
-            objective = make_objective(config, inputs.source, bank, cleared.sources)
-            with closing(cleared.load(True)) as policies:
-                policies.add_learners(objective)
-                policies.processes.serve()
-            return folder
-        methods = make_methods(config, inputs.source, bank, cleared.sources)
-        with folder.claimed(config, digests, None, warnings), closing(cleared.load(True)) as policies:
-            policies.add_learners(methods.objective)
-            policies.begin()
-            trainer = Trainer(policies, folder, methods, bank, subset(held_out, config.eval.problems))
-            if not trainer.resume() and (origin or demonstrations):
-                if origin:
-                    load_checkpoint_weights(policies, origin)
-                else:
-                    policies.warm_up(demonstrations, checks)
-                trainer.start_from_here()
-            try:
-                trainer.run()
-            except KeyboardInterrupt:
-                policies.processes.shut_down()  # A launcher also sends that signal when another process has died.
-                raise
-            policies.processes.shut_down()
+def train_job(settings: Settings, afresh: bool = False, from_step: int | None = None) -> RunFolder:
+    """Train, or resume the run in `out`, from its last checkpoint or `from_step`'s. `afresh` renames that run."""
+    with explained(), plugins.loading_once():
+        inputs = job_inputs(settings, afresh)
+        with interruptible(), _launched(inputs) as inputs:
+            folder, data = RunFolder(Path(inputs.config.out)), read_training_data(inputs)
+            run = Continuation(folder, inputs, data, users_code(inputs), afresh, from_step)
+            if inputs.processes is None or inputs.processes.is_main:
+                run.check()  # What can be refused quickly is, before any model is looked for.
+                check_installed(inputs.config.tracker.use)
+            for warning in data.warnings:
+                note(warning)
+            with (
+                preflight(inputs, data.demonstrations, data.bank, data.held_out, data.checks) as cleared,
+                sharing_cores(),
+            ):
+                _train(run, cleared)
     return folder
 
 
-def _origin(path: str, folder: RunFolder) -> Stored | None:
-    """The checkpoint to branch from. A run that has one of its own no longer needs it."""
-    if checkpoints.steps(folder.checkpoints):
-        return None
-    origin = Stored.at(path)
-    if origin.is_best:
-        raise EtudeError(f"start_from takes a run or a checkpoint. To start from its best model, set model={path}.")
-    return origin
+def job_inputs(settings: Settings, afresh: bool = False) -> Inputs:
+    """With what a branch inherits, and what a resumed run keeps."""
+    inputs = read_inputs(settings := branch_settings(settings))
+    inputs = inputs if afresh else read_inputs(RunFolder(Path(inputs.config.out)).continuing(settings))
+    require_secrets(inputs.config)
+    if inputs.config.team.swap:
+        raise EtudeError("team.swap is for `etude eval RUN team.swap=true`, not for training.")
+    return inputs
+
+
+def _train(run: Continuation, cleared: Cleared) -> None:
+    from etude.training.loop import Trainer
+    from etude.training.methods import make_methods, make_objective
+    from etude.training.planning import check_memory
+    from etude.training.state import load_checkpoint_weights
+
+    inputs, folder, config, demonstrations = run.inputs, run.folder, run.inputs.config, run.data.demonstrations
+    (bank, held_out, checks), run.sources = cleared.sets, cleared.sources
+    is_main = inputs.processes is None or inputs.processes.is_main
+    if run.is_finished() and not Stored(folder).has_checkpoint:
+        run.check()
+        return note(f"This run has finished, at step {folder.model_step()}. The model is in {folder.model}.")
+    check_memory(config, cleared.sources)
+    if not is_main:
+        objective = make_objective(config, inputs.source, bank, cleared.sources)
+        with closing(cleared.load(True)) as policies:
+            policies.add_learners(objective)
+            return policies.processes.serve()
+    methods = make_methods(config, inputs.source, bank, cleared.sources)
+    is_new = run.afresh or not checkpoints.steps(folder.checkpoints)
+    if origin := starting_checkpoint(config.start_from) if is_new else None:
+        check_bases(origin.folder, (source for source in cleared.sources if not source.is_callers))
+    with run.claimed(), closing(cleared.load(True)) as policies:
+        policies.add_learners(methods.objective)
+        policies.begin()
+        trainer = Trainer(policies, folder, methods, bank, subset(held_out, config.eval.problems))
+        if not trainer.resume() and (origin or demonstrations):
+            if origin:
+                load_checkpoint_weights(policies, origin)
+            if demonstrations:
+                policies.warm_up(demonstrations, checks)
+            trainer.start_from_here()
+        try:
+            trainer.run()
+        except KeyboardInterrupt:
+            policies.processes.shut_down()  # A launcher also sends that signal when another process has died.
+            raise
+        policies.processes.shut_down()
 
 
 @contextmanager

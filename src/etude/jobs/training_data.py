@@ -19,6 +19,7 @@ class TrainingData:
     warnings: list[str]
     """Sentences for the terminal and the report."""
 
+    @cached_property
     def fingerprints(self) -> dict[str, str]:
         """By setting, of its rows before any is left out. Each changes if any value in its rows does."""
         keys = ["data.train", "data.eval", "warm_start.data"]

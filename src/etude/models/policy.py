@@ -1,7 +1,7 @@
 """A model that is being trained."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -198,6 +198,10 @@ class Policy:
         finally:
             for name, weight in replaced.items():
                 weight.data = previous[name]
+
+    def using_exact_weights(self) -> AbstractContextManager[None]:
+        """The fp32 masters, and the frozen weights in the type that they came in."""
+        return self.using_weights(self._originals | self.masters)
 
     def release(self) -> None:
         """Undo the change of type, for a caller who goes on using the model. Trained weights stay in fp32."""

@@ -1,21 +1,26 @@
 """The model that the settings name. Its tokenizer and limits are known before its weights load."""
 
 import copy
+import json
 import os
 from pathlib import Path
 from typing import Any
 
 import torch
+import xxhash
 
 from etude.config import Config
 from etude.config.sources import TINY_MODEL
 from etude.console import note
 from etude.distributed import ProcessGroup
 from etude.errors import EtudeError
-from etude.models import adapters, image_text, loading, quantization, tiny
+from etude.files import link_tree, replacing
+from etude.fingerprints.weights import ADAPTER_FILES, files_digest, object_digest
+from etude.models import adapters, image_text, loading, quantization, saving, tiny
 from etude.models.hardware import capacity, choose_device, choose_dtype
 from etude.models.policy import Policy
 from etude.models.prompts import Prompter
+from etude.models.saving import Form
 from etude.seeds import derive_seed
 
 # Their activations pass fp16's largest number.
@@ -76,7 +81,22 @@ class ModelSource:
         """The name or folder of the weights that are not an adapter's."""
         self.home = None if self.home == TINY_MODEL else self.home
         self.will_have_adapter = bool(self._base or config.optim.lora_rank or hasattr(model, "active_peft_config"))
+        self.origin: Path | None = None
+        """Where to keep what the model's name does not load. A job that will save the model sets it."""
+        self._form = Form.PLAIN
         self._check_options()
+
+    def fingerprints(self) -> dict[str, str]:
+        tokenizer = self.prompter.tokenizer
+        text = json.dumps([tokenizer.chat_template, len(tokenizer)]).encode()
+        found = {"tokenizer or chat template": xxhash.xxh3_64_hexdigest(text)}
+        if not self.is_callers:
+            adapter = files_digest(self._model, ADAPTER_FILES) if self._base else ""
+            return found | {"weights": f"files:{self.base_digest()}{adapter}"}
+        return found | {"weights": object_digest(self._model, tokenizer)}
+
+    def base_digest(self) -> str:
+        return files_digest(self.home) if self.home else ""
 
     def _check_options(self) -> None:
         quantization.check_method(str(self.name), self._model_config, bool(self._config.optim.quantize))
@@ -124,7 +144,9 @@ class ModelSource:
 
     def load_dequantized(self) -> Policy:
         """An adapter that is folded into 4-bit weights would be rounded away."""
-        model = self._load_model(self.dtype, True, dequantize=self.quantized_by == "bitsandbytes")
+        model = self._load_model(
+            self.dtype, True, dequantize=self.quantized_by == "bitsandbytes" or bool(self._config.optim.quantize)
+        )
         return Policy(model, self.dtype, loading.stop_ids(model, self.prompter.turn_ends), self.context)
 
     def load(self, trainable: bool = True) -> Policy:
@@ -137,6 +159,7 @@ class ModelSource:
             return [self._load_sharded(dtype) for _ in range(count)]
         # Weights that will be trained load in fp32, for their masters.
         model = self._load_model(dtype if self.will_have_adapter or not trainable else torch.float32, trainable)
+        self._keep_origin(model)
         frozen_weights = {id(w): w for w in model.parameters() if not (trainable and w.requires_grad)}
         models = [model, *(copy.deepcopy(model, dict(frozen_weights)) for _ in range(count - 1))]
         stop_ids = loading.stop_ids(model, self.prompter.turn_ends)
@@ -153,6 +176,7 @@ class ModelSource:
 
         # In the files' own type, a machine's processes can share the pages that the weights are read from.
         model = self._load_model("auto", True, torch.device("cpu"))
+        self._keep_origin(model)
         stop_ids = loading.stop_ids(model, self.prompter.turn_ends)
         policy = ShardedPolicy(model, dtype, stop_ids, self.context, processes=self.processes)
         policy.shard(self.device)
@@ -209,15 +233,49 @@ class ModelSource:
             raise EtudeError("Every weight of the model is frozen. Unfreeze some, or set optim.lora_rank.")
         return model
 
+    def _keep_origin(self, model: Any) -> None:
+        """Decide how the model will be saved, and keep what its checkpoints need that its name does not load."""
+        if not self.origin:
+            return
+        config, base, has_adapter = self._config, self.origin / "base", hasattr(model, "active_peft_config")
+        is_named = bool(self.home) and not (self.is_callers or self._base or config.optim.quantize)
+        self._form = saving.form_of(model, config.trust_remote_code, is_named)
+        if self._form is Form.MERGED and (self._shards or config.engine.is_vllm):
+            raise EtudeError(
+                f"FSDP and vLLM load the base by its name, and '{self.home}' with this adapter is not this model. Save "
+                "the model with its adapter merged, and name that folder in model."
+            )
+        # Extending a run replaces its models.
+        in_a_run = self._form is Form.PLAIN and has_adapter and Path(self.home or "", "etude.json").is_file()
+        self._form = Form.LINKED_BASE if in_a_run else self._form
+        needs_base = self._form is not Form.PLAIN
+        if not (has_adapter and (needs_base or self.is_callers)) or (base if needs_base else self.origin).exists():
+            return
+        self.origin.parent.mkdir(exist_ok=True)
+        with replacing(self.origin) as partial, loading.no_bars():
+            model.save_pretrained(partial, save_embedding_layers=False)
+            self._save_tokenizer(model, partial)
+            if in_a_run:
+                link_tree(Path(str(self.home)), partial / base.name, with_folders=False)
+            elif needs_base:
+                saving.save_base(model, partial / base.name)
+                self._save_tokenizer(model, partial / base.name)
+            if needs_base and (partial / "adapter_config.json").exists():
+                saving.name_base(partial, base, not in_a_run)
+
     def export(self, policy: Policy, folder: Path) -> None:
         """Save the fp32 masters, with the tokenizer."""
-        if policy.has_adapter and not policy.model.active_peft_config.base_model_name_or_path:
-            # An adapter would have no base to name.
-            with policy.using_weights(policy.masters):
-                merged = adapters.merged(copy.deepcopy(policy.model).float())
+        if self._form is Form.MERGED:
+            with policy.using_exact_weights():
+                merged = saving.merged_copy(policy.model)
             policy = Policy(merged, torch.float32, policy.stop_ids, trainable=False, processes=policy.processes)
         policy.save(os.fspath(folder))
         if policy.processes.is_main:
-            self.prompter.tokenizer.save_pretrained(os.fspath(folder))
-            if self.home and image_text.is_image_text(policy.network.config):
-                image_text.copy_processor(self.home, folder)
+            self._save_tokenizer(policy.network, folder)
+            if self._form in (Form.OWN_BASE, Form.LINKED_BASE) and self.origin:
+                saving.name_base(folder, self.origin / "base", self._form is Form.OWN_BASE)
+
+    def _save_tokenizer(self, model: Any, folder: Path) -> None:
+        self.prompter.tokenizer.save_pretrained(os.fspath(folder))
+        if self.home and image_text.is_image_text(model.config):
+            image_text.copy_processor(self.home, folder)

@@ -16,8 +16,6 @@ from etude.rewards.verifiers import Exact, Math, NoReward
 
 PUZZLES = {"arc": Arc, "countdown": Countdown, "zebra": Zebra}
 BUILT_IN = ("exact", "math", "code", "judge", "none", *PUZZLES)
-# What verl calls, when only a file is named.
-DEFAULT_FUNCTION = "compute_score"
 
 
 def resolve(entry: Any, config: Config, modules: dict[str, ModuleType]) -> Reward:
@@ -37,8 +35,7 @@ def resolve(entry: Any, config: Config, modules: dict[str, ModuleType]) -> Rewar
         return Judge(config)
     if entry in BUILT_IN:
         return Math(timeout) if entry == "math" else Exact()
-    reference = f"{entry}:{DEFAULT_FUNCTION}" if entry.endswith(".py") else entry
-    if plugins.is_reference(reference):
+    if plugins.is_reference(reference := plugins.reward_reference(entry)):
         return adapt(plugins.load(reference, "reward", modules), timeout, config.reward.retries)
     if "/" in entry or os.path.isdir(entry):
         from etude.rewards.model import RewardModel

@@ -7,7 +7,7 @@ import xxhash
 
 from etude.console import note
 from etude.errors import EtudeError, brief
-from etude.files import checksum, discard, replacing
+from etude.files import checksum, discard, replacing, unused_name
 from etude.types import State
 
 TENSORS, VALUES = "tensors.safetensors", "state.json"
@@ -53,6 +53,11 @@ def save(folder: Path, step: int, states: dict[str, State], keep: int, new_weigh
     for old in steps(folder)[:-keep]:
         discard(_path(folder, old))
     return target
+
+
+def abandon(folder: Path, step: int) -> None:
+    path = _path(folder, step)
+    path.replace(unused_name(path.with_name(f"abandoned-{path.name}")))
 
 
 def _write_values(file: Path, values: dict[str, State], tensors_checksum: str) -> None:
@@ -103,12 +108,10 @@ def load_latest(folder: Path) -> dict[str, State] | None:
             continue
         for path in damaged:
             note(f"The checkpoint {path} is damaged, so step {step}'s is used.")
-            with replacing(path.with_name(f"damaged-{path.name}")) as aside:
-                path.replace(aside)
+            path.replace(unused_name(path.with_name(f"damaged-{path.name}")))
         return states
     if damaged:
         raise EtudeError(
-            f"The checkpoint {damaged[0]} is damaged, and no older one is whole. Use another `out`, or remove "
-            f"{folder} to start again from step 0."
+            f"The checkpoint {damaged[0]} is damaged, and no older one is whole. Choose another `out` to start afresh."
         )
     return None

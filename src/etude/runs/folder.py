@@ -4,6 +4,8 @@ import json
 import math
 import os
 import platform
+import shlex
+import shutil
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from importlib.metadata import PackageNotFoundError, version
@@ -13,68 +15,20 @@ from typing import Any, Literal
 import tomli_w
 from filelock import FileLock, Timeout
 
-from etude.config import Config, Settings, judge, load_config, read_settings
-from etude.config.data_sources import SOURCE_KEYS
-from etude.config.engine import Engine
-from etude.config.sources import PATH_KEYS, TABLE_KEYS, flatten
+from etude.config import Config, Settings, read_settings
+from etude.config.sources import TABLE_KEYS, flatten
 from etude.console import note
 from etude.errors import EtudeError
-from etude.files import checksum, replacing, write_text
-from etude.runs import checkpoints
+from etude.files import link_tree, read_record, replacing, unused_name, write_text
+from etude.runs import checkpoints, saved_models
 from etude.runs.best import is_better
+from etude.runs.changes import PLAIN
 from etude.runs.choices import Choices
 from etude.secrets import redacted, scrubbed
 from etude.types import Row, State
 
 FORMAT = 1
 LIBRARIES = ("etude-rl", "torch", "transformers", "peft", "datasets", "math-verify", "jax", "mujoco", "xminigrid")
-# Where a run ends, how often it is judged and saved, and limits of the machine.
-MAY_CHANGE = {
-    "steps",
-    "optim.updates",
-    "token_limit",
-    "out",
-    "callbacks",
-    "eval.every",
-    "reward.timeout",
-    "reward.check",
-    "reward.retries",
-    "data.ignore",
-    "rollout.batch_tokens",
-    "optim.micro_batch_tokens",
-    "optim.gradient_checkpointing",
-    "optim.memory_gib",
-    "optim.parallel",
-    *(f"engine.{key}" for key in Engine.model_fields),
-    *(f"judge.{key}" for key in judge.MAY_CHANGE),
-    "eval.at_start",
-    "checkpoint.best",
-    "checkpoint.every",
-    "checkpoint.keep",
-    "tracker.use",
-    "tracker.project",
-    "tools.timeout",
-    "tools.variables",
-    "environment.max_failures",
-    "agent.max_failures",
-    "agent.calls",
-    "sandbox.seconds",
-    "sandbox.memory_mb",
-    "sandbox.allow_unisolated",
-}
-# What a run did that was stored before these settings existed. It keeps these values unless told otherwise.
-PLAIN = {
-    "curriculum.use": "uniform",
-    "curriculum.prior": 0.0,
-    "allocation.use": "full",
-    "allocation.length_power": 1.0,
-    "safeguards.explore": False,
-    "safeguards.recover": False,
-    "data.placeholders": [],
-    "data.context": [],
-    "data.decimal": ".",
-    "optim.freeze_vision": False,
-}
 # Defaults that have changed. A run that began with one keeps it too.
 FORMER_DEFAULTS = (
     *PLAIN.items(),
@@ -83,11 +37,6 @@ FORMER_DEFAULTS = (
 )
 # A run keeps its own values of these unless told otherwise, since their defaults or its recipe may have changed.
 KEPT = ("optim.lr", "optim.schedule", "optim.warmup_steps", "rollout.problems")
-RETYPED = " Rows may be appended, but text added to a column of numbers turns the earlier ones into text too."
-MODEL_STEP = "etude.json"
-
-BeganAs = Callable[[str], bool]
-"""Whether the first rows of the training data have this digest."""
 
 
 def _jsonable(value: Any) -> Any:
@@ -144,6 +93,8 @@ class RunFolder:
         self.fallback = self.path / "fallback.safetensors"
         self.model = self.path / "model"
         self.best = self.path / "best"
+        self.origin = self.path / "origin"
+        """The adapter as the run began, with a copy of its base, where the model's name would not load those."""
         self.held_out = Log(self.path / "held_out.jsonl")
         """The latest evaluation's attempts. It is replaced, and no checkpoint winds it back."""
         self.report = self.path / "report.html"
@@ -176,14 +127,18 @@ class RunFolder:
 
     def continuing(self, settings: Settings) -> Settings:
         """The settings, with the rate, batch and former defaults of the run in this folder where they name none."""
-        if not (self._manifest.exists() and self._has_begun()):
+        if not self.has_begun():
             return settings
         before = PLAIN | self.manifest().get("settings", {})
         kept = [*KEPT, *(key for key, former in FORMER_DEFAULTS if before[key] == former)]
         return settings | {key: before[key] for key in kept if key in before and settings.get(key) is None}
 
+    def has_begun(self) -> bool:
+        return self._manifest.exists() and self._has_begun()
+
     def _has_begun(self) -> bool:
-        return bool(checkpoints.steps(self.checkpoints)) or any(row["step"] for row in self.metrics.rows())
+        has_weights = bool(checkpoints.steps(self.checkpoints)) or self.model_step() is not None
+        return has_weights or any(row["step"] for row in self.metrics.rows())
 
     def read_metrics(self) -> list[Row]:
         return list(self.metrics.rows())
@@ -192,68 +147,66 @@ class RunFolder:
         steps = max((row["step"] for row in self.metrics.rows()), default=0)
         return Choices(self.choices.rows(), steps, periods)
 
-    def check_can_continue(self, config: Config, digests: dict[str, str], began_as: BeganAs | None = None) -> None:
-        """Refuse to write over anything but this same run. With `began_as`, its training data may have grown."""
+    def check_holds_training(self, config: Config) -> None:
+        """Or nothing that a run would write over."""
         _check_storable(config)
         if not self._manifest.exists():
-            return self._check_unclaimed(
-                [*(log.path for log in self._logs), self.checkpoints, self.fallback, self.model, self.best]
-            )
-        manifest = self.manifest()
-        if "task.use" in manifest.get("settings", {}):
+            models = [self.checkpoints, self.fallback, self.model, self.best, self.origin]
+            self._check_unclaimed([*(log.path for log in (*self._logs, self.held_out)), self._status, *models])
+        elif "task.use" in self.manifest().get("settings", {}):
             raise EtudeError(f"{self.path} holds a search of `etude discover`. Choose another `out`.")
-        if not self._has_begun():
-            return  # It stopped before its first step, perhaps because of a setting.
-        earlier = manifest["data"]["data.train"]
-        if began_as and earlier != digests["data.train"] and began_as(earlier):
-            digests = digests | {"data.train": earlier}
-        if changes := self._changes(manifest, config, digests):
-            from_table = str(config.data.train).lower().endswith((".csv", ".tsv"))
-            retyped = from_table and digests["data.train"] != earlier
-            raise EtudeError(
-                f"{self.path} holds a run with other settings: {'; '.join(changes)}. "
-                "Put them back to resume it, or choose another `out`." + (RETYPED if retyped else "")
-            )
-        if (saved := checkpoints.steps(self.checkpoints)) and config.steps < saved[-1]:
-            raise EtudeError(f"steps is {config.steps}, but {self.path} is already at step {saved[-1]}. Set it higher.")
+
+    def ways_on(self, config: Config) -> str:
+        """The sentences that say how to train on without touching this run."""
+        out = shlex.quote(f"out={unused_name(self.path, 2)}")
+        afresh = f"To start afresh, add `{out}` to the same command."
+        if not (checkpoints.steps(self.checkpoints) or self.model_step() is not None):
+            return afresh
+        words = shlex.quote(f"start_from={self.path}") + f" {out}" + " warm_start.data=" * bool(config.warm_start.data)
+        return f"{afresh} To go on from its weights, add `{words}`."
 
     def _check_unclaimed(self, written: list[Path]) -> None:
         if taken := [path.name for path in (self._config, self.metrics.path, *written, self.report) if path.exists()]:
             raise EtudeError(f"{self.path} is not a run, and its {taken[0]} would be lost. Choose another `out`.")
 
-    def _changes(self, manifest: dict[str, Any], config: Config, digests: dict[str, str]) -> list[str]:
-        """Against the manifest's copy of the settings, since config.toml may be what was edited."""
-        unrecorded = {} if config.task.use else PLAIN  # A search has no such methods.
-        before = redacted(flatten(load_config(unrecorded | manifest["settings"]).model_dump()))
-        after = redacted(flatten(config.model_dump()))
-        changes = [f"{key} has other rows" for key in digests if digests[key] != manifest["data"][key]]
-        for key in SOURCE_KEYS:
-            old, new = (_without_paths(settings[key]) for settings in (before, after))
-            changes += [f"the sources of {key} were {old!r} and are now {new!r}"] * (old != new)
-        for key in after.keys() - MAY_CHANGE - digests.keys():
-            old, new = before[key], after[key]
-            if old != new and not (key in PATH_KEYS and _moved_together(old, before["out"], new, after["out"])):
-                changes.append(f"{key} was {old!r} and is now {new!r}")
-        return sorted(changes)
-
     @contextmanager
-    def claimed(
-        self, config: Config, digests: dict[str, str], began_as: BeganAs | None = None, warnings: Sequence[str] = ()
-    ) -> Iterator[None]:
-        """Hold the folder against other processes, and record the settings."""
+    def locked(self) -> Iterator[None]:
+        """Hold the folder against other processes."""
         self.path.mkdir(parents=True, exist_ok=True)
         try:
             lock = FileLock(self.path / ".lock").acquire(timeout=0.2)  # A report may be looking at the lock.
         except Timeout:
             raise EtudeError(f"Another process is working in {self.path}. Stop it, or choose another `out`.") from None
         with lock:
-            self.check_can_continue(config, digests, began_as)
-            settings = redacted(config.recorded())
-            manifest = {"format": FORMAT, "versions": _versions(), "data": digests, "settings": flatten(settings)}
-            manifest |= {"warnings": list(warnings)} if warnings else {}
-            write_text(self._manifest, json.dumps(manifest, indent=2) + "\n")
-            write_text(self._config, tomli_w.dumps(settings))
+            self.finish_saving()
             yield
+
+    def record(self, config: Config, digests: dict[str, str], more: Row) -> None:
+        """Write the settings, and the manifest with those entries of `more` that hold anything."""
+        settings = redacted(config.recorded())
+        manifest = {"format": FORMAT, "versions": _versions(), "data": digests, "settings": flatten(settings)}
+        self._write_manifest(manifest | {key: _jsonable(value) for key, value in more.items() if value != []})
+        write_text(self._config, tomli_w.dumps(settings))
+
+    def _write_manifest(self, manifest: Row) -> None:
+        write_text(self._manifest, json.dumps(manifest, indent=2) + "\n")
+
+    def amend_fingerprints(self, kind: str, fingerprints: Row) -> None:
+        manifest = self.manifest()
+        if manifest["fingerprints"][kind] != fingerprints:
+            self._write_manifest(manifest | {"fingerprints": manifest["fingerprints"] | {kind: fingerprints}})
+
+    def accept_weights(self, digest: str) -> None:
+        """A model object that the run has trained may be given again, and so may one with its first weights."""
+        weights, key = self.manifest()["fingerprints"]["weights"], "the weights of the model"
+        self.amend_fingerprints("weights", weights | {key: " ".join(dict.fromkeys([*weights[key].split(), digest]))})
+
+    def set_aside(self) -> None:
+        """Give the run in this folder another name, unless it is still going."""
+        if self._manifest.exists():
+            with self.locked():
+                self.path.rename(aside := unused_name(self.path, 1))
+            note(f"The earlier run here is now {aside}.")
 
     def flush(self) -> State:
         return {log.path.name: log.flush() for log in self._logs}
@@ -267,7 +220,7 @@ class RunFolder:
 
     def status(self) -> Row:
         """`state` is as last written, or 'killed' if no process holds a running run, or 'unknown' for an older run."""
-        status = _read_record(self._status) or {"state": "unknown", "message": ""}
+        status = read_record(self._status) or {"state": "unknown", "message": ""}
         if status["state"] == "running":
             with suppress(Timeout, OSError), FileLock(self.path / ".lock").acquire(blocking=False):
                 return status | {"state": "killed"}
@@ -277,69 +230,58 @@ class RunFolder:
         with replacing(self.held_out.path) as partial:
             Log(partial).append(rows)
 
+    def finish_saving(self) -> None:
+        """A kill may have come while a model's files were being replaced."""
+        for folder in (self.model, self.best):
+            saved_models.finish_saving(folder)
+
     def best_record(self) -> Row:
         """The `step`, `accuracy` and `reward` of the model in best/, or nothing."""
-        return _read_record(self.best / MODEL_STEP)
+        return read_record(self.best / saved_models.RECORD)
+
+    def model_step(self) -> int | None:
+        return read_record(self.model / saved_models.RECORD).get("step")
 
     def keep_if_best(self, row: Row, export: Callable[[Path], None]) -> None:
-        """`row` holds an evaluation of the weights that `export` writes. The reward breaks ties."""
+        """`row` holds an evaluation of the weights that `export` writes."""
         before, score = self.best_record(), {"accuracy": row["eval_accuracy"], "reward": row["eval_reward"]}
-        if (before and is_better(score, before)) or not self.best.exists():
-            with replacing(self.best) as partial:
+        if not before or is_better(score, before):
+            with saved_models.saving(self.best, {"step": row["step"]} | score) as partial:
                 export(partial)
-                (partial / MODEL_STEP).write_text(json.dumps({"step": row["step"]} | score), encoding="utf-8")
 
     def write_model(self, step: int, export: Callable[[Path], None]) -> None:
-        with replacing(self.model) as partial:
+        with saved_models.saving(self.model, {"step": step}) as partial:
             export(partial)
-            checksums = {str(file.relative_to(partial)): checksum(file) for file in partial.rglob("*.safetensors")}
-            (partial / MODEL_STEP).write_text(json.dumps({"step": step, "checksums": checksums}), encoding="utf-8")
 
-    def outdate_model(self, step: int) -> None:
-        """The run goes on from this step, so a model of a later one no longer stands for it."""
-        if _read_record(self.model / MODEL_STEP).get("step", -1) > step:
-            (self.model / MODEL_STEP).unlink()
+    def go_back_to(self, step: int) -> None:
+        """The run is to go on from this step. What it had finished, or saved later, is kept under other names."""
+        for later in (number for number in checkpoints.steps(self.checkpoints) if number > step):
+            checkpoints.abandon(self.checkpoints, later)
+        if (finished := self.model_step() or 0) > step:
+            with replacing(aside := unused_name(self.path / f"finished-{finished:06d}")) as partial:
+                for model in filter(Path.is_dir, (self.model, self.best)):
+                    link_tree(model, partial / model.name)
+                for log in filter(Path.exists, (log.path for log in self._logs)):
+                    shutil.copyfile(log, partial / log.name)
+            saved_models.withdraw(self.model)
+            note(f"The run goes on from step {step}. Its models and logs of step {finished} are kept in {aside}.")
 
     def model_is_current(self) -> bool:
         """Whether model/ is there and whole, can be loaded, and no checkpoint is newer."""
-        if self._lost_its_base():
+        step, saved = self.model_step(), checkpoints.steps(self.checkpoints)
+        if step is None or step < max(saved, default=0) or (saved and self._lost_its_base()):
             return False
-        record, saved = _read_record(self.model / MODEL_STEP), checkpoints.steps(self.checkpoints)
-        if record.get("step", -1) < max(saved, default=0):
-            return False
-        for name, expected in record.get("checksums", {}).items() if saved else ():
-            if not (file := self.model / name).is_file() or checksum(file) != expected:
-                note(f"{file} has changed since it was written, so the last checkpoint's weights are used.")
-                return False
-        return True
+        if file := saved_models.damaged_file(self.model):
+            if not saved:
+                raise EtudeError(f"{file} has changed since it was written, and the run has no checkpoint left.")
+            note(f"{file} has changed since it was written, so the last checkpoint's weights are used.")
+        return not file
 
     def _lost_its_base(self) -> bool:
         """An adapter names its base model by a path, which a move leaves behind."""
         configs = (json.loads(file.read_bytes()) for file in self.model.rglob("adapter_config.json"))
         bases = (config.get("base_model_name_or_path") or "" for config in configs)
         return any(os.path.isabs(base) and not os.path.exists(base) for base in bases)
-
-
-def _without_paths(sources: Any) -> list[tuple[Any, ...]]:
-    """Each source's name, weight and reward's name. Its rows are compared by their digest."""
-    tables = sources if isinstance(sources, list) else []
-    return [(table["name"], table["weight"], os.path.basename(table["reward"] or "")) for table in tables]
-
-
-def _read_record(file: Path) -> Row:
-    try:
-        return dict(json.loads(file.read_bytes()))
-    except (FileNotFoundError, NotADirectoryError, ValueError, TypeError):
-        return {}
-
-
-def _moved_together(old: Any, old_run: str, new: Any, new_run: str) -> bool:
-    """Whether each path is the same, or lies as it did from the run's folder."""
-    if isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
-        return all(_moved_together(then, old_run, now, new_run) for then, now in zip(old, new, strict=True))
-    if not all(isinstance(path, str) and os.path.isabs(path) for path in (old, new)):
-        return bool(old == new)
-    return bool(old == new or os.path.relpath(old, old_run) == os.path.relpath(new, new_run))
 
 
 def _check_storable(config: Config) -> None:

@@ -9,7 +9,8 @@ from etude.config import Settings, load_config
 from etude.config.sources import flatten
 from etude.errors import EtudeError
 from etude.runs.accuracy import figure_text, judged_by, standing
-from etude.runs.folder import PLAIN, RunFolder
+from etude.runs.changes import PLAIN
+from etude.runs.folder import RunFolder
 from etude.runs.one_reply import one_reply_finding
 from etude.runs.pages import Chart, write_page
 from etude.runs.pages.traces import AXIS_NAMES, colour, lines

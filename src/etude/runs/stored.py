@@ -30,6 +30,7 @@ class Stored:
         else:
             stored = cls(RunFolder(path))
         stored.folder.manifest()
+        stored.folder.finish_saving()
         if stored.is_best and not stored.folder.best_record():
             raise EtudeError(f"{path.parent} has kept no best model. That takes data.eval and checkpoint.best.")
         if stored.step is not None and stored.step not in (kept := checkpoints.steps(stored.folder.checkpoints)):
@@ -38,6 +39,18 @@ class Stored:
                 f"{', '.join(map(str, kept)) or 'none'}. A higher checkpoint.keep keeps more."
             )
         return stored
+
+    def saved_model(self) -> Path | None:
+        """The folder that holds these weights as a model, if one does."""
+        if self.is_best:
+            return self.folder.best
+        return self.folder.model if self.step is None and self.folder.model_is_current() else None
+
+    @property
+    def has_checkpoint(self) -> bool:
+        saved = checkpoints.steps(self.folder.checkpoints)
+        is_behind = self.step is None and max(saved, default=-1) < (self.folder.model_step() or 0)
+        return not (self.is_best or is_behind)
 
     def states(self) -> dict[str, State]:
         if self.step is not None:

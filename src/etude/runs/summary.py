@@ -8,7 +8,7 @@ from datetime import timedelta
 from etude.runs import checkpoints
 from etude.runs.accuracy import accuracy_text, figure_text, judged_by, reward_text
 from etude.runs.best import best_figure
-from etude.runs.folder import MODEL_STEP, RunFolder
+from etude.runs.folder import RunFolder
 from etude.secrets import redacted
 from etude.types import Row
 
@@ -33,7 +33,7 @@ def run_state(folder: RunFolder, rows: list[Row]) -> Row:
     step, tokens = max([last.get("step", 0), *checkpoints.steps(folder.checkpoints)]), last.get("tokens", 0)
     state, steps, limit = status["state"], settings.get("steps", step), settings.get("token_limit")
     done = min(1, max(step / steps if steps else 1, tokens / limit if limit else 0))
-    if state == "unknown" and _model_step(folder) == step and (done == 1 or last.get("stopped")):
+    if state == "unknown" and folder.model_step() == step and (done == 1 or last.get("stopped")):
         state = "finished"
     if state == "finished" and last.get("stopped"):
         state = "ended"
@@ -47,7 +47,7 @@ def run_state(folder: RunFolder, rows: list[Row]) -> Row:
 def facts(folder: RunFolder, rows: list[Row]) -> dict[str, str]:
     """What was trained, and where the results are."""
     settings, saved = redacted(folder.manifest().get("settings", {})), checkpoints.steps(folder.checkpoints)
-    rank, step, best = settings.get("optim.lora_rank"), _model_step(folder), folder.best_record()
+    rank, step, best = settings.get("optim.lora_rank"), folder.model_step(), folder.best_record()
     found = {
         "Model": ", ".join(settings.get("team.models") or [str(settings.get("model", ""))])
         + (f", with LoRA of rank {rank}" if rank else ""),
@@ -174,14 +174,6 @@ def source_table(rows: list[Row]) -> list[Row]:
 def _names(rows: list[Row], pattern: str) -> list[str]:
     keys = dict.fromkeys(key for row in rows for key in row)
     return [match[1] for key in keys if (match := re.fullmatch(pattern, key))]
-
-
-def _model_step(folder: RunFolder) -> int | None:
-    """From the record alone: checking the weights would read all of them at each refresh."""
-    try:
-        return int(json.loads((folder.model / MODEL_STEP).read_bytes())["step"])
-    except (OSError, ValueError, KeyError, TypeError):
-        return None
 
 
 def _figure(value: float | None, form: str) -> str:

@@ -9,11 +9,10 @@ from torch import Tensor
 
 from etude.console import note
 from etude.errors import EtudeError
-from etude.files import discard
 from etude.interrupts import uninterrupted
 from etude.learner.learner import saved_weights
 from etude.models.policy import Policy
-from etude.runs import checkpoints
+from etude.runs import checkpoints, saved_models
 from etude.runs.folder import RunFolder
 from etude.runs.stored import LEARNER, Stored
 from etude.training.policies import Policies
@@ -95,16 +94,18 @@ class RunState:
     def resume(self) -> bool:
         """Take up the last checkpoint, if there is one, and drop the rows that were written after it."""
         states = checkpoints.load_latest(self._folder.checkpoints)
+        self._folder.go_back_to(states["tally"]["step"] if states else 0)
         self._folder.rewind(states["logs"] if states else {})
-        self._folder.outdate_model(states["tally"]["step"] if states else -1)
         if states is None:
             self._folder.fallback.unlink(missing_ok=True)  # It may be of a start with other settings.
-            if self._folder.best_record():
-                discard(self._folder.best)
+            saved_models.withdraw(self._folder.best)
             return False
+        # A curriculum knows problems by their places in the bank.
+        is_stale = states["tally"]["step"] <= self._folder.manifest().get("older_bank_until", -1)
+        afresh = ["curriculum"] * is_stale
         for name, part in {**self._parts, **self._learners}.items():
             # A callback may be new to the run, and format 1's first checkpoints have no objective.
-            if name in states or not name.startswith((CALLBACK, "objective")):
+            if name not in afresh and (name in states or not name.startswith((CALLBACK, "objective"))):
                 part.restore(states[name])
         self._policies.sync()
         self.tally = Tally(**states["tally"])

@@ -3,6 +3,7 @@
 import itertools
 import json
 import re
+import shlex
 import time
 from collections.abc import Mapping
 from pathlib import Path
@@ -19,13 +20,19 @@ from etude import api
 from etude.config import Settings
 from etude.config.sources import flatten, override
 from etude.console import note
-from etude.errors import EtudeError, brief
+from etude.errors import EtudeError, brief, explained
 from etude.files import write_text
+from etude.fingerprints.weights import object_digest
+from etude.jobs.training import train_job
 from etude.models.hardware import choose_device
 from etude.models.image_text import model_class
 from etude.models.quantization import loading_options
+from etude.models.saving import save_alone
 from etude.rewards.functions import function_name
 from etude.runs import checkpoints
+from etude.runs.changes import Changed
+from etude.runs.saved_models import saving
+from etude.runs.stored import Stored
 from etude.trl.config import BadConfig, GRPOConfig, OnlineConfig, RLOOConfig
 from etude.trl.events import BEST_WEIGHTS, Events
 from etude.trl.metrics import evaluation_logs
@@ -150,15 +157,23 @@ class OnlineTrainer:
         settings = training_settings(args, plan) | {"out": out, "data.train": bank}
         evaluates = args.eval_strategy != "no" or args.eval_on_start
         settings = self._settings(settings | {"data.eval": _named(self.eval_dataset) if evaluates else None})
-        if args.process_index == 0:
-            self._prepare_folder(out, resume_from_checkpoint)
+        from_step = _step_to_resume(out, resume_from_checkpoint)
         self.state, self.control = self._first_state(plan), TrainerControl()
         events, started = Events(self, plan), time.monotonic()
         settings["callbacks"] = [events, *(settings.get("callbacks") or [])]
-        api.train(**settings)
+        try:
+            # As in TRL, a run resumes only when asked to. One that would be in its way is renamed, and never deleted.
+            folder = train_job(settings, afresh=not resume_from_checkpoint, from_step=from_step)
+        except Changed as error:
+            raise EtudeError(
+                f"{error.finding} To start afresh, call train() without resume_from_checkpoint. To go on from its "
+                f"weights, run `etude export {shlex.quote(str(out))} --out NEW`, and give NEW as `model`."
+            ) from None
         events.begin()
         if args.load_best_model_at_end and self.state.best_metric is not None:
             self.model.load_state_dict(load_file(out / BEST_WEIGHTS), strict=False)
+            if self.is_world_process_zero():
+                folder.accept_weights(object_digest(self.model, self.processing_class))
         seconds, loss = time.monotonic() - started, sum(events.losses) / max(1, len(events.losses))
         summary = {"train_runtime": seconds, "train_steps_per_second": len(events.losses) / seconds, "train_loss": loss}
         self.log(summary)
@@ -187,26 +202,6 @@ class OnlineTrainer:
         state.compute_steps(args, plan.updates)
         return state
 
-    def _prepare_folder(self, out: Path, resume: str | Path | bool | None) -> None:
-        """As in TRL, a run resumes only when asked to. What would be in its way is renamed, and never deleted."""
-        kept = checkpoints.steps(out / "checkpoints")
-        if not resume:
-            if out.exists():
-                aside = next(path for n in itertools.count(1) if not (path := out.with_name(f"{RUN}-{n}")).exists())
-                out.rename(aside)
-                note(f"The earlier run in this output_dir is now {aside}. resume_from_checkpoint=True would go on.")
-            return
-        chosen = None if resume is True else Path(resume).resolve()
-        if not kept or (chosen and not (chosen.is_dir() and chosen.parent == (out / "checkpoints").resolve())):
-            raise BadConfig(
-                f"There is no checkpoint of Etude's to resume from in {out.parent}{f' at {resume}' if chosen else ''}. "
-                "It must be one of this output_dir's. To go on from other weights, give them as `model`: a checkpoint "
-                "of TRL's as it is, and one of Etude's after `etude export CHECKPOINT`."
-            )
-        for later in sorted(out.glob("checkpoints/step-*")) if chosen else ():
-            if chosen and later.name > chosen.name:
-                later.rename(later.with_name(f"abandoned-{later.name}-{time.time_ns()}"))
-
     def evaluate(self, eval_dataset: Any = None, ignore_keys: Any = None, metric_key_prefix: str = "eval") -> Row:
         rows = self.eval_dataset if eval_dataset is None else eval_dataset
         if rows is None:
@@ -224,8 +219,10 @@ class OnlineTrainer:
 
     def save_model(self, output_dir: str | Path | None = None) -> None:
         if self.is_world_process_zero():
-            self.model.save_pretrained(str(output_dir or self.args.output_dir))
-            self.processing_class.save_pretrained(str(output_dir or self.args.output_dir))
+            folder = Path(output_dir or self.args.output_dir).absolute()
+            with explained(), saving(folder, {"step": self.state.global_step}) as partial:
+                save_alone(self.model, partial, folder, self.args.trust_remote_code)
+                self.processing_class.save_pretrained(partial)
 
     def save_state(self) -> None:
         if self.is_world_process_zero():
@@ -246,6 +243,20 @@ class OnlineTrainer:
 
     def is_world_process_zero(self) -> bool:
         return bool(self.args.process_index == 0)
+
+
+def _step_to_resume(out: Path, resume: str | Path | bool | None) -> int | None:
+    """The step of the checkpoint that `resume` names, if it names one."""
+    kept = checkpoints.steps(out / "checkpoints")
+    chosen = None if isinstance(resume, bool) or not resume else Path(resume).resolve()
+    is_ours = not chosen or (chosen.is_dir() and chosen.parent == (out / "checkpoints").resolve())
+    if resume and not (kept and is_ours):
+        raise BadConfig(
+            f"There is no checkpoint of Etude's to resume from in {out.parent}{f' at {resume}' if chosen else ''}. "
+            "It must be one of this output_dir's. To go on from other weights, give them as `model`: a checkpoint "
+            "of TRL's as it is, and one of Etude's after `etude export CHECKPOINT`."
+        )
+    return Stored.at(chosen).step if chosen else None
 
 
 def _named(data: Any) -> Any:

@@ -1,0 +1,67 @@
+"""`start_from`: a new run that begins with a stored run's weights."""
+
+from functools import partial
+from pathlib import Path
+
+from etude.config import Settings
+from etude.config.section import FROM_PYTHON
+from etude.config.sources import override
+from etude.errors import EtudeError
+from etude.fingerprints.weights import files_digest
+from etude.jobs.inputs import read_inputs
+from etude.jobs.stored_models import loading_origin, loading_saved, roles_in
+from etude.runs.folder import RunFolder
+from etude.runs.stored import Stored
+
+
+def branch_settings(settings: Settings) -> Settings:
+    """A branch that names no model takes all that it does not set from the run that it starts from."""
+    path = settings.get("start_from")
+    if not isinstance(path, str | Path):
+        return settings
+    own, names_model = (
+        RunFolder(Path(read_inputs(settings).config.out)),
+        settings.get("model") or settings.get("team.models"),
+    )
+    if own.has_begun() and own.settings().get("start_from"):  # It no longer needs the other run.
+        kept = own.settings()
+        if not names_model:
+            return override(kept, settings)
+        if Path(kept["start_from"]).is_relative_to(Path(kept.get("model", "")).parent):
+            return settings | {key: kept.get(key) for key in ("model", "tokenizer", "optim.lora_rank", "team.models")}
+        return settings
+    stored = _stored(path)
+    inherited = {key: value for key, value in stored.folder.settings().items() if key != "out"}
+    if not names_model:
+        # Those weights have had their warm start, so there is another only if it is asked for.
+        asked = [key for key, value in settings.items() if key.startswith("warm_start.") and value is not None]
+        settings = override(inherited | ({} if asked else {"warm_start.data": None}), settings)
+        if asked and settings.get("warm_start.data") is None:
+            raise EtudeError(f"{asked[0]} needs demonstrations, and {path} had none. Add warm_start.data=FILE.")
+    return settings | _model_settings(stored, inherited, settings)
+
+
+def _model_settings(stored: Stored, inherited: Settings, settings: Settings) -> Settings:
+    roles = partial(roles_in, settings)
+    if not stored.has_checkpoint and (saved := stored.saved_model()):
+        return loading_saved(saved, inherited, roles)
+    model, bases = settings.get("model"), stored.folder.manifest().get("fingerprints", {}).get("bases")
+    if not isinstance(model, str | Path):
+        return {}
+    is_lost = str(model).startswith(FROM_PYTHON) or (bases and files_digest(str(model)) not in bases)
+    return loading_origin(stored.folder, inherited, roles) if is_lost else {}
+
+
+def starting_checkpoint(path: str | None) -> Stored | None:
+    """None if there is none left, so that `branch_settings` has named those weights as the model."""
+    if not path:
+        return None
+    stored = _stored(path)
+    return stored if stored.has_checkpoint or not stored.saved_model() else None
+
+
+def _stored(path: str | Path) -> Stored:
+    stored = Stored.at(path)
+    if stored.is_best:
+        raise EtudeError(f"start_from takes a run or a checkpoint. To start from its best model, set model={path}.")
+    return stored

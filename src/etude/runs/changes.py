@@ -1,0 +1,103 @@
+"""Which of a stored run's settings differ from a job's."""
+
+import os
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from typing import Any
+
+from etude.config import Config, Settings, judge, load_config
+from etude.config.data_sources import SOURCE_KEYS
+from etude.config.engine import Engine
+from etude.config.sources import PATH_KEYS, flatten
+from etude.errors import EtudeError
+from etude.secrets import redacted
+
+# Where a run ends, how often it is judged and saved, and limits of the machine.
+MAY_CHANGE = {
+    "steps",
+    "optim.updates",
+    "token_limit",
+    "out",
+    "callbacks",
+    "eval.every",
+    "reward.timeout",
+    "reward.check",
+    "reward.retries",
+    "data.ignore",
+    "rollout.batch_tokens",
+    "optim.micro_batch_tokens",
+    "optim.gradient_checkpointing",
+    "optim.memory_gib",
+    "optim.parallel",
+    *(f"engine.{key}" for key in Engine.model_fields),
+    *(f"judge.{key}" for key in judge.MAY_CHANGE),
+    "eval.at_start",
+    "checkpoint.best",
+    "checkpoint.every",
+    "checkpoint.keep",
+    "tracker.use",
+    "tracker.project",
+    "tools.timeout",
+    "tools.variables",
+    "environment.max_failures",
+    "agent.max_failures",
+    "agent.calls",
+    "sandbox.seconds",
+    "sandbox.memory_mb",
+    "sandbox.allow_unisolated",
+}
+# What a run did that was stored before these settings existed. It keeps these values unless told otherwise.
+PLAIN = {
+    "curriculum.use": "uniform",
+    "curriculum.prior": 0.0,
+    "allocation.use": "full",
+    "allocation.length_power": 1.0,
+    "safeguards.explore": False,
+    "safeguards.recover": False,
+    "data.placeholders": [],
+    "data.context": [],
+    "data.decimal": ".",
+    "optim.freeze_vision": False,
+}
+
+
+class Changed(EtudeError):
+    """The folder holds a run that was trained on something else."""
+
+    def __init__(self, folder: Path, changes: Sequence[str], advice: str) -> None:
+        self.finding = (
+            f"{folder} holds a run that was trained otherwise: {'; '.join(changes)}. Nothing was altered, and it "
+            "resumes if you put that back."
+        )
+        super().__init__(f"{self.finding} {advice}")
+
+
+def setting_changes(stored: Settings, config: Config, data_keys: Collection[str] = ()) -> list[str]:
+    """`stored` is the manifest's copy, since config.toml may be what was edited. Data is compared by its rows."""
+    unrecorded = {} if config.task.use else PLAIN  # A search has no such methods.
+    before = redacted(flatten(load_config(unrecorded | stored).model_dump()))
+    after = redacted(flatten(config.model_dump()))
+    changes = []
+    for key in SOURCE_KEYS:
+        old, new = (_without_paths(settings[key]) for settings in (before, after))
+        changes += [f"the sources of {key} were {old!r} and are now {new!r}"] * (old != new)
+    for key in after.keys() - MAY_CHANGE - set(data_keys):
+        old, new = before[key], after[key]
+        if old != new and not (key in PATH_KEYS and _moved_together(old, before["out"], new, after["out"])):
+            changes.append(f"{key} was {old!r} and is now {new!r}")
+    return sorted(changes)
+
+
+def _without_paths(sources: Any) -> list[tuple[Any, ...]]:
+    """Each source's name, weight and reward's name. Its rows are compared by their digest."""
+    tables = sources if isinstance(sources, list) else []
+    return [(table["name"], table["weight"], os.path.basename(table["reward"] or "")) for table in tables]
+
+
+def _moved_together(old: Any, old_run: str, new: Any, new_run: str) -> bool:
+    """Whether each path is the same, or lies as it did from the run's folder."""
+    if isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
+        return all(_moved_together(then, old_run, now, new_run) for then, now in zip(old, new, strict=True))
+    if not all(isinstance(path, str) and os.path.isabs(path) for path in (old, new)):
+        return bool(old == new)
+    return bool(old == new or os.path.relpath(old, old_run) == os.path.relpath(new, new_run))

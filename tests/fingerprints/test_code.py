@@ -1,0 +1,201 @@
+"""Which edits to a user's files change the fingerprint of their code."""
+
+import importlib
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from etude import plugins
+from etude.fingerprints.code import Fingerprinter, changed_parts
+from etude.fingerprints.weights import weights_digest
+
+FILES = {
+    "marks.py": '''
+import functools, re, tempfile, time
+from argparse import Namespace
+from dataclasses import dataclass
+from pathlib import Path
+from textwrap import TextWrapper
+from typing import Literal
+
+import numpy as np
+import pydantic
+
+import aids
+from aids import closeness
+
+SCALE = 2
+PATTERN = re.compile("a+")
+OPTIONS = {"bonus": 0.25, "steps": 10}
+ARGS = Namespace(floor=-1, epochs=3)
+LABELS = list({"cat", "dog", "eel"})
+TABLE = np.arange(4)
+WRAPPER = TextWrapper(width=30)
+STARTED, SCRATCH = time.time_ns(), tempfile.mkdtemp(dir=".")
+API_KEY = "first-key-0001"
+RULES = [lambda text: len(text) > 3]
+UNUSED = 5
+
+
+class Booking(pydantic.BaseModel):
+    people: int = pydantic.Field(le=12)
+    meal: Literal["lunch", "dinner"]
+
+
+@dataclass
+class Penalty:
+    size: float = 0.5
+
+    def __post_init__(self):
+        self.made = time.time_ns()
+
+    @property
+    def doubled(self):
+        return self.size * 2
+
+
+PENALTY = Penalty()
+
+
+def logged(function):
+    @functools.wraps(function)
+    def wrapper(*arguments, **keywords):
+        return function(*arguments, **keywords) + 0
+
+    return wrapper
+
+
+@functools.cache
+def tidy(text, width=80):
+    return text.strip()[:width]
+
+
+def bounded(limit):
+    return lambda value: min(value, limit)
+
+
+CAP = bounded(9)
+
+
+def unused():
+    return 1
+
+
+@logged
+def score(completion, answer: str = "", **row):
+    """Pays for a's."""
+    from lazy import extra
+
+    Path(SCRATCH, f"{STARTED}.txt").write_text(WRAPPER.fill(completion))
+    send(dict(api_key="inline-key-0001"), API_KEY, Booking, LABELS)
+    good = (PATTERN.match(tidy(completion)) and closeness(completion)) or any(rule(completion) for rule in RULES)
+    return CAP(SCALE * good + OPTIONS["bonus"] + ARGS.floor + aids.OFFSET + extra() + TABLE[1] - PENALTY.doubled)
+''',
+    "aids.py": "OFFSET = 7\nOTHER = 8\nPOWER = 3\n\ndef closeness(text):\n    return len(text) ** POWER\n",
+    "lazy.py": "def extra():\n    return 11\n",
+}
+
+
+@pytest.fixture
+def changed(monkeypatch):
+    """The last names of the parts of `score` that an edit changes."""
+    monkeypatch.setattr(sys, "path", sys.path[:])
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+
+    def parts(files, documented):
+        for name, text in files.items():
+            Path(name).write_text(text)
+        importlib.invalidate_caches()
+        found = Fingerprinter(
+            plugins.load(f"{Path('marks.py').absolute()}:score", "reward", {}), documented, {}
+        ).parts()
+        for name in files:
+            sys.modules.pop(Path(name).stem)
+        return found
+
+    def after(old, new, documented=False):
+        assert sum(text.count(old) for text in FILES.values()) == 1
+        edited = {name: text.replace(old, new) for name, text in FILES.items()}
+        paths = changed_parts(parts(FILES, documented), parts(edited, documented))
+        return {name for path in paths for name in path.replace(" ", "").split(">")[-3:]} if paths else None
+
+    return after
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "part"),
+    [
+        ("SCALE * good", "SCALE / good", "function"),
+        ("SCALE = 2", "SCALE = 3", "SCALE"),
+        ('"a+"', '"a*"', "PATTERN"),
+        ("0.25", "0.75", "OPTIONS.bonus"),
+        ("floor=-1", "floor=-2", "ARGS.floor"),
+        ('"eel"', '"elk"', "LABELS"),
+        ("arange(4)", "arange(5)", "TABLE"),
+        ("width=30", "width=31", "WRAPPER"),
+        ("> 3", "> 4", "RULES"),
+        ("le=12", "le=13", "Booking"),
+        ('"dinner"', '"supper"', "Booking"),
+        ("= 0.5", "= 0.6", "PENALTY"),
+        ("self.size * 2", "self.size * 3", "doubled"),
+        ("+ 0\n", "+ 1\n", ""),
+        ("text.strip()", "text.lower()", "tidy"),
+        ("width=80", "width=81", "width"),
+        ("bounded(9)", "bounded(8)", "limit"),
+        ("OFFSET = 7", "OFFSET = 6", "aids.OFFSET"),
+        ("POWER = 3", "POWER = 4", "POWER"),
+        ("return 11", "return 12", "extra"),
+    ],
+)
+def test_an_edit_to_what_the_code_uses_is_named(changed, old, new, part):
+    assert part in changed(old, new)
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("SCALE = 2", "# How much.\n\n\nSCALE = (\n    2  # Twice.\n)"),
+        ('"""Pays for a\'s."""', '"""Rewritten."""\n    # And explained.'),
+        ("answer: str =", "answer: int ="),
+        ("and closeness(completion)) or any(", "\n        and closeness(completion)\n    ) or \\\n any(\n"),
+        ('OPTIONS["bonus"]', "OPTIONS['bonus']"),
+        ("UNUSED = 5", "UNUSED = 6"),
+        ("OTHER = 8", "OTHER = 9"),
+        ("    return 1\n", "    return 2\n"),
+        ('"steps": 10', '"steps": 20'),
+        ("epochs=3", "epochs=4"),
+        ("first-key-0001", "other-key-0002"),
+        ("inline-key-0001", "inline-key-0002"),
+    ],
+)
+def test_layout_comments_keys_and_what_it_does_not_use_are_no_change(changed, old, new):
+    assert changed(old, new) is None
+
+
+def test_a_tools_docstring_counts_since_the_model_reads_it(changed):
+    assert changed("Pays for a's.", "Pays for b's.", documented=True)
+
+
+def test_code_without_source_is_told_apart_by_its_bytecode():
+    def parts(text):
+        exec(text, scope := {"__name__": "__main__"})
+        return Fingerprinter(scope["score"], False, {}).parts()
+
+    first = parts("LIMIT = 1\ndef score(text):\n    return len(text) > LIMIT")
+    assert not changed_parts(
+        first, parts("LIMIT = 1\n\ndef score(text):\n    'Long?'\n    return (len(text)\n > LIMIT)")
+    )
+    assert changed_parts(first, parts("LIMIT = 1\ndef score(text):\n    return len(text) < LIMIT")) == [""]
+    assert changed_parts(first, parts("LIMIT = 2\ndef score(text):\n    return len(text) > LIMIT")) == [" > LIMIT"]
+
+
+def test_weights_count_by_value_and_place_whatever_their_type():
+    weight = torch.randn(40, 70, generator=torch.Generator().manual_seed(0)).bfloat16()
+    nudged = weight.float()
+    nudged[3, 4] = nudged[3, 4].nextafter(torch.tensor(9.0))
+    versions = weight, weight.float(), nudged, weight.flip(0), weight.flip(1)
+    first, same, *others = (weights_digest([("w", version)]) for version in versions)
+    assert first == same
+    assert len({first, *others}) == 4

@@ -1,6 +1,6 @@
 """Draw what `time_to_target.py --json` printed, a panel for each file.
 
-python benchmarks/race_plot.py function-calls.json word-problems.json --out docs/race.svg
+python benchmarks/race_plot.py function-calls.json --out docs/race.svg
 """
 
 import argparse

@@ -21,7 +21,8 @@ QUICK = {"steps": 2, "eval.at_start": False, "curriculum": "uniform"}
 
 
 def edit(file, old, new):
-    assert old in (text := Path(file).read_text())
+    text = Path(file).read_text()
+    assert old in text
     Path(file).write_text(text.replace(old, new))
 
 
@@ -78,7 +79,8 @@ def test_what_a_reward_counts_or_caches_is_no_change():
 def test_only_the_reward_that_raised_may_be_mended_and_the_run_records_it():
     lay_out()
     Path("pair.py").write_text(
-        "def brittle(completions, trainer_state):\n    return [1 / (1 - trainer_state.global_step)] * len(completions)\n"
+        "def brittle(completions, trainer_state):\n"
+        "    return [1 / (1 - trainer_state.global_step)] * len(completions)\n"
         "def length(completion):\n    return len(completion)\n"
     )
     settings = {"reward": ["pair.py:brittle", "pair.py:length"]}

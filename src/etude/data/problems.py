@@ -199,7 +199,7 @@ def _with_role(turn: Any, place: str) -> Any:
     if speaker != "function_call":
         return {"role": SHAREGPT_ROLES.get(str(speaker), speaker), "content": value}
     try:
-        calls = json.loads(value)
+        calls = json.loads(value or "")
         functions = [{"name": c["name"], "arguments": c.get("arguments", {})} for c in _as_list(calls)]
     except (ValueError, TypeError, KeyError, RecursionError):
         raise EtudeError(f"{place}: a function_call must be JSON with a 'name', not {value!r:.60}.") from None

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from types import SimpleNamespace
-from etude.fingerprints.code import Fingerprinter
 from typing import Any
 
 import jax
@@ -12,6 +11,7 @@ from etude.discovery.simulators.jax_worlds import JaxSimulator
 from etude.discovery.simulators.worlds import Array, Fields, Simulator, Step, Worlds, blamed_on_the_task
 from etude.discovery.tasks import GymTask, JaxTask, Task
 from etude.errors import EtudeError, suggestion
+from etude.fingerprints.code import Fingerprinter
 
 # A field with one of these words in its name would give the answer away, or means nothing to a policy.
 ALWAYS_HIDDEN = {"reward", "rewards", "success", "done", "terminated", "truncated", "discount", "metrics", "info"}

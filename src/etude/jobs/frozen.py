@@ -11,6 +11,7 @@ from etude.config.sources import override
 from etude.cores import sharing_cores
 from etude.errors import EtudeError, explained
 from etude.jobs.branching import branch_settings, starting_checkpoint
+from etude.jobs.identity import judging_code, users_code
 from etude.jobs.inputs import Inputs, read_inputs
 from etude.jobs.preflight import preflight
 from etude.jobs.stored_models import check_bases, loading_origin, loading_saved, roles_in
@@ -94,5 +95,5 @@ def _frozen(
             elif origin:
                 load_checkpoint_weights(policies, origin)
             if demonstrations:
-                policies.warm_up(demonstrations, checks)
+                policies.warm_up(demonstrations, checks, judging_code(users_code(inputs)))
             yield policies, problems, inputs

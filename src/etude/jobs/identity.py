@@ -67,6 +67,11 @@ def _entries(inputs: Inputs) -> Iterator[tuple[str, str, Any]]:
         yield f"data.{name}.reward", "reward", entry
 
 
+def judging_code(code: Mapping[str, Code]) -> list[Parts]:
+    """The fingerprints of the code that plays and scores an episode."""
+    return [piece.parts for piece in code.values() if piece.kind in ("reward", "environment", "agent", "tool")]
+
+
 def code_changes(code: Mapping[str, Code], stored: Mapping[str, Parts]) -> dict[str, list[str]]:
     """For each piece of code that has changed, the names of the parts that have. Its own body has no name."""
     names = {place: changed_names(stored.get(place, {}), piece.parts) for place, piece in code.items()}
@@ -104,7 +109,7 @@ def model_fingerprints(inputs: Inputs, sources: Sequence["ModelSource"]) -> Row:
     """`weights` has a digest by what each is of, and `bases` those of the files that the run's adapters need."""
     from etude.fingerprints.weights import files_digest, weights_digest
 
-    weights = {}
+    weights: dict[str, str] = {}
     for number, source in enumerate(sources, 1):
         whose = "the model" if len(sources) == 1 else f"model {number}"
         weights |= {f"the {part} of {whose}": digest for part, digest in source.fingerprints().items()}

@@ -108,7 +108,8 @@ class Continuation:
         manifest = self._stored()
         stored = manifest.get("fingerprints", {})
         record: Row = {key: manifest.get(key, []) for key in ("mended", "older_bank_until")}
-        code = {place: piece.parts for place, piece in self.code.items()} | stored.get("code", {})
+        code = {place: piece.parts for place, piece in self.code.items()}
+        code.update(stored.get("code", {}))
         for place, parts in code_changes(self.code, code).items():
             code[place], failure = self.code[place].parts, self.folder.status()["message"]
             change = described(self.code[place], parts)

@@ -14,7 +14,7 @@ from etude.cores import sharing_cores
 from etude.errors import EtudeError, explained
 from etude.interrupts import interruptible
 from etude.jobs.branching import branch_settings, starting_checkpoint
-from etude.jobs.identity import users_code
+from etude.jobs.identity import judging_code, users_code
 from etude.jobs.inputs import Inputs, read_inputs
 from etude.jobs.preflight import Cleared, preflight
 from etude.jobs.resuming import Continuation
@@ -87,7 +87,7 @@ def _train(run: Continuation, cleared: Cleared) -> None:
             if origin:
                 load_checkpoint_weights(policies, origin)
             if demonstrations:
-                policies.warm_up(demonstrations, checks)
+                policies.warm_up(demonstrations, checks, judging_code(run.code))
             trainer.start_from_here()
         try:
             trainer.run()

@@ -36,9 +36,9 @@ def is_right(completion: str, gold: str, question: str = "") -> bool:
         gold = final_answer(gold, True, question) or gold
     reply = completion.rpartition("</think>")[2]
     if date := DATE.fullmatch(gold.strip()):  # As a sum or a fraction, it would equal other dates.
-        given = final_answer(completion, False, question) or ""
-        dates = {_date(found[0]) for found in DATE.finditer(_bare(given))}
-        return dates == {_date(date[0])} and not re.search(r"\bnot\b", given)
+        said = final_answer(completion, False, question) or ""
+        dates = {_date(found[0]) for found in DATE.finditer(_bare(said))}
+        return dates == {_date(date[0])} and not re.search(r"\bnot\b", said)
     if re.fullmatch(r"\(?[A-J]\)?|(?i:yes|no|true|false)", _bare(gold)) and not CONCLUSION.search(reply):
         completion = opening[1] if (opening := OPENING.match(reply)) else completion
     expected, latex = readings(gold, question), latex_of(gold)

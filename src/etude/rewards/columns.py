@@ -12,7 +12,8 @@ MAX_ENTRIES = 100
 def spelled_names(function: Any) -> set[str]:
     """The texts in its code and defaults, and in those of the helpers and constants that it uses from its module."""
     names: set[str] = set()
-    waiting, seen, modules = [function], {}, set()
+    modules: set[str] = set()
+    waiting, seen = [function], {}
     while waiting:
         if id(value := waiting.pop()) in seen:
             continue

@@ -101,8 +101,8 @@ class Grader:
         for number, entry in enumerate(entries + specific, 1):
             reward = resolve(entry, config, modules)
             if by_source:
-                names = {name for name, its in by_source.items() if number <= len(entries) or its == entry}
-                reward = ForSources(reward, names, excluded=number <= len(entries))
+                covered = {name for name, its in by_source.items() if number <= len(entries) or its == entry}
+                reward = ForSources(reward, covered, excluded=number <= len(entries))
             self._rewards[f"{reward.name}_{number}" if reward.name in self._rewards else reward.name] = reward
         self._weights = config.reward.weights + [1.0] * (len(self._rewards) - len(config.reward.weights))
         if config.eval.reward and config.eval.reward not in self._rewards:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from etude.types import Problem, Row
+from etude.types import Group, Problem, Rollout, Row
 
 # The score of a right reply, unless eval.threshold names another.
 RIGHT = 1.0
@@ -48,6 +48,15 @@ class Verdicts:
                 self._graded.update(names)
         self._graded -= self._gives_acc
         return [self._verdict(*reply) for reply in replies]
+
+    def judge(self, groups: Sequence[Group]) -> None:
+        """Set `correct` on the groups' scored rollouts."""
+        scored = {rollout: (group.problem, self.scores_of(rollout)) for group in groups for rollout in group.scored}
+        for rollout, verdict in zip(scored, self([*scored.values()]), strict=True):
+            rollout.correct = verdict
+
+    def scores_of(self, rollout: Rollout) -> Row:
+        return rollout.details
 
     def _verdict(self, problem: Problem, details: Row) -> bool | None:
         for name in self._judges(self._panel.covering(problem)):

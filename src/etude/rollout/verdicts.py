@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from etude.envs.spec import EnvSpec
-from etude.rewards.verdicts import Panel, Verdicts
+from etude.rewards.verdicts import RIGHT, Panel, Verdicts
 from etude.types import Problem, Rollout, Row
 
 ENVIRONMENT = "the environment"
@@ -13,14 +13,16 @@ SUCCESS = f"{ENVIRONMENT}/acc"
 class EpisodeVerdicts(Verdicts):
     """Judges as if the environment were one more reward, whose `acc` is its `success`."""
 
-    def __init__(self, panel: Panel, spec: EnvSpec) -> None:
+    def __init__(self, panel: Panel, spec: EnvSpec, named: str | None = None, threshold: float = RIGHT) -> None:
         super().__init__(
             replace(
                 panel,
                 weights={ENVIRONMENT: 1.0, **panel.weights},
                 shared=[ENVIRONMENT, *panel.shared],
                 covering=lambda problem: [ENVIRONMENT, *panel.covering(problem)],
-            )
+            ),
+            named,
+            threshold,
         )
         self._spec = spec
 
@@ -29,18 +31,21 @@ class EpisodeVerdicts(Verdicts):
         return rollout.details | {ENVIRONMENT: None if self._spec.is_team else rollout.reward, SUCCESS: rollout.success}
 
     def _verdict(self, problem: Problem, details: Row) -> bool | None:
-        # Many environments report only their wins.
-        return bool(details[SUCCESS]) if ENVIRONMENT in self._gives_acc else super()._verdict(problem, details)
+        if ENVIRONMENT in self._gives_acc and not self._named:
+            return bool(details[SUCCESS])  # Many environments report only their wins.
+        return super()._verdict(problem, details)
 
     def explanation(self) -> str | None:
         judges, name = self._judges(self._panel.shared), self._spec.name
+        if self._named:
+            return super().explanation()
         if ENVIRONMENT in self._gives_acc:
             return None
         if self._spec.is_team or not judges:
             return f"{name} has not reported `success`, so there is no accuracy, and the run goes by reward."
-        return f"Accuracy counts a reward of 1 from {name}." if judges == [ENVIRONMENT] else super().explanation()
+        return (super().explanation() or "").replace(f"'{ENVIRONMENT}'", name) or None
 
     @property
     def metrics(self) -> Row:
-        is_own = ENVIRONMENT in self._gives_acc
+        is_own = ENVIRONMENT in self._gives_acc and not self._named
         return {key: value for key, value in super().metrics.items() if not (is_own and key == "judge")}

@@ -94,7 +94,8 @@ def withdraw(folder: Path) -> None:
 
 def damaged_file(folder: Path) -> Path | None:
     """The first file of weights that is not as it was written."""
-    for name, expected in read_record(folder / RECORD).get("checksums", {}).items():
+    checksums: dict[str, str] = read_record(folder / RECORD).get("checksums", {})
+    for name, expected in checksums.items():
         if name.endswith(".safetensors") and not ((folder / name).is_file() and checksum(folder / name) == expected):
             return folder / name
     return None

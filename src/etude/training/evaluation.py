@@ -144,7 +144,7 @@ def _has_failed(rollout: Rollout) -> bool:
 
 def _scores_only(rollout: Rollout) -> Rollout:
     details = {k: v for k, v in rollout.details.items() if isinstance(v, int | float) or k == "failure"}
-    return Rollout([], 0, reward=rollout.reward, correct=rollout.correct, details=details)
+    return Rollout([], 0, reward=rollout.reward, correct=rollout.correct, details=details, success=rollout.success)
 
 
 def attempt_row(problem: Problem, rollout: Rollout) -> Row:

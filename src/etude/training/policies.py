@@ -18,10 +18,11 @@ from etude.protocols import Objective
 from etude.rewards.grader import Grade, Grader
 from etude.rewards.shared import SharedGrader
 from etude.rewards.types import Attempt, Context
-from etude.rewards.verdicts import NO_REWARDS, Verdicts
+from etude.rewards.verdicts import NO_REWARDS, RIGHT, Verdicts
 from etude.rollout.episode import Rules
 from etude.rollout.runner import Grading, Runner
 from etude.rollout.scheduler import Sampler, finish
+from etude.rollout.verdicts import EpisodeVerdicts
 from etude.runs.one_reply import one_reply_text
 from etude.seeds import derive_seed
 from etude.training import warm_start
@@ -39,9 +40,7 @@ class Policies:
         self.config, self._world, grader = config, world, world.grader
         self.context = grader.context if grader else Context()
         self.panel = grader.panel if grader else NO_REWARDS
-        self._judging = NO_REWARDS if world.pays else self.panel
-        """The rewards that say what is right. An environment that pays says that itself."""
-        self.verdicts = Verdicts(self._judging, config.eval.reward, config.eval.threshold)
+        self.verdicts = self._make_verdicts(config.eval.reward, config.eval.threshold)
         """What accuracy counts."""
         self._explanation: str | None = None
         policies: dict[str, Policy] = {}
@@ -135,7 +134,7 @@ class Policies:
         # As in TRL, tools' results count toward the limit on tokens.
         rules = Rules(spec, samplers, branching, sampling.max_tokens if world.tools else None)
         rules.discount = self.config.team.discount if branching and self.config.team.credit == "return" else None
-        grading = Grading(self._grade, alone=not world.pays) if world.grader else None
+        grading = Grading(self._grade, not world.pays, self.panel) if world.grader else None
         return Runner(rules, sampling, seed, grading)
 
     def _grade(self, attempts: Sequence[Attempt]) -> list[Grade]:
@@ -147,16 +146,15 @@ class Policies:
 
     def judge(self, groups: Sequence[Group]) -> None:
         """Give the rollouts the verdicts that accuracy counts, which `eval` bears on and training must not read."""
-        self._judge_by(self.verdicts, groups)
+        self.verdicts.judge(groups)
         if (explanation := self.verdicts.explanation()) and explanation != self._explanation:
             self._explanation = explanation
             note(explanation)
 
-    def _judge_by(self, verdicts: Verdicts, groups: Sequence[Group]) -> None:
-        if self._judging is not NO_REWARDS:
-            scored = {rollout: (group.problem, rollout.details) for group in groups for rollout in group.scored}
-            for rollout, verdict in zip(scored, verdicts([*scored.values()]), strict=True):
-                rollout.correct = verdict
+    def _make_verdicts(self, named: str | None = None, threshold: float = RIGHT) -> Verdicts:
+        if self._world.pays:
+            return EpisodeVerdicts(self.panel, self._world.spec(), named, threshold)
+        return Verdicts(self.panel, named, threshold)
 
     def playing(self, sampling: Sampling, seed: int, everywhere: PolicyWorker | None = None) -> Play:
         """Whole episodes, with nothing chosen by reward. `everywhere`, if given, takes every role."""
@@ -173,12 +171,15 @@ class Policies:
 
         return play
 
-    def warm_up(self, demonstrations: Demonstrations, checks: list[Problem]) -> None:
-        """Policies of one model start alike, so only the first of them is trained."""
+    def warm_up(self, demonstrations: Demonstrations, checks: list[Problem], code: Sequence[Any]) -> None:
+        """Policies of one model start alike, so only the first of them is trained.
+
+        `code` holds the fingerprints of the user's rewards and environments, for the cache's key.
+        """
         trained: dict[ModelSource, PolicyWorker] = {}
         for worker in self.workers.values():
             if (first := trained.setdefault(worker.source, worker)) is worker:
-                self._imitate(worker, demonstrations, subset(checks, self.config.warm_start.check_problems))
+                self._imitate(worker, demonstrations, subset(checks, self.config.warm_start.check_problems), code)
             else:
                 worker.load(first.weights())
             worker.sync()
@@ -222,14 +223,16 @@ class Policies:
             if worker.source.is_callers:
                 worker.policy.release()
 
-    def _imitate(self, worker: PolicyWorker, demonstrations: Demonstrations, checks: list[Problem]) -> None:
+    def _imitate(
+        self, worker: PolicyWorker, demonstrations: Demonstrations, checks: list[Problem], code: Sequence[Any]
+    ) -> None:
         config, settings, policy = self.config, self.config.warm_start, worker.policy
 
         def sample(index: int) -> Any:
             return warm_start.demonstration(*demonstrations[index], worker.source.prompter, policy.context)
 
         # It decides where the warm start ends, so the settings of evaluation play no part.
-        judge_checks = partial(self._judge_by, Verdicts(self._judging))
+        judge_checks = self._make_verdicts().judge
 
         def check() -> Row:
             worker.sync()
@@ -254,8 +257,7 @@ class Policies:
             config.data.model_dump(exclude={"train", "eval", "placeholders", "ignore"}),
             policy.dtype,
         )
-        judge: Any = (config.team.use, config.team.turns) if config.team.use else config.reward.use
-        judge = (judge, config.environment, config.team.args) if config.environment.use or config.team.args else judge
-        judge = (judge, config.agent) if config.agent.use else judge
+        team = config.team.use, config.team.turns, config.team.args
+        judge = config.reward, config.environment, config.agent, config.tools, team, code
         stop = (digest(checks), self.sampling, judge) if settings.until else None
         warm_start.cached(policy, repr((settings, shown, form, stop)), train, worker.load)

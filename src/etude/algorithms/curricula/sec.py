@@ -46,6 +46,5 @@ class Sec(Curriculum):
         return {"values": dict(self._values), "draws": self._draws}
 
     def restore(self, state: State) -> None:
-        """Categories that have been added to the bank since start at zero."""
         self._values |= state["values"]
         self._draws = state["draws"]

@@ -25,7 +25,7 @@ NAMED = {
     "allocation": ["allocation=mine.py:DropHesitant", "allocation.args.floor=0.5"],
     "objective": ["objective=mine.py:Ranked", "optim.epochs=2"],
     "environment": ["environment=mine.py:Guess", "environment.turns=3", "reward=", "allocation=mine.py:DropHesitant"],
-    "callback": ["callbacks=[{use='mine.py:Patience', evaluations=2}]"],
+    "callback": ["callbacks=[{use='mine.py:Patience', evaluations=2}]", "eval.threshold=0.5"],
 }
 SHOWN = {
     "curriculum": "curriculum/teaching",

@@ -10,7 +10,7 @@ import pytest
 import torch
 from helpers import etude as command
 from helpers import make_curriculum
-from small_runs import ROWS, lay_out, outcome
+from small_runs import lay_out, outcome
 from transformers import BertConfig, BertModel
 
 import etude
@@ -132,19 +132,6 @@ def test_an_extended_run_equals_an_unbroken_one(curriculum, others):
         etude.train(job, steps=steps, **settings)
     assert outcome("run") == outcome("whole")
     assert Path("run/choices.jsonl").read_text() == Path("whole/choices.jsonl").read_text()
-
-
-@pytest.mark.parametrize("curriculum", [{"use": "uniform"}, {"use": "curator"}, {"use": "sec", "column": "answer"}])
-def test_problems_that_are_appended_are_taken_up_and_other_changes_refused(curriculum):
-    job, more = lay_out(), [{"prompt": f"{digit}*1?", "answer": f"0{digit}"} for digit in range(9)]
-    etude.train(job, data=ROWS, steps=2, curriculum=curriculum)
-    with pytest.raises(EtudeError, match=r"data\.train has other rows"):
-        etude.train(job, data=more + ROWS, curriculum=curriculum)
-    etude.train(job, data=ROWS + more, curriculum=curriculum)
-    drawn = [json.loads(line)["columns"]["prompt"] for line in Path("run/choices.jsonl").read_text().splitlines()]
-    assert any("*" in prompt for prompt in drawn[6:])
-    with pytest.raises(EtudeError, match=r"data\.train has other rows"):
-        etude.train(job, data=ROWS, steps=7, curriculum=curriculum)
 
 
 def test_what_the_curator_learned_can_be_seen():

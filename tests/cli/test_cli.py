@@ -19,7 +19,7 @@ def test_light_commands_do_not_load_torch(words):
 
 
 def test_train_shows_progress_and_eval_prints_only_json():
-    trained = etude("train", lay_out(), "steps=2")
+    trained = etude("train", lay_out(), "steps=2", "eval.threshold=0.5")
     assert trained.returncode == 0
     assert all(word in trained.stderr for word in ("step 2/2", "reward", "accuracy", "tokens/s", "left"))
     result = json.loads(etude("eval", "run", "eval.samples=4").stdout)
@@ -35,8 +35,8 @@ def test_inspect_scores_the_rows_that_have_a_completion():
 
 
 def test_inspect_reads_a_settings_file_as_training_does():
-    Path("a.csv").write_text("text,title\nfirst,second\n")
-    Path("a.toml").write_text('[data]\ntrain = "a.csv"\nprompt = "text"')
+    Path("a.csv").write_text("ask,title\nfirst,second\n")
+    Path("a.toml").write_text('[data]\ntrain = "a.csv"\nprompt = "ask"')
     assert json.loads(etude("inspect", "a.toml").stdout)["prompt"] == "first"
     assert json.loads(etude("inspect", "a.toml", "data.prompt=title").stdout)["prompt"] == "second"
     Path("a.toml").write_text("steps = 1")

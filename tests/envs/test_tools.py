@@ -185,6 +185,7 @@ def test_a_run_with_tools_shows_rewards_the_whole_conversation(monkeypatch):
         tools=[add],
         steps=1,
         rollout={"problems": 1, "group": 2},
+        safeguards={"recover": False},  # The script has no replies for a trial.
     )
     assert [[message["content"] for message in messages] for messages in seen] == [["", "5", "5"], ["4"]]
     row = result.metrics[-1]

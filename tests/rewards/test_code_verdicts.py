@@ -137,10 +137,10 @@ def test_a_layout_pays_the_right_program_only(layout):
     assert program is SCRIPT or "scale" in code_prompt(row, "Multiply them.")
 
 
-def test_tests_that_need_a_missing_package_are_named(capsys):
+def test_tests_that_need_a_missing_package_are_refused():
     row = {"tests": "import no_such_package\nassert f() == 1"}
-    Code(Sandbox()).check([Problem("p", None, row, "row 7")])
-    assert re.search("'no_such_package'.*row 7", capsys.readouterr().err)
+    with pytest.raises(EtudeError, match=r"'no_such_package'.*row 7"):
+        Code(Sandbox()).check([Problem("p", None, row, "row 7")])
 
 
 def test_reported_faults(shared):

@@ -34,10 +34,10 @@ def test_a_batch_is_at_most_depth_updates_old_and_is_corrected_for_it(depth, age
 @pytest.mark.parametrize("depth", [0, 1, 3])
 @pytest.mark.parametrize("fault", ["signal", "reward"])
 def test_a_stop_at_any_depth_keeps_every_finished_step(depth, fault):
-    stops, finished = [True], []
+    finished = []
 
     def reward(completions, trainer_state, **_):
-        if stops and trainer_state.global_step == 7:
+        if not Path("mended").exists() and trainer_state.global_step == 7:
             signal.raise_signal(signal.SIGTERM) if fault == "signal" else 1 / 0
         return [float(len(text)) for text in completions]
 
@@ -46,7 +46,7 @@ def test_a_stop_at_any_depth_keeps_every_finished_step(depth, fault):
         etude.train(lay_out(), **settings)
     # A fault in a later batch waits for its step.
     assert checkpoints.steps(Path("run/checkpoints"))[-1] == len(finished) == (7 if fault == "reward" else 7 - depth)
-    stops.clear()
+    Path("mended").touch()
     assert [row["step"] for row in etude.train("job.toml", **settings).metrics] == list(range(1, 9))
 
 

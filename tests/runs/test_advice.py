@@ -8,7 +8,7 @@ from small_runs import lay_out
 import etude
 from etude.config.schema import KEYS, SHORTHANDS
 from etude.models.policy import Policy
-from etude.runs.folder import MAY_CHANGE
+from etude.runs.changes import MAY_CHANGE
 
 
 def tidy(completion):

@@ -1,7 +1,8 @@
-"""format-1/ holds runs as commits 9b65553 and e03317a (`default`, `curator` and `roles`) wrote them, less their pages.
+"""format-1/ holds runs as commits 9b65553, e03317a (`default`, `curator` and `roles`) and 9dd025b (`steered`)
+wrote them.
 
 Every later version must open them. Never make them again.
-Their paths were rewritten to /project, as if the folder had been moved.
+Their pages were deleted, and their paths were rewritten to /project, as if the folder had been moved.
 """
 
 import json
@@ -43,6 +44,21 @@ def test_a_run_on_the_earlier_defaults_takes_up_no_new_one():
     assert settings.items() >= wanted.items()
     with pytest.raises(etude.EtudeError, match=r"optim\.lr was 1e-06 and is now 'auto'"):
         etude.train("default.toml", out="default", steps=5, optim={"lr": "auto"})
+
+
+@pytest.mark.parametrize("name", ["default", "steered"])
+def test_a_run_without_fingerprints_goes_on_and_gains_them(name):
+    before = RunFolder(Path(name)).read_metrics()
+    assert etude.train(f"{name}.toml", out=name, steps=4).metrics[:-1] == before
+    Path("judges.py").write_text(Path("judges.py").read_text().replace("/ 20", "/ 10"))
+    with pytest.raises(etude.EtudeError, match="the code of the reward 'digits' has changed"):
+        etude.train(f"{name}.toml", out=name, steps=5)
+
+
+def test_a_run_without_fingerprints_refuses_other_rows():
+    Path("sums.jsonl").write_text(Path("sums.jsonl").read_text().replace("0+1?", "0+2?"))
+    with pytest.raises(etude.EtudeError, match=r"data\.train has other rows"):
+        etude.train("steered.toml", out="steered", steps=4)
 
 
 def test_the_model_is_the_checkpoints():

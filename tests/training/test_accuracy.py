@@ -49,7 +49,7 @@ def variety(completion):
 
 def verdicts(rewards, texts, weights=(), **told):
     inputs = read_inputs({"reward.use": rewards, "reward.weights": list(weights), "data.train": ROWS})
-    problem = inputs.problems("data.train", "train")[1]
+    problem = inputs.problems("data.train")[1]
     grades = inputs.grader.grade([Attempt(problem, text, [1]) for text in texts])
     return Verdicts(inputs.grader.panel, **told)([(problem, grade.details) for grade in grades])
 
@@ -114,13 +114,7 @@ def test_an_evaluation_counts_only_verdicts_that_stand_at_its_end():
         [grade] = inputs.grader.grade([Attempt(problems[0], next(texts), [1])])
         return [Group(problems[0], [Rollout([0], 0, [1], reward=grade.reward, details=grade.details)])]
 
-    def judge(groups):
-        for group, verdict in zip(
-            groups, by_rewards([(g.problem, g.rollouts[0].details) for g in groups]), strict=True
-        ):
-            group.rollouts[0].correct = verdict
-
-    result = measure(inputs.problems("data.train", "train"), 1, play, judge, chunk=1, attempts=attempts)
+    result = measure(inputs.problems("data.train"), 1, play, by_rewards.judge, chunk=1, attempts=attempts)
     assert (result["accuracy"], result["judged"]) == (0.5, 0.5)
     assert (result["sets"]["b"]["accuracy"], result["sets"]["b"]["reward"]) == (None, 0.75)
     assert [attempt["correct"] for attempt in attempts] == [True, False, None, None]
@@ -140,7 +134,7 @@ def test_no_setting_of_evaluation_changes_the_weights():
 
 def test_a_flat_group_just_under_another_is_not_pushed_down():
     inputs = read_inputs({"reward.use": number, "data.train": ROWS, "eval.threshold": 1.02, "eval.reward": "number"})
-    problem = inputs.problems("data.train", "train")[0]
+    problem = inputs.problems("data.train")[0]
     grades = inputs.grader.grade([Attempt(problem, text, [1]) for text in ("0.99", "0.99", "1.05", "1.05")])
     rollouts = [Rollout([0], 0, [1], [math.log(0.9)], "stop", reward=g.reward, correct=g.correct) for g in grades]
     groups = [Group(problem, rollouts[:2]), Group(problem, rollouts[2:])]

@@ -14,6 +14,8 @@ from transformers import AutoModelForCausalLM
 import etude
 from etude import EtudeError
 from etude.config.sources import parse_overrides
+from etude.jobs import comparing
+from etude.jobs.training import train_job
 from etude.models.tiny import tiny_model, tiny_tokenizer
 from etude.runs import saved_models
 
@@ -153,3 +155,21 @@ def test_a_kill_at_any_rename_leaves_a_model_and_the_next_reader_completes_it(mo
         saved_models.finish_saving(best)
         step = str(json.loads((best / "etude.json").read_text())["step"])
         assert (best / "config.json").read_text() == (best / "model.safetensors").read_text() == step
+
+
+def test_a_comparison_refuses_an_edited_reward(monkeypatch):
+    monkeypatch.setattr(comparing, "train_all", lambda runs, _: [train_job(settings) for settings in runs.values()])
+    job, arms = lay_out(), comparing.make_arms([], ["objective=rloo,dapo"])
+    comparing.compare_job(job, {"steps": 1}, arms, [0, 1], 1)
+    edit("scoring.py", "/ 6", "/ 3")
+    with pytest.raises(etude.EtudeError, match=r"In the arm 'objective=rloo'.*the reward 'digits' has changed"):
+        comparing.compare_job(job, {"steps": 1}, arms, [0, 1], 1)
+
+
+def test_a_cached_warm_start_is_not_used_once_its_reward_is_edited(capsys):
+    job, warm_start = lay_out(), {"data": "sums.jsonl", "steps": 2, "until": 0.9, "cache": True}
+    for out, is_cached in (("first", False), ("again", True), ("edited", False)):
+        if out == "edited":
+            edit("scoring.py", "/ 6", "/ 3")
+        etude.train(job, steps=0, warm_start=warm_start, out=out)
+        assert ("loaded from the cache" in capsys.readouterr().err) == is_cached

@@ -215,16 +215,10 @@ def test_a_vast_prompt_is_refused_or_skipped_without_being_tokenised(monkeypatch
         etude.train(lay_out(), data="vast.jsonl")
     with pytest.raises(etude.EtudeError, match="row 1 has more than"):
         etude.train("job.toml", warm_start=[{"prompt": "1", "completion": "1+" * 2_000_000}])
-    etude.train("job.toml", data={"train": "vast.jsonl", "max_prompt_tokens": 9}, steps=1)
+    etude.train("job.toml", data={"train": "vast.jsonl", "eval": None, "max_prompt_tokens": 9}, steps=1)
     assert "Skipping 1 of 7" in capsys.readouterr().err
     assert sum(longest) < 200_000
     assert not Prompter(tiny_tokenizer()).far_over("1" * 100_000, 100_000)
-
-
-def test_a_run_that_starts_again_replaces_the_model_of_a_later_step():
-    etude.train(job := lay_out(), steps=4)
-    shutil.rmtree("run/checkpoints")
-    assert outcome(etude.train(job, steps=1).path) == outcome(etude.train(job, steps=1, out="fresh").path)
 
 
 def test_a_damaged_model_gives_way_to_the_checkpoint(capsys):

@@ -174,7 +174,7 @@ def test_a_mistyped_lora_target_is_named(job):
 
 
 def test_long_prompts_can_be_skipped(job, capsys):
-    etude.train(job, data={"train": [*ROWS, {"prompt": "1" * 600}], "max_prompt_tokens": 4}, steps=1)
+    etude.train(job, data={"train": [*ROWS, {"prompt": "1" * 600}], "eval": None, "max_prompt_tokens": 4}, steps=1)
     assert "Skipping 1 of 7" in capsys.readouterr().err
 
 

@@ -63,7 +63,8 @@ def _move_in(ready: Path, folder: Path) -> None:
 
     for name in [name for name in _files(ready) if name != RECORD]:
         if is_users(name):
-            if name.endswith(CARD) or known.get(name) == written[name]:
+            # Changed weights may be damaged ones, so they never stay in place.
+            if name.endswith(CARD) or (known.get(name) == written[name] and not name.endswith(".safetensors")):
                 continue
             _set_aside(folder / name)
         (folder / name).parent.mkdir(parents=True, exist_ok=True)

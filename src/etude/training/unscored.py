@@ -51,7 +51,7 @@ class UnscoredWatch:
     def check(self, groups: Sequence[Group], is_last: bool) -> None:
         """Raise if the run cannot be learning from its rewards. `groups` are the latest batch's."""
         expected = self._problems_since * (self._scored / self._problems if self._scored else 1)
-        if (self._steps_since >= STEPS and expected >= PROBLEMS) or (is_last and not self._scored):
+        if (self._steps_since >= STEPS and expected >= PROBLEMS) or (is_last and expected and not self._scored):
             failure = next((r.details["failure"] for g in groups for r in g.rollouts if "failure" in r.details), None)
             span = f"{self._steps_since} steps" if self._steps_since > 1 else "step"
             raise nothing_scored(list(self._asked), failure, f"in the last {span}")

@@ -34,13 +34,15 @@ def test_min_p_keeps_the_tokens_that_transformers_does(top_k, top_p):
 def test_a_reply_ends_with_its_first_stop_string_even_across_a_pause(name):
     policy = make_policy(name, stop_ids=())
     policy.decode = lambda tokens: "".join("ab"[token % 2] for token in tokens)
-    free, stopped = ([Rollout([1, 2], seed) for seed in range(16)] for _ in range(2))
+    free = [Rollout([1, 2], seed) for seed in range(16)]
+    stopped = [Rollout([1, 2], seed, stop=("ba",) * (seed % 2)) for seed in range(16)]
     engine, sampling = make_engine(policy, 4096), Sampling(10, min_p=0.3, stop=("aab", "bbbb"))
     engine.generate(free, Sampling(10, min_p=0.3))
     engine.generate(stopped, sampling, pause_at=2)
     engine.generate(stopped, sampling)
     for whole, rollout in zip(free, stopped, strict=True):
-        end = next((n for n in range(11) if policy.decode(whole.tokens[:n]).endswith(sampling.stop)), None)
+        stops = sampling.stop + rollout.stop
+        end = next((n for n in range(11) if policy.decode(whole.tokens[:n]).endswith(stops)), None)
         assert (rollout.reply, rollout.finish) == (whole.tokens[:end], "stop" if end else "length")
     assert any(len(rollout.tokens) < 10 for rollout in stopped)
     samples = credit([Group(None, stopped)], DR_GRPO)

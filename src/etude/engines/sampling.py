@@ -69,7 +69,7 @@ class Job:
         self, rollout: Rollout, policy: Policy, max_tokens: int, pause_at: int | None, stop_texts: Sequence[str] = ()
     ) -> None:
         self.rollout = rollout
-        self.stop_ids, self.stop_texts, self.decode = policy.stop_ids, stop_texts, policy.decode
+        self.stop_ids, self.stop_texts, self.decode = policy.stop_ids, (*stop_texts, *rollout.stop), policy.decode
         max_tokens = min(max_tokens, rollout.limit or max_tokens)
         self.limit = min(max_tokens, policy.context - len(rollout.prompt)) if policy.context else max_tokens
         self.until = self.limit if pause_at is None else min(self.limit, pause_at)

@@ -54,8 +54,8 @@ class VllmEngine:
             "logprobs": 0,
             "return_token_ids": True,
         }
-        if sampling.stop:
-            request |= {"stop": list(sampling.stop), "skip_special_tokens": False}
+        if job.stop_texts:
+            request |= {"stop": list(job.stop_texts), "skip_special_tokens": False}
         client = self._server.client
         reply = client.post("/v1/completions", request)
         try:

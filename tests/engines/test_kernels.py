@@ -1,3 +1,6 @@
+import shutil
+from pathlib import Path
+
 import pytest
 import torch
 from test_engine import assert_agree
@@ -85,3 +88,26 @@ def test_a_run_without_the_kernels_says_so_unless_that_was_asked_for(asked, monk
     monkeypatch.setenv("ETUDE_NO_KERNEL", "1" * asked)
     etude.train(model="tiny", data=[{"prompt": "1", "answer": "1"}], steps=1, rollout={"problems": 1, "max_tokens": 2})
     assert ("gcc is missing" in capsys.readouterr().err) != asked
+
+
+@needs_gcc
+def test_the_kernels_are_compiled_again_only_when_their_source_or_flags_change(monkeypatch):
+    def answer():
+        return kernels._compiled(shutil.which("gcc")).answer()
+
+    def kept():
+        return {file: file.stat().st_ino for file in Path("own/kernels").glob("*.so")}
+
+    monkeypatch.setenv("ETUDE_CACHE", "own")
+    monkeypatch.setattr(kernels, "SOURCES", Path.cwd())
+    Path("kernels.c").write_text('#include "part.h"\nint answer(void) { return PART + MORE; }')
+    Path("part.h").write_text("enum { PART = 1, MORE };")
+    assert answer() == 3
+    first = kept()
+    assert (answer(), kept(), len(first)) == (3, first, 1)
+    Path("part.h").write_text("#ifndef MORE\n#define MORE 0\n#endif\nenum { PART = 5 };")
+    assert answer() == 5
+    monkeypatch.setattr(kernels, "FLAGS", [*kernels.FLAGS, "-DMORE=10"])
+    assert (answer(), len(kept())) == (15, 3)
+    monkeypatch.setenv("ETUDE_CACHE", "part.h")  # No folder can be made there.
+    assert answer() == 15

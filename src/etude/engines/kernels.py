@@ -5,14 +5,18 @@ import os
 import shutil
 import subprocess
 import tempfile
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 import torch
+import xxhash
+from filelock import FileLock
 from torch import Tensor
 from torch.nn.functional import linear
 
+from etude.files import cache_folder, replacing
 from etude.secrets import child_variables
 
 # Past this many rows, or under this many weights, the library's product is as fast.
@@ -22,6 +26,7 @@ LANES, WIDE, SPARE = 8, 16, 24  # As in c/, at its widest.
 BLOCK_FLOATS = 256 * 576  # As in c/matmul.h.
 # Tuned for AMD, gcc would leave some loops' multiply-adds unfused, and two forms of one sum would round differently.
 FLAGS = ["-O2", "-march=native", "-ffp-contract=fast", "--param=avoid-fma-max-bits=0", "-fopenmp", "-shared", "-fPIC"]
+SOURCES = Path(__file__).parent / "c"
 COMPILERS_VARIABLES = ("CPATH", "C_INCLUDE_PATH", "LIBRARY_PATH", "COMPILER_PATH", "GCC_*", "CCACHE_*", "NIX_*")
 
 
@@ -30,22 +35,40 @@ def is_wanted() -> bool:
     return not os.environ.get("ETUDE_NO_KERNEL") and torch.backends.cpu.get_cpu_capability()[:3] == "AVX"
 
 
+def _compiled(compiler: str) -> Any:
+    """The library from the cache folder, where it is kept for each source, compiler and processor."""
+    command, variables = [compiler, *FLAGS, "kernels.c"], child_variables(*COMPILERS_VARIABLES)
+
+    def run(*words: str) -> bytes:
+        return subprocess.run(
+            [*command, *words], check=True, capture_output=True, timeout=60, env=variables, cwd=SOURCES
+        ).stderr
+
+    # With -###, gcc only prints its version and what the flags come to on this processor.
+    key = xxhash.xxh3_128(run("-E", "-###"))
+    for file in sorted(SOURCES.glob("*.[ch]")):
+        key.update(file.read_bytes())
+    kept = cache_folder().absolute() / "kernels" / f"{key.hexdigest()}.so"
+    with suppress(OSError):
+        return ctypes.CDLL(str(kept))
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        binary = os.path.join(folder, kept.name)
+        run("-o", binary, "-lm")
+        with suppress(OSError), FileLock(kept.with_name(".lock")), replacing(kept) as copy:
+            shutil.copyfile(binary, copy)
+        return ctypes.CDLL(binary)
+
+
 @cache
 def library() -> Any:
-    """The library, compiled for this processor in about a second, or None."""
+    """The library, compiled for this processor, or None."""
     compiler = shutil.which("gcc")  # It must share torch's OpenMP threads.
     if not (compiler and is_wanted()):
         return None
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        binary = os.path.join(folder, "kernels.so")
-        source = Path(__file__).parent / "c" / "kernels.c"
-        try:
-            command = [compiler, *FLAGS, str(source), "-o", binary, "-lm"]
-            variables = child_variables(*COMPILERS_VARIABLES)
-            subprocess.run(command, check=True, capture_output=True, timeout=60, env=variables)
-            loaded = ctypes.CDLL(binary)
-        except (OSError, subprocess.SubprocessError):
-            return None
+    try:
+        loaded = _compiled(compiler)
+    except (OSError, subprocess.SubprocessError):
+        return None
     pointer, size = ctypes.c_void_p, ctypes.c_int64
     loaded.product.argtypes = [pointer] * 3 + [size] * 3 + [ctypes.c_int]
     loaded.matmul.argtypes = [pointer] * 4 + [size] * 5 + [ctypes.c_int] * 2

@@ -1,26 +1,45 @@
 import json
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-from helpers import etude
+from helpers import TESTS, etude
 from small_runs import lay_out
 
 from etude import recipes
 
+IMPORT_TIMES = ["-X", "importtime"]
+
+
+def imported(result):
+    """The modules that a command imported, as its table of import times names them."""
+    modules = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+    assert (result.returncode, "etude.cli" in modules) == (0, True)
+    return modules
+
 
 @pytest.mark.parametrize("words", [["--help"], ["train", "--help"], ["recipes"], ["inspect", "smallest"]])
-def test_light_commands_do_not_load_torch(words):
-    result = etude(*words, python=["-X", "importtime"])
-    assert (result.returncode, bool(result.stdout)) == (0, True)
-    assert "etude.cli" in result.stderr
-    assert " torch\n" not in result.stderr
+def test_light_commands_import_neither_torch_nor_transformers(words):
+    result = etude(*words, python=IMPORT_TIMES)
+    assert result.stdout
+    assert not {"torch", "transformers"} & imported(result)
+
+
+@pytest.mark.parametrize("runs", [["default"], ["default", "team"], ["search"]])
+def test_a_report_imports_neither_torch_nor_transformers(runs):
+    copies = [shutil.copytree(TESTS / "format-1" / run, run) for run in runs]
+    result = etude("report", *copies, "--out", "page.html", python=IMPORT_TIMES)
+    assert not {"torch", "transformers"} & imported(result)
+    assert Path("page.html").exists()
 
 
 def test_train_shows_progress_and_eval_prints_only_json():
-    trained = etude("train", lay_out(), "steps=2", "eval.threshold=0.5")
-    assert trained.returncode == 0
+    job = lay_out()
+    Path("scoring.py").write_text("def digits(completion, answer):\n    return sum(map(str.isdigit, completion)) / 6")
+    trained = etude("train", job, "steps=2", "eval.threshold=0.5", python=IMPORT_TIMES)
+    assert not {"peft", "datasets", "pandas", "math_verify"} & imported(trained)
     assert all(word in trained.stderr for word in ("step 2/2", "reward", "accuracy", "tokens/s", "left"))
     result = json.loads(etude("eval", "run", "eval.samples=4").stdout)
     assert {"pass@1", "pass@4", "pass@4_interval"} < set(result)

@@ -1,5 +1,6 @@
 """The `etude` command. Nothing here imports torch until a command needs it."""
 
+import gc
 import logging
 import os
 import sys
@@ -50,6 +51,7 @@ app.command("recipes")(recipes.command)
 
 
 def main() -> None:
+    gc.set_threshold(*gc.get_threshold()[:2], 300)  # A full collection walks all of torch and transformers.
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # Its advice is for its own callers.
     # peft imports bitsandbytes, which then warns of 4-bit kernels and urges trust_remote_code, though none is used.
     logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)

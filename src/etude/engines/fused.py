@@ -4,7 +4,6 @@ from itertools import accumulate
 from typing import Any
 
 import torch
-from peft.tuners.lora import Linear as LoraLinear
 from torch import Tensor, nn
 from torch.nn.functional import linear, silu
 from transformers.activations import ACT2FN
@@ -37,18 +36,21 @@ def _share_storage(weights: list[nn.Parameter]) -> Tensor:
 
 def _adapter(module: Any) -> tuple[Tensor, Tensor] | None:
     """A module's LoRA factors, with the scale folded in."""
-    if not isinstance(module, LoraLinear):
+    if not hasattr(module, "lora_A"):
         return None
     name = module.active_adapters[0]
     return module.lora_A[name].weight, module.lora_B[name].weight * module.scaling[name]
 
 
 def _is_plain(module: Any) -> bool:
-    if type(module) is not LoraLinear:
+    if not hasattr(module, "lora_A"):
         return type(module) is nn.Linear
+    from peft.tuners.lora import Linear as LoraLinear
+
     names = module.active_adapters
     return (
-        type(module.base_layer) is nn.Linear
+        type(module) is LoraLinear
+        and type(module.base_layer) is nn.Linear
         and len(names) == 1
         and names[0] in module.lora_B
         and module.lora_B[names[0]].bias is None

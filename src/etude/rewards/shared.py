@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from itertools import groupby
 from typing import TYPE_CHECKING
 
-from transformers import set_seed
+from accelerate.utils import set_seed
 
 from etude.rewards.grader import Grade, Grader
 from etude.rewards.types import Attempt

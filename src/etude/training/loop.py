@@ -7,7 +7,7 @@ from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 
-from transformers import set_seed
+from accelerate.utils import set_seed
 
 from etude.algorithms.credit import credit
 from etude.algorithms.exploration import explore

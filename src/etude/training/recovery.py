@@ -11,10 +11,10 @@ import statistics
 from collections.abc import Sequence
 from pathlib import Path
 
+from accelerate.utils import set_seed
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
-from transformers import set_seed
 
 from etude.algorithms.credit import credit
 from etude.errors import EtudeError, brief
@@ -201,10 +201,10 @@ def _mean_reward(group: Group) -> float | None:
 
 def _chance_of_ranks(before: list[float], recent: list[float]) -> float:
     """How likely so low a rank is by luck. Ranks, so that the reward's scale and outliers do not matter."""
-    from scipy.stats import mannwhitneyu
-
     if not (before and recent) or len({*before, *recent}) < 2:
         return 1.0
+    from scipy.stats import mannwhitneyu
+
     return float(mannwhitneyu(recent, before, alternative="less", method="asymptotic").pvalue)
 
 

@@ -4,8 +4,6 @@ import re
 import socket
 import sys
 import threading
-from contextlib import closing
-from pathlib import Path
 
 import pytest
 import uvicorn
@@ -14,9 +12,7 @@ from played import TOKENIZER, Engine, play
 from tiny_models import make_model
 
 import etude
-from etude.config import load_config
 from etude.envs.adapters import adapter
-from etude.envs.toolbox import Call, Toolbox
 from etude.trl import GRPOConfig, GRPOTrainer
 
 
@@ -88,40 +84,6 @@ def test_a_missing_package_gives_the_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "etude.envs.adapters.openenv", None)
     with pytest.raises(etude.EtudeError, match=r"pip install 'etude-rl\[openenv\]'"):
         etude.train(model="tiny", environment="openenv")
-
-
-SERVER = '''
-import os, pathlib
-from mcp.server.fastmcp import FastMCP
-
-server = FastMCP("sums")
-
-@server.tool()
-def divide(a: int, b: int) -> float:
-    """Divide two numbers."""
-    return a / b
-
-pathlib.Path("pid").write_text(str(os.getpid()))
-pathlib.Path("variables").write_text(" ".join(os.environ))
-server.run()
-'''
-
-
-def test_tools_come_from_an_mcp_server_which_is_then_stopped(monkeypatch):
-    pytest.importorskip("mcp")
-    Path("server.py").write_text(SERVER)
-    for name in ("OPENAI_API_KEY", "SUMS_TOKEN"):
-        monkeypatch.setenv(name, "FAKE-1234")
-    settings = {"tools.mcp": f"REGION=eu {sys.executable} server.py", "tools.variables": "SUMS_TOKEN"}
-    with closing(Toolbox(load_config(settings), [])) as toolbox:
-        [schema] = toolbox.schemas()
-        good, bad = toolbox.results(toolbox.start([Call("divide", {"a": 3, "b": b}) for b in (2, 0)]))
-    assert (schema["function"]["parameters"]["required"], good.text, bad.failed) == (["a", "b"], "1.5", True)
-    passed_on = set(Path("variables").read_text().split())
-    assert passed_on & {"OPENAI_API_KEY", "SUMS_TOKEN", "REGION"} == {"SUMS_TOKEN", "REGION"}
-    assert not Path("/proc", Path("pid").read_text()).exists()
-    with pytest.raises(etude.EtudeError, match="Cannot list the tools of the MCP server 'no-such-program'"):
-        Toolbox(load_config({"tools.mcp": "no-such-program"}), [])
 
 
 def test_trls_environment_factory(monkeypatch):

@@ -1,6 +1,7 @@
 """The settings of environments, teams, tools and the sandbox."""
 
 from typing import Annotated, Any, Literal, Self
+from urllib.parse import urlsplit
 
 from pydantic import Field, field_validator, model_validator
 
@@ -12,6 +13,8 @@ ADAPTERS = ("textarena", "reasoning-gym", "openenv")
 # The settings of a team that apply to an agent's roles too.
 POLICY_KEYS = ("policies", "models", "swap")
 FailureShare = Annotated[float, Field(ge=0, le=1)]
+HeaderName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]+$")]
+HeaderValue = Annotated[str, Field(pattern=r"^[!-~]([ -~]*[!-~])?$")]
 
 
 class Environment(Section):
@@ -79,10 +82,15 @@ class Team(Section):
         return self
 
 
+def is_url(address: str) -> bool:
+    return address.startswith(("http://", "https://"))
+
+
 class Tools(Section):
     use: list[str] = []
     mcp: list[Annotated[str, Field(pattern=r"\S")]] = []
     variables: Variables = []
+    headers: dict[HeaderName, HeaderValue] = {}
     rounds: Annotated[int, Field(ge=1, le=1000)] = 8
     timeout: Seconds = 60.0
 
@@ -90,6 +98,12 @@ class Tools(Section):
     @classmethod
     def _as_list(cls, given: Any) -> Any:
         return [given] if isinstance(given, str) else given
+
+    @model_validator(mode="after")
+    def _headers_have_one_server(self) -> Self:
+        if self.headers and len({urlsplit(address)[:2] for address in self.mcp if is_url(address)}) != 1:
+            raise ValueError("tools.headers may hold a key, so the URLs in tools.mcp must be of exactly one server")
+        return self
 
 
 class Isolation(Section):

@@ -47,7 +47,7 @@ PATH_KEYS = (
     *CLASS_KEYS,
 )
 # These hold a table, whose entries may also be set one by one, as in `curriculum.args.size=3`.
-TABLE_KEYS = ("data.chat_args", *(key for key in KEYS if key.endswith(".args")))
+TABLE_KEYS = ("data.chat_args", "tools.headers", *(key for key in KEYS if key.endswith(".args")))
 INNER_PATHS = ("use", "reward")
 TINY_MODEL = "tiny"
 # Names that are built in even where a file or folder has them. Those that came later give way to one.
@@ -137,6 +137,7 @@ def override(settings: Settings, changes: Settings) -> Settings:
     replaced = (key for key in changes if key.endswith(".use") and key in settings and changes[key] != settings[key])
     outdated += [key.replace(".use", ".args") for key in replaced if _is_built_in(changes[key])]
     outdated += [f"{name}.key_variable" for name in ("judge", "proposer") if _changes_host(name, settings, changes)]
+    outdated += ["tools.headers"] * (changes.get("tools.mcp", settings.get("tools.mcp")) != settings.get("tools.mcp"))
     return {key: value for key, value in settings.items() if not key.startswith(tuple(outdated))} | changes
 
 

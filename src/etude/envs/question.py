@@ -10,6 +10,7 @@ from functools import partial
 from etude.envs.spec import EnvSpec
 from etude.envs.tool_format import tool_message
 from etude.envs.toolbox import Call, Result, Toolbox
+from etude.errors import EtudeError
 from etude.protocols import Env, Reply, Step
 from etude.threads import in_thread
 
@@ -35,6 +36,8 @@ class QuestionWithTools(Env):
         return in_thread(lambda: self._answer(reply.tool_calls, self._toolbox.results(started)))
 
     def _answer(self, calls: Sequence[Call], results: Sequence[Result]) -> Step:
+        if fatal := [result.text for result in results if result.is_fatal]:
+            raise EtudeError(fatal[0])
         self._logged["tool_failures"].extend([float(result.failed) for result in results])
         return Step(observation=[tool_message(call, result.text) for call, result in zip(calls, results, strict=True)])
 

@@ -1,5 +1,6 @@
 """How tools are offered, called and answered in one model's conversation."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -93,5 +94,9 @@ def assistant_message(text: str, calls: Sequence[Call]) -> dict[str, Any]:
 
 
 def tool_message(call: Call, text: str) -> dict[str, Any]:
-    name = call.name if call.name.isidentifier() else "unknown"  # The model chose it, and a template may write it.
-    return {"role": "tool", "name": name, "content": text}
+    return {"role": "tool", "name": shown_name(call.name), "content": text}
+
+
+def shown_name(name: str) -> str:
+    """A tool's name as a template may write it. The model chose it, so it must hold no marker."""
+    return name if re.fullmatch(r"[\w./-]+", name) else "unknown"

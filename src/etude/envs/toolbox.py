@@ -13,6 +13,7 @@ from typing import Any
 
 from etude import plugins
 from etude.config import Config
+from etude.config.agents import Tools
 from etude.cores import usable_cores
 from etude.errors import EtudeError, brief
 from etude.rewards.calling import event_loop
@@ -37,6 +38,8 @@ class Call:
 class Result:
     text: str
     failed: bool = False
+    is_fatal: bool = False
+    """Whether no later call can work either. `text` is then the cause, for the user."""
 
 
 class Running:
@@ -52,7 +55,13 @@ class Running:
 
 
 def _as_result(value: Any) -> Result:
-    return value if isinstance(value, Result) else Result(str(value)[:MAX_RESULT_CHARS])
+    return value if isinstance(value, Result) else Result(str(joined_blocks(value))[:MAX_RESULT_CHARS])
+
+
+def joined_blocks(value: Any) -> Any:
+    """The text of a list of text blocks, which is what a chat template would show. Any other value is kept."""
+    is_blocks = isinstance(value, list) and all(isinstance(b, dict) and b.get("type") == "text" for b in value)
+    return "".join(str(block.get("text", "")) for block in value) if is_blocks and value else value
 
 
 def _python_tool(sandbox: Sandbox) -> Callable[..., Any]:
@@ -94,7 +103,7 @@ class Toolbox:
             self._add(function_name(entry), entry)
         try:
             for address in config.tools.mcp:
-                self._connect(address, config.tools.variables)
+                self._connect(address, config.tools)
         except BaseException:
             self.close()
             raise
@@ -104,12 +113,12 @@ class Toolbox:
             raise EtudeError(f"tools.use has two tools named '{name}'.")
         self._functions[name] = function
 
-    def _connect(self, address: str, variables: list[str]) -> None:
+    def _connect(self, address: str, settings: Tools) -> None:
         try:
             from etude.envs.mcp_tools import McpServer
         except ImportError as error:
             raise EtudeError(f"tools.mcp needs its client: pip install 'etude-rl[mcp]' ({brief(error)})") from error
-        self._servers.append(server := McpServer(address, self._seconds, variables))
+        self._servers.append(server := McpServer(address, settings))
         if not (tools := server.tools()):
             raise EtudeError(f"The MCP server '{address}' has no tools.")
         for schema, function in tools:
@@ -143,7 +152,7 @@ class Toolbox:
         return schemas
 
     def start(self, calls: Sequence[Call]) -> list[Result | Running]:
-        """A failure is the model's to read, and never ends the run. Async tools go on running, side by side."""
+        """A failure is the model's to read, and is never raised. Async tools go on running, side by side."""
         started = (self._attempt(partial(self._start, call)) for call in calls)
         return [call if isinstance(call, Running) else _as_result(call) for call in started]
 

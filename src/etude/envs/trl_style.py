@@ -13,7 +13,7 @@ from etude.envs.custom import with_first_prompts
 from etude.envs.hosting import close_all
 from etude.envs.question import QuestionWithTools
 from etude.envs.spec import EnvSpec, Traits, has_async
-from etude.envs.toolbox import Toolbox
+from etude.envs.toolbox import Toolbox, joined_blocks
 from etude.envs.world import World
 from etude.errors import EtudeError
 from etude.protocols import Prompt
@@ -76,7 +76,7 @@ class TrlEnv(QuestionWithTools):
 
 
 def _appended(opening: Any, asked: list[Any]) -> Prompt:
-    if not isinstance(opening, str | None):
+    if not isinstance(opening := joined_blocks(opening), str | None):
         raise TypeError(f"it returned {opening!r:.60}, and must return text or None")
     return [*asked[:-1], asked[-1] | {"content": asked[-1]["content"] + (opening or "")}]
 

@@ -39,6 +39,7 @@ MAY_CHANGE = {
     "tracker.project",
     "tools.timeout",
     "tools.variables",
+    "tools.headers",
     "environment.max_failures",
     "agent.max_failures",
     "agent.calls",

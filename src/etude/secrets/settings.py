@@ -9,6 +9,8 @@ from etude.secrets.scrubbing import HIDDEN, ISSUED_KEY, PREFIXES, distinctive_se
 
 Span = tuple[int, int]
 
+# Every value in this table is a secret, whatever its name.
+HEADERS = "tools.headers"
 # Text for a model, in which `password=...` is more likely an instruction than a password.
 PROSE = re.compile(r"(^| )(system|rubric|prompts?|instructions?|description|template|stop)$")
 ADDRESS = re.compile(r"(^| )(dsn|proxy|url|uri|db|database|connection)$")
@@ -57,14 +59,17 @@ def redacted(value: Any, name: str = "") -> Any:
 
 def _redacted(value: Any, name: str, level: Suspicion) -> Any:
     if isinstance(value, dict):
-        return {key: _redacted(inner, str(key), suspicion(str(key), level)) for key, inner in value.items()}
+        within = f"{name}." if name == "tools" or name.startswith(HEADERS) else ""
+        return {key: _redacted(inner, f"{within}{key}", suspicion(str(key), level)) for key, inner in value.items()}
     if isinstance(value, list | tuple):
         return [
             _redacted(inner, name, max(level, _announced_by(before)))
             for before, inner in zip([None, *value], value, strict=False)
         ]
-    if (type(value) is int and is_numeric_secret(name, str(value))) or (
-        isinstance(value, str) and is_secret(value, level)
+    if (
+        (name.startswith(HEADERS) and value is not None)
+        or (type(value) is int and is_numeric_secret(name, str(value)))
+        or (isinstance(value, str) and is_secret(value, level))
     ):
         _remember_parts(str(value))
         return HIDDEN

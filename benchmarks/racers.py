@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
 import etude
-from etude.learner.optimizer import Schedule
+from etude.learner.schedule import Schedule
 from etude.models.hardware import keep_freed_memory
 
 # TRL is faster if it keeps the memory that it frees, but its heap then grows until two runs do not fit a machine.

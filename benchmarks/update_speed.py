@@ -16,7 +16,8 @@ from etude.algorithms.credit import credit
 from etude.algorithms.objectives import OBJECTIVES
 from etude.engines import make_engine
 from etude.learner.learner import Learner
-from etude.learner.optimizer import Optimizer, Schedule
+from etude.learner.optimizer import Optimizer
+from etude.learner.schedule import Schedule
 from etude.learner.scoring import Scorer
 from etude.models.footprint import count_weights, footprint
 from etude.models.hardware import capacity, choose_dtype, has_flash

@@ -12,7 +12,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from etude.algorithms.objectives import OBJECTIVES
 from etude.learner.correction import Regularisers
 from etude.learner.learner import Learner
-from etude.learner.optimizer import Optimizer, Schedule
+from etude.learner.optimizer import Optimizer
+from etude.learner.schedule import Schedule
 from etude.learner.scoring import Scorer
 from etude.models.adapters import add_lora
 from etude.models.policy import Policy

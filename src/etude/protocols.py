@@ -216,6 +216,16 @@ class Callback(Component):
     def on_batch(self, groups: Sequence[Group]) -> None:
         """With each step's scored groups, before its update."""
 
+    def rate_share(self) -> float:
+        """What the coming update's learning rate is multiplied by."""
+        return 1.0
+
+    def wants_evaluation(self, metrics: Row) -> bool | None:
+        """Asked after each step, with its row so far. A true result has it evaluated, whatever `eval.every` is."""
+
+    def wants_checkpoint(self) -> bool | None:
+        """Asked once each step's row is written. A true result has it saved, whatever `checkpoint.every` is."""
+
     def on_step(self, metrics: Row) -> bool | None:
         """After each step and any evaluation of it. What it adds to the row is logged. A true result ends the run."""
 

@@ -23,7 +23,8 @@ from etude.algorithms.credit import credit
 from etude.algorithms.objectives import OBJECTIVES
 from etude.engines import make_engine
 from etude.learner.correction import kl_estimate
-from etude.learner.optimizer import Optimizer, Schedule
+from etude.learner.optimizer import Optimizer
+from etude.learner.schedule import Schedule
 from etude.learner.scoring import Scorer
 from etude.types import Group, Rollout, Sample, Sampling
 

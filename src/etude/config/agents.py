@@ -91,7 +91,7 @@ class Tools(Section):
     mcp: list[Annotated[str, Field(pattern=r"\S")]] = []
     variables: Variables = []
     headers: dict[HeaderName, HeaderValue] = {}
-    rounds: Annotated[int, Field(ge=1, le=1000)] = 8
+    rounds: Annotated[int, Field(ge=0, le=1000)] = 8
     timeout: Seconds = 60.0
 
     @field_validator("use", "mcp", mode="before")

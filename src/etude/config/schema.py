@@ -30,6 +30,7 @@ class Reward(Section):
     weights: list[float] = []
     timeout: Seconds | None = None
     check: bool = True
+    as_trl: bool = False
     retries: Annotated[int, Field(ge=0, le=100)] = 3
 
     @model_validator(mode="before")
@@ -86,6 +87,7 @@ class Objective(Replaceable):
     average: Literal["sequence-sum", "sequence-mean", "token-mean", "fixed-length"] | None = None
     reward_clip: Annotated[list[float], Field(min_length=2, max_length=2)] | None = None
     entropy: Amount = 0.0
+    router_loss: Amount = 0.0
     kl: Amount = 0.0
     kl_form: Literal["loss", "weighted", "reward"] = "loss"
     reference_every: Count = 0
@@ -111,8 +113,19 @@ class Objective(Replaceable):
 
 
 class Optim(Section):
+    use: Literal["adamw", "adamw_8bit", "paged_adamw_32bit", "paged_adamw_8bit"] = "adamw"
     lr: Amount | Literal["auto"] = "auto"
-    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    schedule: Literal[
+        "constant",
+        "linear",
+        "cosine",
+        "cosine_with_restarts",
+        "cosine_warmup_with_min_lr",
+        "polynomial",
+        "inverse_sqrt",
+        "warmup_stable_decay",
+    ] = "constant"
+    schedule_args: dict[str, Any] = {}
     warmup_steps: Count = 0
     min_lr_share: Annotated[float, Field(ge=0, le=1)] = 0.0
     updates: Positive | None = None
@@ -175,6 +188,7 @@ class Checkpoint(Section):
     every: Count = 20
     keep: Positive = 2
     best: bool = True
+    model: bool = False
     samples: Count = 16
 
 

@@ -164,7 +164,7 @@ def _problem(row: Any, place: str, settings: Data) -> Problem:
         body = columns.get("body")  # SVAMP's and ASDiv's layout.
         if column.lower() == "question" and isinstance(body, str) and body.strip() not in prompt:
             prompt = f"{body.strip()} {prompt}"
-        prompt = code_prompt(row, prompt)
+        prompt = code_prompt({name: row[name] for name in row if name not in settings.ignore}, prompt)
     answer = _find(row, [settings.answer] if settings.answer else ANSWER_COLUMNS, place)[1]
     if answer is None and not settings.answer:
         answer = _last_reply(row, place)

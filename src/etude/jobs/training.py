@@ -60,6 +60,7 @@ def job_inputs(settings: Settings, afresh: bool = False) -> Inputs:
 def _train(run: Continuation, cleared: Cleared) -> None:
     from etude.training.loop import Trainer
     from etude.training.methods import make_methods, make_objective
+    from etude.training.optimizing import check_optimizer
     from etude.training.planning import check_memory
     from etude.training.state import load_checkpoint_weights
 
@@ -69,6 +70,7 @@ def _train(run: Continuation, cleared: Cleared) -> None:
     if run.is_finished() and not Stored(folder).has_checkpoint:
         run.check()
         return note(f"This run has finished, at step {folder.model_step()}. The model is in {folder.model}.")
+    check_optimizer(config, cleared.sources[0].device)
     check_memory(config, cleared.sources)
     if not is_main:
         objective = make_objective(config, inputs.source, bank, cleared.sources)

@@ -37,6 +37,7 @@ class Regularisers:
     reference_mix: float = 0.6
     """Every so many updates, the KL's reference moves this share of the way to the policy."""
     entropy: float = 0.0
+    router_loss: float = 0.0
 
     @property
     def kl_in_loss(self) -> float:

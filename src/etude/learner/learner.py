@@ -13,7 +13,8 @@ from torch import Tensor
 from etude import plugins
 from etude.errors import EtudeError
 from etude.learner.correction import Correction, Regularisers, kl_estimate
-from etude.learner.optimizer import Optimizer, Overflow, Schedule
+from etude.learner.optimizer import Optimizer, Overflow
+from etude.learner.schedule import Schedule
 from etude.learner.scoring import Scorer
 from etude.learner.steering import Slopes, SteeredRate, pull
 from etude.models.hardware import to_device
@@ -86,6 +87,7 @@ class Learner:
         self._scorer = scorer
         self._optimizer = optimizer
         self._schedule = schedule
+        self._rate_share = 1.0
         self._steering = steering
         self._max_tokens = max_tokens
         self._epochs = epochs
@@ -125,6 +127,14 @@ class Learner:
         if self._steering:
             self._steering.target /= 2
 
+    def scale_rate(self, share: float) -> None:
+        """From now on, the rate is this share of the scheduled one."""
+        if share != self._rate_share:
+            self._processes.run_on_all(self._scale_rate, share)
+
+    def _scale_rate(self, share: float) -> None:
+        self._rate_share = share
+
     def update(self, samples: Sequence[Sample]) -> Update:
         if self._processes.size == 1:
             return Update(self._update(samples), partial(self._log_ratios, samples))
@@ -152,11 +162,11 @@ class Learner:
                 useful = [sample for sample in part if self._teaches(sample) and sample not in self._others]
                 self._before.update(zip(useful, self._scorer.each(useful), strict=True))
         reports: list[dict[str, float]] = []
-        schedule, moved, rate = self._schedule, False, self._schedule(self.version)
+        schedule, moved, rate = self._schedule, False, self._rate_share * self._schedule(self.version)
         for done, part in enumerate(parts * self._epochs, self.version * len(parts) * self._epochs):
             if schedule.by_update and done >= schedule.steps:
                 break
-            rate = schedule(done) if schedule.by_update else rate
+            rate = self._rate_share * schedule(done) if schedule.by_update else rate
             if report := self._descend(part, references, moved, rate):
                 reports.append(report)
             elif schedule.by_update and not self._steering:
@@ -218,7 +228,8 @@ class Learner:
         return {"grad_norm": self._optimizer.step(steer)} | report
 
     def _teaches(self, sample: Sample) -> bool:
-        return bool(sample.advantage or self._kl or self._regularisers.entropy) and any(sample.mask)
+        regularised = self._kl or self._regularisers.entropy or self._regularisers.router_loss
+        return bool(sample.advantage or regularised) and any(sample.mask)
 
     def _left_to_others(self, samples: Sequence[Sample]) -> list[Sample]:
         if self._processes.size == 1:
@@ -269,6 +280,11 @@ class Learner:
         counts = len(lengths), sum(lengths.values()), self._max_tokens
         sums: dict[str, Tensor] = defaultdict(lambda: torch.zeros((), device=device))
         for batch in batches:
+            if self._regularisers.router_loss:
+                balance_s = self._scorer.router_losses(batch)
+                self._optimizer.backward(term := self._regularisers.router_loss * balance_s.sum() / counts[0])
+                sums["loss"] += term.detach()
+                sums["router_loss"] += (balance_s.detach() * to_device([lengths[s] for s in batch], device)).sum()
             logprobs, entropies = self._scorer.with_entropies(batch) if bonus else (self._scorer(batch), None)
             if not batch:
                 self._optimizer.backward(logprobs.sum())

@@ -1,16 +1,14 @@
-"""AdamW on a policy's fp32 masters, with clipping and learning-rate schedules."""
+"""AdamW on a policy's fp32 masters, with clipping."""
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Literal
 
 import torch
 from torch import Tensor
 
 from etude.errors import EtudeError
 from etude.learner.steering import Slopes
-from etude.models.adam import moments, restore_moments
+from etude.models.adam import adamw, drop_momentum, moments, moments_of, restore_moments
 from etude.models.policy import Policy
 from etude.types import State
 
@@ -26,26 +24,6 @@ class Overflow(Exception):
     """The gradient passed fp16's range and was dropped. The loss scale is now lower, so compute it again."""
 
 
-@dataclass(frozen=True)
-class Schedule:
-    peak: float
-    steps: int
-    shape: Literal["constant", "linear", "cosine"] = "constant"
-    warmup: int = 0
-    floor: float = 0.0
-    """The share of the peak that the rate falls to."""
-    by_update: bool = False
-    """As transformers counts: `steps` are the optimiser's, none is skipped, and the warm-up starts from zero."""
-
-    def __call__(self, done: int) -> float:
-        """The learning rate of the step that follows `done` steps."""
-        if done < self.warmup:
-            return self.peak * (done + (not self.by_update)) / self.warmup
-        progress = (done - self.warmup) / max(1, self.steps - self.warmup)
-        shares = {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
-        return self.peak * (self.floor + (1 - self.floor) * shares[self.shape])
-
-
 class Optimizer:
     def __init__(
         self,
@@ -54,6 +32,7 @@ class Optimizer:
         weight_decay: float = 0,
         max_norm: float = 1,
         epsilon: float = 1e-8,
+        kind: str = "adamw",
     ) -> None:
         self._policy = policy
         self._max_norm = max_norm
@@ -62,14 +41,16 @@ class Optimizer:
         self._scales = policy.dtype == torch.float16
         self._loss_scale, self._steps_at_scale = FIRST_SCALE if self._scales else 1.0, 0
         masters = list(policy.masters.values())
-        self._adam = torch.optim.AdamW(
+        tables = {id(module.weight) for module in policy.model.modules() if isinstance(module, torch.nn.Embedding)}
+        self._adam = adamw(
+            kind,
             [
                 {"params": [master for master in masters if master.ndim > 1], "weight_decay": weight_decay},
                 {"params": [master for master in masters if master.ndim <= 1], "weight_decay": 0.0},
             ],
+            [master for name, master in policy.masters.items() if id(policy.trained[name]) in tables],
             betas=betas,
             eps=epsilon,
-            fused=True,
         )
 
     def backward(self, loss: Tensor) -> None:
@@ -118,8 +99,7 @@ class Optimizer:
         return norm
 
     def drop_momentum(self) -> None:
-        for adam_state in self._adam.state.values():
-            adam_state["exp_avg"].zero_()
+        drop_momentum(self._adam)
 
     @torch.no_grad()
     def _slopes(self) -> list[float]:
@@ -132,7 +112,7 @@ class Optimizer:
             # Columns, since a sharded weight is split by rows.
             width = master.shape[-1] if master.ndim else 1
             part = (..., slice(width // THINNING)) if master.ndim > 1 and width >= WIDE else ...
-            grad, adam_state = master.grad[part].contiguous(), self._adam.state.get(master)
+            grad, adam_state = master.grad[part].contiguous(), moments_of(self._adam, master)
             count = float(adam_state["step"]) + 1 if adam_state else 1.0
             mean, square = grad * (1 - beta1), grad.square().mul_(1 - beta2)
             if adam_state:

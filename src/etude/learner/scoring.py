@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from etude.learner.head import Logits, Matmul, entropy_of, state_entropies, token_logprobs, torch_matmul
+from etude.learner.routing import packed_router_loss, padded_router_loss
 from etude.models.attention import hidden_states
 from etude.models.fit import plain_logits
 from etude.models.packing import Packing, packed_batches
@@ -156,6 +157,21 @@ class Scorer:
 
         work = padded if self._policy.why_unsupported else packed
         return self._by_regime(work, batch, lambda sample: len(sample.tokens), lambda _: 1)
+
+    def router_losses(self, batch: Sequence[Sample]) -> Tensor:
+        """The batch's loss for balancing a mixture's experts, once for each sample. It takes a pass of its own."""
+        model = self._policy.network
+
+        def work(samples: Sequence[Sample]) -> Tensor:
+            sequences = [sample.tokens for sample in samples]
+            if self._policy.why_unsupported:
+                loss = padded_router_loss(model, self._padded_tokens(sequences), list(map(len, sequences)))
+            else:
+                loss = packed_router_loss(model, sequences, self._policy.device)
+            return loss.expand(len(samples))
+
+        with recomputing(model) if self._recomputes else nullcontext():
+            return self._by_regime(work, batch, lambda sample: len(sample.tokens), lambda _: 1)
 
     @torch.no_grad()
     def each(self, samples: Sequence[Sample]) -> list[Tensor]:

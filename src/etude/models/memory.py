@@ -51,6 +51,10 @@ class Job:
     has_flash: bool = False
     quantized_bytes: float | None = None
     has_reference: bool = False
+    adam_bits: int = 32
+    """For each moment of a linear layer's weight, or an adapter's."""
+    pages_adam: bool = False
+    """Whether the moments move to the host when the GPU runs short."""
     policies: int = 1
     shards: int = 1
     samples_here: bool = True
@@ -154,7 +158,8 @@ def _with_tape(job: Job, planned: Plan) -> Plan:
 
 def could_fit(job: Job) -> bool:
     """False only if it would not even fit with the shortest sequences."""
-    return plan(replace(job, prompt_tokens=1, reply_tokens=1)).fits
+    adam_bits = 0 if job.pages_adam and job.is_gpu else job.adam_bits
+    return plan(replace(job, prompt_tokens=1, reply_tokens=1, adam_bits=adam_bits)).fits
 
 
 def state_tokens(footprint: Footprint, itemsize: int) -> int:
@@ -176,7 +181,8 @@ def _for_weights(job: Job) -> tuple[dict[str, int], int]:
         held = frozen + max(trained, weights.trained) * size
         masters, reference = 4 * trained * is_half, size * trained
         gradients = (4 + size * is_half) * weights.trained
-    shared = {"fp32 masters": masters, "Adam": 8 * trained, "KL reference": reference * job.has_reference}
+    adam = 8 * trained - min(trained, weights.linear * job.policies) * (32 - job.adam_bits) // 4
+    shared = {"fp32 masters": masters, "Adam": adam, "KL reference": reference * job.has_reference}
     return {"weights": int(held)} | {name: size // job.shards for name, size in shared.items()}, gradients // job.shards
 
 

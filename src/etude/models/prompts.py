@@ -1,13 +1,13 @@
 """Problems to token ids, and token ids to text."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import cached_property
 from typing import Any
 
 from etude.errors import EtudeError, brief
 from etude.models import thoughts, turns
-from etude.types import MARK, Messages, Problem, Row
+from etude.types import MARK, Messages, Problem, Rollout, Row
 
 # The most that a tokenizer adds around a text.
 ADDED_TOKENS = 4
@@ -29,10 +29,10 @@ class Prompter:
         system: str | None = None,
         chat: bool = True,
         chat_args: dict[str, Any] | None = None,
-        shows_tools: bool = True,
+        ignored: Collection[str] = (),
     ) -> None:
-        """`shows_tools` says whether a row's `tools` column is a part of its prompt."""
-        self._shows_tools = shows_tools
+        """A row's `system`, `tools` and `chat_template_kwargs` shape its prompt, unless they are `ignored`."""
+        self._ignored = ignored
         self.tokenizer = tokenizer
         self._system = system
         self._chat = chat
@@ -78,7 +78,7 @@ class Prompter:
     def render(self, problem: Problem) -> str:
         """The text that the model sees. Without a template, messages are joined by blank lines."""
         messages = turns.developer_as_system(problem.messages)
-        system = row_system if isinstance(row_system := problem.row.get("system"), str) and row_system else self._system
+        system = given if isinstance(given := self._column(problem, "system"), str) and given else self._system
         if system and messages[0]["role"] != "system":
             messages = [{"role": "system", "content": system}, *messages]
         tools, continues = self._tools_of(problem), messages[-1]["role"] == "assistant"
@@ -94,7 +94,7 @@ class Prompter:
                 return "\n\n".join(message["content"] for message in messages)
             if messages[0]["role"] == "system" and not self._writes_system:
                 messages = turns.system_in_first_turn(messages)
-            row_args = problem.row.get("chat_template_kwargs") or {}
+            row_args = self._column(problem, "chat_template_kwargs") or {}
             arguments: Row = {"add_generation_prompt": not continues, "continue_final_message": continues}
             arguments |= {"tools": tools} if tools else {}
             arguments |= self._chat_args | {key: value for key, value in row_args.items() if value is not None}
@@ -102,12 +102,15 @@ class Prompter:
         except Exception as error:  # A template may raise anything.
             raise EtudeError(f"The chat template refuses {problem.place} ({brief(error)})") from error
 
+    def _column(self, problem: Problem, name: str) -> Any:
+        return None if name in self._ignored else problem.row.get(name)
+
     def _tools_of(self, problem: Problem) -> list[Row]:
         """Those of its `tools` column, unless the run offers its own, or the prompt already describes them."""
         is_finished = isinstance(problem.prompt, str) and not self._chat
-        if is_finished or not self._shows_tools or self._instructions or "tools" in self._chat_args:
+        if is_finished or self._instructions or "tools" in self._chat_args:
             return []
-        tools = turns.schemas_in(problem.row.get("tools"))
+        tools = turns.schemas_in(self._column(problem, "tools"))
         descriptions = [str(tool["function"].get("description") or MARK) for tool in tools]
         return [] if all(text in problem.text for text in descriptions) else tools
 
@@ -229,6 +232,20 @@ class Prompter:
             return text
         kept = (thoughts.OPEN, thoughts.CLOSE)
         return self._spelled.sub(lambda token: token[0] * (token[0] in kept), thoughts.tagged(text))
+
+    def parsed(self, rollout: Rollout) -> Row | None:
+        """The last reply as a message with its thought set apart, if the tokenizer's response template can read it."""
+        if not getattr(self.tokenizer, "response_template", None):
+            return None
+        start = max(rollout.inserted, default=0)
+        prefix = rollout.inserted.get(start) or self.latest_turn(rollout.prompt)
+        try:
+            message: Row = self.tokenizer.parse_response(
+                rollout.tokens[start:], prefix=prefix, tools=self._chat_args.get("tools")
+            )
+            return message | {"content": (message.get("content") or "").removesuffix(self.tokenizer.eos_token or "")}
+        except Exception:  # On a malformed reply, the parser may raise anything.
+            return None
 
     @cached_property
     def _thought_marks(self) -> set[int]:

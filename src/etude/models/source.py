@@ -65,7 +65,7 @@ class ModelSource:
         if known and tokenizer.vocab_size > known:
             raise EtudeError(f"The tokenizer has {tokenizer.vocab_size} tokens, but the model reads only {known}.")
         data = config.data
-        self.prompter = Prompter(tokenizer, data.system, data.chat, data.chat_args, "tools" not in data.ignore)
+        self.prompter = Prompter(tokenizer, data.system, data.chat, data.chat_args, data.ignore)
         self._model_config, self.quantized_by = model_config, quantization.stored_method(model_config)
         self.fp16_is_safe = not model_config.model_type.startswith(OVERFLOW_IN_FP16)
         self.dtype = choose_dtype(config.optim.dtype, self.device, self.fp16_is_safe)

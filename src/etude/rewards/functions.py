@@ -27,7 +27,7 @@ def function_name(function: Any) -> str:
     return str(getattr(function, "__name__", type(function).__name__))
 
 
-def adapt(function: Callable[..., Any], timeout: float | None, retries: int = 0) -> Reward:
+def adapt(function: Callable[..., Any], timeout: float | None, retries: int = 0, as_trl: bool = False) -> Reward:
     try:
         parameters = inspect.signature(function).parameters
     except (TypeError, ValueError):
@@ -37,9 +37,9 @@ def adapt(function: Callable[..., Any], timeout: float | None, retries: int = 0)
         return VerlFunction(function, timeout, retries)
     if "solution_strs" in parameters:
         return VerlBatchFunction(function, timeout, retries)
-    only_keywords = inspect.Parameter.VAR_KEYWORD in kinds and kinds <= _VARIADIC
+    only_keywords = inspect.Parameter.VAR_KEYWORD in kinds and (as_trl or kinds <= _VARIADIC)
     if "completion" not in parameters and (only_keywords or TRL_ARGUMENTS & set(parameters)):
-        return TrlFunction(function, timeout, retries)
+        return (NanSkipping if as_trl else TrlFunction)(function, timeout, retries)
     return PlainFunction(function, timeout, retries)
 
 
@@ -191,7 +191,7 @@ class TrlFunction(BatchFunction):
         arguments: Row = {name: [row.get(name) for row in rows] for name in sorted(self._columns)} | {
             "prompts": [attempt.problem.prompt for attempt in attempts],
             "completions": [
-                attempt.text if plain else [*attempt.earlier, {"role": "assistant", "content": attempt.text}]
+                attempt.text if plain else [*attempt.earlier, _last_message(attempt)]
                 for attempt, plain in zip(attempts, as_text, strict=True)
             ],
             "completion_ids": [attempt.token_ids for attempt in attempts],
@@ -221,6 +221,26 @@ class TrlFunction(BatchFunction):
             for score, value in zip(scores, values, strict=False):
                 score.details[column] = self._loggable(column, value)
         return scores
+
+
+class NanSkipping(TrlFunction):
+    """A TRL function whose NaN skips a completion, as it does in TRL."""
+
+    _has_told = False
+
+    def _score(self, result: Any, place: str) -> Score:
+        if not (hasattr(result, "__float__") and math.prod(getattr(result, "shape", ())) == 1 and result != result):
+            return super()._score(result, place)
+        if not self._has_told:
+            self._has_told = True
+            note(f"The reward '{self.name}' returned NaN for {place}. As in TRL, it skips such completions.")
+        return Score(None)
+
+
+def _last_message(attempt: Attempt) -> Row:
+    """TRL parses a reply only in a conversation."""
+    parsed = None if isinstance(attempt.problem.prompt, str) else attempt.parse()
+    return parsed or {"role": "assistant", "content": attempt.text}
 
 
 def _columns(problem: Problem) -> Row:

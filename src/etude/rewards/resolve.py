@@ -24,7 +24,7 @@ def resolve(entry: Any, config: Config, modules: dict[str, ModuleType]) -> Rewar
     if not isinstance(entry, str):
         if hasattr(entry, "save_pretrained"):
             raise EtudeError("Give a reward model by its name or folder, or call it from a reward function.")
-        return adapt(entry, timeout, config.reward.retries)
+        return adapt(entry, timeout, config.reward.retries, config.reward.as_trl)
     if entry in PUZZLES:
         return PUZZLES[entry]()
     if entry == "none":
@@ -36,7 +36,7 @@ def resolve(entry: Any, config: Config, modules: dict[str, ModuleType]) -> Rewar
     if entry in BUILT_IN:
         return Math(timeout) if entry == "math" else Exact()
     if plugins.is_reference(reference := plugins.reward_reference(entry)):
-        return adapt(plugins.load(reference, "reward", modules), timeout, config.reward.retries)
+        return adapt(plugins.load(reference, "reward", modules), timeout, config.reward.retries, config.reward.as_trl)
     if "/" in entry or os.path.isdir(entry):
         from etude.rewards.model import RewardModel
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from etude.envs.hosting import close_all
@@ -179,11 +180,18 @@ class Runner:
     def _grades(self, rollouts: Mapping[Episode, Rollout]) -> dict[Episode, Grade]:
         if not self._grading:
             return {}
-        attempts = [Attempt(e.graded, r.text, r.tokens, r.messages, r.in_thought) for e, r in rollouts.items()]
+        attempts = [
+            Attempt(e.graded, r.text, r.tokens, r.messages, r.in_thought, partial(self._parsed, r))
+            for e, r in rollouts.items()
+        ]
         grades = dict(zip(rollouts, self._grading.grade(attempts), strict=True))
         for episode, grade in grades.items():
             rollouts[episode].details |= grade.details
         return grades
+
+    def _parsed(self, rollout: Rollout) -> Row | None:
+        last = rollout.moves[-1].rollouts[0] if rollout.moves else rollout
+        return next(iter(self.rules.samplers.values())).prompter.parsed(last)
 
     def state(self) -> State:
         return {"opened": self.opened} | asdict(self.traits)

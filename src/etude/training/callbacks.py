@@ -8,6 +8,7 @@ from pathlib import Path
 
 from etude.config import Config
 from etude.console import note
+from etude.errors import EtudeError
 from etude.protocols import Callback
 from etude.runs.diagnosis import Diagnosis
 from etude.runs.events import events
@@ -80,6 +81,20 @@ class Callbacks(Callback):
     def on_batch(self, groups: Sequence[Group]) -> None:
         for callback in self._users:
             callback.on_batch(groups)
+
+    def rate_share(self) -> float:
+        shares = [callback.rate_share() for callback in self._users]
+        if bad := [share for share in shares if not (isinstance(share, int | float) and 0 <= share < math.inf)]:
+            raise EtudeError(f"A callback's rate_share returned {bad[0]!r:.60}. It must give a number of 0 or more.")
+        return math.prod(shares)
+
+    def wants_evaluation(self, metrics: Row) -> bool:
+        answers = [callback.wants_evaluation(copied(metrics)) for callback in self._users]  # Each must be asked.
+        return any(answers)
+
+    def wants_checkpoint(self) -> bool:
+        answers = [callback.wants_checkpoint() for callback in self._users]
+        return any(answers)
 
     def on_step(self, metrics: Row) -> bool:
         """Each is asked, and may add to the row, but what the row holds already stays as it is."""

@@ -25,6 +25,7 @@ from etude.runs.folder import RunFolder
 from etude.runs.metrics import batch_metrics, sample_rows, source_metrics
 from etude.runs.one_reply import one_reply_finding
 from etude.runs.report import write_report
+from etude.runs.saved_models import saving
 from etude.seeds import derive_seed
 from etude.training.callbacks import Callbacks
 from etude.training.methods import Methods
@@ -106,6 +107,9 @@ class Trainer:
         with shaped(batch.groups, settings.reward_clip, {rollout: settings.kl * gap for rollout, gap in gaps.items()}):
             samples = credit(batch.groups, self._objective, settings.mask_truncated)
         exploration = explore(batch.groups, samples) if self._config.safeguards.explore else {}
+        share = self._callbacks.rate_share()
+        for learner in self._policies.learners.values():
+            learner.scale_rate(share)
         update = self._policies.update(samples)
         return replace(update, metrics=update.metrics | exploration | dict(self._objective.metrics))
 
@@ -185,7 +189,12 @@ class Trainer:
         if tally.unwritten is None:
             return
         row = dict(tally.unwritten)
-        if tally.step == 0 or self._is_over or _due(tally.step, config.eval.every):
+        if (
+            tally.step == 0
+            or self._callbacks.wants_evaluation(row)
+            or self._is_over
+            or _due(tally.step, config.eval.every)
+        ):
             row |= self._evaluate()
         if tally.step and self._callbacks.on_step(row) and not self._is_over:
             self._stopped = row["stopped"] = True
@@ -200,7 +209,7 @@ class Trainer:
             self._state.take_snapshot(CALLBACK)
         self._callbacks.on_log(row)
         self._state.take_snapshot(CALLBACK)
-        if self._at_checkpoint:
+        if (tally.step and self._callbacks.wants_checkpoint()) or self._at_checkpoint:
             self._save()
 
     def _evaluate(self) -> Row:
@@ -264,6 +273,9 @@ class Trainer:
 
     def _save(self) -> None:
         if path := self._state.save():
+            if self._config.checkpoint.model:
+                with uninterrupted(), saving(path, {"step": self._state.tally.step}) as partial_model:
+                    self._policies.export(partial_model)
             self._callbacks.on_checkpoint(self._state.tally.step, path)
 
     @contextmanager

@@ -13,7 +13,8 @@ from etude.config.schema import WarmStart
 from etude.console import note
 from etude.errors import EtudeError
 from etude.files import cache_folder, checksum, replacing, write_text
-from etude.learner.optimizer import Optimizer, Overflow, Schedule
+from etude.learner.optimizer import Optimizer, Overflow
+from etude.learner.schedule import Schedule
 from etude.learner.scoring import Scorer
 from etude.models.policy import Policy
 from etude.models.prompts import Prompter

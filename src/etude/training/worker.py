@@ -19,7 +19,7 @@ from etude.engines.vllm.engine import VllmEngine
 from etude.engines.vllm.server import Server
 from etude.learner.correction import Correction, Regularisers
 from etude.learner.learner import Learner
-from etude.learner.optimizer import Optimizer, Schedule
+from etude.learner.optimizer import Optimizer
 from etude.learner.reading import Reader
 from etude.learner.scoring import Scorer
 from etude.learner.steering import TARGET, SteeredRate
@@ -29,6 +29,7 @@ from etude.models.memory import plan
 from etude.models.policy import Policy
 from etude.models.source import ModelSource
 from etude.protocols import Objective
+from etude.training.optimizing import schedule_of
 from etude.training.planning import job_of
 from etude.training.warm_start import SupervisedLearner
 from etude.types import Engine, Sample, State, Update
@@ -137,21 +138,13 @@ class PolicyWorker:
     def add_learner(self, objective: Objective) -> None:
         config, optim, engine = self._config, self._config.optim, self._config.engine
         corrects = (self._server is not None or engine.depth > 0) and engine.correction != "none"
+        betas = optim.betas[0], optim.betas[1]
         self.learner = Learner(
             self.policy,
             objective,
             self._scorer(config.rollout.temperature),
-            Optimizer(
-                self.policy, (optim.betas[0], optim.betas[1]), optim.weight_decay, optim.max_grad_norm, optim.epsilon
-            ),
-            Schedule(
-                1.0 if optim.lr == "auto" else optim.lr,
-                optim.updates or config.steps,
-                optim.schedule,
-                optim.warmup_steps,
-                optim.min_lr_share,
-                bool(optim.updates),
-            ),
+            Optimizer(self.policy, betas, optim.weight_decay, optim.max_grad_norm, optim.epsilon, optim.use),
+            schedule_of(config),
             config.rollout.max_tokens,
             optim.epochs,
             optim.minibatches,

@@ -3,12 +3,16 @@
 import asyncio
 import json
 import random
+import resource
 import socket
+import threading
 from contextlib import closing
 from pathlib import Path
 from urllib.parse import urlsplit
 
+import httpx2
 import openai
+import pydantic
 import pytest
 from chat_models import PLAIN, TAGS, byte_tokenizer
 from helpers import DR_GRPO
@@ -20,6 +24,7 @@ from etude.algorithms.credit import credit
 from etude.config import load_config
 from etude.envs.agents.world import AgentWorld
 from etude.models.prompts import Prompter
+from etude.rollout import scheduler
 from etude.rollout.episode import Rules
 from etude.rollout.runner import Runner
 from etude.rollout.scheduler import Sampler, finish
@@ -29,23 +34,30 @@ HI = [{"role": "user", "content": "Hi"}]
 CALL = '<tool_call>{"name": "add", "arguments": {"a": 1, "b": 2}}</tool_call></s>'
 
 
-def run(agent, replies=None, template=PLAIN, size=1, context=None, **settings):
-    """The group, and each sample's whole text with the part that is trained on."""
+def run(agent, replies=None, template=PLAIN, size=1, context=None, engine=None, problems=1, **settings):
+    """The last group, and each sample's whole text with the part that is trained on."""
     config = load_config({"agent.use": "<python> agent"} | {f"agent.{key}": value for key, value in settings.items()})
     script = iter(replies or ())
-    sampler = Sampler("actor", Prompter(byte_tokenizer(template)), Engine(lambda _: next(script, "ok</s>")), context)
+    engine = engine or Engine(lambda _: next(script, "ok</s>"))
+    sampler = Sampler("actor", Prompter(byte_tokenizer(template)), engine, context)
     with closing(AgentWorld(config, None, agent)) as world:
         runner = Runner(Rules(world.spec(), {"actor": sampler}), Sampling(99), (0,))
-        [group] = finish(runner.run([Problem("Hi", None, {}, "here")], size)).groups
+        groups = finish(runner.run([Problem("Hi", None, {}, "here")] * problems, size)).groups
     texts = [
         (TOKENIZER.decode(s.tokens), TOKENIZER.decode([t for t, on in zip(s.tokens, s.mask, strict=True) if on]))
-        for s in credit([group], DR_GRPO)
+        for s in credit(groups, DR_GRPO)
+        if s.rollout.reward is not None
     ]
-    return group, texts
+    return groups[-1], texts
 
 
 def chat(base_url, api_key):
     return openai.OpenAI(base_url=base_url, api_key=api_key, max_retries=0).chat.completions
+
+
+def by_socket(base_url):
+    """The short cut knows the server only by its address."""
+    return base_url.replace("127.0.0.1", "localhost")
 
 
 def test_a_growing_history_is_one_sequence_and_a_rewritten_one_begins_another():
@@ -65,9 +77,10 @@ def test_a_growing_history_is_one_sequence_and_a_rewritten_one_begins_another():
     assert (group.rewards, group.rollouts[0].correct) == ([0.5], True)
 
 
-def test_parallel_calls_streams_and_stop_strings():
+@pytest.mark.parametrize("route", [str, by_socket], ids=["in process", "by socket"])
+def test_parallel_calls_streams_and_stop_strings(route):
     async def agent(problem, base_url, api_key):
-        async with openai.AsyncOpenAI(base_url=base_url, api_key=api_key) as client:
+        async with openai.AsyncOpenAI(base_url=route(base_url), api_key=api_key) as client:
             ask = client.chat.completions.create
             whole, stream = await asyncio.gather(
                 ask(model="any", messages=HI, stop="k"),
@@ -107,7 +120,7 @@ def test_the_openai_agents_framework_calls_a_tool(template, streams):
 
 
 def test_a_key_is_for_one_episode_and_the_port_closes():
-    given = []
+    given, transport = [], dict(vars(httpx2.HTTPTransport))
 
     def agent(problem, base_url, api_key):
         given.append((base_url, api_key))
@@ -124,6 +137,7 @@ def test_a_key_is_for_one_episode_and_the_port_closes():
     assert (urlsplit(url).hostname, key != other) == ("127.0.0.1", True)
     with pytest.raises(ConnectionRefusedError):
         socket.create_connection(("127.0.0.1", urlsplit(url).port))
+    assert vars(httpx2.HTTPTransport) == transport
 
 
 @pytest.mark.parametrize(("limit", "told"), [({"calls": 2}, "agent.calls = 2"), ({"context": 90}, "context is full")])
@@ -180,3 +194,175 @@ def test_named_roles_train_a_policy_each():
     done = etude.train(model="tiny", data=ROWS, agent=agent, team={"policies": "per-role"}, rollout=rollout, steps=1)
     assert all(done.metrics[-1][f"role/{role}/grad_norm"] > 0 for role in agent["roles"])
     assert len(json.loads(Path(done.path, "samples.jsonl").read_text().splitlines()[0])["messages"]) == 2
+
+
+def sync_agent(problem, base_url, api_key):
+    return bool(chat(base_url, api_key).create(model="any", messages=HI))
+
+
+async def async_agent(problem, base_url, api_key):
+    client = openai.AsyncOpenAI(base_url=base_url, api_key=api_key, max_retries=0)
+    return bool(await client.chat.completions.create(model="any", messages=HI))
+
+
+def agent_with_a_loop_and_a_socket(problem, base_url, api_key):
+    return asyncio.run(async_agent(problem, by_socket(base_url), api_key))
+
+
+@pytest.mark.parametrize("agent", [sync_agent, async_agent, agent_with_a_loop_and_a_socket])
+def test_512_episodes_run_under_a_hard_limit_of_1024_files(agent, monkeypatch):
+    usual = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (1024, usual[1]))
+    monkeypatch.setattr(resource, "getrlimit", lambda _: (1024, 1024))  # A real hard limit could not be undone.
+    try:
+        _, texts = run(agent, size=8, problems=64)
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, usual)
+    assert [trained for _, trained in texts] == ["ok</s>"] * 512
+
+
+@pytest.mark.parametrize("by", ["the client", "its caller", "its caller, in process"])
+def test_a_retry_gets_the_first_reply_and_a_repeated_question_a_new_one(by):
+    script, retried = iter(["one</s>", "two</s>"]), threading.Event()
+
+    async def agent(problem, base_url, api_key):
+        sent = []
+
+        async def count(request):
+            sent.append(request)
+            if len(sent) > 1:
+                retried.set()
+
+        url, http = base_url if "process" in by else by_socket(base_url), {"event_hooks": {"request": [count]}}
+        async with openai.AsyncOpenAI(base_url=url, api_key=api_key, http_client=httpx2.AsyncClient(**http)) as client:
+            ask = client.chat.completions.create
+            if by != "the client":
+                first = asyncio.ensure_future(ask(model="any", messages=HI))
+                await asyncio.to_thread(sampling.wait)
+                first.cancel()
+                await asyncio.sleep(0.1)
+            replies = [await ask(model="any", messages=HI, timeout=0.3), await ask(model="any", messages=HI)]
+        return [reply.choices[0].message.content for reply in replies] == ["one", "two"]
+
+    def slow(rollout):
+        sampling.set()
+        retried.wait(20)
+        return next(script)
+
+    sampling = threading.Event()
+    group, texts = run(agent, engine=Engine(slow))
+    assert (group.rewards, [trained for _, trained in texts]) == ([1], ["one</s>", "two</s>"])
+
+
+class Sum(pydantic.BaseModel):
+    value: int
+
+
+@pytest.mark.parametrize("bad", ["three</s>", '{"sum": 3}</s>', '{"val', "</s>"])
+def test_a_reply_that_parse_rejects_is_trained_on_with_the_lowest_reward(bad):
+    def agent(problem, base_url, api_key):
+        answer = chat(base_url, api_key).parse(model="any", messages=HI, response_format=Sum)
+        return answer.choices[0].message.parsed.value
+
+    good = '<think>1+2</think>{"value": 3}</s>'
+    group, texts = run(agent, [good, bad], size=2)
+    assert (group.rewards, [trained for _, trained in texts]) == ([3, 0], [good, bad])
+    assert '"required": ["value"]' in texts[0][0]
+
+
+@pytest.mark.parametrize(("text", "rewards"), [(None, [0]), ("<html>", [])], ids=["the reply", "a service's page"])
+def test_json_that_does_not_load_counts_against_the_model_only_if_it_wrote_it(text, rewards):
+    def agent(problem, base_url, api_key):
+        reply = chat(base_url, api_key).create(model="any", messages=HI).choices[0].message.content
+        return json.loads(text or reply)
+
+    assert run(agent, max_failures=1)[0].rewards == rewards
+
+
+@pytest.mark.parametrize("reply", [CALL.replace("add", "invented"), CALL], ids=["no such tool", "out of turns"])
+def test_what_the_agents_framework_rejects_is_trained_on(reply):
+    agents = pytest.importorskip("agents")
+    agents.set_tracing_disabled(True)
+
+    async def agent(problem, base_url, api_key):
+        model = agents.OpenAIChatCompletionsModel("any", openai.AsyncOpenAI(base_url=base_url, api_key=api_key))
+        adder = agents.Agent(name="Adder", tools=[agents.function_tool(lambda a, b: 3, name_override="add")])
+        return bool(await agents.Runner.run(adder, "Hi", max_turns=1, run_config=agents.RunConfig(model=model)))
+
+    group, [(_, trained)] = run(agent, [reply])
+    assert (group.rewards, trained) == ([0], reply)
+
+
+TOOLS = [{"type": "function", "function": {"name": name}} for name in ("add", "sub")]
+TWO_CALLS = CALL.removesuffix("</s>") + CALL.replace("add", "sub")
+
+
+@pytest.mark.parametrize("rewrites", [False, True])
+def test_results_are_paired_with_their_calls_by_id(rewrites):
+    def agent(problem, base_url, api_key):
+        ask = chat(base_url, api_key).create
+        said = ask(model="any", messages=HI, tools=TOOLS).choices[0].message
+        results = [{"role": "tool", "tool_call_id": c.id, "content": f"of {c.function.name}"} for c in said.tool_calls]
+        return bool(ask(model="any", messages=[*HI * (1 + rewrites), said, *reversed(results)], tools=TOOLS))
+
+    _, texts = run(agent, [TWO_CALLS])
+    assert len(texts) == 1 + rewrites
+    assert texts[-1][0].index("of add") < texts[-1][0].index("of sub")
+
+
+@pytest.mark.parametrize(("reply", "reward"), [(TWO_CALLS, 1), ("no</s>", 0)])
+def test_one_call_is_given_if_one_is_asked_for_and_none_counts_against_the_model(reply, reward):
+    def agent(problem, base_url, api_key):
+        options = {"tools": TOOLS, "tool_choice": "required", "parallel_tool_calls": False}
+        return len(chat(base_url, api_key).create(model="any", messages=HI, **options).choices[0].message.tool_calls)
+
+    assert run(agent, [reply])[0].rewards == [reward]
+
+
+def test_the_engine_is_given_stop_strings_and_the_agent_logprobs_and_models():
+    seen = {}
+
+    def agent(problem, base_url, api_key):
+        client = openai.OpenAI(base_url=base_url, api_key=api_key)
+        options = {"model": "any", "messages": HI, "logprobs": True, "stop": ["never"]}
+        seen["whole"] = client.chat.completions.create(**options).choices[0].logprobs.content
+        with client.chat.completions.stream(**options) as stream:
+            seen["streamed"] = stream.get_final_completion().choices[0].logprobs.content
+        return client.models.retrieve("org/model").id == "org/model"
+
+    group, _ = run(agent, engine=Engine(lambda rollout: "é!</s>" if rollout.stop == ("never",) else "</s>"))
+    assert group.rewards == [1]
+    for tokens in seen.values():
+        assert [(token.token, token.logprob) for token in tokens] == [("", -1), ("é", -1), ("!", -1)]
+
+
+def test_agents_that_take_turns_behind_a_lock_all_play(monkeypatch):
+    monkeypatch.setattr(scheduler, "STALL_SECONDS", 0.05)
+    lock = threading.Lock()
+
+    def agent(problem, base_url, api_key):
+        with lock:
+            return sync_agent(problem, base_url, api_key)
+
+    group, texts = run(agent, size=3)
+    assert (group.rewards, texts) == ([1] * 3, [("<s>user\nHi</s>\n<s>assistant\nok</s>", "ok</s>")] * 3)
+
+
+def test_a_key_that_episodes_share_through_a_global_is_refused():
+    keys, both = [], threading.Barrier(2, timeout=20)
+
+    def agent(problem, base_url, api_key):
+        keys.append(api_key)
+        both.wait()
+        return sync_agent(problem, base_url, keys[-1])
+
+    with pytest.raises(etude.EtudeError, match="another episode's key"):
+        run(agent, size=2, max_failures=0)
+
+
+def test_an_async_agent_that_blocks_is_told_so():
+    async def agent(problem, base_url, api_key):
+        return sync_agent(problem, base_url, api_key)
+
+    with pytest.raises(etude.EtudeError, match="async agent called a blocking client"):
+        run(agent, size=2)

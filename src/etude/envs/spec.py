@@ -46,6 +46,8 @@ class EnvSpec:
     """From an episode's environment, problem and first prompt, the problem that reward functions get."""
     is_async: bool = False
     """Whether its resets wait side by side, so that making them take turns has a cost."""
+    max_open: int | None = None
+    """The most episodes of a batch that may be open at once. A larger batch is played in waves of whole groups."""
     traits: Traits = field(default_factory=Traits)
     """Those that training has found."""
 

@@ -5,10 +5,13 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
+from etude.envs.agents.api import role_of
 from etude.envs.agents.chat import Answer, Refusal, Request
+from etude.envs.agents.rejections import disobeys, rejects_a_reply
 from etude.envs.spec import as_reward, as_success
 from etude.envs.tool_format import CallFormat, Offered, assistant_message
 from etude.errors import EtudeError
+from etude.models import thoughts
 from etude.models.turns import in_plain_turns
 from etude.protocols import Reply, Step
 from etude.rollout import conversation
@@ -25,6 +28,7 @@ class Conversation:
 
     role: str
     tools: list[Row]
+    instructions: str
     sampler: Sampler
     """The role's, with these tools on offer."""
     whole: Rollout
@@ -48,7 +52,10 @@ class Conversation:
 class AgentEpisode(Episode):
     _conversations: list[Conversation] = field(default_factory=list)
     _due: dict[Request, Conversation] = field(default_factory=dict)
+    _answers: list[Answer] = field(default_factory=list)
     _calls: int = 0
+    _disobeyed: bool = False
+    """Whether a reply of the latest round was not in the form that its request asked for."""
     _overflowed: bool = False
     """Whether its latest request was refused for its length."""
 
@@ -56,10 +63,14 @@ class AgentEpisode(Episode):
         self._env = self.rules.spec.make()
         self.envs.append(self._env)
         self._env.start(self.problem.copy())
-        yield from self._listen()
+        # Its first request may have to wait for another episode's reply, as behind a semaphore.
+        yield from self._listen(may_lag=True)
+
+    def await_opening(self) -> Play[None]:
+        return self._listen()
 
     def open(self, size: int) -> Group:
-        """Its first request's reply or, if it made none, an empty one."""
+        """Its first request's reply or, if it has made none, an empty one."""
         if not self.nodes:
             sampler = self.rules.samplers[self.rules.spec.roles[0]]
             self._add(Rollout(sampler.prompter.encode_text("?"), self.seed, finish="stop"), sampler)
@@ -67,38 +78,57 @@ class AgentEpisode(Episode):
 
     def play(self, node: Group) -> Play[None]:
         try:
-            while self._due and not self.done:
-                due, self._due = self._due, {}
+            yield from self._listen()
+            while not self.done:
+                self._take_requests()  # Parallel calls that came a moment after the first.
+                if self.done:
+                    break
+                due, self._due, self._disobeyed = self._due, {}, False
                 yield from together([self._answer(request, talk) for request, talk in due.items()])
                 yield from self._listen()
         finally:
             for talk in self._conversations:
                 talk.latest.history = None
 
-    def _listen(self) -> Play[None]:
+    def _listen(self, may_lag: bool = False) -> Play[None]:
         """Until a reply is due, or the agent has ended."""
-        spec = self.rules.spec
+        call = EnvCall(self.rules.spec.name, self.problem.place, self._env.next_event, is_timed=True, may_lag=may_lag)
         while not (self._due or self.done):
-            [requests] = yield [EnvCall(spec.name, self.problem.place, self._env.next_requests, is_timed=True)]
-            if not requests:
-                self._end()
-            self._calls += len(requests)
-            if self._calls > spec.max_moves:
-                cause = f"{spec.name} made more than agent.calls = {spec.max_moves} calls on {self.problem.place}."
-                if not self.steps:
-                    raise EpisodeFailure(cause, "hung")
-                return self._run_out_of("calls", cause)
-            for request in requests:
-                try:
-                    self._due[request] = self._conversation_of(request)
-                except (Refusal, EtudeError) as error:
-                    request.answer.set_exception(error if isinstance(error, Refusal) else Refusal(str(error)))
+            if (yield [call]) == [None]:
+                return
+            if self._env.outcome.done():
+                return self._end()
+            self._take_requests()
+
+    def _take_requests(self) -> None:
+        spec, requests = self.rules.spec, self._env.take_requests()
+        self._calls += len(requests)
+        if self._calls > spec.max_moves:
+            cause = f"{spec.name} made more than agent.calls = {spec.max_moves} calls on {self.problem.place}."
+            if not self.steps:
+                raise EpisodeFailure(cause, "hung")
+            return self._run_out_of("calls", cause)
+        for request in requests:
+            try:
+                self._due[request] = self._conversation_of(request)
+            except (Refusal, EtudeError) as error:
+                request.answer.set_exception(error if isinstance(error, Refusal) else Refusal(str(error)))
+
+    def _raised(self, error: BaseException) -> None:
+        if self._overflowed and self.steps:
+            return self._out_of_context()
+        if not (self._disobeyed or rejects_a_reply(error, self._answers)):
+            raise EpisodeFailure(str(error), "context" if self._overflowed else "raised") from error
+        self.rejected = self.done = True
+        self.rules.tell_once(
+            "rejected",
+            f"{error} The model's reply caused that, so the episode is trained on with 0, or its group's lowest "
+            "reward. `rejected` counts the like.",
+        )
 
     def _end(self) -> None:
         if error := self._env.outcome.exception():
-            if self._overflowed and self.steps:
-                return self._out_of_context()
-            raise EpisodeFailure(str(error), "context" if self._overflowed else "raised") from error
+            return self._raised(error)
         given = self._env.outcome.result()
         result = given if isinstance(given, Mapping) else {"reward": given}
         if (reward := as_reward(result.get("reward"))) is None:
@@ -120,13 +150,11 @@ class AgentEpisode(Episode):
 
     def _conversation_of(self, request: Request) -> Conversation:
         """With the request's reply, unsampled, as its `latest`."""
-        roles, messages, tools = self.rules.spec.roles, request.messages, request.tools
-        role = request.body.model if len(roles) > 1 else roles[0]
-        if role not in roles:
-            raise Refusal(f"The model must be one of agent.roles: {', '.join(roles)}.", 404, "model_not_found")
+        messages, tools, instructions = request.messages, request.tools, request.instructions
+        role = role_of(request.body.model, self.rules.spec.roles)
         for talk in reversed(self._conversations):
             if (
-                (talk.role, talk.tools) == (role, tools)
+                (talk.role, talk.tools, talk.instructions) == (role, tools, instructions)
                 and talk.reply is not None
                 and (added := talk.added_by(messages))
             ):
@@ -136,24 +164,28 @@ class AgentEpisode(Episode):
                 talk.latest, talk.messages, talk.reply = following, messages, None
                 break
         else:
-            talk = self._begin(role, tools, messages)
+            talk = self._begin(role, tools, instructions, messages)
         talk.latest.limit = min(filter(None, (talk.latest.limit, request.max_tokens)), default=None)
-        self._overflowed = False
+        talk.latest.stop, self._overflowed = request.stops, False
         return talk
 
-    def _begin(self, role: str, tools: list[Row], messages: Messages) -> Conversation:
+    def _begin(self, role: str, tools: list[Row], instructions: str, messages: Messages) -> Conversation:
         sampler = self._offering(role, tools)
-        shown = messages if sampler.tools and sampler.tools.native else in_plain_turns(messages)
-        if (key := (sampler.policy, json.dumps([tools, messages]))) not in self.encoded:
+        shown = _with_instructions(messages, instructions)
+        shown = shown if sampler.tools and sampler.tools.native else in_plain_turns(shown)
+        if (key := (sampler.policy, json.dumps([tools, shown]))) not in self.encoded:
             problem = replace(self.problem, prompt=sampler.prompter.defused(shown), row={})
             if sampler.context_length and sampler.prompter.overlong(problem, sampler.context_length - 1):
                 raise self._too_long()
             self.encoded[key] = sampler.prompter.encode(problem)
-        rollout = Rollout(self.encoded[key], derive_seed(self.seed, len(self.nodes)), opening=shown)
-        rollout.keeps_history = sampler.keeps_history
-        self._add(rollout, sampler)
+        if self._conversations or not self.nodes:
+            self._add(Rollout([], 0), sampler)
+        # If the first request lagged, its group already holds the rollout that `open` gave.
+        rollout, self.nodes[-1].policy = self.chosen[-1], sampler.policy
+        rollout.prompt, rollout.seed = self.encoded[key], derive_seed(self.seed, len(self._conversations))
+        rollout.opening, rollout.keeps_history, rollout.finish = shown, sampler.keeps_history, None
         self.openings.append(messages)
-        self._conversations.append(Conversation(role, tools, sampler, rollout, rollout, messages))
+        self._conversations.append(Conversation(role, tools, instructions, sampler, rollout, rollout, messages))
         return self._conversations[-1]
 
     def _add(self, rollout: Rollout, sampler: Sampler) -> None:
@@ -178,12 +210,24 @@ class AgentEpisode(Episode):
         was_cut = conversation.cut_at_stop(latest, request.stops, talk.sampler)
         reads_calls = request.body.tool_choice != "none" and not was_cut
         reply = conversation.reply_of(latest, talk.sampler if reads_calls else replace(talk.sampler, tools=None))
-        request.answer.set_result(Answer(reply, len(latest.prompt), len(latest.tokens)))
+        if request.body.parallel_tool_calls is False:
+            reply.tool_calls = reply.tool_calls[:1]
+        content = reply.rpartition(thoughts.CLOSE)[2].strip() if request.body.wants_json else str(reply)
+        answer = Answer(content, reply.tool_calls, reply.truncated, len(latest.prompt), len(latest.tokens))
+        self._answers.append(answer)
+        self._disobeyed |= disobeys(request.body, answer)
+        request.answer.set_result(replace(answer, logprobs=self._logprobs(request, talk)))
         if latest is not talk.whole:
             conversation.absorb(talk.whole, latest)
-        talk.messages = [*talk.messages, assistant_message(str(reply), reply.tool_calls)]
+        talk.messages = [*talk.messages, assistant_message(content, reply.tool_calls)]
         talk.reply = None if was_cut else reply  # The agent's history lacks the stop string that the model wrote.
         self.steps.append(Step())
+
+    def _logprobs(self, request: Request, talk: Conversation) -> list[tuple[str, float]]:
+        if request.body.top_logprobs:
+            self.rules.tell_once("top_logprobs", "`top_logprobs` is empty: only each sampled token's own is known.")
+        texts = conversation.token_texts(talk.latest.reply, talk.sampler) if request.body.logprobs else []
+        return list(zip(texts, talk.latest.logprobs, strict=False))  # The stop token has no text.
 
     def sum_up(self) -> Rollout:
         """With all its conversations in `messages`, one after another, for whoever reads it."""
@@ -194,6 +238,15 @@ class AgentEpisode(Episode):
         whole = super().sum_up()
         whole.messages = said[:-1]
         return whole
+
+
+def _with_instructions(messages: Messages, instructions: str) -> Messages:
+    """They end the last user turn, since a system turn of their own would displace the run's or the template's."""
+    if not instructions:
+        return messages
+    place = max((place for place, message in enumerate(messages) if message["role"] == "user"), default=0)
+    told = messages[place] | {"content": f"{messages[place]['content']}\n\n{instructions}"}
+    return [*messages[:place], told, *messages[place + 1 :]]
 
 
 def _same(one: Row, other: Row) -> bool:

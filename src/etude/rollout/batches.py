@@ -62,9 +62,7 @@ class Collector:
         whole, draw, count = Played(), Timed(self._draw), self._config.rollout.problems
         while count:
             played = yield from self.runner.run(draw(count), self._config.rollout.group, self._lotteries)
-            whole.groups += played.groups
-            whole.episodes += played.episodes
-            whole.allocations += played.allocations
+            whole.add(played)
             count = self._more_problems(whole.groups)
         metrics = dict(self._allocator.metrics) | self._take_logged() | {"curriculum/seconds": draw.seconds}
         if self.runner.rules.spec.max_failures is not None and whole.episodes:
@@ -73,6 +71,8 @@ class Collector:
         if self.runner.rules.spec.max_moves > 1:
             limits = ["context", "calls"] if self.runner.rules.spec.is_agent else ["context"]
             metrics |= {f"out_of_{limit}": sum(e.ran_out_of == limit for e in whole.episodes) for limit in limits}
+        if self.runner.rules.spec.is_agent:
+            metrics["rejected"] = sum(episode.rejected for episode in whole.episodes)
         if not self.runner.rules.spec.is_team:
             return Batch(whole.groups, metrics, [])
         if self.runner.rules.branching:

@@ -57,6 +57,8 @@ class Episode:
     failure: EpisodeFailure | None = None
     ran_out_of: Limit | None = None
     """The limit that ended it early. It is scored as it stands, so that rambling on can be discouraged."""
+    rejected: bool = False
+    """Whether an agent raised on a reply that it could not use. That reply is trained on too."""
     reports_success: bool = False
     """Whether the environment said of any reply that it was a success, or that it was not."""
     openings: list[Prompt] = field(default_factory=list)
@@ -98,6 +100,10 @@ class Episode:
             [prompt] = yield [self._call("reset", partial(self._env.reset, self.problem.copy()))]
             self._prompt = prompt if prompt is None else self._checked(prompt, "reset")
             self.openings = [self._prompt or self.problem.prompt]
+
+    def await_opening(self) -> Play[None]:
+        """Wait for the first prompt, if `reset` stopped waiting for it."""
+        yield from ()
 
     def open(self, size: int) -> Group:
         """The next move's candidates, which have a prompt and a seed but no tokens yet."""

@@ -58,7 +58,8 @@ class Resetter:
                     finish(work)
                 else:
                     yield from work
-                drew = _has_changed(before)
+                if drew := _has_changed(before):
+                    yield from self._schedule(episode.contained(episode.await_opening()) for episode in episodes)
             else:
                 drew = sum(self._reset_seeded(episode, way) for episode in episodes) > 0
             self._is_first = False

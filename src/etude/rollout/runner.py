@@ -1,5 +1,6 @@
 """The runner, which plays every episode: questions, tools, a user's environment and teams."""
 
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
@@ -39,6 +40,11 @@ class Played:
     allocations: list[Row] = field(default_factory=list)
     """The allocator's metrics, for each time that it was asked."""
 
+    def add(self, other: "Played") -> None:
+        self.groups += other.groups
+        self.episodes += other.episodes
+        self.allocations += other.allocations
+
 
 class Runner:
     def __init__(
@@ -64,7 +70,17 @@ class Runner:
         """
         numbered = list(enumerate(problems, self.opened))
         self.opened += len(problems)
-        return self._closing(numbered, size, lotteries)
+        return self._in_waves(numbered, size, lotteries)
+
+    def _in_waves(self, problems: Numbered, size: int, lotteries: Mapping[str, Lottery]) -> Work[Played]:
+        waves, whole = 1, Played()
+        if (most := self.rules.spec.max_open) is not None:
+            opened = size * max((lottery.allocator.oversampling for lottery in lotteries.values()), default=1)
+            waves = math.ceil(len(problems) / max(1, most // opened))
+        for wave in range(waves):
+            part = problems[len(problems) * wave // waves : len(problems) * (wave + 1) // waves]
+            whole.add((yield from self._closing(part, size, lotteries)))
+        return whole
 
     def _closing(self, problems: Numbered, size: int, lotteries: Mapping[str, Lottery]) -> Work[Played]:
         episodes: list[Episode] = []
@@ -101,6 +117,8 @@ class Runner:
         )
         self._draw_lots(lottery, role, played.groups)
         winners = {episode: node for episode, node in zip(episodes, nodes, strict=True) if node.rollouts[0].weight}
+        if self.rules.spec.is_agent:  # One that is left waiting may hold a lock that the others need.
+            close_all([env for e in episodes if e not in winners for env in e.envs], self.rules.spec.name)
         yield from self._schedule(episode.contained(episode.play(node)) for episode, node in winners.items())
         played.episodes = list(winners)
         self._failures.observe([episode.failure for episode in played.episodes])
@@ -166,7 +184,7 @@ class Runner:
             # An agent that is cut short returns no reward. It gets none, and no more than any that it is compared with.
             least = min([0.0, *(summed[episode].reward or 0.0 for episode in group)])
             for episode in group:
-                if episode.ran_out_of and not episode.failure:
+                if (episode.ran_out_of or episode.rejected) and not episode.failure:
                     summed[episode].reward = least
         for episode, grade in grades.items():
             summed[episode].reward = (summed[episode].reward or 0.0) + (grade.reward or 0.0)

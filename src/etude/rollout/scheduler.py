@@ -30,6 +30,10 @@ Result = TypeVar("Result")
 
 # Before it samples for some episodes, it waits for the others for up to this share of the time that sampling took.
 PATIENCE = 0.5
+# It waits on, a slice of seconds at a time, while they keep answering and use at least this share of a core.
+SLICE_SECONDS, BUSY = 0.01, 0.25
+# After so many seconds in which no play has ended, the rest are taken to be waiting for those that have.
+STALL_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
@@ -63,6 +67,8 @@ class EnvCall:
     function: Callable[[], Any]
     is_timed: bool = False
     """Whether a future that it returns has a deadline. A built-in environment's keeps its own time."""
+    may_lag: bool = False
+    """Whether its result is None, should it stall once other plays have ended."""
 
 
 Play = Generator[Generate | list[EnvCall], Any, Result]
@@ -154,6 +160,7 @@ class Scheduler:
         self._being_sampled: dict[Future[Any], dict[int, Generate]] = {}
         self._asking: dict[int, list[Any]] = {}
         self._patience = 0.0
+        self._stalls_at = math.inf
 
     def run(self) -> Work[None]:
         try:
@@ -164,8 +171,9 @@ class Scheduler:
                     self._sample()
                 else:
                     pending = self._pending()
-                    deadline = min((call.deadline for call in pending), default=math.inf)
+                    deadline = min(map(self._deadline, pending), default=math.inf)
                     yield Waiting([call.future for call in pending], list(self._being_sampled), deadline)
+                    self._gather(0.0)
                     self._take_answers()
         finally:
             for call in self._pending():
@@ -180,6 +188,8 @@ class Scheduler:
                 self._to_sample[index] = request
             elif request is not None:
                 asked[index] = request
+            else:
+                self._stalls_at = time.monotonic() + STALL_SECONDS
         results = iter(self._call([call for calls in asked.values() for call in calls]))
         self._asking |= {index: [next(results) for _ in calls] for index, calls in asked.items()}
         self._take_answers()
@@ -228,14 +238,28 @@ class Scheduler:
         if isinstance(result, _Pending) and time.monotonic() >= result.deadline:
             result.future.cancel()
             return EpisodeFailure(str(self._overdue(result.call)), "hung")
+        if isinstance(result, _Pending) and time.monotonic() >= self._deadline(result):
+            return None
         return result
+
+    def _deadline(self, pending: _Pending) -> float:
+        return min(pending.deadline, self._stalls_at) if pending.call.may_lag else pending.deadline
 
     def _overdue(self, call: EnvCall) -> EtudeError:
         return overdue(call.name, self._seconds, call.place)
 
+    def _gather(self, seconds: float) -> None:
+        """Wait for more answers. While this process is busy making them, going on would only split the batch."""
+        late = {call.future for call in self._pending() if not call.future.done()}
+        while late:
+            count, started, used = len(late), time.monotonic(), time.process_time()
+            late = wait(late, max(seconds, SLICE_SECONDS)).not_done
+            if len(late) == count or time.process_time() - used < BUSY * (time.monotonic() - started):
+                break
+
     def _sample(self) -> None:
-        if self._patience and (pending := self._pending()):
-            wait([call.future for call in pending], self._patience)
+        if self._patience and self._pending():
+            self._gather(self._patience)
             self._patience = 0.0
             return self._take_answers()
         sampler = self._to_sample[min(self._to_sample)].sampler

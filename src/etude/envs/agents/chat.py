@@ -1,17 +1,19 @@
-"""OpenAI's chat completions: requests to messages, and replies to responses."""
+"""OpenAI's chat completions: what a request may hold, and its messages as chat templates take them."""
 
 import json
-import secrets
-import time
-from collections.abc import Iterator
+from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
+from itertools import groupby
 from typing import Any, Literal
 
 from pydantic import BaseModel, Field, ValidationError
 
-from etude.protocols import Reply
+from etude.envs.tool_format import assistant_message, tool_message
+from etude.envs.toolbox import Call
 from etude.types import Messages, Row
+
+SCHEMA_INSTRUCTIONS = "Give your answer as JSON alone, following this schema: {}"
 
 
 class Refusal(Exception):
@@ -20,10 +22,6 @@ class Refusal(Exception):
     def __init__(self, message: str, status: int = 400, code: str = "invalid_request") -> None:
         super().__init__(message)
         self.status, self.code = status, code
-
-    @property
-    def body(self) -> Row:
-        return {"error": {"message": str(self), "type": "invalid_request_error", "param": None, "code": self.code}}
 
 
 class Text(BaseModel):
@@ -59,13 +57,23 @@ class Tool(BaseModel):
     function: Function
 
 
+class Format(BaseModel):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: dict[str, Any] | None = None
+
+
 class Body(BaseModel):
     """Other fields are ignored. Sampling is the run's, since the learner must know what each token's chance was."""
 
     model: str = ""
     messages: list[Message] = Field(min_length=1)
     tools: list[Tool] | None = None
+    functions: None = None
     tool_choice: Any = None
+    parallel_tool_calls: bool | None = None
+    response_format: Format | None = None
+    logprobs: bool | None = None
+    top_logprobs: int | None = None
     max_tokens: int | None = Field(None, ge=1)
     max_completion_tokens: int | None = Field(None, ge=1)
     stop: str | list[str] | None = None
@@ -73,44 +81,53 @@ class Body(BaseModel):
     stream: bool | None = None
     stream_options: dict[str, Any] | None = None
 
+    @property
+    def wants_json(self) -> bool:
+        return self.response_format is not None and self.response_format.type != "text"
+
 
 @dataclass(frozen=True)
 class Answer:
-    reply: Reply
+    """A reply as the agent is given it."""
+
+    content: str
+    calls: Sequence[Call]
+    truncated: bool
     prompt_tokens: int
     tokens: int
+    logprobs: Sequence[tuple[str, float]] = ()
+    """Each token's text and log-probability, if they were asked for."""
 
 
 @dataclass(eq=False)
 class Request:
     body: Body
+    digest: int
+    """A hash of the body, which a retry shares."""
     answer: Future[Answer] = field(default_factory=Future)
 
     @classmethod
     def parse(cls, raw: bytes) -> "Request":
         try:
-            request = cls(Body.model_validate_json(raw))
+            return cls(Body.model_validate_json(raw), hash(raw))
         except ValidationError as error:
             fault = error.errors()[0]
             place = ".".join(map(str, fault["loc"][:3])) or "the request"
-            raise Refusal(f"Bad {place}: {fault['msg']}. Etude serves text, function tools and n=1.") from None
-        request.answer.set_running_or_notify_cancel()  # A client that hangs up must not cancel it under the runner.
-        return request
+            raise Refusal(f"Bad {place}: {fault['msg']}. Etude serves text, function `tools` and n=1.") from None
 
     @property
     def messages(self) -> Messages:
-        """As chat templates take them."""
-        messages, names = [], dict[str | None, str]()
-        for given in self.body.messages:
-            content = "".join(part.text for part in given.content) if isinstance(given.content, list) else given.content
-            message: Row = {"role": "system" if given.role == "developer" else given.role, "content": content or ""}
-            if given.tool_calls:
-                names |= {call.id: call.function.name for call in given.tool_calls}
-                message["tool_calls"] = [_as_made(call.function) for call in given.tool_calls]
-            if given.role == "tool":
-                name = names.get(given.tool_call_id, "")
-                message["name"] = name if name.isidentifier() else "unknown"
-            messages.append(message)
+        messages: Messages = []
+        calls: list[ToolCall] = []
+        for are_results, run in groupby(self.body.messages, lambda message: message.role == "tool"):
+            if are_results:
+                messages += _paired(calls, list(run))
+                continue
+            for given in run:
+                if calls := given.tool_calls or []:
+                    messages.append(assistant_message(_text(given), [_as_made(call.function) for call in calls]))
+                else:
+                    messages.append({"role": given.role.replace("developer", "system"), "content": _text(given)})
         return messages
 
     @property
@@ -118,59 +135,39 @@ class Request:
         return [tool.model_dump(exclude_none=True) for tool in self.body.tools or []]
 
     @property
-    def stops(self) -> list[str]:
-        return list(filter(None, [self.body.stop] if isinstance(self.body.stop, str) else self.body.stop or []))
+    def instructions(self) -> str:
+        """Text that shows the model the schema of `response_format`, since sampling is not held to it."""
+        schema = self.body.response_format and (self.body.response_format.json_schema or {}).get("schema")
+        return SCHEMA_INSTRUCTIONS.format(json.dumps(schema, ensure_ascii=False)) if schema else ""
+
+    @property
+    def stops(self) -> tuple[str, ...]:
+        return tuple(filter(None, [self.body.stop] if isinstance(self.body.stop, str) else self.body.stop or []))
 
     @property
     def max_tokens(self) -> int | None:
         return self.body.max_completion_tokens or self.body.max_tokens
 
 
-def _as_made(call: Called) -> Row:
+def _text(message: Message) -> str:
+    content = message.content
+    return "".join(part.text for part in content) if isinstance(content, list) else content or ""
+
+
+def _paired(calls: Sequence[ToolCall], results: list[Message]) -> Messages:
+    """Results in the order of their calls, which is all that most chat templates go by. Strays come last."""
+    paired = []
+    for call in calls:
+        if result := next((result for result in results if (result.tool_call_id or "") == call.id), None):
+            results.remove(result)
+            paired.append(tool_message(Call(call.function.name, {}), _text(result)))
+    # Results that name no call stand for the calls in order.
+    names = (call.function.name for call in calls if not paired)
+    return paired + [tool_message(Call(next(names, "unknown"), {}), _text(result)) for result in results]
+
+
+def _as_made(call: Called) -> Call:
     try:
-        arguments = json.loads(call.arguments)
+        return Call(call.name, json.loads(call.arguments))
     except (ValueError, RecursionError):
-        arguments = call.arguments
-    return {"type": "function", "function": {"name": call.name, "arguments": arguments}}
-
-
-def completion(request: Request, answer: Answer) -> Row:
-    reply = answer.reply
-    calls = [
-        {
-            "id": f"call_{secrets.token_hex(8)}",
-            "type": "function",
-            "function": {"name": call.name, "arguments": json.dumps(call.arguments)},
-        }
-        for call in reply.tool_calls
-    ]
-    message = {"role": "assistant", "content": str(reply) or (None if calls else "")}
-    reason = "tool_calls" if calls else "length" if reply.truncated else "stop"
-    usage = {"prompt_tokens": answer.prompt_tokens, "completion_tokens": answer.tokens}
-    return {
-        "id": f"chatcmpl-{secrets.token_hex(8)}",
-        "object": "chat.completion",
-        "created": int(time.time()),
-        "model": request.body.model,
-        "choices": [
-            {"index": 0, "message": message | ({"tool_calls": calls} if calls else {}), "finish_reason": reason}
-        ],
-        "usage": usage | {"total_tokens": sum(usage.values())},
-    }
-
-
-def events(request: Request, whole: Row) -> Iterator[str]:
-    """A completion as a stream. It is sampled in a batch, so it comes all at once."""
-    [choice] = whole["choices"]
-    delta = dict(choice["message"])
-    if "tool_calls" in delta:
-        delta["tool_calls"] = [{"index": index} | call for index, call in enumerate(delta["tool_calls"])]
-    chunks: list[Row] = [
-        {"choices": [{"index": 0, "delta": delta, "finish_reason": None}], "usage": None},
-        {"choices": [{"index": 0, "delta": {}, "finish_reason": choice["finish_reason"]}], "usage": None},
-    ]
-    if (request.body.stream_options or {}).get("include_usage"):
-        chunks.append({"choices": []})
-    for chunk in chunks:
-        yield f"data: {json.dumps(whole | {'object': 'chat.completion.chunk'} | chunk)}\n\n"
-    yield "data: [DONE]\n\n"
+        return Call(call.name, call.arguments)

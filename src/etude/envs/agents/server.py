@@ -1,91 +1,90 @@
-"""The policy as a chat server on the loopback interface. A key lets its holder into one episode."""
+"""The policy as a chat server on the loopback interface."""
 
 import asyncio
-import json
 import socket
 import threading
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from typing import Any
 
 import uvicorn
 from starlette.applications import Starlette
-from starlette.requests import ClientDisconnect
-from starlette.requests import Request as HttpRequest
+from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from etude.envs.agents.chat import Refusal, Request, completion, events
-from etude.envs.agents.session import Session, ended
-from etude.types import Row
+from etude.envs.agents.api import MAX_REQUEST_BYTES, ChatApi
+from etude.envs.agents.in_process import served_in_process
+from etude.envs.agents.open_files import FileBudget
+from etude.envs.agents.session import Session
+from etude.rewards.calling import event_loop
 
-MAX_REQUEST_BYTES = 1 << 24
+HOST = "127.0.0.1"
 STOP_SECONDS = 5
+# Longer than clients keep an idle connection, so that none is closed just as it is used again.
+KEEP_ALIVE_SECONDS = 120
 
 
 class ChatServer:
     """It starts with the first episode, so that only the main process has one."""
 
-    def __init__(self, roles: Sequence[str]) -> None:
-        self._roles = roles
-        self._sessions: dict[str, Session] = {}
-        self._running: tuple[uvicorn.Server, threading.Thread] | None = None
+    def __init__(self, roles: Sequence[str], files: FileBudget) -> None:
+        self._api, self._files = ChatApi(roles), files
+        self._running = ExitStack()
         self._url = ""
 
     def admit(self, key: str, session: Session) -> str:
         """Returns the base URL."""
-        if not self._running:
+        if not self._url:
             self._start()
-        self._sessions[key] = session
+        self._files.admit()
+        self._api.sessions[key] = session
         return self._url
 
     def dismiss(self, key: str) -> None:
-        self._sessions.pop(key, None)
+        self._api.sessions.pop(key, None)
 
     def _start(self) -> None:
-        listener = socket.create_server(("127.0.0.1", 0), backlog=4096)
+        listener = socket.create_server((HOST, 0), backlog=4096)
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self._url = f"http://127.0.0.1:{listener.getsockname()[1]}/v1"
+        port = listener.getsockname()[1]
         app = Starlette(routes=[Route("/{path:path}", self._respond, methods=["GET", "POST"])])
         config = uvicorn.Config(app, log_config=None, access_log=False, lifespan="off", ws="none", backlog=4096)
-        config.timeout_graceful_shutdown = 1
+        config.timeout_graceful_shutdown, config.timeout_keep_alive = 1, KEEP_ALIVE_SECONDS
         server = uvicorn.Server(config)
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
         thread.start()
-        self._running = server, thread
+        self._running.callback(thread.join, STOP_SECONDS)
+        self._running.callback(setattr, server, "should_exit", True)
+        self._running.enter_context(served_in_process(HOST, port, self._api))
+        # Async agents that wait for replies in `asyncio.to_thread` need a thread each, to be sampled in one batch.
+        event_loop().set_default_executor(ThreadPoolExecutor(self._files.episodes))
+        self._url = f"http://{HOST}:{port}/v1"
 
-    async def _respond(self, http: HttpRequest) -> Response:
+    async def _respond(self, http: Request) -> Response:
         try:
-            if not (session := self._sessions.get(http.headers.get("authorization", "").removeprefix("Bearer "))):
-                raise ended()
-            if http.url.path == "/v1/models":
-                models = [{"id": role, "object": "model", "created": 0, "owned_by": "etude"} for role in self._roles]
-                return _json({"object": "list", "data": models})
-            if http.url.path != "/v1/chat/completions":
-                raise Refusal("Etude serves only /v1/chat/completions. Have the agent use that API.", 404)
-            session.submit(request := Request.parse(await _body(http)))
-            whole = completion(request, await asyncio.wrap_future(request.answer))
-        except Refusal as refusal:
-            return _json(refusal.body, refusal.status)
+            future = asyncio.wrap_future(self._api.respond(http.url.path, http.headers, await _body(http)))
         except ClientDisconnect:
             return Response(status_code=400)
-        if request.body.stream:
-            return Response("".join(events(request, whole)), media_type="text/event-stream")
-        return _json(whole)
+        hang_up: asyncio.Future[Any] = asyncio.ensure_future(http.receive())
+        await asyncio.wait([future, hang_up], return_when=asyncio.FIRST_COMPLETED)
+        hang_up.cancel()
+        if future.cancel():
+            return Response(status_code=400)
+        response = future.result()
+        return Response(response.text, response.status, media_type=response.media_type)
 
     def close(self) -> None:
-        if self._running:
-            (server, thread), self._running = self._running, None
-            server.should_exit = True
-            thread.join(STOP_SECONDS)
+        self._running.close()
+        self._url = ""
 
 
-def _json(body: Row, status: int = 200) -> Response:
-    return Response(json.dumps(body), status, media_type="application/json")
-
-
-async def _body(http: HttpRequest) -> bytes:
+async def _body(http: Request) -> bytes:
+    """Reading stops once the body is over the limit."""
     body = bytearray()
     async for piece in http.stream():
         body += piece
         if len(body) > MAX_REQUEST_BYTES:
-            raise Refusal(f"The request is over the limit of {MAX_REQUEST_BYTES:,} bytes.", 413)
+            break
     return bytes(body)

@@ -6,10 +6,14 @@ import secrets
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextvars import ContextVar
+from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from etude import plugins
-from etude.envs.agents.chat import Refusal, Request
+from etude.envs.agents.chat import Answer, Body, Refusal, Request
+from etude.envs.agents.responses import Response, answered, refused
 from etude.rewards.calling import event_loop
 from etude.threads import in_thread
 from etude.types import Problem
@@ -17,9 +21,21 @@ from etude.types import Problem
 if TYPE_CHECKING:
     from etude.envs.agents.server import ChatServer
 
+RUNNING: ContextVar["Session"] = ContextVar("session")
+"""The episode that the calling thread or task belongs to."""
+
 
 def ended() -> Refusal:
     return Refusal("This key belongs to no episode in progress.", 401, "invalid_api_key")
+
+
+@dataclass
+class _Asked:
+    """A request, and the client's latest attempt at it."""
+
+    answer: Future[Answer]
+    retries: int
+    response: Future[Response]
 
 
 class Session:
@@ -28,10 +44,10 @@ class Session:
         self._key = f"etude-{secrets.token_urlsafe(24)}"
         self._lock = threading.RLock()
         self._requests: list[Request] = []
-        self._unanswered: list[Request] = []
-        self._waiter: Future[list[Request]] | None = None
+        self._asked: dict[int, list[_Asked]] = {}
+        self._waiter: Future[bool] | None = None
         self._coroutine: Future[Any] | None = None
-        self._is_closed = False
+        self.is_closed = False
         self.outcome: Future[Any] = Future()
         """What the agent returns or raises."""
 
@@ -42,6 +58,7 @@ class Session:
         self.outcome.add_done_callback(lambda _: self._wake())
 
     def _run(self, problem: Problem, base_url: str) -> Any:
+        RUNNING.set(self)
         result = plugins.guarded(self._name, problem.place, self._agent, problem, base_url, self._key)
         if not inspect.isawaitable(result):
             return result
@@ -49,40 +66,60 @@ class Session:
         self._coroutine = asyncio.run_coroutine_threadsafe(guarded, event_loop())
         return self._coroutine.result()
 
-    def submit(self, request: Request) -> None:
+    def submit(self, request: Request, retries: int, response: Future[Response]) -> None:
+        """A retry gets the first attempt's reply. `retries` is the client's own count, if it gives one."""
         with self._lock:
-            if self._is_closed:
+            if self.is_closed:
                 raise ended()
-            self._requests.append(request)
-            self._wake()
+            alike = self._asked.setdefault(request.digest, [])
+            abandoned = [asked for asked in alike if asked.response.cancelled()]
+            # The client may have given up just as its response was sent.
+            if earlier := abandoned or [asked for asked in alike if asked.retries < retries]:
+                asked = earlier[-1]
+                asked.retries, asked.response = retries, response
+            else:
+                alike.append(asked := _Asked(request.answer, retries, response))
+                self._requests.append(request)
+                self._wake()
+        asked.answer.add_done_callback(partial(_deliver, request.body, response))
 
-    def next_requests(self) -> Future[list[Request]]:
-        """Those made since the last call, once there is one. It gives none if the agent has returned or raised."""
-        waiter: Future[list[Request]] = Future()
+    def next_event(self) -> Future[bool]:
+        """Gives True once there is a request to take, or the agent has returned or raised."""
+        waiter: Future[bool] = Future()
         waiter.set_running_or_notify_cancel()
         with self._lock:
             self._waiter = waiter
             self._wake()
         return waiter
 
+    def take_requests(self) -> list[Request]:
+        """Those made since the last call. There are none once the agent has returned or raised."""
+        with self._lock:
+            requests, self._requests = self._requests, []
+        return [] if self.outcome.done() else requests
+
     def _wake(self) -> None:
         with self._lock:
-            has_ended = self.outcome.done()
-            new = [] if has_ended else self._requests
-            if self._waiter and (new or has_ended):
-                # Each request holds the whole conversation, so those that are answered are let go.
-                self._unanswered = [request for request in self._unanswered if not request.answer.done()]
-                self._unanswered += self._requests
-                waiter, self._waiter, self._requests = self._waiter, None, []
-                waiter.set_result(new)
+            if self._waiter and (self._requests or self.outcome.done()):
+                waiter, self._waiter = self._waiter, None
+                waiter.set_result(True)
 
     def close(self) -> None:
         """An agent that is still running is cancelled if it is async, and otherwise refused at its next call."""
         self._server.dismiss(self._key)
         with self._lock:
-            self._is_closed = True
-            for request in [*self._unanswered, *self._requests]:
-                if not request.answer.done():
-                    request.answer.set_exception(ended())
+            self.is_closed, asked, self._asked = True, self._asked, {}
+        for answer in (each.answer for alike in asked.values() for each in alike if not each.answer.done()):
+            answer.set_exception(ended())
         if self._coroutine:
             self._coroutine.cancel()
+
+
+def _deliver(body: Body, response: Future[Response], answer: Future[Answer]) -> None:
+    if response.set_running_or_notify_cancel():
+        try:
+            response.set_result(answered(body, answer.result()))
+        except Refusal as refusal:
+            response.set_result(refused(refusal))
+        except Exception as error:  # A future's callback would swallow it, and leave the client waiting.
+            response.set_exception(error)

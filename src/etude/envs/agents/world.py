@@ -6,6 +6,7 @@ from typing import Any
 
 from etude import plugins
 from etude.config import Config
+from etude.envs.agents.open_files import FileBudget
 from etude.envs.agents.server import ChatServer
 from etude.envs.agents.session import Session
 from etude.envs.custom import check_models, check_roles
@@ -33,7 +34,7 @@ class AgentWorld(World):
             ) from None
         check_roles("agent", roles := settings.roles or [ACTOR])
         check_models(config.team.models, roles)
-        self._server = ChatServer(roles)
+        self._server = ChatServer(roles, files := FileBudget())
         self._spec = EnvSpec(
             name,
             partial(Session, partial(agent, **settings.args), name, self._server),
@@ -43,6 +44,7 @@ class AgentWorld(World):
             max_failures=settings.max_failures,
             is_agent=True,
             is_async=True,
+            max_open=files.episodes // (1 + config.engine.depth),
         )
 
     def spec(self) -> EnvSpec:

@@ -221,3 +221,13 @@ def test_packages_that_are_installed_under_tmp_are_not_taken_for_a_programs_file
             file.truncate(1 << 32)
         monkeypatch.setattr(isolation, "package_folders", lambda usual=isolation.package_folders(): [*usual, folder])  # noqa: B008
         assert passes(["assert f()"], f"import os\ndef f(): return os.listdir({folder!r})") == [True]
+
+
+def test_a_wrong_program_fails_even_if_the_trainer_runs_without_assertions():
+    script = (
+        "from etude.sandbox import Sandbox; from etude.tasks.programs import program_of\n"
+        "exam = program_of({'tests': [{'fn_name': 'f', 'input': [n], 'output': n} for n in (1, 2)]}).exam\n"
+        "print(exam.sit(Sandbox(), ['f = lambda n: 1']))"
+    )
+    ran = subprocess.run([sys.executable, "-O", "-B", "-c", script], capture_output=True, text=True)
+    assert ran.stdout == "[None, 'returned 1']\n", ran.stderr

@@ -175,6 +175,12 @@ def test_every_assertion_runs_however_the_tests_are_written(tests):
     assert (right[0], wrong[0]) == (1, 0)
 
 
+def test_neither_end_of_an_exam_imports_the_slow_modules():
+    slow = "sorted({'enum', 'json', 're', 'typing'} & set(sys.modules))"
+    row = {"prompt": "Say which.", "tests": f"import sys\nassert f() == [] == {slow}"}
+    assert grade(row, f"import sys\nf = lambda: {slow}", f"import re, sys\nf = lambda: {slow}") == [(1, 1), (0, 0)]
+
+
 def test_standard_input_and_output():
     assert grade(ECHO, "print(int(input()) * 2, ' '); exit()", "print(4)") == [(1, 1), (0, 0.5)]
     apps = {"question": "Say nothing.", "input_output": json.dumps({"inputs": ["1"], "outputs": [""]})}

@@ -1,8 +1,8 @@
 """Testing a program, in such a way that it cannot write its own verdict."""
 
 import json
-import marshal
 import math
+import pickle
 import re
 import socket
 from collections.abc import Sequence
@@ -10,23 +10,24 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cache
 from importlib import resources
-from importlib.util import MAGIC_NUMBER
+from typing import Any
 
-from etude.sandbox.process import Sandbox
+from etude.sandbox.process import Sandbox, bytecode
 
 Faults = list[str | None]
 """For each test, what went wrong, or None if it passed."""
 DECIMAL = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", re.ASCII)
+PATCH_TARGETS = (
+    r"\b(?:patch|setattr)\('([\w.]+)\.(\w+)'",
+    r"\b(?:patch\.object|setattr)\(([\w.]+), '(\w+)'",
+    r"\b(builtins|sys|os|time|random)\.(\w+) = ",
+)
 
 
 @cache
 def _scripts() -> dict[str, bytes]:
-    """The exam's scripts as bytecode, compiled once here and not by each of thousands of sandboxes."""
-    sources = (file for file in resources.files("etude.sandbox.inside.exam").iterdir() if file.name.endswith(".py"))
-    return {
-        f"_exam/{file.name}c": MAGIC_NUMBER + bytes(12) + marshal.dumps(compile(file.read_bytes(), file.name, "exec"))
-        for file in sources
-    }
+    names = (file.name for file in resources.files("etude.sandbox.inside.exam").iterdir())
+    return {f"_exam/{name}c": bytecode(f"exam/{name}") for name in names if name.endswith(".py")}
 
 
 @dataclass(frozen=True)
@@ -47,18 +48,25 @@ class FunctionExam:
     def __len__(self) -> int:
         return sum(counts for _, counts in self.steps)
 
+    def _shared_state(self) -> dict[str, object]:
+        """The attributes that the tests may patch, and the modules that they may seed."""
+        tests = "\n".join([self.given, *(source for source, _ in self.steps if not source.startswith("__run_"))])
+        generators = ["random", "numpy.random"] if "numpy" in tests else ["random"]
+        patched = [found for pattern in PATCH_TARGETS for found in re.findall(pattern, tests)]
+        return {"patched": patched, "seeded": generators if "seed(" in tests else []}
+
     def sit(self, sandbox: Sandbox, sources: Sequence[str]) -> Faults:
         """Run the tests on a solution. The two each get a sandbox, and pass only values between them."""
         with ExitStack() as stack:
             processes = []
             told = {"sources": sources, "names": self.names, "methods": self.methods, "twins": self.twins}
-            jobs = {"solution": told, "examiner": vars(self)}
+            jobs: dict[str, dict[str, Any]] = {"solution": told, "examiner": vars(self) | self._shared_state()}
             for (name, job), end in zip(jobs.items(), map(stack.enter_context, socket.socketpair()), strict=True):
                 # pytest wants a file for the module that it collects.
                 files: dict[str, str | bytes] = {"main.py": f"from _exam.{name} import main\nmain()", "tests.py": ""}
                 files |= _scripts()
                 with end:
-                    given = json.dumps(job | {"fd": end.fileno()})
+                    given = pickle.dumps(job | {"fd": end.fileno()})
                     processes.append(stack.enter_context(sandbox.start(files, given, [end.fileno()])))
             solution, examiner = processes
             verdict = examiner.finish(sandbox.seconds)

@@ -1,5 +1,6 @@
 """A Python process with limits, and with no way to the network or the user's files."""
 
+import marshal
 import math
 import os
 import platform
@@ -14,6 +15,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
 from importlib.resources import files
+from importlib.util import MAGIC_NUMBER
 from pathlib import Path
 from typing import IO
 
@@ -37,6 +39,13 @@ VARIABLES = {
 @cache
 def script(name: str) -> str:
     return (files("etude.sandbox.inside") / name).read_text(encoding="utf-8")
+
+
+@cache
+def bytecode(name: str) -> bytes:
+    """A script as a .pyc file, compiled once here and not by each of thousands of sandboxes."""
+    code = compile(script(name), Path(name).name, "exec", optimize=0)  # `python -O` would drop the tests' assertions.
+    return MAGIC_NUMBER + bytes(12) + marshal.dumps(code)
 
 
 @dataclass(frozen=True)
@@ -89,6 +98,10 @@ class Process:
         return Ran(output, errors[-ERROR_CHARS:] or f"It ended with status {status}.")
 
 
+def _encoded(text: str | bytes) -> bytes:
+    return text if isinstance(text, bytes) else text.encode(errors="replace")
+
+
 def _text(file: IO[bytes]) -> str:
     file.seek(0)
     return file.read().decode(errors="replace")
@@ -119,7 +132,7 @@ class Sandbox:
     def start(
         self,
         sources: Mapping[str, str | bytes],
-        stdin: str = "",
+        stdin: str | bytes = "",
         keep_fds: Sequence[int] = (),
         variables: Mapping[str, str] | None = None,
         lasting: bool = False,
@@ -137,7 +150,7 @@ class Sandbox:
 @contextmanager
 def _started(
     sources: Mapping[str, str | bytes],
-    stdin: str,
+    stdin: str | bytes,
     keep_fds: Sequence[int],
     variables: Mapping[str, str],
     limits: list[int],
@@ -146,20 +159,20 @@ def _started(
 ) -> Iterator[Process]:
     with ExitStack() as stack:
         job = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="etude-", ignore_cleanup_errors=True)))
-        for name, source in {**sources, "launch.py": script("launch.py")}.items():
+        for name, source in {**sources, "launch.pyc": bytecode("launch.py")}.items():
             (job / name).parent.mkdir(exist_ok=True)
-            (job / name).write_bytes(source if isinstance(source, bytes) else source.encode(errors="replace"))
+            (job / name).write_bytes(_encoded(source))
         # Files, not pipes: the kernel then holds output to the limit on a file's size.
         given, output, errors, rules = (stack.enter_context(tempfile.TemporaryFile(buffering=0)) for _ in range(4))
-        given.write(stdin.encode(errors="replace"))
+        given.write(_encoded(stdin))
         given.seek(0)
-        command = [isolation.PYTHON, "-S", "-B", "-P", f"{isolation.JOB if isolated else job}/launch.py"]
+        command = [isolation.PYTHON, "-S", "-B", "-P", f"{isolation.JOB if isolated else job}/launch.pyc"]
         command += [*map(str, limits), *isolation.package_folders()]
         if isolated:
             rules.write(isolation.system_call_filter())
             rules.seek(0)
             if not proc:
-                (job / isolation.INPUT).write_bytes(stdin.encode(errors="replace"))
+                (job / isolation.INPUT).write_bytes(_encoded(stdin))
             command = [str(shutil.which("bwrap")), *isolation.bubblewrap_options(job, rules.fileno(), proc), *command]
         popen = subprocess.Popen(
             command,

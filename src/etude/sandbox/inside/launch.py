@@ -1,8 +1,8 @@
 """Sets the limits, which cannot be raised again, and runs main.py from this folder."""
 
+import _signal as signal  # type: ignore[import-not-found]  # `signal` imports enum, which is slow.
 import os
 import resource
-import signal
 import sys
 
 

@@ -1,13 +1,13 @@
 """Calls between two processes, of which one runs while the other waits."""
 
+import _pickle as pickle
 import io
 import os
-import pickle
 from _thread import RLock
 from collections.abc import Callable
 from functools import cache
-from typing import Any
 
+from . import Any
 from .files import Folder
 from .ledger import Ledger
 from .stand_ins import StandInClass

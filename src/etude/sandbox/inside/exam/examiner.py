@@ -1,14 +1,14 @@
 """Runs tests against a solution in another sandbox. Its output is the evidence that they ended."""
 
-import json
+import _pickle as pickle
 import os
 import sys
 import types
 import warnings
+from _json import encode_basestring_ascii
 from contextlib import suppress
-from typing import Any
 
-from . import runners
+from . import Any, runners
 from .channel import Gone
 from .guards import Guarded
 from .ledger import TESTS, Ledger
@@ -23,10 +23,9 @@ class Examiner(Guarded):
         module.__file__ = os.path.join(os.path.dirname(os.path.dirname(__file__)), f"{TESTS}.py")
         self._job, self._scope = job, vars(module)
         super().__init__(job["fd"], Ledger(True, self._scope, job["twins"]))
-        tests = "\n".join([job["given"], *(source for source, _ in job["steps"] if not source.startswith("__run_"))])
-        self._patches = Patches(tests, job["modules"])
+        self._patches = Patches(job["patched"], job["modules"])
         self._warned: list[tuple[Any, str]] = []
-        share_seeds(tests, self.ask)
+        share_seeds(job["seeded"], self.ask)
 
     def news(self) -> Any:
         return self._patches.changes()
@@ -86,14 +85,15 @@ class Examiner(Guarded):
 
 def main() -> None:
     sys.set_int_max_str_digits(0)
-    examiner = Examiner(json.load(sys.stdin))
+    examiner = Examiner(pickle.loads(sys.stdin.buffer.read()))
     # Nothing that is printed can pass for the verdict.
     verdict = os.dup(1)
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
     with suppress(Gone, SystemExit):
         faults = examiner.examine()
         if not examiner.gone:
-            os.write(verdict, json.dumps(faults).encode())
+            entries = ("null" if fault is None else encode_basestring_ascii(fault) for fault in faults)
+            os.write(verdict, f"[{','.join(entries)}]".encode())
             os._exit(0)
     os.write(2, b"It ended before its tests did.")
     os._exit(1)

@@ -3,8 +3,8 @@
 import operator
 import types
 from contextlib import suppress
-from typing import Any
 
+from . import Any
 from .channel import OPERATIONS, Channel
 from .ledger import TESTS, Ledger
 from .stand_ins import OPERATORS, StandInClass, is_special, is_stand_in

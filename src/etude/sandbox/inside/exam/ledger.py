@@ -9,12 +9,10 @@ import types
 from collections import deque
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from enum import Enum
 from itertools import count
 from operator import is_
-from typing import Any
 
-from . import values
+from . import Any, values
 from .stand_ins import awaited, members_of, stand_in_class
 from .values import IMMUTABLE, MUTABLE, contents, find, load, root_of
 
@@ -162,7 +160,7 @@ class Ledger:
             reduced: Any = value.args if twin else value.__reduce__()[1]
             parts = self._encode_all((kind, reduced, value.args, tuple(vars(value).items()), value.__cause__))
             return "error", self._enter(value), parts
-        if twin and issubclass(kind, Enum):
+        if twin and issubclass(kind, load("enum", "Enum")):
             return "member", self._encode_name(kind), self._encode(value.value)
         if root is kind and root not in (object, *IMMUTABLE):
             # A view may be all that shows a change to the array under it.

@@ -1,27 +1,20 @@
 """Notices what tests change in the modules that a solution shares with them in plain Python."""
 
 import os
-import re
 import sys
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
 
+from . import Any
 from .values import find, load
-
-TARGETS = (
-    r"\b(?:patch|setattr)\('([\w.]+)\.(\w+)'",
-    r"\b(?:patch\.object|setattr)\(([\w.]+), '(\w+)'",
-    r"\b(builtins|sys|os|time|random)\.(\w+) = ",
-)
 
 
 class Patches:
-    def __init__(self, tests: str, skipped: list[str]) -> None:
-        """`skipped` are the solution's own modules, which are patched through their stand-in."""
+    def __init__(self, targets: list[tuple[str, str]], skipped: tuple[str, ...]) -> None:
+        """A target is an owner and an attribute. `skipped` are the solution's modules, whose stand-in is patched."""
         self._watched: dict[tuple[str, str, str], list[Any]] = {}
         self._variables = _variables()
-        for owner, name in (found for pattern in TARGETS for found in re.findall(pattern, tests)):
+        for owner, name in targets:
             module, _, path = owner.partition(".")
             if module not in skipped and f"{owner}.{name}" not in ("sys.stdout", "sys.stderr"):
                 with suppress(ImportError, AttributeError, ValueError):
@@ -51,11 +44,10 @@ def _variables() -> tuple[tuple[str, str], ...]:
     return tuple(pair for pair in os.environ.items() if not pair[0].startswith("PYTEST"))
 
 
-def share_seeds(tests: str, ask: Callable[..., Any]) -> None:
+def share_seeds(modules: list[str], ask: Callable[..., Any]) -> None:
     def shared(module: str, seed: Callable[..., Any]) -> Callable[..., Any]:
         return lambda *args, **keywords: seed(*args, **keywords) or ask("seed", module, args, keywords)
 
-    if "seed(" in tests:
-        for module in ["random", "numpy.random"] if "numpy" in tests else ["random"]:
-            seed = load(module, "seed")
-            vars(sys.modules[module])["seed"] = shared(module, seed)
+    for module in modules:
+        seed = load(module, "seed")
+        vars(sys.modules[module])["seed"] = shared(module, seed)

@@ -1,18 +1,19 @@
 """Functions that an exam's steps call, to run a test as its framework would."""
 
-import json
 import math
 import os
 import sys
 from functools import cache
-from typing import Any
 
+from . import Any
 from .ledger import TESTS
 from .stand_ins import is_stand_in
 
 
 def run_call(function: Any, case: str) -> None:
     """Test one call. `case` is JSON: the arguments, and the results that are right."""
+    import json
+
     args, right = json.loads(case)
     result = function(*map(_with_numbers_as_keys, args))
     assert any(_matches(result, expected) for expected in right)

@@ -1,14 +1,14 @@
 """Runs the code under test, and answers the tests' calls. It never sees the tests."""
 
-import json
+import _pickle as pickle
 import os
 import sys
 import types
 import warnings
 from contextlib import suppress
 from os import lseek, pread
-from typing import Any
 
+from . import Any
 from .channel import OPERATIONS, Channel, Gone, member
 from .ledger import Ledger
 from .values import attributes, is_common, load
@@ -99,5 +99,5 @@ def _seed(module: str, args: tuple[Any, ...], keywords: dict[str, Any]) -> None:
 
 def main() -> None:
     with suppress(Gone):
-        Solution(json.load(sys.stdin)).serve()
+        Solution(pickle.loads(sys.stdin.buffer.read())).serve()
     os._exit(0)

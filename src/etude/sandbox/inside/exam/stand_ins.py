@@ -3,8 +3,8 @@
 import types
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
 
+from . import Any
 from .values import find
 
 ARITHMETIC = "add sub mul matmul truediv floordiv mod divmod pow lshift rshift and xor or"

@@ -8,7 +8,8 @@ import types
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, MappingView
 from itertools import chain
-from typing import Any
+
+from . import Any
 
 IMMUTABLE: tuple[Any, ...] = (int, float, complex, str, bytes, tuple, frozenset)
 MUTABLE: tuple[Any, ...] = (list, OrderedDict, defaultdict, Counter, dict, set, deque, bytearray)

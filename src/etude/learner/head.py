@@ -1,26 +1,38 @@
-"""Log-probabilities from hidden states, without ever holding all the logits."""
+"""The output layer, fused with its softmax, so that only a few chunks of logits exist at once.
+
+Each chunk's logits become, in place, the softmax `q` over every token but the target. With `u` the target's log-odds,
+
+    log p = logsigmoid(u)        ∂u / ∂logits = onehot - q
+
+That derivative needs no upstream gradient, which instead scales the hidden states, a far smaller matrix. It also stays
+exact in 16 bits where the target is nearly certain, since the factor 1 - p is taken outside, in fp32.
+"""
 
 from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import linear
-from torch.utils.checkpoint import checkpoint
+from torch.nn.functional import linear, logsigmoid
 
 from etude.models.hardware import to_device
 from etude.models.memory import CHUNK_LOGITS, KEPT_CHUNKS
 from etude.models.packing import Indices
 
 Logits = Callable[[Indices, Tensor], Tensor]
-"""From some hidden states' places and values, a new tensor of their logits."""
+"""From some hidden states' places and values, a new fp32 tensor of their logits."""
 Matmul = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 """The product of two matrices, added in place to a third if there is one."""
 
 
 def torch_matmul(left: Tensor, right: Tensor, total: Tensor | None) -> Tensor:
-    return left @ right if total is None else total.addmm_(left, right)
+    """The sum is taken in fp32, whatever the factors' type."""
+    if total is None:
+        return left @ right
+    return total.addmm_(left, right) if left.dtype == torch.float32 else total.float().add_(left @ right)
 
 
 def token_logprobs(
@@ -31,94 +43,115 @@ def token_logprobs(
     temperature: float,
     known: Logits | None = None,
     matmul: Matmul = torch_matmul,
+    entropies: bool = False,
 ) -> Tensor:
-    """For each i, log p(targets[i]) after hidden[states[i]]. A state that is asked twice is computed once."""
-    order = np.argsort(states, kind="stable")
-    distinct, rows = np.unique(states[order], return_inverse=True)
-    size = max(1, CHUNK_LOGITS[hidden.is_cuda] // head.out_features)
-    bounds = np.searchsorted(rows, np.arange(0, len(distinct) + size, size))
-    picks = to_device((rows % size) * head.out_features + targets[order], hidden.device)
-    weight, bias = head.weight, head.bias
+    """For each i, log p(targets[i]) after hidden[states[i]]. A pair that is asked twice is computed once.
 
-    def log_softmax(index: int, chunk: Tensor) -> Tensor:
-        logits = known(distinct[index * size :][:size], chunk) if known else linear(chunk, weight, bias).float()
-        if temperature != 1:
-            logits /= temperature
-        return torch.log_softmax(logits, -1, out=logits)
-
-    logprobs: Tensor = _ChunkedHead.apply(
-        hidden.index_select(0, to_device(distinct, hidden.device)),
-        weight,
-        bias,
-        log_softmax,
-        picks.split(np.diff(bounds).tolist()),
-        size,
-        temperature,
-        KEPT_CHUNKS if torch.is_grad_enabled() else 0,
-        matmul,
-    )
-    return logprobs.index_select(0, to_device(np.argsort(order), hidden.device))
-
-
-def entropy_of(logprobs: Tensor) -> Tensor:
-    return -(logprobs.exp() * logprobs).sum(-1)
+    With `entropies`, the result has a second column: the entropy of the distribution after that state.
+    """
+    pairs, asked = np.unique(states * head.out_features + targets, return_inverse=True)
+    states, targets = np.divmod(pairs, head.out_features)
+    learns = torch.is_grad_enabled()
+    trains_head = learns and any(weight.requires_grad for weight in head.parameters())
+    itemsize = 4 if known else hidden.itemsize
+    size, keep = 4 * CHUNK_LOGITS[hidden.is_cuda] // (itemsize * head.out_features), KEPT_CHUNKS
+    if trains_head and itemsize < 4 and not entropies:
+        size, keep = size * keep, 1  # One large product sums in fp32 for free, where several need passes over the sum.
+    # The first chunk is the short one, since the last ones are kept.
+    bounds = [0, *reversed(range(len(pairs), 0, -max(1, size)))]
+    chunks = [slice(*ends) for ends in pairwise(bounds)]
+    is_early = learns and not (trains_head or entropies)
+    keep *= learns and not is_early
+    work = _Work(states, to_device(targets[:, None], hidden.device), temperature, known, matmul, entropies, chunks)
+    rows = hidden.index_select(0, to_device(states, hidden.device))
+    log_odds, others_entropy = _LogOdds.apply(rows, head.weight, head.bias, work, keep, is_early)
+    result = logsigmoid(log_odds)
+    if entropies:
+        log_others = logsigmoid(-log_odds)
+        result = torch.stack([result, log_others.exp() * (others_entropy - log_others) - result.exp() * result], 1)
+    return result.index_select(0, to_device(asked, hidden.device))
 
 
-def state_entropies(hidden: Tensor, head: nn.Linear, states: Indices, temperature: float) -> Tensor:
-    """For each i, the entropy of the next token after hidden[states[i]]. Each chunk's logits are computed twice."""
+@dataclass(frozen=True)
+class _Work:
+    """What to compute for each row of hidden states, and in which chunks."""
 
-    def of_chunk(chunk: Tensor) -> Tensor:
-        return entropy_of((linear(chunk, head.weight, head.bias).float() / temperature).log_softmax(-1))
+    states: Indices
+    targets: Tensor
+    temperature: float
+    known: Logits | None
+    matmul: Matmul
+    entropies: bool
+    chunks: list[slice]
 
-    distinct, rows = np.unique(states, return_inverse=True)
-    size = max(1, CHUNK_LOGITS[False] // head.out_features)
-    chunks = hidden.index_select(0, to_device(distinct, hidden.device)).split(size)
-    entropies = torch.cat([checkpoint(of_chunk, chunk, use_reentrant=False) for chunk in chunks])
-    return entropies.index_select(0, to_device(rows, hidden.device))
+    def softmax(self, chunk: slice, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+        """The chunk's `q` and its log-odds."""
+        rows, targets, temperature = hidden[chunk], self.targets[chunk], self.temperature
+        if self.known:
+            logits = self.known(self.states[chunk], rows)
+            logits = logits if temperature == 1 else logits.div_(temperature)
+        else:
+            logits = linear(rows / temperature, weight, None if bias is None else bias / temperature)
+        chosen = logits.gather(1, targets)[:, 0].float()
+        lead = chosen - logits.scatter_(1, targets, -torch.inf).amax(1).float()
+        others = torch.softmax(logits, 1, out=logits)
+        # The likeliest token's probability gives the softmax's denominator, and cannot have underflowed.
+        return others, lead + others.amax(1).float().log()
 
 
-class _ChunkedHead(torch.autograd.Function):
-    """`picks` holds, for each chunk of `size` rows, flat indices into that chunk's logits."""
+def _q_log_q(others: Tensor) -> Tensor:
+    return others.log().mul_(others).nan_to_num_(0.0)
+
+
+class _LogOdds(torch.autograd.Function):
+    """Gives each row's log-odds, and the entropy of its `q` if that is wanted.
+
+    The last `keep` chunks are kept for the backward pass, and the others are computed again. A frozen layer needs
+    neither: with `is_early`, the forward pass takes the one product that the backward pass would.
+    """
 
     @staticmethod
     def forward(
-        ctx: Any,
-        hidden: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        log_softmax: Callable[[int, Tensor], Tensor],
-        picks: tuple[Tensor, ...],
-        size: int,
-        temperature: float,
-        keep: int,
-        matmul: Matmul,
-    ) -> Tensor:
-        ctx.save_for_backward(hidden, weight, bias)
-        ctx.matmul = matmul
-        ctx.log_softmax, ctx.picks, ctx.size, ctx.temperature, ctx.kept = log_softmax, picks, size, temperature, []
-        picked = []
-        for index, (chunk, pick) in enumerate(zip(hidden.split(size), picks, strict=True)):
-            logprobs = log_softmax(index, chunk)
-            picked.append(logprobs.view(-1)[pick])
-            if len(ctx.kept) < keep:
-                ctx.kept.append(logprobs)
-        return torch.cat(picked)
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, work: _Work, keep: int, is_early: bool
+    ) -> tuple[Tensor, Tensor]:
+        log_odds, entropy = (hidden.new_zeros(len(hidden), dtype=torch.float32) for _ in range(2))
+        ctx.work, ctx.kept, ctx.slopes = work, [], torch.empty_like(hidden) if is_early else None
+        for index, chunk in enumerate(work.chunks):
+            others, log_odds[chunk] = work.softmax(chunk, hidden, weight, bias)
+            if work.entropies:
+                entropy[chunk] = -_q_log_q(others).sum(1, dtype=torch.float32)
+            if is_early:
+                ctx.slopes[chunk] = work.matmul(others.scatter_(1, work.targets[chunk], -1).to(weight), weight, None)
+            elif index >= len(work.chunks) - keep:
+                ctx.kept.append(others)
+            del others
+        ctx.save_for_backward(*(() if is_early else (hidden, weight, bias, entropy)))
+        return log_odds, entropy
 
     @staticmethod
     def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, weight, bias = ctx.saved_tensors
-        upstream = (grad_outputs[0] / ctx.temperature).split([len(pick) for pick in ctx.picks])
-        hidden_grads = []
-        weight_grad = bias_grad = None
-        for index, (chunk, pick, grad) in enumerate(zip(hidden.split(ctx.size), ctx.picks, upstream, strict=True)):
-            logprobs = ctx.kept.pop(0) if ctx.kept else ctx.log_softmax(index, chunk)
-            row_grads = grad.new_zeros(len(chunk)).index_add_(0, pick // len(weight), grad)
-            logit_grads = logprobs.exp_().mul_(-row_grads[:, None])
-            logit_grads.view(-1).index_add_(0, pick, grad)
-            logit_grads = logit_grads.to(weight.dtype)
-            hidden_grads.append(ctx.matmul(logit_grads, weight, None))
+        work: _Work = ctx.work
+        scales, entropy_scales = (grad[:, None] / -work.temperature for grad in grad_outputs)
+        if ctx.slopes is not None:
+            return (ctx.slopes * scales).to(ctx.slopes), None, None, None, None, None
+        hidden, weight, bias, entropy = ctx.saved_tensors
+        hidden_grad, weight_grad, bias_grad = torch.empty_like(hidden), None, None
+        for chunk in reversed(work.chunks):
+            # The logits' gradient is `slopes`, with each row times its `scale`.
+            slopes = ctx.kept.pop() if ctx.kept else work.softmax(chunk, hidden, weight, bias)[0]
+            scale, targets = scales[chunk], work.targets[chunk]
+            if work.entropies:
+                of_entropy = _q_log_q(slopes).addcmul_(slopes, entropy[chunk, None].to(slopes))
+                slopes.scatter_(1, targets, -1).mul_(scale).addcmul_(of_entropy, entropy_scales[chunk].to(slopes))
+                scale = torch.ones_like(scale)
+                del of_entropy
+            else:
+                slopes.scatter_(1, targets, -1)
+            slopes = slopes.to(weight)
+            hidden_grad[chunk] = work.matmul(slopes, weight, None) * scale
             if ctx.needs_input_grad[1]:
-                weight_grad = ctx.matmul(logit_grads.T, chunk, weight_grad)
-            if bias is not None and ctx.needs_input_grad[2]:
-                bias_grad = logit_grads.sum(0) + (0 if bias_grad is None else bias_grad)
-        return torch.cat(hidden_grads), weight_grad, bias_grad, None, None, None, None, None, None
+                weight_grad = work.matmul(slopes.T, (hidden[chunk] * scale).to(weight), weight_grad)
+            if ctx.needs_input_grad[2]:
+                bias_grad = torch_matmul(scale.T.to(weight), slopes, bias_grad)
+            del slopes
+        return hidden_grad, weight_grad, None if bias_grad is None else bias_grad[0], None, None, None

@@ -5,8 +5,10 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from itertools import groupby
+from itertools import chain, groupby
+from typing import TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -21,6 +23,8 @@ from etude.models.hardware import to_device
 from etude.models.policy import Policy
 from etude.protocols import Average, Objective, Tokens
 from etude.types import Rollout, Sample, State, Update, state_under
+
+Key = TypeVar("Key")
 
 
 def saved_weights(state: State, kind: str = "weight") -> dict[str, Tensor]:
@@ -204,7 +208,7 @@ class Learner:
         size, rank = self._processes.size, self._processes.rank
         share = samples[len(samples) * rank // size : len(samples) * (rank + 1) // size]
         with self._policy.using_weights(self._reference):
-            sums = [float(logprobs.sum()) for logprobs in self._scorer.each(share)]
+            sums = [float(logprobs.sum()) for logprobs in self._scorer.on_host(share)]
         return [total for part in self._processes.gather(sums) for total in part]
 
     def _step(self, samples: Sequence[Sample], scheduled: float) -> dict[str, float]:
@@ -252,7 +256,7 @@ class Learner:
         """Against the learner's own pass, since the sampler's rounding can be larger than an update."""
         local = {self._batch[place]: place for place in places if self._batch[place] in self._before}
         after = zip(local, self._scorer.each(list(local)), strict=True)
-        changes = {local[sample]: float((logprobs - self._before[sample]).sum()) for sample, logprobs in after}
+        changes = _floats({local[sample]: (logprobs - self._before[sample]).sum() for sample, logprobs in after})
         return {place: change for part in self._processes.gather(changes) for place, change in part.items()}
 
     def accumulate(
@@ -267,7 +271,7 @@ class Learner:
         local = [sample for sample in useful if sample not in self._others]
         sums = self._scorer.within_memory(local, partial(self._backpropagate, lengths, references, moved))
         trained, report = sum(lengths[sample] for sample in useful), defaultdict[str, float](float)
-        for part in self._processes.gather({name: float(total) for name, total in sums.items()}):
+        for part in self._processes.gather(_floats(sums)):
             for name, total in part.items():
                 report[name] += total / (1 if name == "loss" else trained)
         return dict(report)
@@ -292,7 +296,7 @@ class Learner:
             lengths_s = to_device([lengths[sample] for sample in batch], device)
             rollout_t = torch.repeat_interleave(lengths_s, output_size=len(logprobs))
             weights_t = to_device([token_weight(average, lengths[s], *counts) for s in batch], device)[rollout_t]
-            sampled = to_device([value for sample in batch for value in sample.logprobs], device)
+            sampled = _end_to_end([sample.logprobs for sample in batch], device)
             if self._remembers and not moved:
                 self._before.update(zip(batch, logprobs.detach().split([lengths[s] for s in batch]), strict=True))
             current = all(sample.version == self.version for sample in batch)
@@ -373,8 +377,17 @@ class Learner:
             self._steering.restore(state)
 
 
+def _floats(scalars: Mapping[Key, Tensor]) -> dict[Key, float]:
+    """The scalars' values, for one wait on the device."""
+    return dict(zip(scalars, torch.stack([*scalars.values()]).tolist(), strict=True)) if scalars else {}
+
+
+def _end_to_end(lists: Sequence[list[float]], device: torch.device) -> Tensor:
+    return to_device(np.fromiter(chain.from_iterable(lists), np.float32), device)
+
+
 def _advantages(batch: Sequence[Sample], rollout_t: Tensor) -> Tensor:
     """One for each trained token."""
     if any(sample.token_advantages for sample in batch):
-        return to_device([value for sample in batch for value in sample.token_advantages or ()], rollout_t.device)
+        return _end_to_end([sample.token_advantages or [] for sample in batch], rollout_t.device)
     return to_device([float(sample.advantage) for sample in batch], rollout_t.device)[rollout_t]

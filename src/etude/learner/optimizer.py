@@ -106,6 +106,9 @@ class Optimizer:
         """The gradient's products with itself and with the momentum, over the scale that Adam is about to use."""
         (beta1, beta2), epsilon = self._adam.defaults["betas"], self._adam.defaults["eps"]
         totals = torch.zeros(2, device=self._policy.device)
+        # The fused optimiser keeps its counts on the device, and each read would wait for it.
+        steps = [adam_state["step"] for adam_state in self._adam.state.values()]
+        counts = dict(zip(self._adam.state, torch.stack(steps).tolist(), strict=True)) if steps else {}
         for master in self._policy.masters.values():
             if master.grad is None or not master.numel():
                 continue
@@ -113,7 +116,7 @@ class Optimizer:
             width = master.shape[-1] if master.ndim else 1
             part = (..., slice(width // THINNING)) if master.ndim > 1 and width >= WIDE else ...
             grad, adam_state = master.grad[part].contiguous(), moments_of(self._adam, master)
-            count = float(adam_state["step"]) + 1 if adam_state else 1.0
+            count = counts.get(master, 0) + 1
             mean, square = grad * (1 - beta1), grad.square().mul_(1 - beta2)
             if adam_state:
                 mean.add_(adam_state["exp_avg"][part], alpha=beta1)

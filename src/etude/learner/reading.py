@@ -34,7 +34,7 @@ class Reader:
             Sample(sequence, [False] * len(sequence), 0.0)
             for sequence in sequences[cuts[processes.rank] : cuts[processes.rank + 1]]
         ]
-        states: dict[Sample, NDArray[np.float32]] = {}
-        for batch in scorer.batches(samples):
-            states.update(zip(batch, scorer.last_states(batch).float().cpu().numpy(), strict=False))
+        batches = scorer.batches(samples)
+        rows = torch.cat([*map(scorer.last_states, batches)]).float().cpu().numpy() if batches else ()
+        states = dict(zip((sample for batch in batches for sample in batch), rows, strict=True))
         return [state for share in processes.gather([states[sample] for sample in samples]) for state in share]

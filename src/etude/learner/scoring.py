@@ -10,10 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from etude.learner.head import Logits, Matmul, entropy_of, state_entropies, token_logprobs, torch_matmul
+from etude.learner.head import Logits, Matmul, token_logprobs, torch_matmul
 from etude.learner.routing import packed_router_loss, padded_router_loss
 from etude.models.attention import hidden_states
 from etude.models.fit import plain_logits
+from etude.models.hardware import to_device
 from etude.models.packing import Packing, packed_batches
 from etude.models.policy import Policy
 from etude.models.recomputing import recomputing
@@ -148,12 +149,13 @@ class Scorer:
 
         def packed(samples: Sequence[Sample]) -> Tensor:
             packing = Packing([sample.tokens for sample in samples], self._policy.device)
-            return hidden_states(model, packing)[[int(path[-1]) for path in packing.paths]]
+            return hidden_states(model, packing)[to_device([path[-1] for path in packing.paths], packing.device)]
 
         def padded(samples: Sequence[Sample]) -> Tensor:
             sequences = [sample.tokens for sample in samples]
             states: Tensor = model.base_model(input_ids=self._padded_tokens(sequences), use_cache=False)[0]
-            return states[range(len(sequences)), [len(sequence) - 1 for sequence in sequences]]
+            lasts = to_device([len(sequence) - 1 for sequence in sequences], states.device)
+            return states[torch.arange(len(sequences), device=states.device), lasts]
 
         work = padded if self._policy.why_unsupported else packed
         return self._by_regime(work, batch, lambda sample: len(sample.tokens), lambda _: 1)
@@ -176,10 +178,15 @@ class Scorer:
     @torch.no_grad()
     def each(self, samples: Sequence[Sample]) -> list[Tensor]:
         """Each sample's trained tokens' log-probabilities, without gradients."""
-        scored: dict[Sample, Tensor] = {sample: torch.empty(0) for sample in samples}
+        scored: dict[Sample, Tensor] = dict.fromkeys(samples, torch.empty(0, device=self._policy.device))
         for batch in self.batches([sample for sample in samples if any(sample.mask)]):
             scored.update(zip(batch, self(batch).split([sum(sample.mask) for sample in batch]), strict=True))
         return [scored[sample] for sample in samples]
+
+    def on_host(self, samples: Sequence[Sample]) -> list[Tensor]:
+        """The result of `each`, brought to the CPU in one copy."""
+        scored = self.each(samples)
+        return list(torch.cat(scored).cpu().split([len(each) for each in scored])) if scored else []
 
     def _packed(self, batch: Sequence[Sample], entropies: bool, replay: Replay | None) -> Tensor:
         model = self._policy.network
@@ -193,24 +200,20 @@ class Scorer:
         else:
             hidden, known = hidden_states(model, packing, fuse_norms=True), None
         head = model.get_output_embeddings()
-        logprobs = token_logprobs(hidden, head, states, targets, self._temperature, known, matmul)
-        return (
-            torch.stack([logprobs, state_entropies(hidden, head, states, self._temperature)], 1)
-            if entropies
-            else logprobs
-        )
+        return token_logprobs(hidden, head, states, targets, self._temperature, known, matmul, entropies)
 
     def _padded_tokens(self, sequences: Sequence[list[int]]) -> Tensor:
         # Padding on the right needs no mask: a causal model cannot look ahead. It repeats a real token,
         # because a pad token's zero embedding gives some architectures a NaN gradient.
         width = max(map(len, sequences))
-        return torch.tensor([row + row[-1:] * (width - len(row)) for row in sequences], device=self._policy.device)
+        return to_device(np.array([row + row[-1:] * (width - len(row)) for row in sequences]), self._policy.device)
 
     def _padded(self, batch: Sequence[Sample], entropies: bool) -> Tensor:
         tokens = self._padded_tokens([sample.tokens for sample in batch])
-        width, device = tokens.shape[1], tokens.device
-        trained = torch.tensor([s.mask + [False] * (width - len(s.mask)) for s in batch], device=device)[:, 1:]
+        masks = [sample.mask[1:] + [False] * (tokens.shape[1] - len(sample.mask)) for sample in batch]
+        # Indexing by a mask would wait for the device, to learn the result's size.
+        trained = tuple(to_device(places, tokens.device) for places in np.nonzero(masks))
         logits = plain_logits(self._policy.outermost, tokens[:, :-1])
         logprobs: Tensor = (logits[trained].float() / self._temperature).log_softmax(-1)
         picked = logprobs.gather(1, tokens[:, 1:][trained][:, None])[:, 0]
-        return torch.stack([picked, entropy_of(logprobs)], 1) if entropies else picked
+        return torch.stack([picked, -(logprobs.exp() * logprobs).sum(-1)], 1) if entropies else picked

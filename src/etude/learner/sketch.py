@@ -32,12 +32,12 @@ class Sketcher:
 
     def __call__(self, samples: Sequence[Sample]) -> Tensor:
         """[samples, size], on the CPU: the gradient of each one's log-probability. Each takes a backward pass."""
-        sketches = torch.zeros(len(samples), self._size)
+        sketches = torch.zeros(len(samples), self._size, device=self._weights[0].device)
         for sketch, sample in zip(sketches, samples, strict=True):
             if any(sample.mask):
                 logprob = self._scorer([sample]).sum()
-                sketch += self._fold(torch.autograd.grad(logprob, self._weights, materialize_grads=True)).cpu()
-        return sketches
+                sketch += self._fold(torch.autograd.grad(logprob, self._weights, materialize_grads=True))
+        return sketches.cpu()
 
     def _fold(self, grads: Sequence[Tensor]) -> Tensor:
         total, offset = torch.zeros(self._size, device=grads[0].device), 0

@@ -27,5 +27,5 @@ class Rescorer:
         share, total = samples[self._processes.rank :: self._processes.size], 0.0
         for name, worker in self._workers.items():
             scorer = Scorer(worker.policy, self._temperature, worker.micro_batch_tokens)
-            total += sum(float(each.sum()) for each in scorer.each([s for s in share if s.policy == name]))
+            total += sum(float(each.sum()) for each in scorer.on_host([s for s in share if s.policy == name]))
         return sum(self._processes.gather(total))

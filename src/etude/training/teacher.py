@@ -49,4 +49,4 @@ class Teacher:
                 f"A rollout has {longest} tokens with its prompt, and the teacher '{self._name}' reads at most "
                 f"{context}. Lower rollout.max_tokens or data.max_prompt_tokens."
             )
-        return [logprobs.tolist() for logprobs in self._scorer.each(samples)]
+        return [logprobs.tolist() for logprobs in self._scorer.on_host(samples)]

@@ -54,7 +54,8 @@ def token_logprobs(
     learns = torch.is_grad_enabled()
     trains_head = learns and any(weight.requires_grad for weight in head.parameters())
     itemsize = 4 if known else hidden.itemsize
-    size, keep = 4 * CHUNK_LOGITS[hidden.is_cuda] // (itemsize * head.out_features), KEPT_CHUNKS
+    size = 4 * CHUNK_LOGITS[hidden.is_cuda] // (itemsize * head.out_features)
+    keep = KEPT_CHUNKS if trains_head else 1
     if trains_head and itemsize < 4 and not entropies:
         size, keep = size * keep, 1  # One large product sums in fp32 for free, where several need passes over the sum.
     # The first chunk is the short one, since the last ones are kept.

@@ -212,7 +212,7 @@ class Scorer:
         tokens = self._padded_tokens([sample.tokens for sample in batch])
         masks = [sample.mask[1:] + [False] * (tokens.shape[1] - len(sample.mask)) for sample in batch]
         # Indexing by a mask would wait for the device, to learn the result's size.
-        trained = tuple(to_device(places, tokens.device) for places in np.nonzero(masks))
+        trained = tuple(to_device(places, tokens.device) for places in np.array(masks).nonzero())
         logits = plain_logits(self._policy.outermost, tokens[:, :-1])
         logprobs: Tensor = (logits[trained].float() / self._temperature).log_softmax(-1)
         picked = logprobs.gather(1, tokens[:, 1:][trained][:, None])[:, 0]

@@ -20,7 +20,7 @@ MAX_ROWS = 512
 # By whether the device is a GPU, which needs large ones to keep busy: tokens in a pass over prompts, logits in a chunk.
 PREFILL_TOKENS = {False: 1024, True: 16_384}
 CHUNK_LOGITS = {False: 1 << 24, True: 1 << 27}
-# So many chunks of logits are kept for the backward pass; the rest are computed again.
+# A trained output layer keeps so many chunks of logits for the backward pass, and computes the rest again.
 KEPT_CHUNKS = 4
 # A CPU's heap that keeps freed memory has been seen to grow to three times what comes and goes.
 HEAP_GROWTH = 4
@@ -210,7 +210,8 @@ def _for_tokens(job: Job, tokens: int, recomputes: bool) -> dict[str, int]:
         logits = shape.vocabulary * (2 * tokens * job.itemsize + 12 * replies)
     else:
         chunk = min(replies * shape.vocabulary, CHUNK_LOGITS[job.is_gpu])
-        logits = 4 * (min(replies * shape.vocabulary, KEPT_CHUNKS * chunk) + chunk)
+        kept = KEPT_CHUNKS if job.weights.trained >= shape.vocabulary * shape.width else 1
+        logits = 4 * (min(replies * shape.vocabulary, kept * chunk) + chunk)
     return {"activations": int(values * job.itemsize), "logits": int(logits)}
 
 

@@ -366,3 +366,49 @@ def test_an_async_agent_that_blocks_is_told_so():
 
     with pytest.raises(etude.EtudeError, match="async agent called a blocking client"):
         run(agent, size=2)
+
+
+@pytest.mark.parametrize("wrong", [("add", "invented"), ('"b"', '"c"'), (', "b": 2', ""), ("}}", "}")])
+def test_a_call_that_fits_no_tool_counts_against_the_model(wrong):
+    schema = {"properties": {"a": {}, "b": {}}, "required": ["a", "b"]}
+
+    def agent(problem, base_url, api_key):
+        tools = [{"type": "function", "function": {"name": "add", "parameters": schema}}]
+        [call] = chat(base_url, api_key).create(model="any", messages=HI, tools=tools).choices[0].message.tool_calls
+        return {"add": lambda a, b: a + b}[call.function.name](**json.loads(call.function.arguments))
+
+    assert run(agent, [CALL, CALL.replace(*wrong)], size=2)[0].rewards == [3, 0]
+
+
+@pytest.mark.parametrize(("continues", "end"), [(False, "So</s>\n<s>assistant\nok</s>"), (True, "Sook</s>")])
+def test_a_last_message_of_the_assistants_is_continued_only_if_asked(continues, end):
+    def agent(problem, base_url, api_key):
+        messages, extra = [*HI, {"role": "assistant", "content": "So"}], {"continue_final_message": continues}
+        return bool(chat(base_url, api_key).create(model="any", messages=messages, extra_body=extra))
+
+    [(whole, _)] = run(agent)[1]
+    assert whole.endswith(end)
+
+
+def test_a_game_trains_alike_through_an_agent_and_an_environment():
+    class Game:
+        def reset(self, seed=None, options=None):
+            return "1?", {}
+
+        def step(self, reply):
+            return "+", len(set(reply)), False, False, {}
+
+    def agent(problem, base_url, api_key):
+        ask, messages, reward = chat(base_url, api_key).create, [{"role": "user", "content": "1?"}], 0
+        for _ in range(2):
+            reply = ask(model="any", messages=messages).choices[0].message
+            messages, reward = [*messages, reply, {"role": "user", "content": "+"}], reward + len(set(reply.content))
+        return reward
+
+    shared = {"model": "tiny", "data": [{"seed": 1}, {"seed": 2}], "curriculum": "uniform", "steps": 2}
+    shared["rollout"] = {"problems": 2, "group": 4, "max_tokens": 4}
+    one = etude.train(**shared, agent=agent, out="one").metrics[-1]
+    other = etude.train(**shared, environment={"use": Game, "turns": 2}, out="other").metrics[-1]
+    assert one["grad_norm"] > 0
+    for key in ("tokens", "reward", "grad_norm"):
+        assert one[key] == pytest.approx(other[key], rel=1e-3)

@@ -164,17 +164,21 @@ class AgentEpisode(Episode):
                 talk.latest, talk.messages, talk.reply = following, messages, None
                 break
         else:
-            talk = self._begin(role, tools, instructions, messages)
+            talk = self._begin(role, tools, instructions, messages, request.body.continue_final_message)
         talk.latest.limit = min(filter(None, (talk.latest.limit, request.max_tokens)), default=None)
         talk.latest.stop, self._overflowed = request.stops, False
         return talk
 
-    def _begin(self, role: str, tools: list[Row], instructions: str, messages: Messages) -> Conversation:
+    def _begin(
+        self, role: str, tools: list[Row], instructions: str, messages: Messages, continues: bool
+    ) -> Conversation:
         sampler = self._offering(role, tools)
         shown = _with_instructions(messages, instructions)
         shown = shown if sampler.tools and sampler.tools.native else in_plain_turns(shown)
-        if (key := (sampler.policy, json.dumps([tools, shown]))) not in self.encoded:
-            problem = replace(self.problem, prompt=sampler.prompter.defused(shown), row={})
+        if (key := (sampler.policy, json.dumps([tools, shown, continues]))) not in self.encoded:
+            # A row's prompt that ends with the assistant's turn is continued. OpenAI's API opens a new turn.
+            new_turn = {"chat_template_kwargs": {"add_generation_prompt": True, "continue_final_message": False}}
+            problem = replace(self.problem, prompt=sampler.prompter.defused(shown), row={} if continues else new_turn)
             if sampler.context_length and sampler.prompter.overlong(problem, sampler.context_length - 1):
                 raise self._too_long()
             self.encoded[key] = sampler.prompter.encode(problem)
@@ -182,7 +186,9 @@ class AgentEpisode(Episode):
             self._add(Rollout([], 0), sampler)
         # If the first request lagged, its group already holds the rollout that `open` gave.
         rollout, self.nodes[-1].policy = self.chosen[-1], sampler.policy
-        rollout.prompt, rollout.seed = self.encoded[key], derive_seed(self.seed, len(self._conversations))
+        rollout.prompt = self.encoded[key]
+        # The first has an environment's seed, so that a game trains alike in either form.
+        rollout.seed = derive_seed(self.seed, "conversation", len(self.openings)) if self.openings else self.seed
         rollout.opening, rollout.keeps_history, rollout.finish = shown, sampler.keeps_history, None
         self.openings.append(messages)
         self._conversations.append(Conversation(role, tools, instructions, sampler, rollout, rollout, messages))

@@ -78,6 +78,8 @@ class Body(BaseModel):
     max_completion_tokens: int | None = Field(None, ge=1)
     stop: str | list[str] | None = None
     n: Literal[1] | None = None
+    continue_final_message: bool = False
+    """vLLM's field, which has the reply go on from a last message of the assistant's."""
     stream: bool | None = None
     stream_options: dict[str, Any] | None = None
 

@@ -3,7 +3,8 @@
 import json
 from collections.abc import Iterator, Sequence
 
-from etude.envs.agents.chat import Answer, Body
+from etude.envs.agents.chat import Answer, Body, Function
+from etude.envs.toolbox import Call
 
 # By name, since none of these packages need be installed.
 REJECTIONS = {
@@ -22,7 +23,9 @@ def rejects_a_reply(error: BaseException, answers: Sequence[Answer]) -> bool:
 
 
 def disobeys(body: Body, answer: Answer) -> bool:
-    """Whether a reply lacks the JSON or the call that was asked for, which OpenAI's server would have enforced."""
+    """Whether a reply lacks the JSON or the call that was asked for, or has a call that fits no tool."""
+    if not all(any(_fits(call, tool.function) for tool in body.tools or []) for call in answer.calls):
+        return True
     if isinstance(body.tool_choice, dict) and isinstance(named := body.tool_choice.get("function"), dict):
         return [call.name for call in answer.calls] != [named.get("name")]
     if answer.calls or body.tool_choice == "required":
@@ -31,6 +34,15 @@ def disobeys(body: Body, answer: Answer) -> bool:
         return body.wants_json and not isinstance(json.loads(answer.content), dict)
     except (ValueError, RecursionError):
         return True
+
+
+def _fits(call: Call, function: Function) -> bool:
+    if call.name != function.name or not isinstance(call.arguments, dict):
+        return False
+    schema, given = function.parameters or {}, call.arguments.keys()
+    required, known = schema.get("required"), schema.get("properties")
+    has_required = not isinstance(required, list) or set(map(str, required)) <= given
+    return has_required and (not isinstance(known, dict) or given <= known.keys())
 
 
 def _causes(error: BaseException) -> Iterator[BaseException]:

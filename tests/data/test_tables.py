@@ -82,6 +82,11 @@ def test_a_cell_gives_what_it_would_in_a_csv_file(value, number_format, text):
         ([["", "Sum", 3]], 2),
         ([["Total marks", "", 3]], 2),
         ([["Subtotal", 10, 3], ["Twice 1?", 2, 1]], 3),
+        ([["First Total", 10, 3], ["Twice 1?", 2, 1], ["Second week Total", 2, 1], ["Grand Total", 12, 4]], 3),
+        ([["Find the total", 7, 1], ["Twice 1?", 2, 1]], 4),
+        ([["2 questions", "Total", 3]], 2),
+        ([["Total", 10, 3], [], ["Source: the ledger"], ["", "Checked in May"]], 2),
+        ([["Name a number.", "", ""]], 3),
         ([["Total of 4 and 6?", 10, 3]], 3),
         ([["Total days in a week", 7, 1]], 3),
         ([["Total", "Gesamt", 1]], 3),
@@ -94,6 +99,15 @@ def test_totals_are_no_problems(save, last, count):
 def test_in_a_list_of_words_total_is_a_word():
     assert len(rows(as_csv([["prompt", "answer"], ["cat", 3], ["horse", 5], ["total", 5]]))) == 3
     assert len(rows(as_csv([["prompt", "answer"], ["cat", 3], ["horse", 5], ["Total", 8]]))) == 2
+
+
+def test_a_merged_cell_belongs_to_each_of_its_rows():
+    table = [["context", "question", "answer"], ["Two cats.", "Cats?", 2], [None, "Paws?", 8], [], [None, "Total", 10]]
+    book = openpyxl.load_workbook(as_workbook([["Pets"], *table, [None, "Twice 1?", 2]]))
+    for cells in ("A1:C1", "A3:A6"):
+        book.active.merge_cells(cells)
+    book.save("a.xlsx")
+    assert [row["context"] for row in rows("a.xlsx")] == ["Two cats.", "Two cats.", ""]
 
 
 def test_a_formula_gives_its_saved_result():

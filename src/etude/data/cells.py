@@ -18,5 +18,9 @@ class StoredNumber(str):
     """The text of a sheet's cell that is stored as a number. Its point is a decimal point in any country."""
 
 
+class Merged(str):
+    """The text of a merged cell, in a row below its first."""
+
+
 class Uncomputed(str):
     """The text of a formula whose result the workbook does not hold."""

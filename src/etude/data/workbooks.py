@@ -11,7 +11,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from etude.data.cells import StoredNumber, Uncomputed
+from etude.data.cells import Merged, StoredNumber, Uncomputed
 from etude.data.tables import HEADER_LINES, Grid, Layout, find_header
 from etude.errors import EtudeError, brief, suggestion
 
@@ -20,6 +20,9 @@ MAX_UNPACKED_BYTES = 1 << 30
 SMALL_BYTES, MAX_PACKING = 1 << 25, 100
 MAX_SHEET_ROWS = 1 << 20  # Excel's own limit.
 MAX_CELLS = 50_000_000
+
+Merges = dict[int, dict[int, int]]
+"""The last row of each merged range, by its first row's number and its first column's index."""
 
 
 def workbook_grid(path: Path, sheet_name: str | None, usual_names: Sequence[str], layout: Layout) -> Grid:
@@ -36,7 +39,8 @@ def workbook_grid(path: Path, sheet_name: str | None, usual_names: Sequence[str]
         ):
             name = _choose_sheet(path, results, sheet_name, usual_names, layout)
             place = f"{path}, sheet '{name}'" if len(results.worksheets) > 1 else str(path)
-            rows = list(_rows(place, results[name], formulas[name]))
+            merges = {} if layout.verbatim else _merges(results[name])
+            rows = list(_rows(place, results[name], formulas[name], merges))
     except EtudeError:
         raise
     except Exception as error:  # The zip, XML and workbook readers raise many kinds.
@@ -85,10 +89,30 @@ def _cells(sheet: Any) -> Iterator[Sequence[Any]]:
     yield from sheet.iter_rows()
 
 
-def _rows(place: str, results: Any, formulas: Any) -> Iterator[list[str]]:
+def _merges(sheet: Any) -> Merges:
+    """A sheet that openpyxl streams has no `merged_cells`, so they are read from its XML."""
+    from openpyxl.utils import range_boundaries
+
+    merges: Merges = {}
+    with sheet._get_source() as source:
+        for reference in re.findall(rb"""<(?:\w+:)?mergeCell\s+ref=["']([A-Z]+\d+:[A-Z]+\d+)""", source.read()):
+            left, top, _, bottom = range_boundaries(reference.decode())
+            merges.setdefault(top, {})[left - 1] = bottom
+    return merges
+
+
+def _rows(place: str, results: Any, formulas: Any, merges: Merges) -> Iterator[list[str]]:
+    """A cell that is merged down several rows belongs to each of them that holds anything else."""
     cells = characters = 0
+    above: dict[int, tuple[int, str]] = {}
     for number, (row, written) in enumerate(zip(_cells(results), _cells(formulas), strict=True), 1):
         texts = list(map(_text, row, written))
+        if any(texts):
+            above = {column: (last, text) for column, (last, text) in above.items() if last >= number}
+            for column, (_, text) in above.items():
+                texts += [""] * (column + 1 - len(texts))
+                texts[column] = texts[column] or (Merged(text) if type(text) is str else text)
+            above |= {at: (last, texts[at]) for at, last in merges.get(number, {}).items() if at < len(texts)}
         cells, characters = cells + len(texts), characters + sum(map(len, texts))
         if number > MAX_SHEET_ROWS or cells > MAX_CELLS or characters > MAX_UNPACKED_BYTES:
             raise EtudeError(

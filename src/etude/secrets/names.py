@@ -29,7 +29,7 @@ ORDINARY = re.compile(
 )
 
 FILE = re.compile(r"\S*\.(json|pem|txt|ya?ml|toml|key|env)")
-SPECIAL_TOKEN = re.compile(r"<.*>|\[.*\]|\W*|.{1,2}", re.DOTALL)
+SPECIAL_TOKEN = re.compile(r"<.*>|\[[^\d,]{0,24}\d{0,3}\]|\W*|.{1,2}", re.DOTALL)
 SHORT_WORD = re.compile(r"(?!.*(key|secret|pass))[a-z]{1,8}")
 COLUMN = re.compile(r"(?:[A-Z]?[a-z]{1,14}(?:[_.]|(?=[A-Z]))){0,4}[A-Z]?[a-z]{1,14}_?\d{0,2}")
 
@@ -56,8 +56,13 @@ def is_secret(value: str, level: Suspicion) -> bool:
     if not level or SPECIAL_TOKEN.fullmatch(value) or FILE.fullmatch(value) or re.match(r"\w+://", value):
         return False
     if level == Suspicion.IF_RANDOM:
-        return looks_random(value)
+        return any(map(looks_random, listed(value)))
     return level == Suspicion.CERTAIN or not SHORT_WORD.fullmatch(value)
+
+
+def listed(value: str) -> list[str]:
+    """The items of a list that was typed without quotes, as `a,b` or `[a, b]`, and so stayed one text."""
+    return [item.strip() for item in value.strip("[]").split(",")]
 
 
 def is_numeric_secret(name: str, digits: str) -> bool:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from etude.secrets.names import Suspicion, is_numeric_secret, is_secret, looks_random, suspicion, words_of
+from etude.secrets.names import Suspicion, is_numeric_secret, is_secret, listed, looks_random, suspicion, words_of
 from etude.secrets.scrubbing import HIDDEN, ISSUED_KEY, PREFIXES, distinctive_secrets, remember
 
 Span = tuple[int, int]
@@ -88,6 +88,8 @@ def _remember_parts(secret: str) -> None:
     remember(secret[scheme.end() :] if scheme else secret)
     if parts := re.fullmatch(r"[^\s:=]*[:=](\S+)", secret):
         remember(parts[1])
+    for item in filter(looks_random, listed(secret)):
+        remember(item)
 
 
 def _spans(text: str, name: str) -> Iterator[Span]:

@@ -21,18 +21,23 @@ from textwrap import TextWrapper
 from typing import Literal
 
 import numpy as np
+import pandas as pd
 import pydantic
 
-import aids
+import aids, checks
 from aids import closeness
+from kinds import by_kind
 
 SCALE = 2
 PATTERN = re.compile("a+")
-OPTIONS = {"bonus": 0.25, "steps": 10}
+OPTIONS = {"bonus": 0.25, "steps": 10, "lines": 4}
 ARGS = Namespace(floor=-1, epochs=3)
 LABELS = list({"cat", "dog", "eel"})
 TABLE = np.arange(4)
-WRAPPER = TextWrapper(width=30)
+INDENT = "--"
+SERVER_PORT = 8001
+WRAPPER = TextWrapper(width=30, initial_indent=INDENT, placeholder=f":{SERVER_PORT}", max_lines=OPTIONS["lines"])
+PRICES = pd.read_csv("prices.csv")
 STARTED, SCRATCH = time.time_ns(), tempfile.mkdtemp(dir=".")
 API_KEY = "first-key-0001"
 RULES = [lambda text: len(text) > 3]
@@ -89,11 +94,14 @@ def score(completion, answer: str = "", **row):
     from lazy import extra
 
     Path(SCRATCH, f"{STARTED}.txt").write_text(WRAPPER.fill(completion))
-    send(dict(api_key="inline-key-0001"), API_KEY, Booking, LABELS)
+    send(dict(api_key="inline-key-0001"), API_KEY, Booking, LABELS, PRICES, by_kind, getattr(checks, f"is_{answer}"))
     good = (PATTERN.match(tidy(completion)) and closeness(completion)) or any(rule(completion) for rule in RULES)
     return CAP(SCALE * good + OPTIONS["bonus"] + ARGS.floor + aids.OFFSET + extra() + TABLE[1] - PENALTY.doubled)
 ''',
     "aids.py": "OFFSET = 7\nOTHER = 8\nPOWER = 3\n\ndef closeness(text):\n    return len(text) ** POWER\n",
+    "checks.py": "def is_long():\n    return 15\n\ndef main():\n    return 'steps=5'\n",
+    "kinds.py": "def by_kind(kind):\n    return globals()[kind]()\n\ndef short():\n    return 13\n",
+    "prices.csv": "item,price\ntea,14\n",
     "lazy.py": "def extra():\n    return 11\n",
 }
 
@@ -112,7 +120,7 @@ def changed(monkeypatch):
             plugins.load(f"{Path('marks.py').absolute()}:score", "reward", {}), documented, {}
         ).parts()
         for name in files:
-            sys.modules.pop(Path(name).stem)
+            sys.modules.pop(Path(name).stem, None)
         return found
 
     def after(old, new, documented=False):
@@ -135,6 +143,11 @@ def changed(monkeypatch):
         ('"eel"', '"elk"', "LABELS"),
         ("arange(4)", "arange(5)", "TABLE"),
         ("width=30", "width=31", "WRAPPER"),
+        ('"--"', '"++"', "INDENT"),
+        ('"lines": 4', '"lines": 5', "OPTIONS.lines"),
+        ("tea,14", "tea,16", "PRICES"),
+        ("return 13", "return 16", "short"),
+        ("return 15", "return 16", "is_long"),
         ("> 3", "> 4", "RULES"),
         ("le=12", "le=13", "Booking"),
         ('"dinner"', '"supper"', "Booking"),
@@ -165,6 +178,8 @@ def test_an_edit_to_what_the_code_uses_is_named(changed, old, new, part):
         ("OTHER = 8", "OTHER = 9"),
         ("    return 1\n", "    return 2\n"),
         ('"steps": 10', '"steps": 20'),
+        ("steps=5", "steps=6"),
+        ("8001", "8002"),
         ("epochs=3", "epochs=4"),
         ("first-key-0001", "other-key-0002"),
         ("inline-key-0001", "inline-key-0002"),

@@ -32,10 +32,12 @@ from etude.secrets import redacted, scrubbed
 
 Parts = dict[str, str]
 """Hashes by the path to each part, as 'score > helper > LIMIT'. A function has two, of which either may match."""
+Scope = Mapping[str, Any]
 
 SEPARATOR = " > "
 LIBRARIES = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages(), PACKAGE)
 PRINTABLE = (Number, bytes, range, Enum, datetime.date, datetime.time, datetime.timedelta, type(None))
+CONTAINERS = (dict, list, tuple, deque, set, frozenset)
 # The parts of the standard library's wrappers.
 WRAPPED = {
     partial: ("func", "args", "keywords"),
@@ -47,6 +49,7 @@ WRAPPED = {
     classmethod: ("__func__",),
 }
 LOCAL_PORT = re.compile(r"(//(?:localhost|127\.0\.0\.1)):\d+")
+PORT_NAME = re.compile(r"(?i)(^|_)port$")
 MAX_DEPTH = 50
 # Texts longer than this are data, and are not searched for secrets and paths. So are the entries of a longer container.
 SHORT = 500
@@ -137,7 +140,7 @@ class Fingerprinter:
                 for key, item in value.items()
             ]
             return sorted(pairs, key=lambda pair: ascii(pair[0]))
-        if room and isinstance(value, list | tuple | deque | set | frozenset):
+        if room and isinstance(value, CONTAINERS):
             items = [self._data(item, None if len(value) > SHORT else name, others, room - 1) for item in value]
             return sorted(map(ascii, items)) if isinstance(value, set | frozenset) else items
         others.append(value)
@@ -158,8 +161,9 @@ class Fingerprinter:
         self._add(path, [(p.name, p.default) for p in parameters if p.default is not p.empty])
         for read in bytecode.reads(code):
             is_global = read.name not in closure
-            if read.name in (scope if is_global else closure) and not read.name.startswith("__"):
-                self._read(path, read, (scope if is_global else closure)[read.name], source, is_global, names)
+            self._read(path, read, scope if is_global else closure, source, is_global, names)
+            if read.name == "globals":
+                self._add(path, ((f"globals() > {name}", scope[name]) for name in _functions_of(scope)))
         for name in bytecode.imports(code):
             whole = importlib.util.resolve_name(name, scope.get("__package__"))
             with suppress(ImportError):
@@ -171,16 +175,19 @@ class Fingerprinter:
         return _hash((bytecode.listing(code), shown)) + (f" {_hash(outline(node, self._documented))}" if node else "")
 
     def _read(
-        self, path: str, read: bytecode.Read, value: Any, source: Source, is_global: bool, names: set[str]
+        self, path: str, read: bytecode.Read, scope: Scope, source: Source, is_global: bool, names: set[str]
     ) -> None:
         """Only the part that is read counts, so that one table may hold both a weight and the number of steps."""
         name = label = read.name
+        if name not in scope or name.startswith("__"):
+            return
+        value = scope[name]
         for kind, key in read.steps:
             if isinstance(value, ModuleType):
                 if not (self._is_own(value.__name__) and key in vars(value)):
                     break
                 source, name, is_global = self._source(getattr(value, "__file__", None) or ""), key, True
-                value = vars(value)[key]
+                scope, value = vars(value), vars(value)[key]
             else:
                 members = value if kind == "item" else getattr(value, "__dict__", None)
                 if not (isinstance(members, dict) and key in members):
@@ -197,13 +204,28 @@ class Fingerprinter:
         # The statement tells what the value cannot: a library object's arguments, or where a counter started.
         if is_global and name in source.assignments and not type(value).__module__.startswith("etude."):
             self._parts[f"{path}{SEPARATOR}{label} "] = _hash(source.assignments[name])
+            if self._is_opaque(value) and name not in path.split(SEPARATOR):
+                for inner in source.made_from(name):
+                    if not PORT_NAME.search(str(inner.steps[-1][1] if inner.steps else inner.name)):
+                        self._read(f"{path}{SEPARATOR}{name}", inner, scope, source, True, set())
+
+    def _is_opaque(self, value: Any) -> bool:
+        """Whether it is a library's object that counts by its class alone, such as a schema's validator."""
+        others: list[Any] = []
+        self._data(value, None, others, 0)
+        is_data = isinstance(value, (*CONTAINERS, *WRAPPED, Namespace, SimpleNamespace)) or not others
+        is_data |= hasattr(type(value), "named_parameters")
+        return not (is_data or inspect.isroutine(value) or self._is_own(type(value).__module__))
 
     def _module(self, path: str, module: ModuleType, names: set[str], within: tuple[ModuleType, ...] = ()) -> None:
-        """Those of its members that the function names anywhere."""
+        """Those of its members that the function names anywhere, and with `getattr` all its functions."""
         source = self._source(getattr(module, "__file__", None) or "")
-        for name in sorted(name for name in names & vars(module).keys() if not name.startswith("__")):
+        wanted = names.union(_functions_of(vars(module)) if "getattr" in names else ())
+        for name in sorted(name for name in wanted & vars(module).keys() if not name.startswith("__")):
             if not isinstance(member := vars(module)[name], ModuleType):
-                self._read(f"{path}{SEPARATOR}{module.__name__}", bytecode.Read(name, ()), member, source, True, names)
+                self._read(
+                    f"{path}{SEPARATOR}{module.__name__}", bytecode.Read(name, ()), vars(module), source, True, names
+                )
             elif self._is_own(member.__name__) and member not in within:
                 self._module(path, member, names, (*within, module))
 
@@ -244,6 +266,8 @@ class Fingerprinter:
             return weights_digest(value.named_parameters() if isinstance(value, torch.nn.Module) else [("", value)])
         if kind.__module__ == "numpy" and hasattr(value, "tobytes"):
             return _hash(value.tolist() if value.dtype.hasobject else xxhash.xxh3_64_hexdigest(value.tobytes()))
+        if kind.__module__.partition(".")[0] == "pandas" and hasattr(value, "to_csv"):
+            self._parts[f"{path}{SEPARATOR}[cells]"] = _hash(value.to_csv(lineterminator="\n"))
         attributes: Mapping[str, Any] = getattr(value, "__dict__", {})
         if "__wrapped__" in attributes:
             self._add(path, [("[0]", attributes["__wrapped__"])])
@@ -251,6 +275,15 @@ class Fingerprinter:
             self._add(path, self._members(value, kind))
         # A library's function that was written in C has only its name.
         return _hash(getattr(value, "__name__", None) if inspect.isroutine(value) else kind.__qualname__)
+
+
+def _functions_of(scope: Scope) -> list[str]:
+    """Those that a module defines, any of which a computed name may choose. Its `main` holds a script's settings."""
+    return [
+        name
+        for name, member in scope.items()
+        if callable(member) and getattr(member, "__module__", None) == scope.get("__name__") and name != "main"
+    ]
 
 
 def _portable(text: Any, name: str) -> Any:

@@ -34,14 +34,22 @@ class Source:
         self._functions = [node for node in ast.walk(tree) if isinstance(node, FUNCTIONS)]
         self.assignments: dict[str, list[Any]] = defaultdict(list)
         """The outlines of the statements that set each global."""
+        self._values: dict[str, list[ast.expr]] = defaultdict(list)
         self.unrepeatable: set[tuple[str, str]] = set()
         """Each ("global", "local" or "attribute", name) that is set from the time, or by chance."""
         for scope, name, statement in _assignments(tree, "global"):
             if scope == "global":
                 self.assignments[name].append(outline(statement.value, False, name))
+                self._values[name].append(statement.value)
             read = {("global", node.id) for node in ast.walk(statement.value) if isinstance(node, ast.Name)}
             if UNREPEATABLE.search(ast.unparse(statement.value)) or read & self.unrepeatable:
                 self.unrepeatable.add((scope, name))
+
+    def made_from(self, name: str) -> Iterator[bytecode.Read]:
+        """What the statements that set this global read."""
+        for value in self._values.get(name, ()):
+            code = compile(ast.Expression(value), "", "eval", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
+            yield from bytecode.reads(code)
 
     def function(self, code: CodeType) -> ast.AST | None:
         """None if the file has been edited since the code was compiled, or has two functions on that line."""

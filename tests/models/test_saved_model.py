@@ -1,6 +1,7 @@
 """Whatever was done to the base, what is saved gives the trained model's logits in plain transformers or peft."""
 
 import shutil
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -37,10 +38,10 @@ def lora(model, name="default", **options):
     return get_peft_model(model, LoraConfig(**{"r": 2, "target_modules": ["q_proj", "v_proj"]} | options), name)
 
 
-def with_added_tokens(model, tokenizer):
+def with_added_tokens(model, tokenizer, **options):
     tokenizer.add_tokens(["<plan>"])
     model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
-    return lora(model, modules_to_save=["embed_tokens", "lm_head"])
+    return lora(model, **options or {"modules_to_save": ["embed_tokens", "lm_head"]})
 
 
 def with_trained_norm(model, _):
@@ -76,6 +77,8 @@ def trainer(model, tokenizer=None, **settings):
             lambda model, _: lora(lora(model, init_lora_weights=False).merge_and_unload()), False, True, id="merged"
         ),
         pytest.param(with_added_tokens, False, True, id="added tokens"),
+        pytest.param(lambda model, _: lora(model, trainable_token_indices=[2, 5]), True, True, id="trainable tokens"),
+        pytest.param(partial(with_added_tokens, trainable_token_indices=[2, 5]), False, True, id="added and trainable"),
         pytest.param(with_trained_norm, False, True, id="trained norm"),
         pytest.param(with_other_config, False, True, id="config"),
         pytest.param(lambda model, _: lora(model, "mine"), False, False, id="named"),

@@ -72,9 +72,17 @@ def _base_of(model: Any) -> Any:
     """The model without peft's layers. It shares its weights with `model`, which stays as it is."""
     network = model.get_base_model() if hasattr(model, "get_base_model") else model
     base = copy.deepcopy(network, {id(tensor): tensor for tensor in (*network.parameters(), *network.buffers())})
-    for name, layer in reversed(adapters.layers_of(base).items()):
-        base.set_submodule(name, layer.original_module if hasattr(layer, "original_module") else layer.base_layer)
-    return base
+    return _unwrapped(base)
+
+
+def _unwrapped(module: Any) -> Any:
+    """Outer layers go first, since peft's wrapper for trainable tokens finds its original through an inner one."""
+    for name in ("original_module", "base_layer"):
+        if hasattr(module, name):
+            return _unwrapped(getattr(module, name))
+    for name, child in list(module.named_children()):
+        setattr(module, name, _unwrapped(child))
+    return module
 
 
 def _loads_by_name(model: Any, trust_remote_code: bool) -> bool:
@@ -94,7 +102,7 @@ def _loads_by_name(model: Any, trust_remote_code: bool) -> bool:
         options |= quantization.loading_options(stored, False, torch.float32)
         with no_bars(), torch.random.fork_rng(devices=[]):
             named = type(network).from_pretrained(name, dtype="auto", device_map="cpu", **options)
-            same_settings = _computation(named.config.to_dict()) == _computation(network.config.to_dict())
+            same_settings = computation(named.config.to_dict()) == computation(network.config.to_dict())
             named = get_peft_model(named.float(), copy.deepcopy(settings)) if init in REPEATED_INITS else named
     except Exception:  # transformers, peft and the hub's client raise many kinds, and plain code would meet them too.
         return False
@@ -107,10 +115,11 @@ def _loads_by_name(model: Any, trust_remote_code: bool) -> bool:
     )
 
 
-def _computation(config: Any) -> Any:
+def computation(config: Any) -> Any:
+    """The entries of a config that decide what the model computes."""
     if not isinstance(config, dict):
         return config
-    return {key: _computation(value) for key, value in config.items() if not BOOKKEEPING.fullmatch(str(key))}
+    return {key: computation(value) for key, value in config.items() if not BOOKKEEPING.fullmatch(str(key))}
 
 
 def merged_copy(model: Any) -> Any:

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 import xxhash
+from transformers import PretrainedConfig
 
 from etude.config import Config
 from etude.config.sources import TINY_MODEL
@@ -92,6 +93,10 @@ class ModelSource:
         found = {"tokenizer or chat template": xxhash.xxh3_64_hexdigest(text)}
         if not self.is_callers:
             adapter = files_digest(self._model, ADAPTER_FILES) if self._base else ""
+            if self.home:
+                # The file's own entries count, since each version of transformers fills in other defaults.
+                entries = saving.computation(PretrainedConfig.get_config_dict(self.home)[0])
+                found["config.json"] = xxhash.xxh3_64_hexdigest(json.dumps(entries, sort_keys=True).encode())
             return found | {"weights": f"files:{self.base_digest()}{adapter}"}
         return found | {"weights": object_digest(self._model, tokenizer)}
 

@@ -115,6 +115,61 @@ def test_a_finished_run_without_checkpoints_stays_finished_and_exports_and_branc
     )
 
 
+def test_a_finished_run_keeps_its_best_when_its_model_and_checkpoints_are_gone():
+    etude.train(lay_out(), **QUICK)
+    for name in ("checkpoints", "model"):
+        shutil.rmtree(f"run/{name}")
+    assert "start_from" not in refused("its checkpoints are gone")
+
+
+def test_the_users_files_outlive_an_old_checkpoint():
+    etude.train(lay_out(), **QUICK)
+    Path("run/checkpoints/step-000002/scores.txt").write_text("Good")
+    etude.train("job.toml", **QUICK | {"steps": 3, "checkpoint.keep": 1})
+    assert list(contents("run/checkpoints/your-files-step-000002").values()) == [b"Good"]
+    assert not Path("run/checkpoints/step-000002").exists()
+
+
+def test_the_advice_offers_only_what_works():
+    settings = {"model": save_model(), "optim.lora_rank": 2}
+    etude.train(lay_out(), **QUICK | settings)
+    assert "start_from" not in refused("lora_rank was 2", **settings | {"optim.lora_rank": 4})
+    with pytest.raises(EtudeError, match=r"Add optim\.lora_alpha=4\."):
+        etude.train(start_from="run", out="stronger", optim={"lora_alpha": 16})
+    etude.train(start_from="run", out="branch", steps=1)
+    with pytest.raises(EtudeError, match=r"To start again from the weights of \S*run, add `out=\S*branch-2`"):
+        etude.train(start_from="run", out="branch", seed=1)
+    edit("base/config.json", '"use_cache": true', '"use_cache": false')
+    etude.train("job.toml", **QUICK | settings)
+    edit("base/config.json", "10000.0", "500.0")
+    refused(r"the config\.json of the model has changed", **settings)
+    save_model(seed=1)
+    assert "start_from" not in refused("the weights of the model have changed", **settings)
+
+
+def test_a_branch_is_given_the_key_that_its_run_did_not_store():
+    Path("guess.py").write_text(
+        "class Guess:\n"
+        "    def __init__(self, api_key): pass\n"
+        "    def reset(self, seed=None, options=None): return '1?', {}\n"
+        "    def step(self, reply): return '', len(reply), True, False, {}\n"
+    )
+    environment = {"use": "guess.py:Guess", "eval_seeds": 2, "args": {"api_key": "first-key-0001"}}
+    etude.train(model="tiny", environment=environment, rollout={"problems": 1, "max_tokens": 2}, steps=1, out="run")
+    branch = etude.train(start_from="run", out="branch", **{"environment.args.api_key": "other-key-0002"})
+    assert branch.metrics[-1]["step"] == 1
+
+
+def test_an_evaluation_names_a_reward_that_was_edited_since(capsys):
+    etude.train(lay_out(), **QUICK)
+    etude.evaluate("run")
+    etude.evaluate("run", reward=lambda completion: 1)
+    assert "has changed" not in capsys.readouterr().err
+    edit("scoring.py", "/ 6", "/ 3")
+    etude.evaluate("run")
+    assert "the code of the reward 'digits' has changed" in capsys.readouterr().err
+
+
 def test_a_branch_has_a_warm_start_only_if_it_asks_for_one():
     warm = {"data": "sums.jsonl", "steps": 1, "lr": 0.01}
     start = weights(etude.train(lay_out(), steps=0, warm_start=warm).model)

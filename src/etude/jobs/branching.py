@@ -19,10 +19,9 @@ def branch_settings(settings: Settings) -> Settings:
     path = settings.get("start_from")
     if not isinstance(path, str | Path):
         return settings
-    own, names_model = (
-        RunFolder(Path(read_inputs(settings).config.out)),
-        settings.get("model") or settings.get("team.models"),
-    )
+    # The other settings may make sense only beside those that are inherited.
+    own = RunFolder(Path(read_inputs({"out": settings.get("out")}).config.out))
+    names_model = settings.get("model") or settings.get("team.models")
     if own.has_begun() and own.settings().get("start_from"):  # It no longer needs the other run.
         kept = own.settings()
         if not names_model:
@@ -45,11 +44,23 @@ def _model_settings(stored: Stored, inherited: Settings, settings: Settings) -> 
     roles = partial(roles_in, settings)
     if not stored.has_checkpoint and (saved := stored.saved_model()):
         return loading_saved(saved, inherited, roles)
+    _check_alpha(stored.folder, inherited, settings)
     model, bases = settings.get("model"), stored.folder.manifest().get("fingerprints", {}).get("bases")
     if not isinstance(model, str | Path):
         return {}
     is_lost = str(model).startswith(FROM_PYTHON) or (bases and files_digest(str(model)) not in bases)
     return loading_origin(stored.folder, inherited, roles) if is_lost else {}
+
+
+def _check_alpha(folder: RunFolder, inherited: Settings, settings: Settings) -> None:
+    """With another alpha an adapter's weights would load, and make another model."""
+    if (rank := inherited.get("optim.lora_rank")) and settings.get("optim.lora_rank") == rank:
+        old, new = (given.get("optim.lora_alpha") or 2 * rank for given in (inherited, settings))
+        if old != new:
+            raise EtudeError(
+                f"The adapter of {folder.path} was trained with optim.lora_alpha={old:g}, and with {new} it would be "
+                f"another model. Add optim.lora_alpha={old:g}."
+            )
 
 
 def starting_checkpoint(path: str | None) -> Stored | None:

@@ -6,15 +6,18 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from etude import plugins
 from etude.config import Config, Settings, read_settings
 from etude.config.sources import override
+from etude.console import note
 from etude.cores import sharing_cores
 from etude.errors import EtudeError, explained
 from etude.jobs.branching import branch_settings, starting_checkpoint
-from etude.jobs.identity import judging_code, users_code
+from etude.jobs.identity import JUDGING, code_changes, described, judging_code, users_code
 from etude.jobs.inputs import Inputs, read_inputs
 from etude.jobs.preflight import preflight
 from etude.jobs.stored_models import check_bases, loading_origin, loading_saved, roles_in
+from etude.runs.folder import RunFolder
 from etude.runs.stored import Stored, names_a_checkpoint
 from etude.training.evaluation import subset
 from etude.types import Problem
@@ -24,9 +27,21 @@ if TYPE_CHECKING:
 
 
 def evaluate_job(source_name: str | Path | None, changes: Settings) -> dict[str, Any]:
-    with _frozen(source_name, changes, "data.eval") as (policies, held_out, _):
-        rows = Stored.at(source_name).folder.read_metrics() if source_name and Path(source_name).is_dir() else []
+    with plugins.loading_once(), _frozen(source_name, changes, "data.eval") as (policies, held_out, inputs):
+        rows = []
+        if source_name and Path(source_name).is_dir():
+            rows = (folder := Stored.at(source_name).folder).read_metrics()
+            _note_edits(folder, inputs, changes)
         return policies.evaluate_alone(subset(held_out, policies.config.eval.problems), rows)
+
+
+def _note_edits(folder: RunFolder, inputs: Inputs, changes: Settings) -> None:
+    """Name the code that scores otherwise than it did in the run, unless the command itself gave other code."""
+    code = {
+        place: piece for place, piece in users_code(inputs, JUDGING).items() if place.rpartition(".")[0] not in changes
+    }
+    for place, parts in code_changes(code, folder.manifest().get("fingerprints", {}).get("code", {})).items():
+        note(f"Since the run was trained, {described(code[place], parts)}. These figures are by the code as it is now.")
 
 
 def audit_job(source_name: str | None, changes: Settings, practice: int, batches: int, replays: int) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -27,6 +27,7 @@ CODE = {
     "curriculum.use": "curriculum",
     "allocation.use": "allocation",
 }
+JUDGING = ("reward", "environment", "agent", "tool")
 NAMED_PARTS = 5
 
 
@@ -42,11 +43,13 @@ class Code:
         return f"the {self.kind} '{self.name}'"
 
 
-def users_code(inputs: Inputs) -> dict[str, Code]:
+def users_code(inputs: Inputs, kinds: Collection[str] = CODE.values()) -> dict[str, Code]:
     """By its place in the settings. This loads it, so `plugins.loading_once` should be in force."""
     found: dict[str, Code] = {}
     sources: dict[str, Source] = {}
     for place, kind, entry in _entries(inputs):
+        if kind not in kinds:
+            continue
         if isinstance(entry, str):
             if not plugins.is_reference(reference := plugins.reward_reference(entry) if kind == "reward" else entry):
                 continue
@@ -69,7 +72,7 @@ def _entries(inputs: Inputs) -> Iterator[tuple[str, str, Any]]:
 
 def judging_code(code: Mapping[str, Code]) -> list[Parts]:
     """The fingerprints of the code that plays and scores an episode."""
-    return [piece.parts for piece in code.values() if piece.kind in ("reward", "environment", "agent", "tool")]
+    return [piece.parts for piece in code.values() if piece.kind in JUDGING]
 
 
 def code_changes(code: Mapping[str, Code], stored: Mapping[str, Parts]) -> dict[str, list[str]]:

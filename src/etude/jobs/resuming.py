@@ -21,6 +21,8 @@ from etude.types import Row
 if TYPE_CHECKING:
     from etude.models.source import ModelSource
 
+MODEL_SHAPE = ("model", "team.models", "team.policies", "optim.lora_rank", "optim.lora_alpha", "optim.lora_targets")
+
 
 @dataclass
 class Continuation:
@@ -63,7 +65,14 @@ class Continuation:
             others = changed_parts(stored.get("weights", {}), self._models["weights"])
             changes += [f"{what} {'have' if ' weights ' in what else 'has'} changed" for what in others]
         if changes:
-            raise Changed(folder.path, changes, folder.ways_on(config))
+            raise Changed(folder.path, changes, folder.ways_on(config, self._weights_fit(stored, changes)))
+
+    def _weights_fit(self, stored: Row, changes: Sequence[str]) -> bool:
+        """Whether this job's model can take the run's weights. An adapter needs the base that it was trained on."""
+        if any(change.partition(" ")[0] in MODEL_SHAPE for change in changes):
+            return False
+        bases = stored.get("bases")
+        return not (bases and self.sources) or bases == self._models["bases"] or self.folder.origin.exists()
 
     def _read(self, key: str, digest: str, has_fingerprints: object) -> bool:
         """Whether the run read the rows that this job has."""
@@ -135,7 +144,8 @@ class Continuation:
         last = rows[-1] if rows else {"step": 0, "tokens": 0}
         if written == last["step"] >= saved and config.is_over(last["step"], last["tokens"]):
             return True
-        was_saved = written is not None or last["step"] > config.checkpoint.every > 0
+        has_finished = written is not None or folder.status()["state"] == "finished"
+        was_saved = has_finished or last["step"] > config.checkpoint.every > 0
         if was_saved and not checkpoints.steps(folder.checkpoints):
             raise EtudeError(
                 f"{folder.path} reached step {last['step']}, and its checkpoints are gone, so it cannot go on from "

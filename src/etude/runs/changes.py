@@ -88,8 +88,15 @@ def setting_changes(stored: Settings, config: Config, data_keys: Collection[str]
     for key in after.keys() - MAY_CHANGE - set(data_keys):
         old, new = before[key], after[key]
         if old != new and not (key in PATH_KEYS and _moved_together(old, before["out"], new, after["out"])):
-            changes.append(f"{key} was {old!r} and is now {new!r}")
+            changes.append(f"{key} was {_differing(old, new)!r} and is now {_differing(new, old)!r}")
     return sorted(changes)
+
+
+def _differing(value: Any, other: Any) -> Any:
+    """Of two tables, only the entries that differ are shown."""
+    if isinstance(value, dict) and isinstance(other, dict):
+        return {name: entry for name, entry in value.items() if (name, entry) not in other.items()}
+    return value
 
 
 def _without_paths(sources: Any) -> list[tuple[Any, ...]]:

@@ -51,8 +51,18 @@ def save(folder: Path, step: int, states: dict[str, State], keep: int, new_weigh
             raise EtudeError(f"Cannot write the checkpoint {target} ({brief(error)})") from error
         _write_values(partial / VALUES, values, checksum(partial / TENSORS))
     for old in steps(folder)[:-keep]:
-        discard(_path(folder, old))
+        _delete(_path(folder, old))
     return target
+
+
+def _delete(checkpoint: Path) -> None:
+    """Delete a checkpoint's own files. Any that the user put beside them stay, in a folder of another name."""
+    if all(file.name in (TENSORS, VALUES) or file.name.startswith(".") for file in checkpoint.iterdir()):
+        return discard(checkpoint)
+    rest = checkpoint.replace(unused_name(checkpoint.with_name(f"your-files-{checkpoint.name}")))
+    for name in (TENSORS, VALUES):
+        (rest / name).unlink(missing_ok=True)
+    note(f"{checkpoint} is past checkpoint.keep. The files that you added to it are in {rest}.")
 
 
 def abandon(folder: Path, step: int) -> None:

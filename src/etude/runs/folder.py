@@ -156,11 +156,12 @@ class RunFolder:
         elif "task.use" in self.manifest().get("settings", {}):
             raise EtudeError(f"{self.path} holds a search of `etude discover`. Choose another `out`.")
 
-    def ways_on(self, config: Config) -> str:
+    def ways_on(self, config: Config, weights_fit: bool = True) -> str:
         """The sentences that say how to train on without touching this run."""
         out = shlex.quote(f"out={unused_name(self.path, 2)}")
-        afresh = f"To start afresh, add `{out}` to the same command."
-        if not (checkpoints.steps(self.checkpoints) or self.model_step() is not None):
+        start = f"again from the weights of {config.start_from}" if config.start_from else "afresh"
+        afresh = f"To start {start}, add `{out}` to the same command."
+        if not (weights_fit and (checkpoints.steps(self.checkpoints) or self.model_step() is not None)):
             return afresh
         words = shlex.quote(f"start_from={self.path}") + f" {out}" + " warm_start.data=" * bool(config.warm_start.data)
         return f"{afresh} To go on from its weights, add `{words}`."

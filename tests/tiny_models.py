@@ -28,6 +28,8 @@ COMMON = {"vocab_size": VOCABULARY, "pad_token_id": None, "bos_token_id": None, 
 SMALL = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "initializer_range": 0.2}
 LLAMA = SMALL | {"intermediate_size": 48, "num_key_value_heads": 2, "max_position_embeddings": 128}
 MIXED = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
+HYBRID = {"layer_types": ["linear_attention", "full_attention"], "head_dim": 16, "linear_num_key_heads": 2}
+HYBRID |= {"linear_num_value_heads": 4, "linear_key_head_dim": 4, "linear_value_head_dim": 4}
 ARCHITECTURES = {
     # name: (settings, the path that it should take)
     "llama": (LLAMA | {"tie_word_embeddings": True}, "fused"),
@@ -40,6 +42,7 @@ ARCHITECTURES = {
     "phi": (LLAMA, "packed"),
     "phi3": (LLAMA | {"sliding_window": 5}, "packed"),
     "gemma3_text": (LLAMA | MIXED | {"head_dim": 16}, "packed"),
+    "qwen3_5_text": (LLAMA | HYBRID, "packed"),
     "mixtral": (LLAMA | {"num_local_experts": 3}, "packed"),
     "gemma2": (LLAMA | MIXED | {"head_dim": 8, "attn_implementation": "eager"}, "general"),
     "granite": (LLAMA | {"logits_scaling": 2.0}, "general"),

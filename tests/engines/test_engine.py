@@ -1,7 +1,6 @@
 """Sampling against a plain forward pass."""
 
 import random
-from collections import Counter
 
 import pytest
 import torch
@@ -17,9 +16,7 @@ from tiny_models import (
 )
 
 from etude.engines import make_engine
-from etude.engines.sampling import choose
 from etude.errors import EtudeError
-from etude.models.attention import skips_unfilled_keys
 from etude.types import Rollout, Sampling
 
 STOPS = (3, 4, 5)
@@ -188,52 +185,9 @@ def test_each_prompt_and_shared_beginning_runs_once_and_finished_rows_cost_nothi
         assert sum(seen[1:]) == len(distinct) < sum(len(rollout.tokens) - 1 for rollout in rollouts)
 
 
-@pytest.mark.parametrize(
-    ("options", "expected"),
-    [
-        ({}, [0.1, 0.4, 0, 0.2, 0.3]),
-        ({"temperature": 0.5}, [1 / 30, 16 / 30, 0, 4 / 30, 9 / 30]),
-        ({"top_k": 2}, [0, 4 / 7, 0, 0, 3 / 7]),
-        ({"top_p": 0.75}, [0, 4 / 9, 0, 2 / 9, 3 / 9]),
-        ({"top_p": 0.95}, [0.1, 0.4, 0, 0.2, 0.3]),
-        ({"top_k": 3, "top_p": 0.75}, [0, 4 / 7, 0, 0, 3 / 7]),
-        ({"temperature": 0}, [0, 1, 0, 0, 0]),
-    ],
-)
-def test_an_even_grid_of_draws_gives_the_exact_distribution(options, expected, monkeypatch):
-    monkeypatch.setattr("etude.engines.sampling.NUCLEUS_GUESS", 3)
-    count = 2000
-    logits = torch.tensor([0.1, 0.4, 0, 0.2, 0.3], device=DEVICE).log()
-    draws = torch.arange(1, count + 1, device=DEVICE) / count
-    tokens, logprobs = choose(logits.expand(count, -1), draws, Sampling(1, **options))
-    counts = Counter(tokens.tolist())
-    assert [counts[token] / count for token in range(5)] == pytest.approx(expected, abs=1.1 / count)
-    assert all(expected[token] for token in counts)
-    torch.testing.assert_close(logprobs, (logits / (options.get("temperature") or 1)).log_softmax(0)[tokens])
-
-
 def test_nan_output_is_a_clear_error():
     policy = make_policy()
     engine = make_engine(policy, 1000)
     policy.network.base_model.norm.weight.data.fill_(torch.nan)
     with pytest.raises(EtudeError, match="NaN"):
         sampled(policy, engine=engine)
-
-
-def test_an_attention_operator_that_refuses_unfilled_keys_is_tried_once(monkeypatch):
-    """As ROCm's does with torch 2.11."""
-    tries = []
-
-    def refusing(*_, keys_used=None, **__):
-        tries.append(keys_used)
-        raise RuntimeError("[ROCm] seqused_k must be nullopt")
-
-    monkeypatch.setattr("etude.engines.cache.fits_flash", lambda *_: True)
-    monkeypatch.setattr("etude.models.attention.flash_attention", refusing)
-    monkeypatch.setattr("etude.engines.kernels.can_attend", lambda *_: False)
-    skips_unfilled_keys.cache_clear()
-    policy, rollout = make_policy("gpt2"), Rollout([3, 4, 5], 0)
-    make_engine(policy, 1000).generate([rollout], Sampling(4))
-    skips_unfilled_keys.cache_clear()
-    plain = plain_logprobs(policy.network, rollout.prompt + rollout.tokens, [False] * 3 + [True] * 4)
-    assert (len(tries), rollout.logprobs) == (1, pytest.approx(plain.tolist(), abs=1e-4))

@@ -14,23 +14,6 @@ from etude.types import Rollout, Sampling
 
 
 @needs_gcc
-@pytest.mark.parametrize("window", [None, 4])
-@pytest.mark.parametrize("dim", [8, 24, 64, 88])
-def test_attention_equals_its_definition(dim, window, monkeypatch):
-    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
-    torch.manual_seed(0)
-    query, (keys, values) = torch.randn(4, 2, 3, dim), torch.randn(2, 5, 2, 12, dim)
-    rows = torch.tensor([[0, 11, 7, 9], [0, 1, 2, 1], [0, 8, 3, 8]])
-    keys[3, :, :8], values[3, :, :8] = keys[1, :, :8], values[1, :, :8]
-    assert kernels.can_attend(query, keys, values)
-    result = kernels.attend(query, keys, values, rows, 0.3, window)
-    for row, position in enumerate(rows[0].tolist()):
-        seen = slice(max(0, position + 1 - (window or 12)), position + 1)
-        expected = (0.3 * query[row] @ keys[row, :, seen].mT).softmax(-1) @ values[row, :, seen]
-        torch.testing.assert_close(result[row], expected)
-
-
-@needs_gcc
 @pytest.mark.parametrize("threads", [1, 3])
 @pytest.mark.parametrize(
     ("m", "n", "k"), [(1, 1, 1), (7, 70, 3), (50, 576, 256), (13, 1163, 515), (0, 8, 8), (5, 8, 0)]

@@ -14,7 +14,7 @@ from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 import etude
 from etude.algorithms.credit import credit
 from etude.engines import make_engine
-from etude.engines.sampling import choose
+from etude.engines.sampler import choose
 from etude.learner.scoring import Scorer
 from etude.types import Group, Rollout, Sampling
 

@@ -19,10 +19,9 @@ from tiny_models import (
     watch_tokens,
 )
 
-from etude.engines import make_engine, slot_decoder
-from etude.engines.sampling import choose
-from etude.engines.stems import common_stem
-from etude.engines.token_tree import TokenTree
+from etude.engines import make_engine
+from etude.engines.prefix_tree import PrefixTree
+from etude.engines.sampler import choose
 from etude.learner.scoring import Scorer
 from etude.models.policy import Policy
 from etude.types import Rollout, Sample, Sampling
@@ -30,7 +29,7 @@ from etude.types import Rollout, Sample, Sampling
 STOPS = (3, 4)
 # Cold, so that a group's replies begin alike.
 SAMPLING = Sampling(10, temperature=0.25)
-KINDS = ["llama", "mistral", "gpt2", "llama in bursts", "gpt2 in bursts"]
+KINDS = ["llama", "mistral", "gpt2", "llama in bursts", "gpt2 in bursts", "qwen3_5_text", "qwen3_5_text in bursts"]
 
 
 @pytest.fixture
@@ -39,13 +38,15 @@ def open_engine(monkeypatch):
 
     def opened(kind, batch_tokens=10_000):
         name, *bursts = kind.split(" in ")
-        monkeypatch.setattr(slot_decoder, "SHARING_FROM", 0)
+        monkeypatch.setattr("etude.engines.scheduler.SHARING_FROM", 0)
+        monkeypatch.setattr("etude.engines.scheduler.EXPECTED_TOKENS", 2)  # So that replies outgrow the cache.
+        monkeypatch.setattr("etude.engines.paged.backend.PAGE", 4)
         if bursts:
             monkeypatch.setattr("etude.engines.kernels.library", lambda: None)
         policy = make_policy(name, stop_ids=STOPS)
         engine, ran = make_engine(policy, batch_tokens), []
         if bursts:
-            engine.decoder.bursts = True
+            engine.scheduler.backend.max_burst = 8
         watch_tokens(monkeypatch, ran.append)
         return policy, engine, ran
 
@@ -124,10 +125,42 @@ def test_a_common_beginning_is_kept_until_the_weights_change(kind, open_engine):
     assert prompt_tokens_run(3) > 70
 
 
-def test_a_stem_leaves_every_sequence_a_token():
-    assert common_stem([[1] * 80, [1] * 80 + [2]]) == [1] * 64
-    assert common_stem([[1] * 81, [1] * 90, [1] * 85 + [0]]) == [1] * 80
-    assert common_stem([[1] * 90] * 2) == common_stem([[1] * 63 + [2], [1] * 90]) == common_stem([]) == []
+@pytest.mark.parametrize("kind", ["llama", "gpt2"])
+def test_equal_tokens_with_other_keys_share_nothing(kind, open_engine):
+    _, engine, ran = open_engine(kind)
+    rollouts = [Rollout([5, 6 + (picture << 32), 7], 0) for picture in (1, 2, 2)]
+    engine.generate(rollouts, Sampling(1))
+    assert sum(ran) == 5
+    assert rollouts[0].logprobs == pytest.approx(rollouts[1].logprobs)
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "qwen3_5_text"])
+def test_a_pause_and_a_later_turn_run_no_token_twice(kind, open_engine):
+    (_, engine, ran), rollouts = open_engine(kind, 100_000), make_groups()
+    for rollout in rollouts:
+        rollout.keeps_history = True
+    engine.generate(rollouts, SAMPLING, pause_at=2)
+    engine.generate(rollouts, SAMPLING)
+    later = [Rollout([*r.prompt, *r.tokens, 9, 9], r.seed, history=r.history) for r in rollouts]
+    engine.generate(later, Sampling(1))
+    assert sum(ran) == distinct_tokens(later)
+
+
+def test_the_cache_is_paged_by_real_length_and_holds_a_prompt_once(open_engine):
+    (policy, engine, ran), rollouts = open_engine("gpt2", 1000), make_groups(opening=70)
+    engine.generate(rollouts, sampling := Sampling(40, temperature=3))
+    assert sum(len(r.prompt) + 40 for r in rollouts) > 3 * 1000
+    assert ran[1] > len(rollouts) / 2
+    assert_as_if_alone(policy, rollouts[::4], sampling)
+
+
+@pytest.mark.parametrize("kind", ["gpt2 in bursts", "qwen3_5_text"])
+def test_prompts_that_take_several_passes(kind, open_engine):
+    (policy, engine, ran), rollouts = open_engine(kind), make_groups(opening=30, size=2)
+    engine.scheduler.backend._pass_tokens = 7
+    engine.generate(rollouts, SAMPLING)
+    assert max(ran) <= 8
+    assert_as_if_alone(policy, rollouts)
 
 
 @needs_gcc
@@ -150,9 +183,9 @@ def test_a_rollout_is_the_same_to_the_bit_in_any_batch_and_on_any_threads(open_e
 
 
 @needs_gcc
-def test_a_waiting_rollout_enters_as_soon_as_another_ends(open_engine, monkeypatch):
-    monkeypatch.setattr("etude.engines.tree_decoder.MAX_ROWS", 4)
+def test_a_waiting_rollout_enters_as_soon_as_another_ends(open_engine):
     (_, engine, ran), rollouts = open_engine("llama"), [Rollout([5 + number], number) for number in range(30)]
+    engine.scheduler.backend.max_rows = 4
     engine.generate(rollouts, Sampling(10, temperature=3))
     assert len({len(rollout.tokens) for rollout in rollouts}) > 3
     assert set(ran[:-10]) == {4}
@@ -160,12 +193,12 @@ def test_a_waiting_rollout_enters_as_soon_as_another_ends(open_engine, monkeypat
 
 @needs_gcc
 def test_a_large_cache_drops_finished_rollouts_and_keeps_open_conversations(open_engine, monkeypatch):
-    monkeypatch.setattr("etude.engines.prefix_cache.IDLE_CACHE_BYTES", 0)
+    monkeypatch.setattr("etude.engines.compiled_backend.IDLE_CACHE_BYTES", 0)
     (policy, engine, ran), talk = open_engine("llama"), Rollout([7] * 12, 0, keeps_history=True)
     engine.generate([talk, *make_groups()], SAMPLING)
     gc.collect()
     engine.generate([other := Rollout([8], 0)], SAMPLING)
-    assert len(engine.decoder.cache.tree) == distinct_tokens([talk, other])
+    assert len(engine.scheduler.tree) == distinct_tokens([talk, other])
     ran.clear()
     engine.generate([following := Rollout([*talk.prompt, *talk.tokens, 9], 1)], SAMPLING)
     assert ran[0] == 2
@@ -221,16 +254,16 @@ def test_a_long_reply_has_the_same_bits_alone_and_in_the_update(head_dim):
 
 @needs_gcc
 def test_a_turn_walks_only_its_own_tokens(monkeypatch):
-    monkeypatch.setattr("etude.engines.prefix_cache.IDLE_CACHE_BYTES", 0)
+    monkeypatch.setattr("etude.engines.compiled_backend.IDLE_CACHE_BYTES", 0)
     engine, steps, talk = make_engine(make_policy(), 10_000), [], Rollout([5], 0, keeps_history=True)
-    for walk in (TokenTree.add, TokenTree.longest_prefix, TokenTree.lineage):
+    for walk in (PrefixTree.add, PrefixTree.longest_prefix, PrefixTree.lineage):
 
         def counted(tree, given, *start, walk=walk):
             result = walk(tree, given := list(given), *start)
-            steps.append(len(result if isinstance(result, list) else given))
+            steps.append(len(result if isinstance(result, np.ndarray) else given))
             return result
 
-        monkeypatch.setattr(TokenTree, walk.__name__, counted)
+        monkeypatch.setattr(PrefixTree, walk.__name__, counted)
     for _ in range(100):
         engine.generate([talk], Sampling(1))
         talk = Rollout([*talk.prompt, *talk.tokens, 9], 0, keeps_history=True, history=talk.history)
@@ -239,7 +272,7 @@ def test_a_turn_walks_only_its_own_tokens(monkeypatch):
 
 @needs_gcc
 def test_address_space_is_reserved_by_need_and_a_grown_cache_is_whole(monkeypatch):
-    monkeypatch.setattr("etude.engines.token_tree.TAPE_BLOCK_BYTES", 4000)
+    monkeypatch.setattr("etude.engines.saved_states.TAPE_BLOCK_BYTES", 4000)
     policy, mapped = make_policy(stop_ids=STOPS), psutil.Process().memory_info().vms
     engine, rollouts = make_engine(policy, 10**9, 10**9, 10**9), make_groups()
     for pause_at in (1, None):

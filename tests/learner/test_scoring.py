@@ -105,7 +105,7 @@ def test_attention_work_is_linear_in_group_size():
     def pairs(group):
         rng = random.Random(0)
         prompt = random_tokens(rng, 200, 200)
-        blocks, _ = Packing([prompt + random_tokens(rng, 30, 30) for _ in range(group)], CPU)._blocks
+        blocks, _ = Packing([prompt + random_tokens(rng, 30, 30) for _ in range(group)], CPU)._attention._blocks
         return sum(queries.numel() * keys.shape[1] for queries, keys, _ in blocks)
 
     assert pairs(160) <= 10 * pairs(16)

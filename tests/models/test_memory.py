@@ -51,7 +51,7 @@ def test_a_small_model_fits_a_t4_on_the_defaults_in_what_its_weights_leave():
         "Adam": 8 * weights,
         "KL reference": 0,
     }
-    assert (planned["fits"], planned["holds_cache"], planned["update"]["gradients"]) == (True, False, 6 * weights)
+    assert (planned["fits"], planned["update"]["cache"], planned["update"]["gradients"]) == (True, 0, 6 * weights)
     assert planned["peak"] < 14.5 * GIB
     assert plan_text(planned).endswith("It fits.")
 

@@ -82,6 +82,7 @@ def test_a_team_trains_on_returns_and_counts_their_tokens():
 @pytest.mark.parametrize("name", ["llama", "gpt2"])
 @pytest.mark.parametrize("forgets", ["never", "on sync", "without room"])
 def test_a_later_turn_runs_only_its_new_tokens_and_samples_alike(forgets, name, monkeypatch):
+    monkeypatch.setattr("etude.engines.paged.backend.PAGE", 1)
     policy, sampling = make_policy(name), Sampling(4)
     engine, ran = make_engine(policy, 10 if forgets == "without room" else 4096), []
     firsts = [Rollout([5, 6, 7, 8, 9, 10, 11, 12] + [9] * (seed // 2), seed, keeps_history=True) for seed in range(5)]

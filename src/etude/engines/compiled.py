@@ -12,7 +12,7 @@ from torch import Tensor
 
 from etude.engines import kernels
 from etude.engines.fused import FusedStack, Projection, may_fuse
-from etude.engines.token_tree import NodeStates
+from etude.engines.saved_states import NodeStates
 from etude.models.packing import Indices
 
 # More tokens in one pass are no faster, and their values leave the processor's cache.

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
-from etude.engines.sampling import Job, choose, keep_hidden, record, stages
+from etude.engines.sampler import choose
+from etude.engines.sampling import Job, keep_hidden, stages
 from etude.models.fit import plain_logits, probe_tokens
 from etude.models.policy import Policy
 from etude.types import Rollout, Sampling
@@ -63,11 +64,12 @@ class GeneralEngine:
             self._hidden = None
 
     def _advance(self, jobs: list[Job], logits: Tensor, sampling: Sampling) -> Tensor:
-        draws = torch.tensor([1.0 if job.done else job.draws[len(job.rollout.tokens)] for job in jobs])
+        draws = torch.tensor([1.0 if job.done else float(job.draws[len(job.rollout.tokens)]) for job in jobs])
         chosen, logprobs = choose(logits, draws.to(logits.device, torch.float32), sampling)
-        record(jobs, chosen, logprobs)
+        for job, token, logprob in zip(jobs, chosen.tolist(), logprobs.tolist(), strict=True):
+            job.append(token, logprob)
         if self._hidden is not None:
-            keep_hidden(jobs, self._hidden)
+            keep_hidden([[job] for job in jobs], self._hidden)
         return chosen
 
     def _run(self, jobs: list[Job], sampling: Sampling) -> None:

@@ -72,7 +72,6 @@ def library() -> Any:
     pointer, size = ctypes.c_void_p, ctypes.c_int64
     loaded.product.argtypes = [pointer] * 3 + [size] * 3 + [ctypes.c_int]
     loaded.matmul.argtypes = [pointer] * 4 + [size] * 5 + [ctypes.c_int] * 2
-    loaded.attend.argtypes = [pointer] * 8 + [size] * 6 + [ctypes.c_float, ctypes.c_int]
     loaded.forward.argtypes = [pointer, size, pointer, pointer, size, *[pointer] * 6, ctypes.c_int]
     loaded.gate_backward.argtypes = [pointer, pointer, size, pointer, pointer, ctypes.c_int]
     loaded.norm_backward.argtypes = [pointer, pointer, size, size, *[pointer] * 3, ctypes.c_int]
@@ -117,19 +116,3 @@ def project(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     else:
         result = torch.mm(weight, inputs.contiguous().T).T  # BLAS is faster with the weights on the left.
     return result if bias is None else result.add_(bias)
-
-
-def can_attend(query: Tensor, keys: Tensor, values: Tensor) -> bool:
-    fp32_on_cpu = query.is_cpu and query.dtype == keys.dtype == values.dtype == torch.float32
-    same_width = query.shape[-1] == keys.shape[-1] and keys.shape == values.shape
-    return fp32_on_cpu and same_width and query.shape[-1] % LANES == 0 and library() is not None
-
-
-def attend(query: Tensor, keys: Tensor, values: Tensor, rows_3b: Tensor, scale: float, window: int | None) -> Tensor:
-    """Attention for one decoding step. `rows_3b` holds each row's position, a slot with its prompt, and that length."""
-    query, length, threads = query.contiguous(), keys.shape[2], torch.get_num_threads()
-    rows, heads, group_size, dim = query.shape
-    result, scratch = torch.empty_like(query), query.new_empty(threads, length + LANES)
-    pointers = [tensor.data_ptr() for tensor in (query, keys, values, result, scratch, *rows_3b.unbind())]
-    library().attend(*pointers, rows, heads, group_size, length, dim, window or length, scale, threads)
-    return result

@@ -1,17 +1,17 @@
-"""The in-process engine. It runs each distinct token once, on a tree where the model is compiled and else in slots."""
+"""The in-process engine: a scheduler, with the backend that suits the model and the device."""
 
 from collections.abc import Sequence
 
 import torch
 
 from etude.engines.compiled import CompiledStack, can_compile
+from etude.engines.compiled_backend import CompiledBackend
 from etude.engines.fused import fuse
 from etude.engines.general import GeneralEngine
-from etude.engines.prefix_cache import PrefixCache
+from etude.engines.paged.backend import PagedBackend
 from etude.engines.replay import Replay
 from etude.engines.sampling import stages
-from etude.engines.slot_decoder import SlotDecoder
-from etude.engines.tree_decoder import TreeDecoder
+from etude.engines.scheduler import Scheduler
 from etude.models.policy import Policy
 from etude.types import Rollout, Sampling
 
@@ -21,52 +21,51 @@ class LocalEngine:
         """For `replay`, it records the activations of `taped` tokens of a training batch, and some of their logits."""
         self._policy = policy
         self._batch_tokens, self._version = batch_tokens, 0
-        self._code = policy.current_code()
         self._general: GeneralEngine | None = None
-        self._others: dict[int, SlotDecoder] = {}
-        """By rotary regime, decoders that run the model's own code, where `decoder` does not apply."""
-        self._others_code = self._code
         self.fused = fuse(policy.network)
         self.replay: Replay | None = None
-        self.decoder: TreeDecoder | SlotDecoder
         if self.fused and can_compile(policy.network, policy.device, policy.dtype):
-            cache = PrefixCache(policy, CompiledStack(self.fused), batch_tokens, taped, taped_logits)
-            self.decoder, self.replay = TreeDecoder(cache, batch_tokens), Replay(cache, policy)
+            backend = CompiledBackend(policy, CompiledStack(self.fused), batch_tokens, taped, taped_logits)
+            self.scheduler = Scheduler(policy, backend)
+            self.replay = Replay(self.scheduler, backend, policy)
         else:
-            self.decoder = SlotDecoder(policy, self.fused, batch_tokens)
+            self.scheduler = Scheduler(policy, PagedBackend(policy, self.fused, batch_tokens))
+        self._code = self._other_code = policy.current_code()
+        self._others: dict[int, Scheduler] = {}
+        """By rotary regime, those that run the model's own code where `scheduler` does not apply."""
 
-    @torch.no_grad()
     def sync(self, version: int) -> None:
         self._version = version
-        if self._policy.current_code() == self._code:  # Otherwise it may hold modules that have since been replaced.
-            self.decoder.sync()
-        for decoder in self._others.values():
-            decoder.sync()
+        for scheduler in (self.scheduler, *self._others.values()):
+            scheduler.forget()
 
     @torch.no_grad()
     def generate(self, rollouts: Sequence[Rollout], sampling: Sampling, pause_at: int | None = None) -> None:
         code = self._policy.current_code()
-        if code != self._code:
-            self.decoder.release()
-            if self._policy.why_unsupported:
-                self._general = self._general or GeneralEngine(self._policy, self._batch_tokens)
-                self._general.sync(self._version)
-                return self._general.generate(rollouts, sampling, pause_at)
+        if code != self._code and self._policy.why_unsupported:
+            self.release()
+            self._general = self._general or GeneralEngine(self._policy, self._batch_tokens)
+            self._general.sync(self._version)
+            return self._general.generate(rollouts, sampling, pause_at)
         for regime, jobs in stages(rollouts, self._policy, sampling, pause_at, self._version):
-            decoder = self.decoder if code == self._code and not regime else self._other(code, regime)
-            decoder.extend(jobs, sampling)
+            scheduler = (
+                self.scheduler if code == self._code and not regime else self._other(code, regime, jobs[0].length)
+            )
+            self.release(but=scheduler)  # Each may take all the memory.
+            scheduler.extend(jobs, sampling)
 
-    def _other(self, code: object, regime: int) -> SlotDecoder:
-        """Keys and values hold only for the code and the regime that made them, so each has a decoder of its own."""
-        if code != self._others_code:
-            self._others, self._others_code = {}, code
+    def _other(self, code: object, regime: int, length: int) -> Scheduler:
+        """Keys and values hold only for the code and the regime that made them, so each has a tree of its own."""
+        if code != self._other_code:
+            self._others, self._other_code = {}, code
         if regime not in self._others:
             # Dynamic NTK has a regime for every length, so only the latest is kept beside the first.
             self._others = {0: self._others[0]} if 0 in self._others else {}
-            # Run alone, a common beginning would fall into an earlier regime.
-            self._others[regime] = SlotDecoder(self._policy, None, self._batch_tokens, stems=not regime)
+            self._others[regime] = Scheduler(self._policy, PagedBackend(self._policy, None, self._batch_tokens, length))
         return self._others[regime]
 
-    def release(self) -> None:
+    def release(self, but: Scheduler | None = None) -> None:
         """Free what sampling holds, for the update."""
-        self.decoder.release()
+        for scheduler in (self.scheduler, *self._others.values()):
+            if scheduler is not but:
+                scheduler.release()

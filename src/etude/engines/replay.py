@@ -14,9 +14,10 @@ from torch import Tensor
 
 from etude.engines import kernels
 from etude.engines.compiled import CompiledStack, addresses
+from etude.engines.compiled_backend import CompiledBackend
 from etude.engines.fused import Projection
-from etude.engines.prefix_cache import PrefixCache
-from etude.engines.token_tree import ROOT, NodeStates
+from etude.engines.saved_states import NodeStates
+from etude.engines.scheduler import Scheduler
 from etude.models.attention import rms_norm
 from etude.models.packing import Indices, Packing
 from etude.models.policy import Policy
@@ -38,8 +39,8 @@ class _Pass:
 class Replay:
     matmul = staticmethod(kernels.matmul)
 
-    def __init__(self, cache: PrefixCache, policy: Policy) -> None:
-        self._cache, self._policy = cache, policy
+    def __init__(self, scheduler: Scheduler, cache: CompiledBackend, policy: Policy) -> None:
+        self._scheduler, self._cache, self._policy = scheduler, cache, policy
         self._code = policy.current_code()
 
     @property
@@ -49,12 +50,10 @@ class Replay:
     def __call__(self, packing: Packing) -> tuple[Tensor, Callable[[Indices, Tensor], Tensor]]:
         """The last hidden states, and a function from some of their places and values to their logits."""
         cache, stack, count = self._cache, self._cache.stack, len(packing.tokens)
-        cache.follow_weights()
+        self._scheduler.follow_weights()
         states = stack.states(count)
-        states.positions[:] = packing.positions.numpy()
-        for path in packing.paths:
-            states.parents[path] = np.concatenate([[ROOT], path[:-1]])[: len(path)]
-        nodes = cache.tree.find(packing.tokens.tolist(), states.parents.tolist())
+        states.positions[:], states.parents[:] = packing.positions.numpy(), packing.parents
+        nodes = self._scheduler.tree.find(packing.tokens.tolist(), packing.parents.tolist())
         learns = torch.is_grad_enabled()
         records = cache.records.addresses(nodes.tolist()) if learns else np.zeros(count, dtype=np.int64)
         is_known = records > 0 if learns else nodes >= 0

@@ -1,80 +1,34 @@
-"""Choosing tokens and recording them in rollouts, which every in-process engine does alike."""
+"""Rollouts that an engine is extending: their random draws, and when they stop."""
 
 import math
-from array import array
 from collections.abc import Iterator, Sequence
-from itertools import count, groupby
-from typing import Any
+from itertools import groupby
 
 import numpy as np
-import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
+from etude.engines.stop_texts import stop_texts_of
 from etude.errors import EtudeError
 from etude.models.policy import Policy
 from etude.types import Rollout, Sampling
-
-NUCLEUS_GUESS = 128
-
-
-def choose(logits_bv: Tensor, draws: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor]:
-    """A token for each uniform draw in (0, 1], and its log-probability before any cut. A row has one draw, or a row."""
-    draws_bd = draws.view(len(draws), -1)
-    if sampling.temperature not in (0, 1):
-        logits_bv = logits_bv.float() / sampling.temperature
-    probabilities = logits_bv.softmax(-1, dtype=torch.float32)
-    if sampling.temperature == 0:
-        chance, tokens = probabilities.max(-1, keepdim=True)
-        return tokens.expand_as(draws_bd).view_as(draws), chance.log().expand_as(draws_bd).view_as(draws)
-
-    order = None
-    cuts_top_k = 0 < sampling.top_k < probabilities.shape[-1]
-    if cuts_top_k:
-        probabilities, order = probabilities.topk(sampling.top_k)
-    elif sampling.top_p < 1:
-        probabilities, order = _likeliest(probabilities, sampling.top_p)
-    cumulative = probabilities.cumsum(-1)
-    total = cumulative[:, -1:]
-    last = cumulative.shape[-1] - 1
-    if sampling.top_p < 1:
-        mass = sampling.top_p * (total if cuts_top_k else torch.ones_like(total))
-        total = cumulative.gather(1, torch.searchsorted(cumulative, mass).clamp_(max=last))
-    if sampling.min_p:
-        likely = probabilities >= sampling.min_p * probabilities.amax(-1, keepdim=True)
-        cumulative = (probabilities * likely).cumsum(-1)
-        total = torch.minimum(total, cumulative[:, -1:]) if sampling.top_p < 1 else cumulative[:, -1:]
-    index = torch.searchsorted(cumulative, total * draws_bd).clamp_(max=last)
-    chosen = index if order is None else order.gather(1, index)
-    return chosen.view_as(draws), probabilities.gather(1, index).log().view_as(draws)
-
-
-def _likeliest(probabilities: Tensor, mass: float) -> tuple[Tensor, Tensor]:
-    """Enough of each row's tokens to hold `mass`, in falling order. A CPU is slow to sort them all."""
-    count = NUCLEUS_GUESS
-    while probabilities.is_cpu and count < probabilities.shape[-1]:
-        top, order = probabilities.topk(count)
-        if top.sum(-1).min() > mass:
-            return top, order
-        count *= 8
-    top, order = probabilities.sort(descending=True)
-    return top, order
 
 
 class Job:
     """A rollout that is being extended. Its draws depend on its seed alone, not on batching or pauses."""
 
-    __slots__ = ("decode", "done", "draws", "limit", "paused", "rollout", "stop_ids", "stop_texts", "until")
+    __slots__ = ("_stops", "done", "draws", "limit", "paused", "rollout", "stop_ids", "stop_texts", "until")
 
     def __init__(
         self, rollout: Rollout, policy: Policy, max_tokens: int, pause_at: int | None, stop_texts: Sequence[str] = ()
     ) -> None:
         self.rollout = rollout
-        self.stop_ids, self.stop_texts, self.decode = policy.stop_ids, (*stop_texts, *rollout.stop), policy.decode
+        self.stop_ids, self.stop_texts = policy.stop_ids, (*stop_texts, *rollout.stop)
+        self._stops = stop_texts_of(self.stop_texts, policy.decode) if self.stop_texts else None
         max_tokens = min(max_tokens, rollout.limit or max_tokens)
         self.limit = min(max_tokens, policy.context - len(rollout.prompt)) if policy.context else max_tokens
         self.until = self.limit if pause_at is None else min(self.limit, pause_at)
-        draws = 1 - np.random.default_rng(rollout.seed).random(max(self.until, 1), dtype=np.float32)
-        self.draws = array("f", draws.tobytes())  # Quicker than numpy to read one at a time.
+        self.draws = 1 - np.random.default_rng(rollout.seed).random(max(self.until, 1), dtype=np.float32)
         if len(rollout.tokens) >= self.limit:
             rollout.finish = "length"
         # A pause before the first token still runs the prompt, for its hidden state.
@@ -84,6 +38,9 @@ class Job:
     @property
     def sequence(self) -> list[int]:
         return self.rollout.prompt + self.rollout.tokens
+
+    def sequence_from(self, start: int) -> list[int]:
+        return self.rollout.prompt[start:] + self.rollout.tokens[max(0, start - len(self.rollout.prompt)) :]
 
     @property
     def length(self) -> int:
@@ -114,17 +71,24 @@ class Job:
         rollout.logprobs.append(logprob)
         if token in self.stop_ids:
             rollout.finish = "stop"
-        elif self.stop_texts and self._completes_a_stop_text():
+        elif self._stops and self._stops.ends(rollout.tokens):
             rollout.finish, rollout.stopped_by_text = "stop", True
         elif len(rollout.tokens) == self.limit:
             rollout.finish = "length"
         self.paused = rollout.finish is None and len(rollout.tokens) == self.until
         self.done = self.paused or rollout.finish is not None
 
-    def _completes_a_stop_text(self) -> bool:
-        # A token holds at least a byte. One more is read, since a tokenizer may drop its first token's space.
-        tail = self.decode(self.rollout.tokens[-1 - max(len(text.encode()) for text in self.stop_texts) :])
-        return any(text in tail for text in self.stop_texts)
+    def extend(self, tokens: list[int], logprobs: list[float]) -> int:
+        """Append tokens, of which no more than `room` are given, until it stops. Returns how many it took."""
+        rollout, before, plain = self.rollout, len(self.rollout.tokens), len(tokens) - 1
+        may_stop = plain and (not self.stop_ids.isdisjoint(tokens) or (self._stops and self._stops.may_end_in(tokens)))
+        if plain and not (may_stop or math.isnan(sum(logprobs))):
+            rollout.tokens += tokens[:plain]
+            rollout.logprobs += logprobs[:plain]
+            tokens, logprobs = tokens[plain:], logprobs[plain:]
+        for token, logprob in zip(tokens, logprobs, strict=True):
+            self.append(token, logprob)
+        return len(rollout.tokens) - before
 
 
 Row = list[Job]
@@ -169,36 +133,19 @@ def by_prompt(jobs: Sequence[Job]) -> list[list[Job]]:
     return list(groups.values())
 
 
-def advance(rows: Sequence[Row], hidden_bd: Tensor, logits_bv: Tensor, sampling: Sampling) -> None:
-    """Give each rollout its next token, by its own draw from its row's logits."""
-    jobs, width = [job for row in rows for job in row], max(map(len, rows))
-    places: Any = (
-        [start + at for start, row in zip(count(0, width), rows) for at in range(len(row))] if width > 1 else ...
-    )
-    draws = np.ones(len(rows) * width, dtype=np.float32)
-    draws[places] = [job.draws[len(job.rollout.tokens)] for job in jobs]
-    chosen = choose(logits_bv, torch.as_tensor(draws.reshape(-1, width), device=logits_bv.device), sampling)
-    for job, token, logprob in zip(
-        jobs, *(part.cpu().numpy().ravel()[places].tolist() for part in chosen), strict=True
-    ):
-        job.append(token, logprob)
-    if any(job.paused for job in jobs):
-        keep_hidden(jobs, hidden_bd[[place for place, row in enumerate(rows) for _ in row]])
+def draws_of(rows: Sequence[Row], steps: int) -> NDArray[np.float32]:
+    """The rollouts' next draws, as [steps, rows, the most rollouts in a row]."""
+    draws = np.ones((steps, len(rows), max(map(len, rows))), dtype=np.float32)
+    places = [number * draws.shape[2] + place for number, row in enumerate(rows) for place in range(len(row))]
+    own = [job.draws[(drawn := len(job.rollout.tokens)) : drawn + steps] for row in rows for job in row]
+    draws.reshape(steps, -1)[:, places] = np.concatenate(own).reshape(-1, steps).T
+    return draws
 
 
-def draws_of(jobs: Sequence[Job], count: int, device: torch.device) -> Tensor:
-    """The next draws, as [count, jobs]."""
-    draws = [[job.draws[len(job.rollout.tokens) + ahead] for job in jobs] for ahead in range(count)]
-    return torch.as_tensor(np.array(draws, dtype=np.float32), device=device)
-
-
-def keep_hidden(jobs: Sequence[Job], hidden_bd: Tensor) -> None:
+def keep_hidden(rows: Sequence[Row], hidden_bd: Tensor) -> None:
     """Give each rollout that has just paused the state that its last token was chosen from."""
-    if rows := [row for row, job in enumerate(jobs) if job.paused and job.rollout.hidden is None]:
-        for row, state in zip(rows, hidden_bd[rows].float().cpu().numpy(), strict=True):
-            jobs[row].rollout.hidden = state
-
-
-def record(jobs: Sequence[Job], tokens: Tensor, logprobs: Tensor) -> None:
-    for job, token, logprob in zip(jobs, tokens.tolist(), logprobs.tolist(), strict=True):
-        job.append(token, logprob)
+    paused = [(place, job) for place, row in enumerate(rows) for job in row if job.paused]
+    if paused := [(place, job) for place, job in paused if job.rollout.hidden is None]:
+        states = hidden_bd.float().cpu().numpy()
+        for place, job in paused:
+            job.rollout.hidden = states[place].copy()

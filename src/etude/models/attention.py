@@ -10,8 +10,9 @@ from torch import Tensor, nn
 from transformers import AttentionInterface
 
 from etude.models.customisation import has_stock_forward, using_forwards
-from etude.models.hardware import has_flash
+from etude.models.hardware import has_flash, to_device
 from etude.models.image_text import decoder_of
+from etude.models.memory import FLASH_PAGE
 from etude.models.recurrence import DELTA_LAYERS, Writes, delta_layer, has_state
 
 IMPLEMENTATION = "etude"
@@ -100,18 +101,28 @@ def additive_mask(positions_bt: Tensor, key_count: int, window: int | None, dtyp
 
 def fits_flash(query: Tensor, value: Tensor) -> bool:
     dim = query.shape[-1]
-    return has_flash(query.device, query.dtype) and dim == value.shape[-1] and dim % 8 == 0 and dim <= 128
+    # Some cards have no backward pass for the sizes between.
+    is_supported = dim % 8 == 0 and (dim <= 192 or dim == 256)
+    return has_flash(query.device, query.dtype) and dim == value.shape[-1] and is_supported
 
 
 @cache
-def skips_unfilled_keys(device: torch.device, dtype: torch.dtype) -> bool:
-    """Whether the fused operator takes `keys_used`. On ROCm, torch 2.11's does not."""
-    states, starts = torch.zeros(2, 1, 8, dtype=dtype, device=device), torch.tensor([0, 2], device=device).int()
+def has_paged_flash(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether the fused attention reads a paged cache rightly. torch 2.11's does not, and ROCm's may not."""
+    if not has_flash(device, dtype):
+        return False
+    # Zero keys give the mean of the values: a whole page of ones, and half a page of zeros.
+    values = torch.arange(2, dtype=dtype, device=device)[:, None, None, None].repeat(1, FLASH_PAGE, 1, 8)
+    length = 3 * FLASH_PAGE // 2
+    starts, ends, table = to_device([[0, 1], [0, length], [1, 0]], device, torch.int32)
+    paged = {"seqused_k": ends[1:], "block_table": table[None]}
     try:
-        flash_attention(states, states, states, starts, starts, (2, 2), 1.0, keys_used=starts[1:] - 1)
+        mean = flash_attention(
+            values.new_zeros(1, 2, 8), values * 0, values, starts, ends, (1, length), 1, None, **paged
+        )
     except RuntimeError:
         return False
-    return True
+    return bool((mean.float() - 2 / 3).abs().max() < 0.01)
 
 
 def flash_attention(
@@ -122,11 +133,10 @@ def flash_attention(
     key_starts: Tensor,
     longest: tuple[int, int],
     scale: float,
-    causal: bool = False,
-    window: int | None = None,
-    keys_used: Tensor | None = None,
+    window: int | None,
+    **paged: Tensor,
 ) -> Tensor:
-    """Fused attention over ragged rows. A causal row's last query stands at its last key."""
+    """Fused causal attention over ragged rows. A row's last query stands at its last key."""
     # The public wrapper of this operator changes its arguments between the torch versions we support.
     output: Tensor = torch.ops.aten._flash_attention_forward(
         query,
@@ -136,11 +146,11 @@ def flash_attention(
         key_starts,
         *longest,
         0.0,
-        causal,
+        True,
         False,
         scale=scale,
         window_size_left=None if window is None else window - 1,
         window_size_right=None if window is None else 0,
-        seqused_k=keys_used,
+        **paged,
     )[0]
     return output

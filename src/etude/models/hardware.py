@@ -62,6 +62,11 @@ def capacity(device: torch.device) -> int:
     return min(int(psutil.virtual_memory().available + psutil.Process().memory_info().rss), host_memory())
 
 
+def unused_memory(device: torch.device) -> float:
+    """The bytes of a GPU that this process may still take."""
+    return capacity(device) - torch.cuda.memory_allocated(device) if device.type == "cuda" else math.inf
+
+
 def host_memory() -> int:
     """All the bytes of the machine, or of its container, or that the process's own limits leave it."""
     limit = CONTAINER_LIMIT.read_text().strip() if CONTAINER_LIMIT.is_file() else ""

@@ -17,6 +17,8 @@ MAX_MICRO_BATCH = 16_384
 EFFICIENT_MICRO_BATCH = 1024
 # Logits take rows × vocabulary, however short the sequences are.
 MAX_ROWS = 512
+# The tokens in a page of the cache, and the fewest that the fused attention can read from one.
+PAGE, FLASH_PAGE = 32, 256
 # By whether the device is a GPU, which needs large ones to keep busy: tokens in a pass over prompts, logits in a chunk.
 PREFILL_TOKENS = {False: 1024, True: 16_384}
 CHUNK_LOGITS = {False: 1 << 24, True: 1 << 27}
@@ -84,8 +86,6 @@ class Plan:
     cache_tokens: int
     micro_batch_tokens: int
     recomputes: bool
-    holds_cache: bool
-    """Whether the cache stays during the update, which spares capturing its CUDA graphs again."""
     taped_tokens: int = 0
     taped_logits: int = 0
     """For how many tokens the sampler may keep activations, and logits."""
@@ -115,17 +115,8 @@ def plan(job: Job) -> Plan:
     always |= job.beside
     left = USABLE * job.capacity - sum(always.values())
     passing = _sampling_passes(job)
-    slot = (job.length * job.footprint.cached * job.itemsize + 4 * job.footprint.state) * job.samples_here
-    # Half is left for paused rollouts and earlier turns, which may take as much again.
-    cache_bytes = min((left - passing) / 2, job.capacity / 4 if job.is_gpu else CPU_CACHE_BYTES)
-    slot_tokens = job.length + state_tokens(job.footprint, job.itemsize)
-    cache_tokens = job.cache_tokens or max(slot_tokens, int(cache_bytes / max(1, slot) * slot_tokens))
-    cache = slot * max(1, min(job.problems * job.group, MAX_ROWS, cache_tokens // slot_tokens))
-    holds_cache = job.is_gpu and cache * job.policies <= (left - gradients) / 4
-    held = cache * job.policies * holds_cache
-    if job.is_compiled:  # A group's prompt is held once, and the update reads the cache.
-        cache = slot * min(cache_tokens, _step_tokens(job)) // job.length
-        held = cache * job.policies
+    cache_tokens, cache = _for_cache(job, left - passing)
+    held = cache * job.is_compiled  # The update reads a compiled model's cache. Any other is freed for it.
 
     room = left - gradients - held
     recomputes = job.recomputes
@@ -137,9 +128,7 @@ def plan(job: Job) -> Plan:
     sampling = {"cache": cache, "activations": passing} if job.samples_here else {}
     if job.server_share is not None:  # It holds the model unquantised.
         sampling = {"vLLM": int(max(job.server_share * job.capacity * job.is_gpu, 2 * job.weights.total / USABLE))}
-    planned = Plan(
-        always, sampling, update if job.trains else {}, job.capacity, cache_tokens, tokens, recomputes, holds_cache
-    )
+    planned = Plan(always, sampling, update if job.trains else {}, job.capacity, cache_tokens, tokens, recomputes)
     return _with_tape(job, planned) if job.is_compiled and job.reuses and job.trains and not recomputes else planned
 
 
@@ -162,9 +151,27 @@ def could_fit(job: Job) -> bool:
     return plan(replace(job, prompt_tokens=1, reply_tokens=1, adam_bits=adam_bits)).fits
 
 
-def state_tokens(footprint: Footprint, itemsize: int) -> int:
-    """A sequence's recurrent state, as the tokens of cache that take as much memory."""
-    return 4 * footprint.state // (max(1, footprint.cached) * itemsize)
+def share_cache(tokens: int, footprint: Footprint, itemsize: int, rows: int) -> tuple[int, int, int]:
+    """How the bytes of so many tokens are spent: on tokens, on running rows, and on snapshots of recurrent state."""
+    if not footprint.state:
+        return tokens, rows, 0
+    state = -(-4 * footprint.state // (max(1, footprint.cached) * itemsize))
+    rows, snapshots = (max(1, min(rows, tokens // parts // state)) for parts in (2, 4))
+    return max(0, tokens - (rows + snapshots) * state), rows, snapshots
+
+
+def _for_cache(job: Job, room: float) -> tuple[int, int]:
+    """The tokens that each policy's cache may hold, and the most bytes that they all take."""
+    shape, rollouts = job.footprint, min(job.problems * job.group, MAX_ROWS)
+    token = max(1, shape.cached) * job.itemsize
+    # A GPU's cache has all that the update leaves idle. The general path's is copied as it grows.
+    allowed = (room / 2 if job.is_general else room) if job.is_gpu else min(room / 2, CPU_CACHE_BYTES * job.policies)
+    tokens = job.cache_tokens or max(job.length, int(allowed / job.policies / token))
+    keys, rows, snapshots = share_cache(tokens, shape, job.itemsize, MAX_ROWS)
+    states = 4 * shape.state * (min(rows, rollouts) + min(snapshots, rollouts if job.turns > 1 else job.problems))
+    pages = 0 if job.is_compiled or job.is_general else rollouts * (FLASH_PAGE if job.has_flash else PAGE)
+    held = max(job.length, min(keys, _step_tokens(job) + pages)) * token + states
+    return tokens, held * job.policies * job.samples_here
 
 
 def _for_weights(job: Job) -> tuple[dict[str, int], int]:

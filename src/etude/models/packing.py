@@ -1,5 +1,6 @@
 """Sequences packed into one row of tokens, with each shared prefix held once."""
 
+from array import array
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -28,8 +29,12 @@ SHARED_TOKEN_COST = 1 / 16
 
 
 def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
-    pairs = enumerate(zip(first, second, strict=False))
-    return next((index for index, (a, b) in pairs if a != b), min(len(first), len(second)))
+    """By bisection, since lists are compared far sooner than they are walked."""
+    low, high = 0, min(len(first), len(second))
+    while low < high:
+        middle = (low + high + 1) // 2
+        low, high = (middle, high) if first[low:middle] == second[low:middle] else (low, middle - 1)
+    return low
 
 
 def packed_batches(items: Sequence[Item], tokens: Callable[[Item], list[int]], budget: int) -> Iterator[list[Item]]:
@@ -80,79 +85,81 @@ class Packing:
 
     def __init__(self, sequences: Sequence[list[int]], device: torch.device) -> None:
         self.device = device
-        self.paths: list[Indices] = [np.empty(0, dtype=np.int64)] * len(sequences)
-        self._branches: list[Branch] = []
-        self._masks: dict[int | None, list[Tensor | None]] = {}
-        tokens: list[int] = []
-        positions: list[int] = []
-        previous: list[int] = []
         path: Indices = np.empty(0, dtype=np.int64)
+        self.paths = [path] * len(sequences)
+        branches, previous, count = list[Branch](), list[int](), 0
+        tokens, positions, parents = array("q"), [path], [path]
         # In sorted order, the longest prefix that a sequence shares is shared with the one before it.
         for index in sorted(range(len(sequences)), key=sequences.__getitem__):
             sequence = sequences[index]
             shared = shared_length(previous, sequence)
-            added = np.arange(len(tokens), len(tokens) + len(sequence) - shared)
+            added = np.arange(count, count := count + len(sequence) - shared)
             path = self.paths[index] = np.concatenate([path[:shared], added])
             if len(added):
-                self._branches.append(Branch(added, path))
-            tokens += sequence[shared:]
-            positions += range(shared, len(sequence))
+                branches.append(Branch(added, path))
+                tokens.fromlist(sequence[shared:])
+                positions.append(np.arange(shared, len(sequence)))
+                parents += [path[shared - 1 : shared] if shared else np.array([-1]), added[:-1]]
             previous = sequence
-        self.tokens = to_device(tokens, device)
-        self.positions = to_device(positions, device)
+        self.tokens, self.positions = to_device(np.stack([tokens, np.concatenate(positions)]), device)
+        self.parents: Indices = np.concatenate(parents)
+        """The token before each, or -1."""
+        self._attention = PackedAttention(branches, self.positions)
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
+        return self._attention(query, key, value, scale, window)
+
+    def convolve(self, layer: int, inputs: Tensor, weights_kc: Tensor) -> Tensor:
+        return self._tree.convolve(inputs, weights_kc, inputs.new_zeros(1, len(weights_kc) - 1, inputs.shape[1]))
+
+    def recur(self, layer: int, writes: Writes, rule: Callable[..., Any]) -> Tensor:
+        return self._tree.recur(writes, rule, {})[0]
+
+    @cached_property
+    def _tree(self) -> Tree:
+        return Tree(self.parents, [], self.device)
+
+
+class PackedAttention:
+    """Causal attention in which each branch gathers its keys, from the pack itself or from a cache."""
+
+    def __init__(self, branches: list[Branch], positions: Tensor) -> None:
+        """The branches' queries, end to end, are the tokens at these positions."""
+        self._branches, self._positions, self._device = branches, positions, positions.device
+        self._masks: dict[int | None, list[Tensor | None]] = {}
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
         if fits_flash(query, value):
             keys, query_starts, key_starts, longest = self._ragged
             key, value = key.index_select(0, keys), value.index_select(0, keys)
-            return flash_attention(query, key, value, query_starts, key_starts, longest, scale, True, window)
-        if query.device.type != "cpu":
-            # Elsewhere the fused kernels take either a mask or grouped heads, not both.
-            repeats = query.shape[1] // key.shape[1]
-            key, value = key.repeat_interleave(repeats, 1), value.repeat_interleave(repeats, 1)
+            return flash_attention(query, key, value, query_starts, key_starts, longest, scale, window)
         blocks, unpad = self._blocks
         if window not in self._masks:
             # For whole sequences, the plain causal kernel needs no mask and skips half the work.
             self._masks[window] = [
                 None
                 if is_whole and (window is None or window >= keys.shape[1])
-                else additive_mask(self.positions[queries], keys.shape[1], window, query.dtype)
+                else additive_mask(self._positions[queries], keys.shape[1], window, query.dtype)
                 for queries, keys, is_whole in blocks
             ]
-        outputs = [
-            scaled_dot_product_attention(
-                gather_heads(query, queries),
-                gather_heads(key, keys),
-                gather_heads(value, keys),
-                attn_mask=mask,
-                is_causal=mask is None,
-                scale=scale,
-                enable_gqa=query.shape[1] != key.shape[1],
-            )
-            .transpose(1, 2)
-            .flatten(0, 1)
-            for (queries, keys, _), mask in zip(blocks, self._masks[window], strict=True)
-        ]
+        outputs = []
+        for (queries, keys, _), mask in zip(blocks, self._masks[window], strict=True):
+            own, *held = gather_heads(query, queries), gather_heads(key, keys), gather_heads(value, keys)
+            if self._device.type != "cpu":  # There the fused kernels take either a mask or grouped heads, not both.
+                held = [states.repeat_interleave(query.shape[1] // key.shape[1], 1) for states in held]
+            options: dict[str, Any] = {"is_causal": mask is None, "enable_gqa": own.shape[1] != held[0].shape[1]}
+            mixed = scaled_dot_product_attention(own, held[0], held[1], mask, scale=scale, **options)
+            outputs.append(mixed.transpose(1, 2).flatten(0, 1))
         return (torch.cat(outputs) if len(outputs) > 1 else outputs[0]).index_select(0, unpad)
-
-    def convolve(self, layer: int, inputs: Tensor, weights_kc: Tensor) -> Tensor:
-        return self._tree.convolve(inputs, weights_kc)
-
-    def recur(self, layer: int, writes: Writes, rule: Callable[..., Any]) -> Tensor:
-        return self._tree.recur(writes, rule)[0]
-
-    @cached_property
-    def _tree(self) -> Tree:
-        return Tree(self.paths, len(self.tokens), self.device)
 
     @cached_property
     def _ragged(self) -> tuple[Tensor, Tensor, Tensor, tuple[int, int]]:
         query_counts = [len(branch.queries) for branch in self._branches]
         key_counts = [len(branch.keys) for branch in self._branches]
         return (
-            to_device(np.concatenate([branch.keys for branch in self._branches]), self.device),
-            to_device(np.cumsum([0, *query_counts]), self.device, torch.int32),
-            to_device(np.cumsum([0, *key_counts]), self.device, torch.int32),
+            to_device(np.concatenate([branch.keys for branch in self._branches]), self._device),
+            to_device(np.cumsum([0, *query_counts]), self._device, torch.int32),
+            to_device(np.cumsum([0, *key_counts]), self._device, torch.int32),
             (max(query_counts), max(key_counts)),
         )
 
@@ -163,7 +170,7 @@ class Packing:
         Where the shared prefixes are short, a block is whole: filler queries stand in for them.
         """
         blocks = []
-        unpad = np.empty(len(self.tokens), dtype=np.int64)
+        unpad = np.empty(len(self._positions), dtype=np.int64)
         offset = 0
         for branches in _by_size(self._branches):
             keys = padded([branch.keys for branch in branches])
@@ -175,8 +182,8 @@ class Packing:
             for branch, filler in zip(branches, fillers, strict=True):
                 unpad[branch.queries] = offset + filler + np.arange(len(branch.queries))
                 offset += queries.shape[1]
-            blocks.append((to_device(queries, self.device), to_device(keys, self.device), is_whole))
-        return blocks, to_device(unpad, self.device)
+            blocks.append((to_device(queries, self._device), to_device(keys, self._device), is_whole))
+        return blocks, to_device(unpad, self._device)
 
 
 def _by_size(branches: list[Branch]) -> list[list[Branch]]:

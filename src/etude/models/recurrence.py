@@ -2,7 +2,7 @@
 
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn.functional import pad, silu, softplus
+from torch.nn.functional import silu, softplus
 
 from etude.models.hardware import to_device
 
@@ -72,25 +72,24 @@ class _Round:
     """Padded with the index after the last token."""
     parents: list[int]
     ends: list[int]
-    is_last: bool
+    keeps: bool
+    """Whether any of the states at the ends is needed."""
 
 
 class Tree:
     """A packing's tokens as a tree, so that a shared beginning's state is computed once."""
 
-    def __init__(self, paths: Sequence[NDArray[np.int64]], count: int, device: torch.device) -> None:
-        # The index `count` stands for no token.
-        self._count, self._device = count, device
-        self._parents = np.full(count + 1, count)
-        for path in paths:
-            self._parents[path[1:]] = path[:-1]
-        self._earlier: dict[int, Tensor] = {}
-        children = np.bincount(self._parents[:count], minlength=count + 1)
-        forks = map(int, np.flatnonzero(children[:count] > 1))
-        ends = sorted({*(int(path[-1]) for path in paths if len(path)), *forks})
-        depths, runs = {count: 0}, defaultdict[tuple[int, int], list[range]](list)
+    def __init__(self, parents: NDArray[np.int64], wanted: Sequence[int], device: torch.device) -> None:
+        """A parent of -1 - k is the k-th initial state. The states after the `wanted` tokens are given out."""
+        self._parents, self._device, count = parents, device, len(parents)
+        self._earlier: dict[int, list[Tensor]] = {}
+        children = np.bincount(parents[parents >= 0], minlength=count)
+        is_end = (children != 1) | (np.append(parents[1:], -1) != np.arange(count))
+        is_end[list(wanted)] = True
+        ends = np.flatnonzero(is_end).tolist()
+        depths, runs = defaultdict[int, int](int), defaultdict[tuple[int, int], list[range]](list)
         for start, end in zip([0, *(end + 1 for end in ends)], ends, strict=False):
-            depths[end] = depths[self._parents[start]] + 1
+            depths[end] = depths[parents[start]] + 1
             # Runs that nothing follows can all wait for the end, and go together.
             runs[depths[end] if children[end] else count + 1, (end - start).bit_length()].append(range(start, end + 1))
         self._rounds, places, done = [], np.empty(count, dtype=np.int64), 0
@@ -99,45 +98,55 @@ class Tree:
             for row, run in zip(tokens, alike, strict=True):
                 row[: len(run)], places[run] = run, done + np.arange(len(run))
                 done += len(row)
-            parents, last = [int(self._parents[run[0]]) for run in alike], [run[-1] for run in alike]
-            self._rounds.append(_Round(to_device(tokens, device), parents, last, depth > count))
+            before, last = [int(parents[run[0]]) for run in alike], [run[-1] for run in alike]
+            self._rounds.append(_Round(to_device(tokens, device), before, last, depth <= count or bool(wanted)))
         self._places = to_device(places, device)
 
-    def earlier(self, steps: int) -> Tensor:
-        """For each token, the one so many steps before it."""
-        if steps not in self._earlier:
-            tokens = np.arange(self._count)
-            for _ in range(steps):
-                tokens = self._parents[tokens]
-            self._earlier[steps] = to_device(tokens, self._device)
-        return self._earlier[steps]
+    def _earlier_tokens(self, before_skc: Tensor) -> list[Tensor]:
+        """For each token, the one 0, 1, 2… steps before it. The inputs before each initial state follow the tokens."""
+        starts, reach = before_skc.shape[:2]
+        if reach not in self._earlier:
+            count, parents = len(self._parents), self._parents
+            own = np.where(parents < 0, count - parents * reach - 1, parents)
+            previous, walk = np.concatenate([own, np.arange(starts * reach) + count - 1]), [np.arange(count)]
+            for _ in range(reach):
+                walk.append(previous[walk[-1]])
+            self._earlier[reach] = list(to_device(np.stack(walk), self._device))
+        return self._earlier[reach]
 
-    def convolve(self, inputs: Tensor, weights_kc: Tensor) -> Tensor:
-        padded, output = pad(inputs, (0, 0, 0, 1)), inputs * weights_kc[-1]
-        for steps in range(1, len(weights_kc)):
+    def convolve(self, inputs: Tensor, weights_kc: Tensor, before_skc: Tensor) -> Tensor:
+        """`before_skc` has the latest inputs before each initial state, the oldest first."""
+        padded, output = torch.cat([inputs, before_skc.flatten(0, 1)]), inputs * weights_kc[-1]
+        for steps, earlier in enumerate(self._earlier_tokens(before_skc)[1:], 1):
             # Weighted before it is gathered, so that the backward pass keeps one copy of the inputs.
-            output = output + (padded * weights_kc[-1 - steps]).index_select(0, self.earlier(steps))
+            output = output + (padded * weights_kc[-1 - steps]).index_select(0, earlier)
         return output
 
-    def recur(self, writes: Writes, rule: Callable[..., Any], keep: bool = False) -> tuple[Tensor, dict[int, Tensor]]:
-        """What each token reads, and the state after each token where sequences part or, with `keep`, end."""
+    def latest(self, inputs: Tensor, before_skc: Tensor, tokens: Sequence[int]) -> Tensor:
+        """What `before_skc` would be for sequences that go on from these tokens."""
+        places = torch.stack(self._earlier_tokens(before_skc)[-2::-1], 1)[to_device(tokens, self._device)]
+        return torch.cat([inputs, before_skc.flatten(0, 1)])[places]
+
+    def recur(
+        self, writes: Writes, rule: Callable[..., Any], initial: Mapping[int, Tensor]
+    ) -> tuple[Tensor, dict[int, Tensor]]:
+        """What each token reads, and states by token. `initial` is by parent, and one that it lacks is zero."""
         # A padding of zeros neither decays the state nor writes to it.
         padded = [torch.cat([part, part.new_zeros(1, *part.shape[1:])]) for part in writes]
-        states, reads = dict[int, Tensor](), []
+        empty = writes.key.new_zeros(*writes.key.shape[1:], writes.value.shape[-1], dtype=torch.float32)
+        states, reads = dict(initial), []
         for runs in self._rounds:
             query, key, value, log_decay, strength = (
                 part.index_select(0, runs.tokens_bt.flatten()).unflatten(0, runs.tokens_bt.shape) for part in padded
             )
-            if self._count not in states:
-                states[self._count] = key.new_zeros(*key.shape[2:], value.shape[-1], dtype=torch.float32)
             read, after = rule(
                 query,
                 key,
                 value,
                 g=log_decay,
                 beta=strength,
-                initial_state=torch.stack([states[parent] for parent in runs.parents]),
-                output_final_state=keep or not runs.is_last,
+                initial_state=torch.stack([states.get(parent, empty) for parent in runs.parents]),
+                output_final_state=runs.keeps,
                 use_qk_l2norm_in_kernel=True,
                 **({"chunk_size": min(CHUNK, query.shape[1])} if query.is_cpu else {}),
             )

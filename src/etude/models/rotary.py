@@ -5,9 +5,11 @@ hold only sequences of one regime: a range of lengths that have the same frequen
 """
 
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 
 
 class Rotary:
@@ -31,6 +33,14 @@ class Rotary:
         """The greatest length in this one's regime."""
         return min([max(length, self._dynamic_from), *(switch for switch in self._switches if switch >= length)])
 
+    def fixed_forwards(self, length: int) -> dict[nn.Module, Callable[..., Any]]:
+        """Stand-ins that look up the angles of this length's regime, and do not ask the device for a pass's length."""
+        if not self.depends_on_length:
+            return {}
+        size = min(self.longest(length), max(length, self._model.config.get_text_config().max_position_embeddings))
+        modules = (module for module in self._model.modules() if type(module).__name__.endswith("RotaryEmbedding"))
+        return {module: _tabulated(module.forward, size) for module in modules}
+
     def reset(self) -> None:
         """Dynamic NTK keeps the frequencies of the longest sequence that it has seen, until it sees a short one."""
         for module in self._model.modules() if self._is_dynamic else ():
@@ -39,3 +49,15 @@ class Rotary:
                 by_layer = [[kind] for kind in module.rope_type] if isinstance(module.rope_type, dict) else [[]]
                 for layer_type in by_layer:
                     module.forward(start.float(), start, *layer_type)
+
+
+def _tabulated(forward: Callable[..., Any], size: int) -> Callable[..., Any]:
+    tables: dict[object, Any] = {}
+
+    def look_up(states: Tensor, position_ids: Tensor, *layer_type: str, **named: str) -> tuple[Tensor, ...]:
+        if (key := (*layer_type, *named.values())) not in tables:
+            every = torch.arange(size, device=states.device).expand(*position_ids.shape[:-1], size)
+            tables[key] = forward(states, every, *layer_type, **named)
+        return tuple(part[:, position_ids.flatten(0, -2)[0]] for part in tables[key])
+
+    return look_up

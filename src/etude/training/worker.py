@@ -93,10 +93,10 @@ class PolicyWorker:
         return self.learner.update(samples)
 
     def rest(self) -> None:
-        """Free what sampling holds, unless the update has room beside it."""
+        """Free what sampling holds, for the update."""
         if self._server:
             self._processes.run_on_all(self._server.rest)
-        elif self.policy.device.type == "cuda" and not self._plan.holds_cache:
+        else:
             self._processes.run_on_all(self._release)
 
     def _release(self) -> None:

@@ -1,4 +1,3 @@
 /* All the fp32 kernels for a CPU, as one unit. kernels.py compiles and loads it. */
 #include "backward.h"
 #include "matmul.h"
-#include "slot_attention.h"

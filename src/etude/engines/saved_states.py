@@ -1,8 +1,8 @@
-"""Every distinct token that has been run under the present weights, as a prefix tree."""
+"""What the compiled kernels keep of each token: its keys and values, and its activations for the update."""
 
 import math
 import mmap
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import count, repeat
 
@@ -13,10 +13,7 @@ from torch import Tensor
 
 from etude.models.packing import Indices
 
-ROOT = -1
-"""The parent of a sequence's first token."""
 TAPE_BLOCK_BYTES = 32 << 20
-MAX_VOCABULARY = 10_000_019  # A prime, so that the keys' hashes spread.
 
 
 def untouched(*shape: int, in_order: bool = False) -> Tensor:
@@ -27,66 +24,6 @@ def untouched(*shape: int, in_order: bool = False) -> Tensor:
         with suppress(AttributeError, OSError):
             pages.madvise(mmap.MADV_HUGEPAGE)
     return torch.frombuffer(pages, dtype=torch.float32)[:size].view(shape)
-
-
-class TokenTree:
-    """Nodes are numbered as they come, so a parent's number is below its children's."""
-
-    def __init__(self) -> None:
-        self.tokens: list[int] = []
-        self.parents: list[int] = []
-        self.positions: list[int] = []
-        self._children: dict[int, int] = {}
-        """By parent × MAX_VOCABULARY + token. Pairs would keep the garbage collector busy."""
-
-    def __len__(self) -> int:
-        return len(self.tokens)
-
-    def child(self, parent: int, token: int) -> int:
-        """The node that continues `parent` with `token`, which is added if it is new."""
-        node = self._children.setdefault(parent * MAX_VOCABULARY + token, new := len(self.tokens))
-        if node == new:
-            self.tokens.append(token)
-            self.parents.append(parent)
-            self.positions.append(0 if parent == ROOT else self.positions[parent] + 1)
-        return node
-
-    def add(self, sequence: Iterable[int], node: int = ROOT) -> int:
-        for token in sequence:
-            node = self.child(node, token)
-        return node
-
-    def longest_prefix(self, sequence: Iterable[int], node: int = ROOT) -> int:
-        for token in sequence:
-            if (following := self._children.get(node * MAX_VOCABULARY + token)) is None:
-                break
-            node = following
-        return node
-
-    def find(self, tokens: Sequence[int], parents: Sequence[int]) -> Indices:
-        """The node here of each of another tree's, or -1."""
-        found: list[int] = []
-        for token, parent in zip(tokens, parents, strict=True):
-            is_lost = parent != ROOT and found[parent] < 0
-            key = (ROOT if parent == ROOT else found[parent]) * MAX_VOCABULARY + token
-            found.append(-1 if is_lost else self._children.get(key, -1))
-        return np.array(found, dtype=np.int64)
-
-    def lineage(self, leaves: Iterable[int]) -> list[int]:
-        """These nodes and their ancestors, in order."""
-        seen = {ROOT}
-        for node in leaves:
-            while node not in seen:
-                seen.add(node)
-                node = self.parents[node]
-        return sorted(seen)[1:]
-
-    def subtree(self, lineage: Sequence[int]) -> tuple["TokenTree", dict[int, int]]:
-        """A tree of only these nodes, and each one's number there."""
-        tree, numbers = TokenTree(), {ROOT: ROOT}
-        for node in lineage:
-            numbers[node] = tree.child(numbers[self.parents[node]], self.tokens[node])
-        return tree, numbers
 
 
 class NodeStates:
@@ -162,5 +99,5 @@ class Tape:
             places = slice(None) if len(distinct) == 1 else np.flatnonzero(blocks == block)
             yield self._blocks[block], within[places], places
 
-    def renumber(self, numbers: dict[int, int]) -> None:
-        self._rows = {numbers[node]: row for node, row in self._rows.items() if node in numbers}
+    def renumber(self, numbers: Indices) -> None:
+        self._rows = {int(numbers[node]): row for node, row in self._rows.items() if numbers[node] >= 0}

@@ -1,0 +1,1 @@
+"""The backend in plain torch, for any device, with a paged cache."""

@@ -1,0 +1,235 @@
+"""Runs the scheduler's nodes in torch, on CUDA, MPS or any CPU."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import pairwise
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from etude.engines.backend import Passes, Work
+from etude.engines.fused import FusedStack
+from etude.engines.kernels import project
+from etude.engines.paged.cache import KVCache, RecurrentStates, State
+from etude.engines.paged.graphs import DecodeGraphs, can_capture
+from etude.engines.paged.layouts import Decode, HybridPrefill, Paging, Prefill
+from etude.engines.paged.pages import Copies, Pages
+from etude.engines.prefix_tree import ROOT, PrefixTree
+from etude.models.attention import Layout, has_paged_flash, hidden_states
+from etude.models.customisation import using_forwards
+from etude.models.footprint import footprint
+from etude.models.hardware import to_device, unused_memory
+from etude.models.memory import FLASH_PAGE, IDLE_CACHE_BYTES, MAX_ROWS, PAGE, PREFILL_TOKENS, share_cache
+from etude.models.packing import SHARED_TOKEN_COST, Indices
+from etude.models.policy import Policy
+
+MAX_BURST = 64
+# The cache leaves this share of what is free to the passes, and to a reward model's.
+LEFT_FREE = 0.1
+
+
+class PagedBackend:
+    keeps_outputs = False
+
+    def __init__(self, policy: Policy, fused: FusedStack | None, batch_tokens: int, length: int = 1) -> None:
+        """It serves sequences in the rotary regime of this `length`."""
+        self._policy, self._fused, self.device = policy, fused, policy.device
+        self._model: Callable[[Layout], Tensor] = fused or partial(hidden_states, policy.network, fuse_norms=True)
+        self._rotary = policy.rotary.fixed_forwards(length)
+        self._head = policy.network.get_output_embeddings()
+        is_gpu, shape = self.device.type != "cpu", footprint(policy.network)
+        self.page = FLASH_PAGE if has_paged_flash(self.device, policy.dtype) else PAGE
+        self.max_burst, self._pass_tokens = MAX_BURST if is_gpu else 1, PREFILL_TOKENS[is_gpu]
+        self._planned, self.max_rows, snapshots = share_cache(batch_tokens, shape, policy.dtype.itemsize, MAX_ROWS)
+        self.capacity, self._token_bytes = self._planned, max(1, shape.cached * policy.dtype.itemsize)
+        self._cache, self._pages = KVCache(), Pages(self.page)
+        self._states = RecurrentStates(snapshots, self.device) if shape.state else None
+        self._slots = np.array([ROOT])
+        """By node. The last place is the root's."""
+        self._addresses = policy.addresses()
+        self._graphs: DecodeGraphs | None = None
+        self._captures = self.device.type == "cuda" and can_capture(policy.network)
+        self._is_released = True
+
+    @property
+    def used(self) -> int:
+        return self._pages.used * self.page
+
+    @property
+    def is_large(self) -> bool:
+        return self.used * self._token_bytes > IDLE_CACHE_BYTES
+
+    def clear(self) -> None:
+        self._pages = Pages(self.page)
+        if self._states:
+            self._states.clear()
+        if self._fused:
+            self._fused.sync()
+        if self._addresses != self._policy.addresses():
+            self._addresses, self._graphs = self._policy.addresses(), None
+
+    def release(self) -> bool:
+        self._cache.release()
+        if self._states:
+            self._states.clear()
+            self._states.working.clear()
+        self._is_released = True
+        return True
+
+    def allow(self, length: int) -> None:
+        if self._is_released:  # The plan does not know of a reward model or a teacher on the same GPU.
+            free = (1 - LEFT_FREE) * unused_memory(self.device) / self._token_bytes
+            self.capacity, self._is_released = int(min(self._planned, free)), False
+        self.capacity = max(self.capacity, length + 3 * self.page) // self.page * self.page
+        self._cache.slots = min(self._cache.slots, self.capacity)
+
+    def cost(self, parents: list[int], steps: int) -> int:
+        return self._pages.cost(self._slots[parents], steps) * self.page if parents else 0
+
+    def size(self, lineage: Indices) -> int:
+        return self._pages.count(self._slots[lineage]) * self.page
+
+    def keep(self, lineage: Indices, numbers: Indices) -> None:
+        self._slots[: len(lineage)] = self._slots[lineage]
+        self._pages.keep(self._slots[: len(lineage)])
+        if self._states:
+            self._states.renumber(numbers)
+
+    def hold(self, node: int) -> None:
+        if self._states:
+            self._states.hold(node)
+
+    def resumable(self, tree: PrefixTree, node: int) -> int:
+        while self._states and node != ROOT and node not in self._states.snapshots:
+            node = tree.parent(node)
+        return node
+
+    def run(self, work: Work) -> Passes:
+        tree, outputs_sb, decoding = work.tree, work.outputs_sb, work.decoding
+        if len(self._slots) <= len(tree):
+            self._slots = np.concatenate([self._slots, np.full(2 * len(tree), ROOT)])
+        if self._states:
+            self._states.reserve(outputs_sb.shape[1])
+        rows, parts = np.arange(outputs_sb.shape[1]), []
+        if decoding:
+            if self._states:
+                rows[:decoding] = self._states.arrange(tree.parents[outputs_sb[0, :decoding]].tolist())
+            decode = self._decoder(tree, outputs_sb[:, :decoding], rows[:decoding])
+            parts.append(decode(to_device(tree.tokens(outputs_sb[0, :decoding]), self.device)))
+        if decoding < len(rows):
+            parts.append(self._prefill(work))
+        if self._states:
+            self._states.rows = dict(zip(outputs_sb[-1].tolist(), rows.tolist(), strict=True))
+        hidden = torch.cat(parts) if len(parts) > 1 else parts[0]
+        while True:
+            tokens = yield hidden, project(hidden, self._head.weight, self._head.bias)
+            hidden = decode(tokens)
+
+    def _forward(self, layout: Layout) -> Tensor:
+        with using_forwards(self._rotary):
+            return self._model(layout)
+
+    def _paging(self, last_nodes: Indices, tree: PrefixTree, copies: Copies) -> Paging:
+        if (needed := len(self._pages) * self.page) > self._cache.slots:
+            self._cache.grow(max(needed, min(2 * needed, self.capacity)))
+        lengths = tree.positions[last_nodes] + 1
+        tables = self._pages.tables(self._slots[last_nodes], lengths)
+        return Paging(self._cache, self.device, self.page, tables, lengths, copies)
+
+    def _decoder(self, tree: PrefixTree, nodes_sb: Indices, rows: Indices) -> Callable[[Tensor], Tensor]:
+        """A function that runs the next step's tokens. `rows` has the row of the pass that each is to take."""
+        order = np.argsort(rows)
+        nodes_sb = nodes_sb[:, order]
+        slots_bs, copies = self._pages.extend(self._slots[tree.parents[nodes_sb[0]]], len(nodes_sb))
+        self._slots[nodes_sb] = slots_bs.T
+        layout = Decode(
+            self._paging(nodes_sb[-1], tree, copies), slots_bs.T, self._states.working if self._states else {}
+        )
+        if self._captures and not self._graphs:
+            self._graphs = DecodeGraphs(self._forward, self.device, self.max_rows)
+        forward = self._graphs or self._forward
+        orders = to_device(np.stack([order, rows]), self.device) if self._states else None
+
+        def decode(tokens: Tensor) -> Tensor:
+            layout.advance(tokens if orders is None else tokens[orders[0]])
+            return forward(layout) if orders is None else forward(layout)[orders[1]]
+
+        return decode
+
+    def _prefill(self, work: Work) -> Tensor:
+        """The last hidden states of the prompts."""
+        tree, outputs = work.tree, work.outputs_sb[0, work.decoding :]
+        first, parents = work.first + work.decoding, work.tree.parents
+        # Later chains go on from these nodes, so their recurrent states are needed.
+        chains = list(self._chains(tree, first))
+        carried: dict[int, State] = {}
+        joints = {int(parents[chain.start]) for chain in chains if parents[chain.start] >= first}
+        hiddens, places = [], []
+        for batch in self._passes(tree, chains):
+            start, stop = batch[0].start, batch[-1].stop
+            own = np.flatnonzero((start <= outputs) & (outputs < stop))
+            chained = self._place(tree, batch)
+            if states := self._states:
+                wanted = [*outputs[own].tolist(), *(node for node in sorted(joints) if start <= node < stop)]
+                inner, is_outer = parents[start:stop] - start, parents[start:stop] < start
+                outer, numbers = np.unique(parents[start:stop][is_outer], return_inverse=True)
+                inner[is_outer] = -1 - numbers
+                initial = [None if n == ROOT else carried.get(n) or states.snapshots[n] for n in outer.tolist()]
+                layout = HybridPrefill(*chained, parents=inner, initial=initial, wanted=[n - start for n in wanted])
+                hidden = self._forward(layout)
+                states.put(layout.states, to_device(work.decoding + own, self.device), work.outputs_sb.shape[1])
+                for place in range(len(own), len(wanted)):
+                    carried[wanted[place]] = {name: part[place].clone() for name, part in layout.states.items()}
+            else:
+                hidden = self._forward(Prefill(*chained))
+            hiddens.append(hidden[to_device(outputs[own] - start, self.device)])
+            places.append(own)
+        if states := self._states:
+            # Later prompts may part where these did, most of all at the end of a common beginning.
+            forks = {
+                int(parents[chain.start])
+                for chain in chains
+                if parents[chain.start] != chain.start - 1 or chain.start == first
+            }
+            known = {node: carried.get(node) or states.snapshots[node] for node in forks - {ROOT}}
+            for node in sorted(known, key=tree.length, reverse=True):
+                states.save(node, known[node])
+        return torch.cat(hiddens)[to_device(np.argsort(np.concatenate(places)), self.device)]
+
+    def _chains(self, tree: PrefixTree, first: int) -> Iterator[range]:
+        """The nodes from `first` on, in unbranched runs that fit a pass."""
+        nodes = np.arange(first + 1, len(tree))
+        for start, stop in pairwise([first, *nodes[tree.parents[nodes] != nodes - 1].tolist(), len(tree)]):
+            for cut in range(start, stop, self._pass_tokens):
+                yield range(cut, min(cut + self._pass_tokens, stop))
+
+    def _passes(self, tree: PrefixTree, chains: list[range]) -> Iterator[list[range]]:
+        batch, room = list[range](), float(self._pass_tokens)
+        for chain in chains:
+            # Without paged attention, each chain's earlier keys are gathered.
+            cost = len(chain) + SHARED_TOKEN_COST * (self.page != FLASH_PAGE) * tree.positions[chain.start]
+            if batch and cost > room:
+                yield batch
+                batch, room = [], self._pass_tokens
+            batch.append(chain)
+            room -= cost
+        yield batch
+
+    def _place(self, tree: PrefixTree, chains: list[range]) -> tuple[Paging, Indices, Indices, Indices, Indices]:
+        """Give a pass's chains their slots, and return what its layout is made from."""
+        pending: dict[int, Indices] = {}
+        """By the page that they are for, the slots to copy."""
+        for chain in chains:
+            slots, (sources, targets) = self._pages.extend(self._slots[[tree.parent(chain.start)]], len(chain))
+            self._slots[chain.start : chain.stop] = slots[0]
+            if len(sources):
+                # All copies are made at once, so one that is taken from another reads where that reads.
+                earlier = pending.get(sources[0] // self.page, sources[:0])[: len(sources)]
+                pending[targets[0] // self.page] = np.concatenate([earlier, sources[len(earlier) :]])
+        none = np.empty(0, dtype=np.int64)
+        destinations = (page * self.page + np.arange(len(copied)) for page, copied in pending.items())
+        copies = Copies(np.concatenate([none, *pending.values()]), np.concatenate([none, *destinations]))
+        nodes, lasts = slice(chains[0].start, chains[-1].stop), np.array([chain[-1] for chain in chains])
+        counts = np.array([len(chain) for chain in chains])
+        return self._paging(lasts, tree, copies), tree.tokens(nodes), tree.positions[nodes], self._slots[nodes], counts

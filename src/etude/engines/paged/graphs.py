@@ -1,0 +1,121 @@
+"""Replays a decoding step as CUDA graphs, so that launching kernels costs little.
+
+A step is cut into pieces at each use of the cache, which runs between them without a graph. So no graph holds the
+cache's address or a sequence's length: the cache can grow, or be freed for the update, and each size is captured once.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from etude.models.attention import Layout
+from etude.models.customisation import has_global_hooks, is_customised
+from etude.models.recurrence import Writes
+
+# These decode without reading a value on the host. A mixture of experts does read its routing there.
+FAMILIES = {"llama", "mistral", "ministral3", "qwen2", "qwen3", "qwen3_vl_text", "qwen3_5_text"}
+FAMILIES |= {"gemma", "gemma3_text", "phi", "phi3"}
+
+Use = Callable[..., Tensor]
+"""A call to a layout, with tensors that have a row for each token."""
+
+
+def can_capture(model: Any) -> bool:
+    """A graph would skip the Python in a user's hooks."""
+    is_stock = not (has_global_hooks() or any(map(is_customised, model.modules())))
+    return model.config.get_text_config().model_type in FAMILIES and is_stock
+
+
+def graph_rows(rows: int) -> int:
+    """The batch size of the graphs that serve `rows`: a few sizes serve all."""
+    return max(8, 1 << (rows - 1).bit_length()) if rows <= 64 else -(-rows // 64) * 64
+
+
+@dataclass(frozen=True)
+class Break:
+    """What runs between two pieces. The first fills `inputs`, and the second reads `output`."""
+
+    use: Use
+    inputs: list[Tensor]
+    output: Tensor
+
+
+class DecodeGraphs:
+    """The graphs hold the addresses of the weights. While they are captured, this is the model's layout."""
+
+    def __init__(self, forward: Callable[[Layout], Tensor], device: torch.device, max_rows: int) -> None:
+        self._forward, self._device, self._max_rows = forward, device, graph_rows(max_rows)
+        self._inputs = torch.zeros(2, self._max_rows, dtype=torch.long, device=device)
+        self._buffers: dict[tuple[Any, ...], Tensor] = {}
+        """All layers and sizes share these."""
+        self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)
+        self._steps: dict[int, tuple[list[torch.cuda.CUDAGraph], list[Break], Tensor]] = {}
+        self._pieces: list[torch.cuda.CUDAGraph] = []
+        self._breaks: list[Break] = []
+
+    def __call__(self, layout: Layout) -> Tensor:
+        rows = len(layout.tokens)
+        # The rows beyond keep earlier tokens, whose results nothing reads.
+        self._inputs[0, :rows], self._inputs[1, :rows] = layout.tokens, layout.positions
+        if (size := graph_rows(rows)) not in self._steps:
+            self._capture(size)
+        pieces, breaks, hidden = self._steps[size]
+        for piece, after in zip(pieces, breaks, strict=False):
+            piece.replay()
+            after.output[:rows] = after.use(layout, *(part[:rows] for part in after.inputs))
+        pieces[-1].replay()
+        return hidden[:rows]
+
+    def _capture(self, size: int) -> None:
+        self.tokens, self.positions = self._inputs[:, :size]
+        self._pieces, self._breaks = [], []
+        self._stream.wait_stream(torch.cuda.current_stream(self._device))
+        with torch.cuda.stream(self._stream):
+            self._forward(self)  # Libraries set themselves up on first use, which cannot be captured.
+            self._begin_piece()
+            try:
+                hidden = self._forward(self)
+            finally:
+                self._pieces[-1].capture_end()
+        torch.cuda.current_stream(self._device).wait_stream(self._stream)
+        self._steps[size] = self._pieces, self._breaks, hidden
+
+    def _begin_piece(self) -> None:
+        self._pieces.append(piece := torch.cuda.CUDAGraph())
+        # In the default mode, another thread's use of the GPU would break the capture.
+        piece.capture_begin(self._pool, capture_error_mode="thread_local")
+
+    def _buffer(self, place: int, like: Tensor, shape: Sequence[int]) -> Tensor:
+        if (key := (place, like.dtype, *shape)) not in self._buffers:
+            self._buffers[key] = like.new_zeros(self._max_rows, *shape)
+        return self._buffers[key][: len(like)]
+
+    def _break(self, use: Use, inputs: Sequence[Tensor], like: Tensor, shape: Sequence[int]) -> Tensor:
+        """The output has the type of `like`, and this shape for each token."""
+        held = [self._buffer(place, part, part.shape[1:]).copy_(part) for place, part in enumerate(inputs)]
+        output = self._buffer(-1, like, shape)
+        if self._pieces:
+            self._pieces[-1].capture_end()
+            self._breaks.append(Break(use, held, output))
+            self._begin_piece()
+        return output
+
+    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
+        def use(layout: Layout, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+            return layout.attend(layer, query, key, value, scale, window)
+
+        return self._break(use, (query, key, value), query, (query.shape[1], value.shape[2]))
+
+    def convolve(self, layer: int, inputs: Tensor, weights_kc: Tensor) -> Tensor:
+        return self._break(
+            lambda layout, part: layout.convolve(layer, part, weights_kc), [inputs], inputs, inputs.shape[1:]
+        )
+
+    def recur(self, layer: int, writes: Writes, rule: Callable[..., Any]) -> Tensor:
+        def use(layout: Layout, *parts: Tensor) -> Tensor:
+            return layout.recur(layer, Writes(*parts), rule)
+
+        return self._break(use, writes, writes.value, writes.value.shape[1:])

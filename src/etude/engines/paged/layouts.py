@@ -1,0 +1,193 @@
+"""The two kinds of pass over a paged cache: prompts, and one new token in each row."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+from etude.engines.paged.cache import KVCache, State
+from etude.engines.paged.pages import Copies
+from etude.models import recurrence
+from etude.models.attention import fits_flash, flash_attention
+from etude.models.hardware import to_device
+from etude.models.memory import FLASH_PAGE
+from etude.models.packing import Branch, Indices, PackedAttention, gather_heads
+
+# Without paged attention, the keys of at most so many tokens are gathered at once, by whether the device is a GPU.
+GATHERED_TOKENS = {False: 1 << 11, True: 1 << 17}
+
+
+@dataclass
+class Paging:
+    """Where a pass's sequences are in the cache."""
+
+    cache: KVCache
+    device: torch.device
+    page: int
+    tables: Indices
+    lengths: Indices
+    """Each sequence's length at the end of the pass, or of the burst."""
+    copies: Copies
+
+    @cached_property
+    def device_copies(self) -> Tensor | None:
+        return to_device(np.stack(self.copies), self.device) if len(self.copies.sources) else None
+
+    def slots(self) -> Indices:
+        """Each sequence's slots by position, as [rows, pages × page]."""
+        return (self.tables[:, :, None] * self.page + np.arange(self.page)).reshape(len(self.tables), -1)
+
+    def fits_flash(self, query: Tensor, value: Tensor) -> bool:
+        return self.page == FLASH_PAGE and fits_flash(query, value)
+
+    @cached_property
+    def _for_flash(self) -> tuple[Tensor, Tensor]:
+        key_starts = np.concatenate([[0], self.lengths.cumsum()])
+        return to_device(self.tables, self.device, torch.int32), to_device(key_starts, self.device, torch.int32)
+
+    def flash(self, query: Tensor, stores: list[Tensor], ragged: "Ragged", scale: float, window: int | None) -> Tensor:
+        keys, values = (store.unflatten(0, (-1, self.page)) for store in stores)
+        (tables, key_starts), longest = self._for_flash, ragged.longest
+        # Only without a window does the kernel split a lone query's keys over the GPU.
+        window = window if window and window < longest[1] else None
+        paged = {"seqused_k": ragged.lengths, "block_table": tables}
+        return flash_attention(query, keys, values, ragged.query_starts, key_starts, longest, scale, window, **paged)
+
+
+class Ragged(NamedTuple):
+    """A pass's rows, as the fused attention takes them."""
+
+    query_starts: Tensor
+    lengths: Tensor
+    longest: tuple[int, int]
+    """The most queries and the most keys of a row."""
+
+
+class Prefill:
+    """Chains of new tokens, end to end. Each continues a cached sequence, or a token of an earlier chain."""
+
+    def __init__(self, paging: Paging, tokens: Indices, positions: Indices, slots: Indices, counts: Indices) -> None:
+        self._paging, self._counts = paging, counts
+        self.tokens, self.positions, self._slots = to_device(np.stack([tokens, positions, slots]), paging.device)
+        self._starts = np.concatenate([[0], counts.cumsum()])
+
+    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
+        paging = self._paging
+        stores = paging.cache.write(layer, (key, value), self._slots, paging.device_copies)
+        if paging.fits_flash(query, value):
+            return paging.flash(query, stores, self._ragged, scale, window)
+        return self._gathering(query, stores[0], stores[1], scale, window)
+
+    @cached_property
+    def _ragged(self) -> Ragged:
+        lengths, device = self._paging.lengths, self._paging.device
+        longest = int(self._counts.max()), int(lengths.max())
+        return Ragged(to_device(self._starts, device, torch.int32), to_device(lengths, device, torch.int32), longest)
+
+    @cached_property
+    def _gathering(self) -> PackedAttention:
+        rows = zip(self._starts, self._starts[1:], self._paging.slots(), self._paging.lengths, strict=False)
+        return PackedAttention(
+            [Branch(np.arange(a, b), slots[:length]) for a, b, slots, length in rows], self.positions
+        )
+
+    def convolve(self, layer: int, inputs: Tensor, weights_kc: Tensor) -> Tensor:
+        raise NotImplementedError("it has recurrent layers that its configuration does not list")
+
+    def recur(self, layer: int, writes: recurrence.Writes, rule: Callable[..., Any]) -> Tensor:
+        raise NotImplementedError("it has recurrent layers that its configuration does not list")
+
+
+class HybridPrefill(Prefill):
+    """It also runs recurrent layers, from the `initial` states, and gives those of the `wanted` tokens."""
+
+    def __init__(self, *chains: Any, parents: Indices, initial: Sequence[State | None], wanted: list[int]) -> None:
+        """A parent of -1 - k is the k-th initial state. None is the state before any token."""
+        super().__init__(*chains)
+        self._tree = recurrence.Tree(parents, wanted, self._paging.device)
+        self._initial, self._wanted = initial, wanted
+        self.states: State = {}
+        """As [wanted, ...]."""
+
+    def convolve(self, layer: int, inputs: Tensor, weights_kc: Tensor) -> Tensor:
+        empty = inputs.new_zeros(len(weights_kc) - 1, inputs.shape[1])
+        before = torch.stack([state[layer, "inputs"] if state else empty for state in self._initial])
+        self.states[layer, "inputs"] = self._tree.latest(inputs, before, self._wanted)
+        return self._tree.convolve(inputs, weights_kc, before)
+
+    def recur(self, layer: int, writes: recurrence.Writes, rule: Callable[..., Any]) -> Tensor:
+        initial = {-1 - number: state[layer, "state"] for number, state in enumerate(self._initial) if state}
+        read, states = self._tree.recur(writes, rule, initial)
+        self.states[layer, "state"] = torch.stack([states[token] for token in self._wanted])
+        return read
+
+
+class Decode:
+    """One new token in each row, for each of a burst's steps. A row's recurrent state is in that row of `states`."""
+
+    def __init__(self, paging: Paging, slots_sb: Indices, states: State) -> None:
+        self._paging, self._states, steps = paging, states, len(slots_sb)
+        self._lengths = paging.lengths + np.arange(1 - steps, 1)[:, None]
+        self._positions_sb, self._slots_sb = to_device(np.stack([self._lengths - 1, slots_sb]), paging.device)
+        self._step = -1
+
+    def advance(self, tokens: Tensor) -> None:
+        self._step += 1
+        self.tokens, self.positions, self._slots = tokens, self._positions_sb[self._step], self._slots_sb[self._step]
+        self._copies = None if self._step else self._paging.device_copies
+        self._ragged: Ragged | None = None
+        self._gathers: dict[int | None, list[tuple[slice, Tensor, Tensor]]] = {}
+
+    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
+        paging = self._paging
+        keys, values = stores = paging.cache.write(layer, (key, value), self._slots, self._copies)
+        if paging.fits_flash(query, value):
+            longest = self._ragged.longest if self._ragged else (1, int(self._lengths[self._step].max()))
+            self._ragged = self._ragged or Ragged(self._query_starts, (self.positions + 1).int(), longest)
+            return paging.flash(query, stores, self._ragged, scale, window)
+        if window not in self._gathers:
+            self._gathers[window] = self._plan_gathers(window, query.dtype)
+        # The query heads that share a key head act as its queries, so no key is repeated.
+        grouped = query.unflatten(1, (key.shape[1], -1))
+        outputs = [
+            scaled_dot_product_attention(
+                grouped[rows], gather_heads(keys, slots), gather_heads(values, slots), mask, scale=scale
+            )
+            for rows, slots, mask in self._gathers[window]
+        ]
+        return (torch.cat(outputs) if len(outputs) > 1 else outputs[0]).flatten(1, 2)
+
+    @cached_property
+    def _query_starts(self) -> Tensor:
+        return torch.arange(len(self._paging.lengths) + 1, dtype=torch.int32, device=self._paging.device)
+
+    @cached_property
+    def _slots_by_position(self) -> Tensor:
+        paging = self._paging
+        tables, within = to_device(paging.tables, paging.device), torch.arange(paging.page, device=paging.device)
+        return (tables[:, :, None] * paging.page + within).flatten(1)
+
+    def _plan_gathers(self, window: int | None, dtype: torch.dtype) -> list[tuple[slice, Tensor, Tensor]]:
+        """Runs of rows, each with the slots that its rows attend to, and a mask of those that only pad."""
+        seen, last = self._lengths[self._step].clip(max=window), self.positions[:, None]
+        first = (last - (window - 1)).clamp(min=0) if window else torch.zeros_like(last)
+        places = first + torch.arange(seen.max(), device=last.device)
+        slots = self._slots_by_position.gather(1, torch.minimum(places, last))
+        masks = torch.zeros_like(places, dtype=dtype).masked_fill_(places > last, -torch.inf)[:, None, None]
+        size = max(1, GATHERED_TOKENS[self._paging.device.type != "cpu"] // int(seen.max()))
+        runs = ((rows := slice(start, start + size), int(seen[rows].max())) for start in range(0, len(seen), size))
+        return [(rows, slots[rows, :span].contiguous(), masks[rows, ..., :span].contiguous()) for rows, span in runs]
+
+    def convolve(self, layer: int, inputs: Tensor, weights_kc: Tensor) -> Tensor:
+        latest = self._states[layer, "inputs"][: len(inputs)]
+        window = torch.cat([latest, inputs[:, None]], 1)
+        latest.copy_(window[:, 1:])
+        return (window * weights_kc).sum(1)
+
+    def recur(self, layer: int, writes: recurrence.Writes, rule: Callable[..., Any]) -> Tensor:
+        return recurrence.step(self._states[layer, "state"][: len(self.tokens)], writes)

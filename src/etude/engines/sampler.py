@@ -1,0 +1,80 @@
+"""From logits to tokens, for all of a row's rollouts at once, and without a sync with the host."""
+
+import torch
+from torch import Tensor
+
+from etude.types import Sampling
+
+# Up to so many tokens are sorted and summed in one go. A real vocabulary is too large for that.
+FEW_TOKENS = 1024
+BLOCK = 256
+BF16_ONE = 0x3F80
+
+
+def choose(logits_bv: Tensor, draws: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor]:
+    """A token for each uniform draw in (0, 1], and its log-probability before any cut. A row has one draw, or a row."""
+    draws_bd = draws.view(len(draws), -1)
+    if logits_bv.dtype == torch.float16:  # It cannot hold small probabilities. bf16 can, in half the bytes of fp32.
+        logits_bv = logits_bv.float()
+    if sampling.temperature not in (0, 1):
+        logits_bv = logits_bv / sampling.temperature
+    probabilities = logits_bv.softmax(-1)
+    if sampling.temperature == 0:
+        tokens = logits_bv.argmax(-1, keepdim=True).expand_as(draws_bd)
+    elif 0 < sampling.top_k < probabilities.shape[-1]:
+        likeliest, order = probabilities.topk(sampling.top_k)
+        tokens = order.gather(1, _invert(_cut(likeliest, sampling), draws_bd))
+    else:
+        tokens = _invert(_cut(probabilities, sampling), draws_bd)
+    return tokens.view_as(draws), probabilities.gather(1, tokens).float().log().view_as(draws)
+
+
+def _cut(weights_bv: Tensor, sampling: Sampling) -> Tensor:
+    """The weights, with zeros for the tokens that top-p or min-p leaves out."""
+    if sampling.min_p:
+        unlikely = weights_bv < sampling.min_p * weights_bv.amax(-1, keepdim=True)
+    if sampling.top_p < 1:
+        weights_bv = weights_bv.masked_fill(_outside_nucleus(weights_bv, sampling.top_p), 0)
+    return weights_bv.masked_fill(unlikely, 0) if sampling.min_p else weights_bv
+
+
+def _outside_nucleus(weights_bv: Tensor, share: float) -> Tensor:
+    """The nucleus is the fewest of the likeliest tokens that hold this share of the weight, and any that tie.
+
+    A histogram of the weights in bf16 finds its edge without a sort, and weights within 0.8% may then tie.
+    """
+    if weights_bv.shape[-1] <= FEW_TOKENS:
+        levels = masses = weights_bv.float().sort(descending=True).values
+    else:
+        weights_bv = weights_bv.bfloat16()
+        bins = weights_bv.view(torch.int16).clamp(0, BF16_ONE).long()  # A NaN would be out of range.
+        counts = torch.zeros(len(bins), BF16_ONE + 1, device=bins.device)
+        counts.scatter_add_(1, bins, counts.new_ones(()).expand_as(bins))
+        levels = torch.arange(BF16_ONE, -1, -1, dtype=torch.int16, device=bins.device).view(torch.bfloat16).float()
+        masses = counts.flip(1) * levels
+    cumulative = masses.cumsum(-1)
+    edge = torch.searchsorted(cumulative, share * cumulative[:, -1:]).clamp_(max=masses.shape[1] - 1)
+    return weights_bv < levels.expand_as(masses).gather(1, edge).to(weights_bv.dtype)
+
+
+def _invert(weights_bv: Tensor, draws_bd: Tensor) -> Tensor:
+    """The place at which the running sum of a row's weights reaches each draw's share of the whole.
+
+    It finds the block first, so that the weights are read once and no running sum of them all is written.
+    """
+    count = weights_bv.shape[-1]
+    if count <= FEW_TOKENS:
+        cumulative = weights_bv.cumsum(-1, dtype=torch.float32)
+        return torch.searchsorted(cumulative, cumulative[:, -1:] * draws_bd).clamp_(max=count - 1)
+    whole = count // BLOCK * BLOCK
+    blocks, rest = weights_bv[:, :whole].unflatten(1, (-1, BLOCK)), weights_bv[:, None, whole:]
+    sums = [part.sum(-1, dtype=torch.float32) for part in (rest[..., :0], blocks, rest)]
+    before = torch.cat(sums, 1).cumsum(-1)
+    targets = before[:, -1:] * draws_bd
+    block = (torch.searchsorted(before, targets) - 1).clamp_(0, whole // BLOCK)
+    places = block[..., None] * BLOCK + torch.arange(BLOCK, device=block.device)
+    within = weights_bv.gather(1, places.clamp(max=count - 1).flatten(1)).view_as(places) * (places < count)
+    cumulative = within.cumsum(-1, dtype=torch.float32)
+    # The two sums of a block may round differently.
+    targets = torch.minimum((targets - before.gather(1, block))[..., None], cumulative[..., -1:])
+    return (block * BLOCK + torch.searchsorted(cumulative, targets)[..., 0]).clamp_(max=count - 1)

@@ -1,0 +1,272 @@
+"""Decides which rollouts run next, on one prefix tree. It knows no device.
+
+Rollouts with the same tokens so far are one node, and part where their draws differ. A pause, a later turn and a common
+beginning are all a prefix that the tree already has. Rollouts enter by the length that they are expected to reach, and
+if they outgrow the cache, the latest wait and are run again.
+"""
+
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import groupby, islice
+from weakref import WeakSet
+
+import numpy as np
+import torch
+
+from etude.engines.backend import Backend, Work
+from etude.engines.prefix_tree import ROOT, PrefixTree
+from etude.engines.sampler import choose
+from etude.engines.sampling import Job, Row, by_prompt, draws_of, keep_hidden
+from etude.models.hardware import to_device
+from etude.models.packing import Indices, shared_length
+from etude.models.policy import Policy
+from etude.types import Sampling
+
+# Until replies show that they are longer, room is kept for so many tokens of each.
+EXPECTED_TOKENS = 256
+# When the cache is full, this share of it is freed at least, so that it is not soon full again.
+SLACK = 1 / 8
+# Where prompts take a pass of their own, they wait until they would add this share to the batch.
+LEAST_ENTERING = 1 / 8
+# Rollouts can share a row only if the host looks after every token. Instead of a burst, that pays for a batch of more
+# than so many, while it saves this share of the rows.
+SHARING_FROM, SHARING_SAVES = 64, 0.25
+# A burst is as long as the shortest reply so far, up to so many tokens, or else this share of that reply.
+SHORT_BURST, BURST_SHARE = 8, 1 / 16
+PRUNE_GROWTH = 1.25
+
+
+@dataclass(eq=False)
+class Bookmark:
+    """While a rollout holds one, its tokens are the last to be dropped."""
+
+    node: int
+
+
+@dataclass
+class Batch:
+    """The rollouts of one call."""
+
+    waiting: deque[Job]
+    groups: dict[Job, int]
+    """Rollouts with one prompt have one number."""
+    common: int
+    """The length of the beginning that all prompts share."""
+    entering: list[Job] = field(default_factory=list)
+    running: dict[Job, int] = field(default_factory=dict)
+    """Each rollout's node before its latest token."""
+    ended: int = 0
+    ended_tokens: int = 0
+
+
+class Scheduler:
+    def __init__(self, policy: Policy, backend: Backend) -> None:
+        self.backend, self.tree = backend, PrefixTree()
+        self._policy = policy
+        self._stamp: object = None
+        self._trains = False
+        self._bookmarks: WeakSet[Bookmark] = WeakSet()
+        self._size_when_pruned = 0
+
+    def forget(self) -> None:
+        """The tree is cleared before its next use."""
+        self._stamp = None
+
+    def release(self) -> None:
+        if self.backend.release():
+            self.forget()
+
+    @torch.no_grad()
+    def follow_weights(self) -> None:
+        """Clear the tree if they have changed."""
+        if self._policy.stamp() != self._stamp:
+            self._clear()
+
+    def _clear(self) -> None:
+        self.tree, self._bookmarks, self._size_when_pruned = PrefixTree(), WeakSet(), 0
+        self.backend.clear()
+        self._stamp = self._policy.stamp()
+
+    def extend(self, jobs: list[Job], sampling: Sampling) -> None:
+        if sampling.trains != self._trains:
+            # What an evaluation leaves would change the passes, and so their rounding, and a resumed run lacks it.
+            self._trains, self._stamp = sampling.trains, None
+        self.follow_weights()
+        self.backend.allow(max(job.reach for job in jobs))
+        groups = by_prompt(jobs)
+        numbers = {job: number for number, group in enumerate(groups) for job in group}
+        prompts = [group[0].rollout.prompt for group in groups]
+        batch = Batch(deque(numbers), numbers, shared_length(min(prompts), max(prompts)))
+        try:
+            self._prune(batch)
+            while batch.running or batch.waiting:
+                self._admit(batch)
+                self._make_room(batch)
+                self._step(batch, sampling)
+        except BaseException:
+            self.forget()  # It may name nodes that were never run.
+            raise
+
+    def _admit(self, batch: Batch) -> None:
+        running, waiting, backend = batch.running, batch.waiting, self.backend
+        if not waiting or len(running) >= backend.max_rows:
+            return
+        seen = batch.ended_tokens + sum(len(job.rollout.tokens) for job in running)
+        expected = max(EXPECTED_TOKENS, seen // max(1, batch.ended + len(running)))
+        groups, room, count = set[int](), backend.capacity - batch.common, -len(running)
+        for job in [*running, *islice(waiting, backend.max_rows - len(running))]:
+            room -= min(job.until, max(expected, int((1 + 2 * SLACK) * len(job.rollout.tokens)))) + backend.page - 1
+            if batch.groups[job] not in groups:
+                groups.add(batch.groups[job])
+                room -= len(job.rollout.prompt) - batch.common
+            if room < 0:
+                break
+            count += 1
+        if 0 < count < len(waiting) and not backend.keeps_outputs:
+            whole = count  # A group enters whole, so that its prompt runs once.
+            while whole and batch.groups[waiting[whole - 1]] == batch.groups[waiting[count]]:
+                whole -= 1
+            count = whole * (whole >= LEAST_ENTERING * len(running)) if running or whole else count
+        batch.entering = [waiting.popleft() for _ in range(max(count, not running))]
+
+    def _steps(self, batch: Batch) -> int:
+        """How many tokens the next work gives each rollout."""
+        running = batch.running
+        if batch.entering or self.backend.max_burst == 1:
+            return 1
+        if len(running) > SHARING_FROM and len(self._tips(batch)) <= (1 - SHARING_SAVES) * len(running):
+            return 1
+        shortest = min(len(job.rollout.tokens) for job in running)
+        wanted = max(min(shortest, SHORT_BURST), int(BURST_SHARE * shortest))
+        return min(wanted, self.backend.max_burst, *(job.room for job in running))
+
+    def _tips(self, batch: Batch) -> set[tuple[int, int]]:
+        """The distinct pairs of a node and a token to run after it."""
+        return {(node, job.rollout.tokens[-1]) for job, node in batch.running.items()}
+
+    def _starts(self, jobs: Iterable[Job]) -> Iterator[tuple[int, list[Job]]]:
+        """Neighbours with the same tokens, and the last node of theirs that need not be run."""
+        tree, rerun = self.tree, int(not self.backend.keeps_outputs)
+
+        def after_bookmark(job: Job) -> tuple[int, list[int]]:
+            """So that a turn does not walk the whole conversation."""
+            mark = job.rollout.history
+            node = mark.node if isinstance(mark, Bookmark) and mark in self._bookmarks else ROOT
+            node = tree.parent(node) if tree.length(node) > job.length - rerun else node
+            return node, job.sequence_from(tree.length(node))
+
+        for (node, keys), alike in groupby(jobs, after_bookmark):
+            yield self.backend.resumable(tree, tree.longest_prefix(keys[: len(keys) - rerun], node)), list(alike)
+
+    def _cost(self, batch: Batch) -> int:
+        """The most room that the next work can take."""
+        steps, page = self._steps(batch), self.backend.page
+        parents = list(batch.running.values()) if steps > 1 else [node for node, _ in self._tips(batch)]
+        prompts = (
+            row[0].length - self.tree.length(node) + 2 * (page - 1) for node, row in self._starts(batch.entering)
+        )
+        return self.backend.cost(parents, steps) + sum(prompts)
+
+    def _make_room(self, batch: Batch) -> None:
+        """If the next work might not fit, drop finished rollouts' tokens, then idle ones', then running ones'."""
+        backend = self.backend
+        most = len(batch.running) * (backend.max_burst + 2 * backend.page)
+        if not batch.entering and backend.used + most <= backend.capacity:
+            return
+        if backend.used + self._cost(batch) <= backend.capacity:
+            return
+        kept = self._lineage(batch, with_idle=True)
+        while not self._leaves_room(kept, batch) and not self._leaves_room(kept := self._lineage(batch), batch):
+            jobs = [*batch.running, *batch.entering]
+            if len(jobs) == 1:  # From the start, it has no pages that it left half filled.
+                batch.running, batch.entering = {}, jobs
+                return self._clear()
+            # If the running ones' room is the trouble, those that were entering are not enough.
+            count = -(-len(batch.entering) // 2) or max(1, int(SLACK * len(jobs)))
+            for job in reversed(jobs[-min(count, len(jobs) - 1) :]):
+                batch.waiting.appendleft(job)
+                batch.entering.pop() if batch.entering else batch.running.pop(job)
+        self._keep(kept, batch)
+
+    def _leaves_room(self, lineage: Indices, batch: Batch) -> bool:
+        capacity, growth = self.backend.capacity, sum(job.room for job in (*batch.running, *batch.entering))
+        return self.backend.size(lineage) + self._cost(batch) + min(SLACK * capacity, growth) <= capacity
+
+    def _lineage(self, batch: Batch, with_idle: bool = False) -> Indices:
+        """The nodes that the next work reads, and perhaps those of waiting, paused and continuing rollouts."""
+        starts = [node for node, _ in self._starts([*batch.entering, *(batch.waiting if with_idle else ())])]
+        marked = [bookmark.node for bookmark in self._bookmarks if with_idle]
+        return self.tree.lineage([*batch.running.values(), *starts, *marked])
+
+    def _prune(self, batch: Batch) -> None:
+        """Drop finished rollouts from a large tree. Finding them takes a walk, so it waits until the tree has grown."""
+        if self.backend.is_large and len(self.tree) > PRUNE_GROWTH * self._size_when_pruned:
+            if len(kept := self._lineage(batch, with_idle=True)) < len(self.tree) / 2:
+                self._keep(kept, batch)
+            self._size_when_pruned = len(self.tree)
+
+    def _keep(self, lineage: Indices, batch: Batch) -> None:
+        if len(lineage) == len(self.tree):
+            return
+        self.backend.keep(lineage, numbers := self.tree.keep(lineage))
+        batch.running = {job: int(numbers[node]) for job, node in batch.running.items()}
+        for bookmark in self._bookmarks:
+            bookmark.node = int(numbers[bookmark.node])
+
+    def _add_nodes(self, batch: Batch, trains: bool) -> tuple[Work, list[Row]]:
+        """The next work, and the rollouts of each of its rows."""
+        tree, first, steps = self.tree, len(self.tree), self._steps(batch)
+        starts, reuses = list(self._starts(batch.entering)), self.backend.keeps_outputs
+        rows: dict[int, Row] = {}
+        for job, node in batch.running.items():
+            since = len(tree) if steps > 1 else 0 if reuses else first  # In a burst, each rollout has its own row.
+            rows.setdefault(tree.child(node, job.rollout.tokens[-1], since), []).append(job)
+        decoding, since = len(rows), 0 if reuses else len(tree)
+        for node, row in starts:
+            rows.setdefault(tree.add(row[0].sequence_from(tree.length(node)), node, since), []).extend(row)
+        outputs = tree.grow(list(rows), steps - 1) if steps > 1 else np.array([list(rows)])
+        return Work(tree, first, outputs, decoding, trains), list(rows.values())
+
+    def _step(self, batch: Batch, sampling: Sampling) -> None:
+        work, rows = self._add_nodes(batch, sampling.trains)
+        draws_sbd = to_device(draws_of(rows, len(work.outputs_sb)), self.backend.device)
+        passes = self.backend.run(work)
+        hidden, logits = next(passes)
+        chosen = [choose(logits, draws_sbd[0], sampling)]
+        for step in range(1, len(draws_sbd)):
+            hidden, logits = passes.send(chosen[-1][0][:, 0])
+            chosen.append(choose(logits, draws_sbd[step], sampling))
+        tokens_bds, logprobs_bds = (torch.stack(part, -1).cpu().numpy() for part in zip(*chosen, strict=True))
+        self.tree.name(work.outputs_sb[1:], tokens_bds[:, 0, :-1].T)
+        self._record(batch, work, rows, tokens_bds.tolist(), logprobs_bds.tolist())
+        keep_hidden(rows, hidden)
+
+    def _record(
+        self,
+        batch: Batch,
+        work: Work,
+        rows: Sequence[Row],
+        tokens: list[list[list[int]]],
+        logprobs: list[list[list[float]]],
+    ) -> None:
+        """Give the rollouts their tokens. Those that go on keep their order, which is that of their entering."""
+        backend, reached = self.backend, dict[Job, int]()
+        for row, path, *outcomes in zip(rows, work.outputs_sb.T.tolist(), tokens, logprobs, strict=True):
+            for job, own_tokens, own_logprobs in zip(row, outcomes[0], outcomes[1], strict=False):
+                reached[job] = path[max(0, job.extend(own_tokens, own_logprobs) - 1)]
+        running, batch.running = batch.running, {}
+        for job in (*running, *batch.entering):
+            rollout, node = job.rollout, reached[job]
+            if not job.done:
+                batch.running[job] = node
+                if rollout.keeps_history and backend.max_burst > 1 and job not in running:
+                    backend.hold(node)  # A burst may run past the reply's end, so the next turn starts here.
+                continue
+            batch.ended, batch.ended_tokens = batch.ended + 1, batch.ended_tokens + len(rollout.tokens)
+            rollout.history = None
+            if job.paused or rollout.keeps_history:
+                rollout.history = Bookmark(node)
+                self._bookmarks.add(rollout.history)
+                backend.hold(node)
+        batch.entering = []

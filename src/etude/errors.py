@@ -13,6 +13,11 @@ OUT_OF_MEMORY = (
 )
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    """Only CUDA raises a class of its own. MPS and the CPU's allocator raise a plain RuntimeError."""
+    return isinstance(error, MemoryError) or any(words in str(error) for words in ("out of memory", "allocate memory"))
+
+
 class EtudeError(Exception):
     """A fault that the user can mend. The message names the cause and the place, and holds no secret."""
 
@@ -60,8 +65,6 @@ def explained() -> Iterator[None]:
     except Exception as error:
         if "(os error " in str(error):  # From safetensors or tokenizers.
             raise EtudeError(f"Cannot write a file ({brief(error)}). Is the disk full?") from error
-        if not isinstance(error, MemoryError) and not any(
-            s in str(error) for s in ("out of memory", "allocate memory")
-        ):
+        if not is_out_of_memory(error):
             raise
         raise EtudeError(OUT_OF_MEMORY) from error

@@ -151,7 +151,7 @@ def test_when_memory_runs_out_the_gradient_is_taken_again_with_less(most, remedy
     def short_of_memory(scorer, batch):
         # The last sample, so that earlier micro-batches have left a gradient behind.
         if len(batch) > most and not scorer._recomputes and max(samples, key=lambda s: s.tokens) in batch:
-            raise torch.OutOfMemoryError
+            raise RuntimeError("MPS backend out of memory (MPS allocated: 9.07 GB)")
         return score(scorer, batch)
 
     monkeypatch.setattr(Scorer, "__call__", short_of_memory)

@@ -11,6 +11,7 @@ from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteria
 
 from etude.engines.sampler import choose
 from etude.engines.sampling import Job, keep_hidden, stages
+from etude.errors import is_out_of_memory
 from etude.models.fit import plain_logits, probe_tokens
 from etude.models.policy import Policy
 from etude.types import Rollout, Sampling
@@ -111,9 +112,9 @@ class GeneralEngine:
         jobs = [Job(Rollout(prompt, seed), self._policy, 4, None) for seed, prompt in enumerate(prompts)]
         try:
             self._run(jobs, Sampling(4))
-        except torch.OutOfMemoryError:
-            raise
-        except Exception:  # Any failure in an architecture's own code means the same thing.
+        except Exception as error:  # Any failure in an architecture's own code means the same thing.
+            if is_out_of_memory(error):
+                raise
             return False
         for job in jobs:
             tokens = torch.tensor([job.sequence], device=self._policy.device)

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from etude.errors import is_out_of_memory
 from etude.learner.head import Logits, Matmul, token_logprobs, torch_matmul
 from etude.learner.routing import packed_router_loss, padded_router_loss
 from etude.models.attention import hidden_states
@@ -63,9 +64,9 @@ class Scorer:
             batches = self.batches(samples)
             try:
                 return work(batches)
-            except torch.OutOfMemoryError:
+            except RuntimeError as error:
                 # With FSDP the other processes are waiting inside the pass.
-                if self._policy.is_sharded or not self._use_less(samples, len(batches)):
+                if not is_out_of_memory(error) or self._policy.is_sharded or not self._use_less(samples, len(batches)):
                     raise
             self._policy.drop_gradients()
 

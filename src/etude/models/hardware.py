@@ -59,7 +59,10 @@ def capacity(device: torch.device) -> int:
         free, total = torch.cuda.mem_get_info(device)
         allowed = int(total * torch.cuda.get_per_process_memory_fraction(device))
         return min(free + torch.cuda.memory_reserved(device), allowed)
-    return min(int(psutil.virtual_memory().available + psutil.Process().memory_info().rss), host_memory())
+    free = min(int(psutil.virtual_memory().available + psutil.Process().memory_info().rss), host_memory())
+    if device.type == "mps":  # It shares the machine's memory, and may have only part of it.
+        return min(free + torch.mps.current_allocated_memory(), torch.mps.recommended_max_memory())
+    return free
 
 
 def unused_memory(device: torch.device) -> float:

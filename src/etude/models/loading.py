@@ -11,7 +11,7 @@ import torch
 from transformers import AutoConfig, AutoModel, AutoTokenizer
 from transformers.utils import logging
 
-from etude.errors import EtudeError, brief
+from etude.errors import EtudeError, brief, is_out_of_memory
 
 
 @contextmanager
@@ -74,33 +74,38 @@ def stop_ids(model: Any, turn_ends: Collection[int]) -> frozenset[int]:
     )
 
 
+def _first_home(device: torch.device) -> torch.device:
+    """transformers converts weights in several threads, which crashes MPS (its issue 48029)."""
+    return torch.device("cpu") if device.type == "mps" else device
+
+
 def load_model(kind: Any, name: str, dtype: Any, device: torch.device, trust_remote_code: bool, **options: Any) -> Any:
     try:
         with nullcontext() if sys.stderr.isatty() else no_bars():
             model, report = kind.from_pretrained(
                 name,
                 dtype=dtype,
-                device_map=device,
+                device_map=_first_home(device),
                 trust_remote_code=trust_remote_code,
                 output_loading_info=True,
                 **options,
             )
-    except torch.OutOfMemoryError:
-        raise
     except Exception as error:
+        if is_out_of_memory(error):
+            raise
         raise EtudeError(f"Cannot load '{name}' as a causal language model ({brief(error)})") from error
     if missing := sorted(report["missing_keys"]):
         raise EtudeError(f"'{name}' is not a whole causal language model: it has no weights for {missing[0]}.")
-    return model
+    return model if _first_home(device) == device else model.to(device)
 
 
 def load_body(name: str, device: torch.device, trust_remote_code: bool) -> Any:
     """An encoder or a decoder, without its output layer."""
     try:
         return AutoModel.from_pretrained(
-            name, dtype=torch.float32, device_map=device, trust_remote_code=trust_remote_code
-        )
-    except torch.OutOfMemoryError:
-        raise
+            name, dtype=torch.float32, device_map=_first_home(device), trust_remote_code=trust_remote_code
+        ).to(device)
     except Exception as error:
+        if is_out_of_memory(error):
+            raise
         raise EtudeError(f"Cannot load '{name}' as a language model ({brief(error)})") from error

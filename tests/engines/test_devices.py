@@ -1,0 +1,138 @@
+"""The paths for CUDA and MPS, on a stand-in device."""
+
+import copy
+import random
+
+import pytest
+import torch
+from small_runs import ROWS, save_model
+from stand_in import H100, MAC, T4, stand_in
+from test_engine import assert_agree
+from test_rotary import FORMS, SWITCH
+from tiny_models import DEVICE, make_model, random_tokens
+from transformers import AutoModelForCausalLM
+
+import etude
+from etude.engines import make_engine
+from etude.engines.paged import graphs
+from etude.engines.paged.layouts import Decode
+from etude.models.hardware import capacity
+from etude.models.policy import Policy
+from etude.types import Rollout, Sampling
+
+pytestmark = pytest.mark.skipif(DEVICE != "cpu", reason="the other tests run on the real device")
+SAMPLING = Sampling(9, top_p=0.95)
+
+
+def on_device(model, dtype, kind="cuda"):
+    """The policy, and a copy that stays on the CPU."""
+    return Policy(copy.deepcopy(model).to(kind), dtype, frozenset([3])), Policy(model, torch.float32, frozenset())
+
+
+def rollouts_of(opening=3):
+    rng = random.Random(0)
+    common = random_tokens(rng, opening, opening)
+    prompts = [common + random_tokens(rng, 1, 5) for _ in range(2)]
+    return [Rollout(prompt, seed, keeps_history=True) for prompt in prompts for seed in range(3)]
+
+
+@pytest.mark.parametrize(
+    ("card", "name", "changes"),
+    [
+        (H100, "qwen3", {"lora": []}),
+        (H100, "gemma3_text", {}),
+        (H100, "qwen3_5_text", {}),
+        (T4, "phi", {}),
+        (T4, "phi3", FORMS["longrope"] | {"original_max_position_embeddings": SWITCH}),
+        (MAC, "mistral", {}),
+    ],
+)
+def test_graphs_outlive_the_cache_and_give_the_models_own_logprobs(card, name, changes):
+    dtype, tolerance = (torch.bfloat16, 0.2) if card is H100 else (torch.float32, 2e-4)
+    model, rollouts = make_model(name, **copy.deepcopy(changes)), rollouts_of()
+    with stand_in(card) as device:
+        policy, plain = on_device(model, dtype, card[0])
+        engine = make_engine(policy, 10_000)
+        engine.generate(rollouts, SAMPLING, pause_at=2)
+        engine.generate(rollouts, SAMPLING)
+        engine.release()
+        later = [Rollout([*r.prompt, *r.tokens, 9], r.seed, history=r.history) for r in rollouts]
+        engine.generate(later, Sampling(3))
+    pieces = 0 if card is MAC else 4 if name == "qwen3_5_text" else 3
+    assert (device.counts["replays"], device.counts["captures"]) == (pieces * device.counts["steps"], pieces)
+    assert_agree(plain, rollouts + later, 1, tolerance)
+
+
+def test_fused_attention_reads_shared_pages_and_the_host_looks_once_a_burst():
+    rollouts = rollouts_of(opening=250)
+    with stand_in(H100) as device:
+        policy, plain = on_device(make_model(max_position_embeddings=512), torch.bfloat16)
+        engine, policy.stop_ids = make_engine(policy, 10_000), frozenset()
+        device.syncs.clear()
+        engine.generate(rollouts[:3], SAMPLING, pause_at=9)
+        engine.generate(rollouts, Sampling(25))
+    assert (engine.scheduler.backend.page, engine.scheduler.backend.used) == (256, 256 * 12)
+    assert device.syncs.total() < device.counts["steps"]
+    assert_agree(plain, rollouts, 1, 0.2)
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        (lambda layout: layout.tokens.tolist(), "tolist in a decoding step"),
+        (lambda layout: layout.tokens + torch.ones(1), "mixes devices"),
+        (None, "a graph is captured again"),
+    ],
+)
+def test_the_stand_in_finds_planted_faults(fault, message, monkeypatch):
+    attend, call = Decode.attend, graphs.DecodeGraphs.__call__
+    if fault:
+        monkeypatch.setattr(Decode, "attend", lambda self, *given: (fault(self), attend(self, *given))[1])
+    else:
+        monkeypatch.setattr(graphs.DecodeGraphs, "__call__", lambda self, step: self._steps.clear() or call(self, step))
+    with pytest.raises(AssertionError, match=message), stand_in(T4):
+        make_engine(on_device(make_model(), torch.float32)[0], 1000).generate([Rollout([5], 0)], Sampling(3))
+
+
+def test_a_mac_is_planned_within_what_its_gpu_may_have():
+    with stand_in(("mps", None, 1)):
+        assert capacity(torch.device("mps")) == 1 << 30
+
+
+def test_paged_attention_that_is_refused_gives_way_to_gathering(monkeypatch):
+    """As with torch 2.11."""
+    import stand_in as module
+
+    def refusing(*given, flash=module.flash, **options):
+        if "block_table" in options:
+            raise RuntimeError("unknown keyword argument 'block_table'")
+        return flash(*given, **options)
+
+    monkeypatch.setattr(module, "flash", refusing)
+    with stand_in(H100):
+        policy, plain = on_device(make_model(), torch.bfloat16)
+        make_engine(policy, 1000).generate(rollouts := rollouts_of(), Sampling(3))
+    assert_agree(plain, rollouts, 1, 0.2)
+
+
+@pytest.mark.parametrize(
+    ("card", "settings"),
+    [
+        (H100, {"optim.lora_rank": 2, "objective.kl": 0.1, "allocation": {"use": "two-level", "prefix": 1}}),
+        (MAC, {"data.eval": ROWS[:1]}),
+    ],
+)
+def test_a_whole_run_from_bf16_weights(card, settings):
+    (model := AutoModelForCausalLM.from_pretrained(base := save_model(), dtype=torch.bfloat16)).save_pretrained(base)
+    # transformers would load straight onto CUDA, in threads that the stand-in does not reach.
+    usual = {
+        "model": base if card is MAC else model,
+        "tokenizer": base,
+        "data": ROWS,
+        "steps": 2,
+        "rollout": {"problems": 2, "group": 4, "max_tokens": 4},
+    }
+    with stand_in(card) as device:
+        run = etude.train(**usual, **settings, reward=lambda completion: len(set(completion)))
+    assert device.counts["steps"] > 0
+    assert all(row["sampler_gap"] < 0.05 and row["grad_norm"] > 0 for row in run.metrics if row["step"])

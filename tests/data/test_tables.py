@@ -87,6 +87,7 @@ def test_a_cell_gives_what_it_would_in_a_csv_file(value, number_format, text):
         ([["2 questions", "Total", 3]], 2),
         ([["Total", 10, 3], [], ["Source: the ledger"], ["", "Checked in May"]], 2),
         ([["Name a number.", "", ""]], 3),
+        ([["Total", 10, "checked by Ann"]], 2),
         ([["Total of 4 and 6?", 10, 3]], 3),
         ([["Total days in a week", 7, 1]], 3),
         ([["Total", "Gesamt", 1]], 3),

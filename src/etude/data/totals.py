@@ -49,9 +49,11 @@ def without_totals(records: list[Record], prompt_at: int | None) -> tuple[list[R
 def _closing_totals(records: list[Record], labels: list[str], are_words: bool) -> int:
     """The index at which they begin."""
     end = len(records)
-    while end > 1 and _has_only_figures(records[end - 1][1], label := labels[end - 1]):
-        is_plain, is_possible = CLOSING_LABEL.fullmatch(label), POSSIBLE_LABEL.fullmatch(label)
-        if not ((is_plain and not are_words) or ((is_plain or is_possible) and _adds_up(records[:end]))):
+    while end > 1:
+        is_plain = CLOSING_LABEL.fullmatch(label := labels[end - 1])
+        is_bare = _has_only_figures(records[end - 1][1], label)
+        is_possible = is_plain or (is_bare and POSSIBLE_LABEL.fullmatch(label))
+        if not ((is_plain and is_bare and not are_words) or (is_possible and _adds_up(records[:end]))):
             break
         end -= 1
     return end

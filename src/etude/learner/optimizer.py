@@ -106,8 +106,8 @@ class Optimizer:
         """The gradient's products with itself and with the momentum, over the scale that Adam is about to use."""
         (beta1, beta2), epsilon = self._adam.defaults["betas"], self._adam.defaults["eps"]
         totals = torch.zeros(2, device=self._policy.device)
-        # The fused optimiser keeps its counts on the device, and each read would wait for it.
-        steps = [adam_state["step"] for adam_state in self._adam.state.values()]
+        # torch's fused optimiser keeps its counts on the device, and each read would wait for it.
+        steps = [torch.as_tensor(adam_state["step"]) for adam_state in self._adam.state.values()]
         counts = dict(zip(self._adam.state, torch.stack(steps).tolist(), strict=True)) if steps else {}
         for master in self._policy.masters.values():
             if master.grad is None or not master.numel():

@@ -1,18 +1,17 @@
-"""Other libraries' environments and tools, each against its real package."""
+"""TextArena's games against the real package, and environments in TRL's style."""
 
 import re
-import socket
 import sys
-import threading
+from contextlib import closing
 
 import pytest
-import uvicorn
 from chat_models import TAGS, byte_tokenizer
 from played import TOKENIZER, Engine, play
 from tiny_models import make_model
 
 import etude
 from etude.envs.adapters import adapter
+from etude.jobs.inputs import read_inputs
 from etude.trl import GRPOConfig, GRPOTrainer
 
 
@@ -35,49 +34,25 @@ def test_a_textarena_game_is_won_by_playing_it_and_a_group_shares_its_secret():
     assert not any(rollout.correct for group in play(adapter("textarena"), **usual) for rollout in group.rollouts)
 
 
-def test_reasoning_gym_scores_its_own_questions():
-    pytest.importorskip("reasoning_gym")
-
-    def solving(rollout):
-        terms = re.search(r"problem: (.*) =", TOKENIZER.decode(rollout.prompt))[1]
-        return f"So <answer>{sum(map(int, terms.replace(' ', '').replace('-', '+-').split('+')))}</answer></s>"
-
-    for engine, reward in ((Engine(solving), 1.0), (Engine(), 0.0)):
-        groups = play(adapter("reasoning-gym"), "ab", engine=engine, arguments={"task": "chain_sum"})
-        assert [group.rewards for group in groups] == [[reward]] * 2
+def test_a_textarena_move_is_read_as_the_library_reads_it_and_not_from_a_thought():
+    pytest.importorskip("textarena")
+    (game := adapter("textarena")("GuessTheNumber-v0")).reset(0)
+    assert "target number is higher" in game.step("1")[0]
+    assert "target number is lower" in game.step("<think>Not [2].</think>[20]")[0]
 
 
-def test_an_openenv_server_gives_each_episode_a_session():
-    served = pytest.importorskip("openenv.core.env_server")
+def test_a_textarena_game_pays_for_progress_when_the_runs_turns_are_up():
+    pytest.importorskip("textarena")
+    settings = {"environment.use": "textarena", "environment.args.game": "GuessTheNumber-v0", "environment.turns": 2}
+    with closing(read_inputs(settings).world) as world:
+        [group] = play(adapter("textarena"), engine=Engine(bisecting), turns=2, arguments=world.config.environment.args)
+    assert 0 < group.rewards[0] < 1
 
-    class Say(served.Action):
-        message: str
 
-    class Heard(served.Observation):
-        text: str
-
-    class Counting(served.Environment):
-        SUPPORTS_CONCURRENT_SESSIONS, state = True, served.State()
-
-        def reset(self, seed=None, **_):
-            self.said = ""
-            return Heard(text=f"seed {seed}")
-
-        def step(self, action, **_):
-            self.said += action.message
-            return Heard(text=self.said, reward=len(self.said), done=len(self.said) > 2)
-
-    listener = socket.create_server(("127.0.0.1", 0))
-    server = uvicorn.Server(uvicorn.Config(served.create_fastapi_app(Counting, Say, Heard, 4), log_config=None))
-    (thread := threading.Thread(target=server.run, args=([listener],))).start()
-    try:
-        arguments = {"url": f"http://127.0.0.1:{listener.getsockname()[1]}", "observation": "text"}
-        [group] = play(adapter("openenv"), size=3, arguments=arguments)
-    finally:
-        server.should_exit = True
-        thread.join()
-    assert group.rewards == [2 + 4] * 3
-    assert len({rollout.opening for rollout in group.rollouts}) == 1
+def test_a_textarena_game_that_mixes_up_its_arguments_is_still_played():
+    pytest.importorskip("textarena")
+    [group] = play(adapter("textarena"), arguments={"game": "Cryptarithm-v0"})
+    assert (group.rewards, group.rollouts[0].details) == ([0.0], {"invalid": 1.0})
 
 
 def test_a_missing_package_gives_the_command(monkeypatch):
@@ -95,7 +70,7 @@ def test_trls_environment_factory(monkeypatch):
 
         def reset(self, **row):
             self.count = 0
-            return "Count."
+            return [{"type": "text", "text": "Count."}]
 
         def increment(self, by: int) -> int:
             """Add to the count.

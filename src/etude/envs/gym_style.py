@@ -22,6 +22,17 @@ def is_gym_style(kind: type) -> bool:
     return callable(reset) and not {"seed", "options"}.isdisjoint(inspect.signature(reset).parameters)
 
 
+def as_step(text: Any, reward: Any, done: Any, info: Any) -> Step:
+    """`info` may say whether it was a success, and its other numbers are logged."""
+    info = info if isinstance(info, Mapping) else {}
+    success = next((info[key] for key in SUCCESS_KEYS if key in info), None)
+    numbers = ((str(key), as_reward(value)) for key, value in info.items() if key not in SUCCESS_KEYS)
+    details = dict([(key, number) for key, number in numbers if number is not None][:MAX_DETAILS])
+    # An empty observation is still a turn.
+    observation = [{"role": "user", "content": text}] if isinstance(text, str) else text
+    return Step(reward, observation, None, bool(done), success, details)
+
+
 class GymEnv(Env):
     def __init__(self, kind: type, make: Callable[[], Any]) -> None:
         self._kind, self._name = kind, kind.__name__
@@ -41,13 +52,7 @@ class GymEnv(Env):
         result = await self._hosted.call(f"{self._name}.step", self._place, lambda env: env.step(str(reply)))
         form = "(text, reward, terminated, truncated, info)"
         text, reward, terminated, truncated, info = self._unpacked(result, "step", form)
-        info = info if isinstance(info, Mapping) else {}
-        success = next((info[key] for key in SUCCESS_KEYS if key in info), None)
-        numbers = ((str(key), as_reward(value)) for key, value in info.items() if key not in SUCCESS_KEYS)
-        details = dict([(key, number) for key, number in numbers if number is not None][:MAX_DETAILS])
-        # An empty observation is still a turn.
-        observation = [{"role": "user", "content": text}] if isinstance(text, str) else text
-        return Step(reward, observation, None, bool(terminated or truncated), success, details)
+        return as_step(text, reward, terminated or truncated, info)
 
     async def close(self) -> None:
         await self._hosted.close(f"{self._name}.close")

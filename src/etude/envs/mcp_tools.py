@@ -91,7 +91,7 @@ class McpServer:
                 raise
             if failed:
                 raise RuntimeError(text)
-            return text
+            return str(text)
 
         return call
 

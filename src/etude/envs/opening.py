@@ -6,7 +6,7 @@ from typing import Any
 
 from etude import plugins
 from etude.config import Config
-from etude.envs.adapters import adapter
+from etude.envs.adapters import adapter, with_limits
 from etude.envs.custom import kind_of
 from etude.envs.teams.guarded import find
 from etude.envs.teams.protocol import Environment
@@ -25,7 +25,9 @@ def open_world(config: Config, source: Callable[[str], Any], make_grader: Callab
 
         return AgentWorld(config, make_grader([]) if config.reward.use else None, source("agent.use"))
     entry = source("team.use" if config.team.use else "environment.use")
-    found = (not config.team.use and adapter(entry)) or find(entry)
+    if found := not config.team.use and adapter(entry):
+        config = with_limits(config, found)
+    found = found or find(entry)
     if issubclass(found if inspect.isclass(found) else type(found), Environment):
         if not config.team.use:
             raise EtudeError(f"{plugins.name_of(found)} is a team's environment, so name it in team.use.")

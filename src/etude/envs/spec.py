@@ -8,11 +8,18 @@ from typing import Any, Literal
 
 from etude import plugins
 from etude.errors import EtudeError
-from etude.protocols import Prompt, Step
+from etude.protocols import Env, Prompt, Step
 from etude.rewards.types import MAX_REWARD
 from etude.types import ACTOR, Problem
 
 Resets = Literal["together", "seeded by episode", "seeded by group"]
+
+
+class HoldsSession(Env):
+    """An environment that others may be waiting for, so it is closed as soon as its episode ends."""
+
+    async def close(self) -> None:
+        """It is called again when the batch ends."""
 
 
 @dataclass

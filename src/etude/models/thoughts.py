@@ -19,3 +19,9 @@ def tagged(text: str) -> str:
 def is_left_open(prompt: str, reply: str) -> bool:
     """Whether the prompt ends by opening a thought that the reply never closes."""
     return tagged(prompt).rstrip().endswith(OPEN) and CLOSE not in reply
+
+
+def after_thought(reply: str) -> str:
+    """What a reply says once it has finished thinking, which is nothing if it never does."""
+    said = reply.rpartition(CLOSE)[2]
+    return "" if said.lstrip().startswith(OPEN) else said.strip()

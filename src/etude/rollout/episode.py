@@ -1,5 +1,6 @@
 """One episode: its environment, and the moves made in it so far."""
 
+import asyncio
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -7,9 +8,10 @@ from typing import Any, Literal
 
 from etude import plugins
 from etude.console import note
-from etude.envs.spec import EnvSpec, as_reward, checked_prompt, checked_step
+from etude.envs.spec import EnvSpec, HoldsSession, as_reward, checked_prompt, checked_step
 from etude.errors import EtudeError
 from etude.protocols import Env, Prompt, Reply, Step
+from etude.rewards.calling import event_loop
 from etude.rollout import conversation
 from etude.rollout.failures import EpisodeFailure
 from etude.rollout.scheduler import EnvCall, Generate, Play, Sampler, together
@@ -92,6 +94,8 @@ class Episode:
         finally:
             if self._latest:
                 self._latest.history = None
+            if self.done and isinstance(self._env, HoldsSession):
+                asyncio.run_coroutine_threadsafe(self._env.close(), event_loop())
 
     def reset(self) -> Play[None]:
         self._env = self.rules.spec.make()

@@ -1,54 +1,60 @@
 """TextArena's games for one player."""
 
-import random
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import textarena
 
+from etude.envs.adapters.generators import OwnGenerators
+from etude.models.thoughts import after_thought
 from etude.types import Row
-
-_GLOBAL_GENERATOR = threading.Lock()
 
 
 class TextArena:
-    """`game` is an id, such as 'GuessTheNumber-v0'. The other arguments go to the game."""
+    """`game` is an id, such as 'GuessTheNumber-v0'. The other arguments, but for `turns`, go to the game."""
 
-    def __init__(self, game: str, **arguments: Any) -> None:
-        # Without its wrappers a game tells only what is new, which suits a conversation.
-        self._game = textarena.make(game if game.endswith("-raw") else f"{game}-raw", **arguments)
-        self._randomness = random.Random(0).getstate()
+    def __init__(self, game: str, turns: int | None = None, **arguments: Any) -> None:
+        self._turns, self._replies = turns, 0
+        with OwnGenerators(0).in_force():
+            self._game = textarena.make(game, **arguments)
 
     def reset(self, seed: int, options: Row | None = None) -> tuple[str, Row]:
-        with self._drawing():
+        self._generators, self._replies = OwnGenerators(seed), 0
+        with self._generators.in_force():
             self._game.reset(num_players=1, seed=seed)
             return self._news(), {}
 
     def step(self, reply: str) -> tuple[str, float, bool, bool, Row]:
-        with self._drawing():
-            done, _ = self._game.step(reply)
-            if not done:
-                return self._news(), 0.0, False, False, {"success": False}
-            rewards, info = self._game.close()
-        invalid = bool(info[0].get("invalid_move"))
-        return "", rewards[0], True, False, {"success": rewards[0] >= 1 and not invalid, "invalid": invalid}
+        self._replies += 1
+        with self._generators.in_force():
+            done, _ = self._game.step(after_thought(reply))
+            if done:
+                reward, invalid = self._outcome()
+                return "", reward, True, False, {"success": reward >= 1 and not invalid, "invalid": invalid}
+            if self._replies == self._turns:
+                return "", self._progress(), False, True, {"success": False, "invalid": False}
+            return self._news(), 0.0, False, False, {"success": False}
+
+    def _outcome(self) -> tuple[float, bool]:
+        """The reward, and whether an invalid move ended the game."""
+        rewards, info = self._game.close()
+        # Four games give an invalid move's reward and its reason the wrong way round.
+        reward = info[0]["reason"].rpartition(" ")[2] if isinstance(rewards[0], str) else rewards[0]
+        return float(reward), bool(info[0].get("invalid_move"))
+
+    def _progress(self) -> float:
+        """What giving up would pay. With less for a game that is cut off, the model would learn to give up."""
+        self._game.state.error_allowance = 0
+        done, _ = self._game.step("")
+        return max(0.0, self._outcome()[0]) if done else 0.0
 
     def _news(self) -> str:
-        return "\n".join(text for sender, text, _ in self._game.get_observation()[1] if sender == textarena.GAME_ID)
-
-    @contextmanager
-    def _drawing(self) -> Iterator[None]:
-        """Its games draw from Python's global generator, so each is lent that with a state of its own."""
-        with _GLOBAL_GENERATOR:
-            usual = random.getstate()
-            random.setstate(self._randomness)
-            try:
-                yield
-            finally:
-                self._randomness = random.getstate()
-                random.setstate(usual)
+        """What has happened since the last move. The game's wrappers would repeat the whole conversation."""
+        return "\n".join(
+            text
+            for sender, text, kind in self._game.state.get_current_player_observation()
+            if textarena.ObservationType.PLAYER_ACTION not in (sender, kind)  # Two games mix up their arguments.
+            or sender == textarena.GAME_ID
+        )
 
 
 Adapter = TextArena

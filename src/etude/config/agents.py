@@ -9,7 +9,8 @@ from etude.config.section import FROM_PYTHON, Amount, Count, Seconds, Section, S
 from etude.plugins import is_reference
 from etude.sandbox import Sandbox
 
-ADAPTERS = ("textarena", "reasoning-gym", "openenv")
+VERIFIERS = "verifiers"
+ADAPTERS = ("textarena", "reasoning-gym", "openenv", VERIFIERS)
 # The settings of a team that apply to an agent's roles too.
 POLICY_KEYS = ("policies", "models", "swap")
 FailureShare = Annotated[float, Field(ge=0, le=1)]
@@ -25,6 +26,11 @@ class Environment(Section):
     eval_seeds: Annotated[int, Field(ge=0, le=1_000_000)] = 128
     max_failures: FailureShare = 0.5
     tools: bool = False
+
+    @property
+    def has_data(self) -> bool:
+        """Whether it brings its own problems."""
+        return self.use == VERIFIERS
 
     @model_validator(mode="after")
     def _is_named(self) -> Self:

@@ -342,7 +342,7 @@ class Config(Section):
     @property
     def has_seeds(self) -> bool:
         """Whether seeds are the problems."""
-        return bool(self.environment.use and self.data.train is None)
+        return bool(self.environment.use and self.data.train is None and not self.environment.has_data)
 
     def is_over(self, step: int, tokens: int) -> bool:
         return step >= self.steps or tokens >= (self.token_limit or math.inf)

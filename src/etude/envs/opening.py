@@ -15,6 +15,8 @@ from etude.envs.world import CustomWorld, TeamWorld, World
 from etude.errors import EtudeError
 from etude.rewards.grader import Grader
 
+TWO_ANSWERERS = "environment.use and tools.use each say what answers the model. Set one of them."
+
 
 def open_world(config: Config, source: Callable[[str], Any], make_grader: Callable[[Sequence[Any]], Grader]) -> World:
     """`source` gives what a setting points at. `make_grader` takes rewards to add to those of the settings."""
@@ -25,7 +27,13 @@ def open_world(config: Config, source: Callable[[str], Any], make_grader: Callab
 
         return AgentWorld(config, make_grader([]) if config.reward.use else None, source("agent.use"))
     entry = source("team.use" if config.team.use else "environment.use")
-    if found := not config.team.use and adapter(entry):
+    found: Any = not config.team.use and adapter(entry)
+    if found and issubclass(found, World):
+        if config.tools.use or config.tools.mcp:
+            raise EtudeError(TWO_ANSWERERS)
+        world: World = found(config, make_grader([]) if config.reward.use else None)
+        return world
+    if found:
         config = with_limits(config, found)
     found = found or find(entry)
     if issubclass(found if inspect.isclass(found) else type(found), Environment):
@@ -41,7 +49,7 @@ def open_world(config: Config, source: Callable[[str], Any], make_grader: Callab
             )
         return TrlWorld(config, make_grader(reward_of(kind)), found, kind)
     if config.tools.use or config.tools.mcp:
-        raise EtudeError("environment.use and tools.use each say what answers the model. Set one of them.")
+        raise EtudeError(TWO_ANSWERERS)
     if config.eval.reward or config.eval.threshold != 1:
         raise EtudeError("Accuracy is the environment's `success`, so eval.reward and eval.threshold do nothing.")
     return CustomWorld(config, make_grader([]) if config.reward.use else None, found, kind)

@@ -55,6 +55,10 @@ class EnvSpec:
     """Whether its resets wait side by side, so that making them take turns has a cost."""
     max_open: int | None = None
     """The most episodes of a batch that may be open at once. A larger batch is played in waves of whole groups."""
+    section: str = "environment"
+    """The section of the settings that holds its limits, for messages."""
+    score_groups: Callable[[list[list[Any]]], list[list[Step]]] | None = None
+    """From the environments of each group's finished episodes, their last steps, if those depend on each other."""
     traits: Traits = field(default_factory=Traits)
     """Those that training has found."""
 

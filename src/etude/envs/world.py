@@ -45,6 +45,10 @@ class World:
             return with_tools(self._toolbox, self.config.tools.rounds, self.grader.context.metrics)
         return QUESTION
 
+    def problems(self, held_out: bool) -> list[Problem]:
+        """The problems of an environment that brings its own."""
+        return []
+
     def check(self, problems: Sequence[Problem]) -> None:
         if self.grader:
             self.grader.check(problems)

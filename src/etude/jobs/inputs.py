@@ -94,6 +94,8 @@ class Inputs:
         if source is None and key in SOURCE_KEYS and config.has_seeds:
             held_out = key == "data.eval"
             return seed_problems(config.environment.eval_seeds if held_out else config.environment.seeds, held_out)
+        if key in SOURCE_KEYS and config.environment.has_data:
+            return self.world.problems(held_out=key == "data.eval")
         needs_prompt = not (config.environment.use or config.agent.use) or self.world.needs_prompts
         split = SPLITS.get(key, "train")
         load = partial(read_problems, split=split, settings=config.data, needs_prompt=needs_prompt, verbatim=verbatim)

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from etude.envs.hosting import close_all
+from etude.envs.spec import checked_step
 from etude.rewards.grader import Grade
 from etude.rewards.types import Attempt
 from etude.rewards.verdicts import NO_REWARDS, Panel
@@ -59,9 +60,7 @@ class Runner:
         # An evaluation starts from what training has found, and what it finds never reaches training.
         self.traits = rules.spec.traits if sampling.trains else replace(rules.spec.traits)
         self._resetter = Resetter(rules.spec, self.traits, derive_seed(*seed, "reset"), self._schedule)
-        self._failures = FailureWatch(
-            rules.spec.max_failures or 0.0, f"{'agent' if rules.spec.is_agent else 'environment'}.max_failures"
-        )
+        self._failures = FailureWatch(rules.spec.max_failures or 0.0, f"{rules.spec.section}.max_failures")
 
     def run(self, problems: Sequence[Problem], size: int, lotteries: Mapping[str, Lottery] = {}) -> Work[Played]:
         """Groups of `size`: a problem's whole episodes or, with branching, each move's candidates.
@@ -125,6 +124,7 @@ class Runner:
         grouped = [[episode for episode in group if episode in winners] for group in grouped]
         for group in grouped:
             check_one_problem(group, self.rules.spec)
+        self._score_together(grouped)
         self._score(grouped)
         self._judge(played)
         self._report(lottery, played.groups, played)
@@ -171,6 +171,16 @@ class Runner:
         if lottery:
             lottery.allocator.observe(groups)
             played.allocations.append(dict(lottery.allocator.metrics))
+
+    def _score_together(self, groups: list[list[Episode]]) -> None:
+        if not (score := self.rules.spec.score_groups):
+            return
+        whole = ([e for e in group if not (e.failure or e.ran_out_of or e.rejected)] for group in groups)
+        groups = list(filter(None, whole))
+        for group, steps in zip(groups, score([[e.envs[0] for e in group] for group in groups]), strict=True):
+            for episode, step in zip(group, steps, strict=True):
+                episode.steps[-1] = checked_step(step, self.rules.spec, episode.problem.place)
+                episode.reports_success = step.success is not None
 
     def _score(self, groups: list[list[Episode]]) -> None:
         summed = {episode: episode.sum_up() for group in groups for episode in group}

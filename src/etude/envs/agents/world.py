@@ -44,6 +44,7 @@ class AgentWorld(World):
             max_failures=settings.max_failures,
             is_agent=True,
             is_async=True,
+            section="agent",
             max_open=files.episodes // (1 + config.engine.depth),
         )
 

@@ -41,9 +41,9 @@ browser: sandbox
 	@command -v chromium >/dev/null || ($(APT) update; $(APT) install -y --no-install-recommends chromium) >/dev/null 2>&1 \
 		|| echo "Could not install Chromium, so the tests that open the report are skipped."
 
-.venv/.has-dev: EXTRAS := [dev,discovery,qlora,ray,mcp,textarena]
-# OpenEnv and reasoning-gym are slow to install, so their two tests run only after `make setup`.
-.venv/.has-all: EXTRAS := [dev,discovery,qlora,ray,mcp,textarena,openenv,reasoning-gym,benchmarks]
+.venv/.has-dev: EXTRAS := [dev,discovery,qlora,ray,mcp,textarena,verifiers]
+# OpenEnv and reasoning-gym are slow to install, so their tests run only after `make setup`.
+.venv/.has-all: EXTRAS := [dev,discovery,qlora,ray,mcp,textarena,verifiers,openenv,reasoning-gym,benchmarks]
 
 .venv/.has-%: pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv

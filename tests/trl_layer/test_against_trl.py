@@ -3,19 +3,21 @@
 import copy
 import dataclasses
 import inspect
+import math
 import random
 
 import pytest
 import torch
 from datasets import Dataset
+from families import FAMILIES, tokenizer_of
 from small_runs import save_model
-from tiny_models import relative_error
+from tiny_models import make_model, relative_error
 from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
 
 import etude.trl
 from etude.engines.local import LocalEngine
 from etude.learner.optimizer import Optimizer
-from etude.trl.fields import HARMLESS, MAPPED, REFUSED
+from etude.trl.fields import HARMLESS, MAPPED, REFUSED, UNUSED
 
 trl = pytest.importorskip("trl")
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -36,7 +38,7 @@ def test_every_field_and_argument_of_trls_is_here_with_its_default(name):
         return {field.name: field.default for field in fields if field.name != "etude"}
 
     assert defaults(etude.trl) == defaults(trl)
-    kinds = [[field in kind for kind in (MAPPED, HARMLESS, REFUSED)] for field in defaults(trl)]
+    kinds = [[field in kind for kind in (MAPPED, HARMLESS, UNUSED, REFUSED)] for field in defaults(trl)]
     assert [field for field, kind in zip(defaults(trl), kinds, strict=True) if sum(kind) != 1] == []
     ours, theirs = (list(inspect.signature(getattr(side, f"{name}Trainer")).parameters) for side in (etude.trl, trl))
     assert ours == theirs
@@ -44,6 +46,10 @@ def test_every_field_and_argument_of_trls_is_here_with_its_default(name):
 
 def digits(completions, **_):
     return [sum(int(c) for c in text if c.isdigit()) / 10 for text in completions]
+
+
+def lengths(completions, **_):
+    return [len(text) if len(text) != 3 else math.nan for text in completions]
 
 
 def fixed_reply(prompt, number):
@@ -73,7 +79,8 @@ def train_on_fixed_replies(side, name, base, monkeypatch, **settings):
     usual |= {"learning_rate": 3e-3, "max_grad_norm": 0.0, "adam_epsilon": 1e-3}
     args = getattr(side, f"{name}Config")(side.__name__, **USUAL | usual | settings)
     data, callbacks = Dataset.from_dict({"prompt": PROMPTS}), [recorder] if side is trl else []
-    trainer = getattr(side, f"{name}Trainer")(model, digits, args, data, None, tokenizer, callbacks=callbacks)
+    rewards = [digits, lengths] if "reward_weights" in settings else digits
+    trainer = getattr(side, f"{name}Trainer")(model, rewards, args, data, None, tokenizer, callbacks=callbacks)
 
     def their_generate(input_ids, attention_mask, **_):
         prompts = [ids[mask.bool()].tolist() for ids, mask in zip(input_ids, attention_mask, strict=True)]
@@ -120,6 +127,8 @@ CASES = [("GRPO", {"loss_type": loss}) for loss in ("grpo", "dapo", "bnpo", "dr_
     ),
     ("GRPO", {"entropy_coef": 0.3, "weight_decay": 5.0}),
     ("GRPO", {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 4, "num_iterations": 2}),
+    ("GRPO", {"reward_weights": [1.0, 0.3], "multi_objective_aggregation": "normalize_then_sum"}),
+    ("GRPO", {"off_policy_mask_threshold": 0.02, "loss_type": "sapo", "lr_scheduler_type": "polynomial"}),
     ("RLOO", {"beta": 0.0}),
     ("RLOO", {"beta": 0.5, "num_iterations": 1, "reward_clip_range": (0.2, 1.5), "normalize_advantages": True}),
 ]
@@ -138,6 +147,49 @@ def test_each_update_has_trls_gradient(name, settings, base, monkeypatch):
     shared = [key for key in expected if key.startswith(("completions/", "rewards/", "num_tokens", "epoch", "step"))]
     shared = [key for key in (*shared, "reward_std" * (name == "GRPO"), "reward") if key and key != "step_time"]
     assert {key: first.get(key) for key in shared} == pytest.approx({key: expected[key] for key in shared}, rel=1e-4)
+
+
+def test_a_mixtures_routers_get_trls_gradient_in_8_bits(base, monkeypatch):
+    pytest.importorskip("bitsandbytes")
+    make_model("mixtral", vocab_size=20, eos_token_id=0, router_aux_loss_coef=5.0).save_pretrained("mixture")
+    AutoTokenizer.from_pretrained(base).save_pretrained("mixture")
+    (ours, our), (theirs, their) = (
+        train_on_fixed_replies(side, "GRPO", "mixture", monkeypatch, optim="adamw_8bit") for side in (etude.trl, trl)
+    )
+    assert max(map(relative_error, ours, theirs)) < 2e-3
+    logged = [sum(row.get("aux_loss", 0) for row in trainer.state.log_history) for trainer in (our, their)]
+    assert logged[0] == pytest.approx(logged[1], rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("family", "reply"),
+    [
+        ("Qwen3", "<think>\nmaybe 5\n</think>\n\n4<|im_end|>"),
+        ("Qwen3", '<tool_call>{"name": <|im_end|>'),
+        ("gpt-oss", "<|channel|>analysis<|message|>5?<|end|><|start|>assistant<|channel|>final<|message|>4<|return|>"),
+    ],
+)
+def test_a_reward_is_shown_the_message_that_trl_shows(family, reply, monkeypatch):
+    tokenizer, seen = trl.add_response_schema(tokenizer_of(FAMILIES[family])), []
+    ids, messages = tokenizer.encode(reply, add_special_tokens=False), [{"role": "user", "content": "2+2?"}]
+
+    def generate(engine, rollouts, sampling, pause_at=None):
+        for rollout in rollouts:
+            rollout.tokens, rollout.logprobs, rollout.finish = list(ids), [0.0] * len(ids), "stop"
+
+    def reward(system, **given):
+        seen.extend(given["completions"])
+        return [0.0] * len(system)
+
+    monkeypatch.setattr(LocalEngine, "generate", generate)
+    model = make_model(vocab_size=len(tokenizer), max_position_embeddings=1024)
+    args = etude.trl.GRPOConfig("out", **USUAL | {"per_device_train_batch_size": 4, "max_steps": 1})
+    rows = Dataset.from_dict({"prompt": [messages], "system": ["Only the reward reads this column."]})
+    trainer = etude.trl.GRPOTrainer(model, reward, args, rows, None, tokenizer)
+    trainer.train()
+    prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
+    assert seen[0] == [trl.chat_template_utils.parse_response(tokenizer, ids, prefix=prompt)]
+    assert trainer.state.num_input_tokens_seen == 4 * len(prompt + ids)
 
 
 class Listener(TrainerCallback):

@@ -162,10 +162,10 @@ def test_etudes_methods_are_one_argument_away(base):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"fsdp": True, "top_entropy_quantile": 0.2}, "fsdp=True is not supported. Shard.*top_entropy_quantile=0.2"),
+        ({"repetition_penalty": 2, "top_entropy_quantile": 0.2}, "penalty=2 is not supported. It.*quantile=0.2"),
         ({"loss_type": "ppo"}, "loss_type='ppo' is not supported. Use one of: grpo"),
         ({"optim": "sgd"}, "optim='sgd' is not supported"),
-        ({"lr_scheduler_type": "polynomial"}, "lr_scheduler_type='polynomial'"),
+        ({"lr_scheduler_type": "polynomial", "lr_scheduler_kwargs": {"pow": 2}}, "'polynomial' cannot be made"),
         ({"generation_kwargs": {"num_beams": 2}}, "generation_kwargs='num_beams'"),
         ({"num_generations": 3}, r"must be divisible by num_generations \(3\)"),
         ({"steps_per_generation": 3, "gradient_accumulation_steps": 2}, "would span two generations"),
@@ -188,6 +188,7 @@ def yaml_file(base):
     ROWS.to_json("data/train.jsonl")
     Path("yaml_rewards.py").write_text("def length(completions, **_):\n    return [len(c) for c in completions]")
     lines = [f"model_name_or_path: {base}", "dataset_name: data", "reward_funcs: [yaml_rewards.length]"]
+    lines += ["warmup_ratio: 0.5", "torch_dtype: bfloat16", "lora_target_modules: q_proj"]
     lines += ["output_dir: out", "learning_rate: 1e-3", "eval_strategy: no", "max_steps: 9", "max_completion_length: 4"]
     Path("grpo.yaml").write_text("\n".join([*lines, "use_peft: true", "lora_r: 2"]))
     return "grpo.yaml"
@@ -200,7 +201,7 @@ def test_the_command_takes_trls_yaml_without_trl(yaml_file):
     assert "Finished step 2" in ran.stderr
     assert json.loads(Path("out/adapter_config.json").read_text())["r"] == 2
     settings = json.loads(Path("out/etude-run/manifest.json").read_text())["settings"]
-    assert (settings["optim.lr"], settings["optim.max_grad_norm"]) == (1e-3, 0.5)
+    assert (settings["optim.lr"], settings["optim.max_grad_norm"], settings["optim.warmup_steps"]) == (1e-3, 0.5, 1)
 
 
 @pytest.mark.parametrize(

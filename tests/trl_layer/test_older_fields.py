@@ -25,6 +25,7 @@ def test_a_notebooks_config_becomes_the_settings_that_it_means():
         max_prompt_length=200,
         warmup_ratio=0.1,
         max_steps=50,
+        per_device_train_batch_size=1,
         optim="paged_adamw_8bit",
         unsloth_num_chunks=-1,
         overwrite_output_dir=True,
@@ -33,7 +34,14 @@ def test_a_notebooks_config_becomes_the_settings_that_it_means():
     config = settings_of(args)
     rollout = config.rollout
     assert (rollout.min_p, rollout.top_k, rollout.temperature, rollout.max_tokens) == (0.1, 0, 0.9, 512)
-    assert (rollout.stop, config.data.max_prompt_tokens, config.optim.warmup_steps, config.seed) == (["END"], 200, 5, 3)
+    assert (rollout.stop, config.data.max_prompt_tokens, config.optim.warmup_steps, config.seed) == (
+        ["END"],
+        10**6,
+        5,
+        3,
+    )
+    assert (args.max_prompt_length, args.per_device_train_batch_size) == (200, 8)
+    assert GRPOConfig("out", warmup_ratio=0.1, warmup_steps=7).warmup_steps == 7
 
 
 def test_renamed_fields_set_todays_in_a_subclass_too():

@@ -1,14 +1,30 @@
 """TRL's settings, with its names and defaults. `fields.py` says what becomes of each."""
 
 import inspect
-from dataclasses import dataclass, fields
-from typing import Any
+import json
+import os
+from dataclasses import dataclass, field, fields
+from typing import TYPE_CHECKING, Any
 
 from transformers import TrainingArguments
+from transformers.utils import is_torch_tf32_available
 
+from etude.console import note
+from etude.secrets import redacted
 from etude.trl.fields import BadConfig as BadConfig
 from etude.trl.fields import check_fields
+from etude.trl.machine import leave_unsharded
 from etude.trl.older import as_today
+
+if TYPE_CHECKING:
+    Options = dict[str, Any] | None
+else:
+    Options = dict | str | None  # A command line gives JSON, which is read as the config is made.
+# On a command line, such a field may be named without a value.
+FLAG = {"nargs": "?", "const": True}
+# transformers refuses these on a machine that lacks the hardware or the package. Etude decides for itself.
+WITHHELD = ("bf16", "bf16_full_eval", "fsdp", "deepspeed", "parallelism_config", "auto_find_batch_size")
+FORMER_ADAMW = ("adamw_hf", "adamw_apex_fused")
 
 
 class TakesOlderFields(type):
@@ -16,25 +32,61 @@ class TakesOlderFields(type):
 
     def __call__(cls: Any, *args: Any, **given: Any) -> Any:
         taken = inspect.signature(cls.__init__).parameters.values()
-        known = {field.name for field in fields(cls) if field.init} | {parameter.name for parameter in taken}
-        return type.__call__(cls, *args, **as_today(given, known, cls.__name__))
+        known = {each.name for each in fields(cls) if each.init} | {parameter.name for parameter in taken}
+        config = type.__call__(cls, *args, **as_today(given, known, cls.__name__))
+        vars(config).update({name: value for name, value in given.items() if name not in known})  # Scripts read them.
+        return config
 
 
 @dataclass
-class OnlineConfig(TrainingArguments, metaclass=TakesOlderFields):  # type: ignore[misc]
+class Portable(metaclass=TakesOlderFields):
+    """Goes before `TrainingArguments` in a config, so that one written for another machine or version can be made."""
+
+    etude: Options = None
+    """Etude's own settings, which override the rest, as in {"optim.lr": "auto", "curriculum": "curator"}."""
+
+    def __post_init__(self: Any) -> None:
+        leave_unsharded()
+        self.etude = json.loads(self.etude) if isinstance(self.etude, str) else self.etude
+        self.optim = "adamw_torch" if self.optim in FORMER_ADAMW else self.optim
+        self.tf32 = None if self.tf32 and not is_torch_tf32_available() else self.tf32
+        self._fit_a_group()
+        withheld = {name: getattr(self, name) for name in WITHHELD if getattr(self, name) or name == "bf16"}
+        vars(self).update({name: False if "bf16" in name else None for name in withheld})
+        super().__post_init__()  # type: ignore[misc]
+        vars(self).update(withheld)
+
+    def _fit_a_group(self: Any) -> None:
+        """Unsloth does so, and TRL once counted a batch in prompts, so many scripts have a batch of 1."""
+        size, group = self.per_device_train_batch_size, self.num_generations
+        step = size * self.gradient_accumulation_steps * int(os.environ.get("WORLD_SIZE", 1))
+        if size < group and step % group and not (self.generation_batch_size or self.steps_per_generation):
+            note(f"per_device_train_batch_size is raised from {size} to {group}, so that a step has whole groups.")
+            self.per_device_train_batch_size = group
+
+    def to_dict(self) -> dict[str, Any]:
+        """Trackers are sent this."""
+        plain = json.loads(json.dumps(redacted(self.etude), default=lambda value: type(value).__name__))
+        return dict(super().to_dict(), etude=plain)  # type: ignore[misc]
+
+
+@dataclass
+class OnlineConfig(Portable, TrainingArguments):  # type: ignore[misc]
     """What GRPO's and RLOO's settings have in common."""
 
-    etude: dict[str, Any] | None = None
-    """Etude's own settings, which override the rest, as in {"optim.lr": "auto", "curriculum": "curator"}."""
+    _VALID_DICT_FIELDS = (
+        *TrainingArguments._VALID_DICT_FIELDS,
+        *("model_init_kwargs", "generation_kwargs", "chat_template_kwargs", "transformers_continuous_batching_config"),
+    )
 
     learning_rate: float = 1e-6
     logging_steps: float = 10
-    bf16: bool | None = None
+    bf16: bool | None = field(default=None, metadata=FLAG)
     remove_unused_columns: bool | None = False
-    activation_checkpointing: bool | None = None
-    gradient_checkpointing: bool | None = None
+    activation_checkpointing: bool | None = field(default=None, metadata=FLAG)
+    gradient_checkpointing: bool | None = field(default=None, metadata=FLAG)
 
-    model_init_kwargs: dict[str, Any] | None = None
+    model_init_kwargs: Options = None
     trust_remote_code: bool = False
     router_aux_loss_coef: float | None = None
     disable_dropout: bool = False
@@ -50,8 +102,8 @@ class OnlineConfig(TrainingArguments, metaclass=TakesOlderFields):  # type: igno
     top_p: float = 1.0
     top_k: int | None = 0
     min_p: float | None = None
-    generation_kwargs: dict[str, Any] | None = None
-    chat_template_kwargs: dict[str, Any] | None = None
+    generation_kwargs: Options = None
+    chat_template_kwargs: Options = None
     repetition_penalty: float = 1.0
     cache_implementation: str | None = None
     use_vllm: bool = False
@@ -81,22 +133,17 @@ class OnlineConfig(TrainingArguments, metaclass=TakesOlderFields):  # type: igno
     num_completions_to_print: int | None = None
     log_unique_prompts: bool = False
     use_transformers_continuous_batching: bool = False
-    transformers_continuous_batching_config: dict[str, Any] | None = None
+    transformers_continuous_batching_config: Options = None
     use_transformers_paged: bool = False
 
     def __post_init__(self) -> None:
-        ours = next(kind for kind in type(self).__mro__ if kind.__module__ == __name__)
-        if refusal := check_fields(self, ours):
-            raise BadConfig(refusal)
-        # Left unset, bf16 is used where it is fast, so transformers must not refuse a machine for it.
-        bf16, self.bf16 = self.bf16, False
+        check_fields(self, next(kind for kind in type(self).__mro__ if kind.__module__ == __name__))
         super().__post_init__()
-        self.bf16 = bf16
         self._size_batches()
 
     def _size_batches(self) -> None:
         batch = self.per_device_train_batch_size * self.world_size
-        if self.generation_batch_size is not None and self.steps_per_generation is not None:
+        if self.steps_per_generation and self.generation_batch_size not in (None, batch * self.steps_per_generation):
             raise BadConfig("generation_batch_size and steps_per_generation each decide the other. Set one of them.")
         if self.generation_batch_size is None:
             self.generation_batch_size = batch * (self.steps_per_generation or self.gradient_accumulation_steps)
@@ -123,7 +170,7 @@ class GRPOConfig(OnlineConfig):
     vespo_lambda_neg: float = 2.0
     importance_sampling_level: str = "token"
     multi_objective_aggregation: str = "sum_then_normalize"
-    scale_rewards: str | bool = "group"
+    scale_rewards: str = "group"
     loss_type: str = "dapo"
     top_entropy_quantile: float = 1.0
     entropy_coef: float = 0.0
@@ -148,4 +195,4 @@ class RLOOConfig(OnlineConfig):
     num_generations: int = 2
     beta: float = 0.05
     normalize_advantages: bool = False
-    reward_clip_range: tuple[float, float] | None = None
+    reward_clip_range: list[float] | None = None

@@ -4,6 +4,7 @@ from dataclasses import MISSING, fields
 from typing import Any
 
 from etude.errors import EtudeError
+from etude.trl.machine import UNSHARDED
 
 
 class BadConfig(EtudeError, ValueError):
@@ -26,7 +27,8 @@ MAPPED = names("""
     loss_type scale_rewards importance_sampling_level epsilon epsilon_high delta sapo_temperature_neg
     sapo_temperature_pos vespo_k_pos vespo_lambda_pos vespo_k_neg vespo_lambda_neg beta use_bias_correction_kl
     sync_ref_model ref_model_mixup_alpha ref_model_sync_steps entropy_coef reward_weights mask_truncated_completions
-    normalize_advantages reward_clip_range
+    normalize_advantages reward_clip_range router_aux_loss_coef multi_objective_aggregation off_policy_mask_threshold
+    push_to_hub hub_token hub_private_repo hub_model_id hub_revision
     use_vllm vllm_mode vllm_server_base_url vllm_server_host vllm_server_port vllm_gpu_memory_utilization
     vllm_importance_sampling_correction vllm_importance_sampling_mode vllm_importance_sampling_clip_max
     vllm_importance_sampling_cap
@@ -46,7 +48,7 @@ HARMLESS = names("""
     per_device_eval_batch_size prediction_loss_only eval_do_concat_batches eval_use_gather_object
     eval_accumulation_steps include_for_metrics batch_eval_metrics do_train do_eval do_predict
     save_only_model save_on_each_node enable_jit_checkpoint restore_callback_states_from_checkpoint full_determinism
-    hub_token hub_private_repo hub_model_id hub_strategy hub_always_push hub_revision
+    hub_strategy hub_always_push optim_args optim_target_modules auto_find_batch_size ignore_data_skip
     accelerator_config dataloader_drop_last dataloader_num_workers dataloader_pin_memory dataloader_persistent_workers
     dataloader_prefetch_factor dataloader_multiprocessing_context dataloader_in_order remove_unused_columns label_names
     train_sampling_strategy length_column_name data_seed label_smoothing_factor disable_dropout
@@ -57,42 +59,44 @@ HARMLESS = names("""
 """)
 """These are about speed, memory or display, or TRL's online trainers ignore them too, or they serve a refused one."""
 
-SHARD = "Shard with `etude.train`, which takes optim.parallel=fsdp."
-REFUSED = {
-    "fsdp": SHARD,
-    "deepspeed": SHARD,
-    "parallelism_config": SHARD,
-    "optim_args": "Use adam_beta1, adam_beta2 and adam_epsilon.",
-    "optim_target_modules": "Use peft_config to train fewer weights.",
-    "neftune_noise_alpha": "For more exploration, use temperature or entropy_coef.",
-    "auto_find_batch_size": "Etude sizes its own passes, so leave it out.",
-    "ignore_data_skip": "A resumed run always goes on where it was in the data.",
-    "push_to_hub": "Call trainer.model.push_to_hub(NAME) after training.",
+UNUSED = {
+    "fsdp": UNSHARDED,
+    "deepspeed": f"Nor is an optimiser or a schedule in its file. {UNSHARDED}",
+    "parallelism_config": UNSHARDED,
     "log_completions_hub_repo": "The run's samples.jsonl has the completions.",
-    "router_aux_loss_coef": "Etude adds no loss for balancing experts. Use peft_config, and leave the routers frozen.",
-    "cast_lm_head_to_fp32": "Use bf16=False, which keeps the whole model in fp32.",
+    "cast_lm_head_to_fp32": "bf16=False keeps the whole model in fp32.",
+    "vllm_tensor_parallel_size": "For several GPUs, start `vllm serve` yourself, and use vllm_mode='server'.",
+}
+"""These are about memory, rounding or logs too, but whoever sets one should hear that it does nothing here."""
+
+REFUSED = {
+    "neftune_noise_alpha": "It would part the learner from the sampler. To explore, use entropy_coef.",
     "repetition_penalty": "It would part the sampler from the learner. Use a reward against repetition.",
     "vllm_structured_outputs_regex": "Use a reward for the format.",
-    "vllm_tensor_parallel_size": "Start `vllm serve` with --tensor-parallel-size, and use vllm_mode='server'.",
     "vllm_importance_sampling_clip_min": "Only the upper bound is applied: vllm_importance_sampling_clip_max.",
-    "multi_objective_aggregation": "Use reward_weights to even the rewards' scales, or an objective of your own.",
     "top_entropy_quantile": "Use entropy_coef, or an objective of your own.",
     "use_adaptive_entropy": "Use a fixed entropy_coef.",
-    "off_policy_mask_threshold": "Use loss_type='cispo' or 'vespo', which also damp stale rollouts.",
 }
 """If set to anything but the default, with the nearest thing that works."""
 
 
-def check_fields(config: Any, kind: type) -> str | None:
-    """A refusal that names each setting that would otherwise be dropped. One that a newer transformers adds is too.
+def unmapped(config: Any, kind: type) -> dict[str, Any]:
+    """The values that `config` sets and Etude does not act on. A field that a newer transformers adds is among them.
 
-    Only `kind`'s fields are checked, since those that a user's subclass adds are for its script to read.
+    Only `kind`'s fields count, since those that a user's subclass adds are for its script to read.
     """
-    refusals = []
+    found = {}
     for field in fields(kind):
         default = field.default_factory() if field.default_factory is not MISSING else field.default
         value = getattr(config, field.name, default)
         if field.name not in MAPPED | HARMLESS and value != default and (value or default):
-            advice = REFUSED.get(field.name, "Leave it out.")
-            refusals.append(f"{field.name}={value!r:.60} is not supported. {advice}")
-    return " ".join(refusals) or None
+            found[field.name] = value
+    return found
+
+
+def check_fields(config: Any, kind: type) -> None:
+    """Refuse, by name, each setting that would change what is learned and would otherwise be dropped."""
+    refused = {name: value for name, value in unmapped(config, kind).items() if name not in UNUSED}
+    advised = ((name, value, REFUSED.get(name, "Leave it out.")) for name, value in refused.items())
+    if refused:
+        raise BadConfig(" ".join(f"{name}={value!r:.60} is not supported. {advice}" for name, value, advice in advised))

@@ -3,9 +3,10 @@
 import statistics
 from collections.abc import Sequence
 
-from etude.types import Group, Row
+from etude.types import Group, Rollout, Row
 
 RENAMED = {"loss": "loss", "grad_norm": "grad_norm", "lr": "learning_rate", "kl": "kl", "entropy": "entropy"}
+RENAMED |= {"router_loss": "aux_loss"}
 RENAMED |= {"clipped": "clip_ratio/region_mean", "logged/tool_calls": "tools/call_frequency"}
 RENAMED |= {"logged/tool_failures": "tools/failure_frequency"}
 EVALUATED = {"reward": "reward", "accuracy": "accuracy", "length": "completions/mean_length"}
@@ -16,7 +17,17 @@ def _spread(name: str, values: Sequence[float]) -> Row:
     return {name: statistics.stdev(values)} if len(values) > 1 else {}
 
 
-def batch_logs(groups: Sequence[Group], reward_names: Sequence[str]) -> Row:
+def scores_of(rollouts: Sequence[Rollout]) -> dict[str, dict[Rollout, float]]:
+    """Each reward's scores, in the rewards' order. Of two rewards with one name, the second has its number added."""
+    scores: dict[str, dict[Rollout, float]] = {}
+    for rollout in rollouts:
+        for name, value in rollout.details.items():
+            if "/" not in name and isinstance(value, int | float | None):
+                scores.setdefault(name, {}).update({} if value is None else {rollout: value})
+    return scores
+
+
+def batch_logs(groups: Sequence[Group]) -> Row:
     rollouts = [rollout for group in groups for rollout in group.rollouts if rollout.weight]
     logs: Row = (
         {"completions/clipped_ratio": statistics.fmean(r.finish == "length" for r in rollouts)} if rollouts else {}
@@ -27,8 +38,8 @@ def batch_logs(groups: Sequence[Group], reward_names: Sequence[str]) -> Row:
             continue
         figures = {"mean": statistics.fmean(lengths), "min": min(lengths), "max": max(lengths)}
         logs |= {f"completions/{name}_{kind}": value for name, value in figures.items()}
-    for name in reward_names:
-        if scores := [rollout.details[name] for rollout in rollouts if rollout.details.get(name) is not None]:
+    for name, by_rollout in scores_of(rollouts).items():
+        if scores := list(by_rollout.values()):
             logs |= {f"rewards/{name}/mean": statistics.fmean(scores)} | _spread(f"rewards/{name}/std", scores)
     if rewards := [reward for group in groups for reward in group.rewards]:
         flat = statistics.fmean(len(set(group.rewards)) < 2 for group in groups if group.rewards)

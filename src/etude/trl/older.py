@@ -1,10 +1,16 @@
 """Fields that Unsloth adds, or that earlier versions of TRL and transformers had, as today's."""
 
+import os
 from collections.abc import Collection, Mapping
 from typing import Any
 
+import torch
+
+from etude.console import note
 from etude.errors import suggestion
 from etude.trl.fields import BadConfig, names
+
+UNLIMITED_TOKENS = 1_000_000
 
 RENAMED = {
     "evaluation_strategy": "eval_strategy",
@@ -28,13 +34,12 @@ DROPPED = names("""
     fp16_opt_level fp16_backend half_precision_backend tpu_num_cores tpu_metrics_debug past_index fsdp_min_num_params
     fsdp_transformer_layer_cls_to_wrap group_by_length use_legacy_prediction_loop include_inputs_for_metrics
     include_tokens_per_second push_to_hub_model_id push_to_hub_organization push_to_hub_token mp_parameters torchdynamo
-    ray_scope dispatch_batches split_batches
+    ray_scope dispatch_batches split_batches max_seq_length num_processes dataset_configs
 """)
 """These are about speed, memory or display, or serve a refused one."""
 STOP = "Use generation_kwargs={'stop': [TEXT]}."
 GONE = {
-    "adafactor": "Etude uses AdamW. To save memory, use peft_config.",
-    "max_seq_length": "Use max_prompt_length and max_completion_length.",
+    "adafactor": "Etude uses AdamW. To save memory, use optim='adamw_8bit' or peft_config.",
     "total_episodes": "Use max_steps or num_train_epochs.",
     "num_mini_batches": "Use steps_per_generation.",
     "reward_model_path": "Give it to the trainer, in reward_funcs.",
@@ -58,8 +63,11 @@ UNSUPPORTED_SAMPLING = names("""
 def as_today(given: Mapping[str, Any], known: Collection[str], config: str) -> dict[str, Any]:
     """A config's keywords, with only `known` ones left. What cannot be honoured is refused."""
     fields = {name: value for name, value in given.items() if name in known}
+    if "warmup_ratio" in given and not fields.get("warmup_steps"):
+        fields.pop("warmup_steps", None)
     for name, value in given.items():
-        if name in known or name in DROPPED:
+        # transformers let warmup_steps override the ratio.
+        if name in known or name in DROPPED or (name == "warmup_ratio" and "warmup_steps" in fields):
             continue
         if name in GONE:
             if value:
@@ -82,6 +90,13 @@ def _merge(fields: dict[str, Any], name: str, meant: Mapping[str, Any]) -> None:
             raise BadConfig(
                 f"{name} sets {key} to {value!r:.60}, and it is also given as {fields[key]!r:.60}. Keep one."
             )
+
+
+def _whole_prompts(tokens: int) -> dict[str, Any]:
+    note(
+        f"As in today's TRL, max_prompt_length={tokens} cuts no prompt. Only those too long for the model are skipped."
+    )
+    return {"etude": {"data.max_prompt_tokens": UNLIMITED_TOKENS}}
 
 
 def _warmup(ratio: float) -> dict[str, Any]:
@@ -107,8 +122,13 @@ def _sampling(params: Any) -> dict[str, Any]:
 
 
 TRANSLATED = {
-    "max_prompt_length": lambda tokens: {"etude": {"data.max_prompt_tokens": tokens}},
+    "max_prompt_length": _whole_prompts,
     "warmup_ratio": _warmup,
     "vllm_sampling_params": _sampling,
 }
 OLDER = frozenset({*RENAMED, *DROPPED, *GONE, *TRANSLATED})
+
+
+def get_kbit_device_map() -> dict[str, int] | None:
+    """The `device_map` that keeps a quantised model on this process's GPU. TRL had this, and scripts import it."""
+    return {"": int(os.environ.get("LOCAL_RANK", 0))} if torch.cuda.is_available() else None

@@ -15,6 +15,7 @@ from etude.errors import EtudeError, brief, suggestion
 from etude.files import read_text
 from etude.secrets import redacted
 from etude.trl.config import GRPOConfig
+from etude.trl.older import OLDER
 from etude.trl.trainer import GRPOTrainer
 
 # The keys that TRL's script reads itself, with its defaults.
@@ -23,6 +24,7 @@ SCRIPT: dict[str, Any] = {
     "model_name_or_path": None,
     "model_revision": None,
     "dtype": "float32",
+    "torch_dtype": None,
     "attn_implementation": None,
     "reward_model_name_or_path": None,
     "reward_funcs": [],
@@ -62,7 +64,7 @@ def train_from_yaml(words: list[str]) -> None:
     given = _read(Path(words[0])) | _changes(words[1:])
     redacted(given)  # From here on, no message shows a secret such as `hub_token`.
     ours = {key: given.pop(key) for key in list(given) if "." in key}
-    if unknown := [key for key in given if key not in SCRIPT and key not in CONFIG_FIELDS]:
+    if unknown := [key for key in given if key not in {*SCRIPT, *CONFIG_FIELDS, *OLDER}]:
         raise EtudeError(
             f"Unknown setting '{unknown[0]}' for {words[0]}.{suggestion(unknown[0], SCRIPT | CONFIG_FIELDS)}"
         )
@@ -70,8 +72,12 @@ def train_from_yaml(words: list[str]) -> None:
     if not script["model_name_or_path"]:
         raise EtudeError(f"{words[0]} needs model_name_or_path.")
     os.environ.update({str(name): str(value) for name, value in script["env"].items()})
-    loading = {"revision": script["model_revision"], "dtype": script["dtype"]} | (given.get("model_init_kwargs") or {})
-    given = {key: _typed(key, value) for key, value in given.items() if key in CONFIG_FIELDS}
+    script["dtype"] = script["torch_dtype"] or script["dtype"]
+    loading = {"revision": script["model_revision"]} | {key: script[key] for key in ("dtype", "attn_implementation")}
+    loading |= given.get("model_init_kwargs") or {}
+    given = {
+        key: _typed(key, value) if key in CONFIG_FIELDS else value for key, value in given.items() if key not in SCRIPT
+    }
     given |= {"model_init_kwargs": loading, "etude": (given.get("etude") or {}) | ours}
     try:
         args = GRPOConfig(**given)
@@ -153,19 +159,23 @@ def _data(script: dict[str, Any]) -> Any:
 
     if not (script["datasets"] or script["dataset_name"]):
         raise EtudeError("No data is set. Add dataset_name, or a list in `datasets`.")
-    if any(isinstance(entry, dict) and entry.get("fraction") for entry in script["datasets"]):
-        raise EtudeError(
-            "`fraction` is not supported. Slice the split, as in train[:10%], or weight data.train's sources."
-        )
+    shares: list[Any] = [entry.get("fraction") if isinstance(entry, dict) else None for entry in script["datasets"]]
+    if any(shares) and (None in shares or script["streaming"]):
+        raise EtudeError("`fraction` must be set for every entry of `datasets`, and does not work with streaming.")
     try:
         if not script["datasets"]:
             name, subset = script["dataset_name"], script["dataset_config"]
             return datasets.load_dataset(name, name=subset, streaming=script["dataset_streaming"])
         parts = []
         for entry in script["datasets"]:
-            options = {"split": "train"} | {key: value for key, value in entry.items() if key != "columns"}
+            options = {"split": "train"} | {
+                key: value for key, value in entry.items() if key not in ("columns", "fraction")
+            }
             part = datasets.load_dataset(**options, streaming=script["streaming"])
             parts.append(part.select_columns(entry["columns"]) if entry.get("columns") else part)
+        if any(shares):  # The largest mixture with these shares that repeats no row.
+            unit = min(len(part) / share for part, share in zip(parts, shares, strict=True) if share)
+            parts = [part.take(round(unit * share)) for part, share in zip(parts, shares, strict=True)]
         whole = datasets.concatenate_datasets(parts)
         return (
             whole.train_test_split(script["test_split_size"], seed=0) if script["test_split_size"] else {"train": whole}
@@ -180,8 +190,10 @@ def _lora(script: dict[str, Any]) -> Any:
     shortened = ("r", "target_modules", "target_parameters", "modules_to_save", "task_type")
     options = {name: script[f"lora_{name}"] for name in shortened}
     options |= {name: script[name] for name in ("lora_alpha", "lora_dropout", "use_rslora", "use_dora")}
-    if options["target_modules"] == ["all-linear"]:
-        options["target_modules"] = "all-linear"
+    targets = [options["target_modules"]] if isinstance(options["target_modules"], str) else options["target_modules"]
+    # peft takes a list as names, and a text as a pattern or as "all-linear".
+    is_pattern = len(targets or ()) == 1 and not re.fullmatch(r"[\w.]+", targets[0])
+    options["target_modules"] = targets[0] if is_pattern else targets
     return LoraConfig(**options) if script["use_peft"] else None
 
 
@@ -189,7 +201,7 @@ def _quantization(script: dict[str, Any]) -> Any:
     from transformers import BitsAndBytesConfig
 
     if script["load_in_8bit"]:
-        raise EtudeError("load_in_8bit is not supported. Use load_in_4bit.")
+        return BitsAndBytesConfig(load_in_8bit=True)
     if not script["load_in_4bit"]:
         return None
     return BitsAndBytesConfig(

@@ -1,44 +1,45 @@
 """TRL's trainers, as a translation into `etude.train` and `etude.evaluate`."""
 
 import itertools
-import json
 import re
 import shlex
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
 from safetensors.torch import load_file
-from transformers import AutoConfig, AutoTokenizer, set_seed
-from transformers.integrations import get_reporting_integration_callbacks
+from transformers import set_seed
 from transformers.trainer_callback import CallbackHandler, DefaultFlowCallback, TrainerControl, TrainerState
 from transformers.trainer_utils import TrainOutput
 
 from etude import api
 from etude.config import Settings
-from etude.config.sources import flatten, override
+from etude.config.sources import override
 from etude.console import note
-from etude.errors import EtudeError, brief, explained
-from etude.files import write_text
+from etude.errors import EtudeError
 from etude.fingerprints.weights import object_digest
 from etude.jobs.training import train_job
-from etude.models.hardware import choose_device
-from etude.models.image_text import model_class
-from etude.models.quantization import loading_options
-from etude.models.saving import save_alone
+from etude.models.hardware import choose_device, choose_dtype
 from etude.rewards.functions import function_name
 from etude.runs import checkpoints
 from etude.runs.changes import Changed
-from etude.runs.saved_models import saving
+from etude.runs.folder import RunFolder
 from etude.runs.stored import Stored
+from etude.trl import hub, loading
 from etude.trl.config import BadConfig, GRPOConfig, OnlineConfig, RLOOConfig
-from etude.trl.events import BEST_WEIGHTS, Events
+from etude.trl.events import BEST_WEIGHTS, Events, judge_by_reward
+from etude.trl.fields import UNUSED, check_fields, unmapped
+from etude.trl.forwarding import from_trl
+from etude.trl.machine import leave_unsharded, reporters
+from etude.trl.members import Members
 from etude.trl.metrics import evaluation_logs
-from etude.trl.rewards import as_function
+from etude.trl.older import UNLIMITED_TOKENS
+from etude.trl.reward_models import as_function
 from etude.trl.steps import StepPlan
-from etude.trl.translation import sampling_settings, training_settings
+from etude.trl.translation import STOP_TOKENS, own_settings, router_settings, sampling_settings, training_settings
 from etude.types import Row
 
 RUN = "etude-run"
@@ -49,7 +50,7 @@ TRLS_HOOKS = re.compile(
 )
 
 
-class OnlineTrainer:
+class OnlineTrainer(Members):
     CONFIG: ClassVar[type[OnlineConfig]]
     environment_factory: Any = None
 
@@ -73,23 +74,43 @@ class OnlineTrainer:
         if not (reward_funcs or self.environment_factory or getattr(args, "etude", None)):
             raise BadConfig("reward_funcs needs a reward function or model, or a list of them.")
         name = str(model if isinstance(model, str | Path) else model.config.name_or_path).rpartition("/")[2]
-        self.args = args = self.CONFIG(f"{name}-{self.CONFIG.__name__[:4]}") if args is None else args
-        if not isinstance(args, self.CONFIG):
-            raise BadConfig(f"args must be a {self.CONFIG.__name__} from etude.trl. Import it from there too.")
+        self.args = args = self.CONFIG(f"{name}-{self.method}") if args is None else args
+        self._check_args()
         set_seed(args.seed)
         self.train_dataset, self.eval_dataset = train_dataset, eval_dataset
         self.tools: list[Any] = []
-        self.model = self._adapted(self._loaded(model, quantization_config), peft_config)
-        tokenizer = processing_class or self._pretrained(AutoTokenizer, self.model.config.name_or_path)
+        settings, options = override(sampling_settings(args), own_settings(args)), loading.init_options(args)
+        device = choose_device(settings["device"])
+        if isinstance(model, str | Path):
+            is_small = peft_config is not None and choose_dtype(settings["optim.dtype"], device, True).itemsize < 4
+            quantized = {"quantization_config": quantization_config} if quantization_config else {}
+            model = loading.load_policy(str(model), options | quantized, device, is_small)
+        else:
+            options.pop("revision", None)
+        for key in STOP_TOKENS:
+            if tokens := (args.generation_kwargs or {}).get(key):
+                loading.stop_at(model, tokens)
+        self.model = self._adapted(model, peft_config, options.get("revision"))
+        tokenizer = processing_class or loading.load_tokenizer(self.model.config.name_or_path, options)
         self.processing_class = getattr(tokenizer, "tokenizer", tokenizer)
-        self._take_rewards(reward_funcs, reward_processing_classes)
+        self._take_rewards(reward_funcs, reward_processing_classes, device, options)
         self.state, self.control = TrainerState(), TrainerControl()
-        handled = [DefaultFlowCallback, *get_reporting_integration_callbacks(args.report_to), *(callbacks or [])]
+        handled = [DefaultFlowCallback, *reporters(args.report_to), *(callbacks or [])]
         self.callback_handler = CallbackHandler(handled, self.model, self.processing_class, None, None)
         self.control = self.callback_handler.on_init_end(args, self.state, self.control)
 
-    def __getattr__(self, name: str) -> Any:
-        raise AttributeError(f"Etude's {type(self).__name__} has no '{name}'. docs/moving.md lists what it has.")
+    def _check_args(self) -> None:
+        """TRL's own config serves too, since a project often extends it in a module of its own."""
+        args, wanted = self.args, self.CONFIG.__name__
+        if wanted not in (kind.__name__ for kind in type(args).__mro__):
+            raise BadConfig(f"args must be a {wanted}, from etude.trl or from trl, and is a {type(args).__name__}.")
+        check_fields(args, self.CONFIG)
+        leave_unsharded()
+        for name in unmapped(args, self.CONFIG):
+            note(f"{name} is not used. {UNUSED[name]}")
+        judge_by_reward(args)
+        if args.push_to_hub and not self._token():
+            note(hub.NO_TOKEN.format(args.output_dir))
 
     def _refuse_overrides(self) -> None:
         """A subclass's own loss or sampling would never be called."""
@@ -99,42 +120,27 @@ class OnlineTrainer:
                 "or an environment (docs/extending.md), and give that in the config's `etude`."
             )
 
-    def _pretrained(self, kind: Any, name: str, **options: Any) -> Any:
-        try:
-            return kind.from_pretrained(name, **{"trust_remote_code": self.args.trust_remote_code} | options)
-        except (OSError, ValueError) as error:
-            raise EtudeError(f"Cannot load '{name}' ({brief(error)})") from error
-
-    def _loaded(self, model: Any, quantization: Any) -> Any:
-        if not isinstance(model, str | Path):
-            return model
-        options = {"dtype": "float32"} | (self.args.model_init_kwargs or {})
-        options |= {"quantization_config": quantization} if quantization else {}
-        stored = self._pretrained(
-            AutoConfig, str(model), **{key: options[key] for key in options.keys() & {"revision", "trust_remote_code"}}
-        )
-        options = loading_options(stored, False, torch.float32) | options
-        return self._pretrained(model_class(stored), str(model), **options)
-
-    def _adapted(self, model: Any, peft_config: Any) -> Any:
+    def _adapted(self, model: Any, peft_config: Any, revision: str | None) -> Any:
         if peft_config is not None:
             from peft import get_peft_model
 
-            model = get_peft_model(model, peft_config)
+            if hasattr(model, "active_peft_config"):
+                raise BadConfig("The model has an adapter already. Leave peft_config out, or merge that adapter first.")
+            model = get_peft_model(model, peft_config, revision=None if revision == "main" else revision)
         has_dropout = any(isinstance(module, torch.nn.Dropout) and module.p for module in model.modules())
         if has_dropout and not self.args.disable_dropout:
             note("Dropout stays off, as with disable_dropout=True, so that the learner sees the policy that sampled.")
         return model
 
-    def _take_rewards(self, rewards: Any, tokenizers: Any) -> None:
+    def _take_rewards(self, rewards: Any, tokenizers: Any, device: torch.device, options: dict[str, Any]) -> None:
         rewards = rewards if isinstance(rewards, list | tuple) else [rewards] * (rewards is not None)
         tokenizers = [None] * len(rewards) if tokenizers is None else tokenizers
         tokenizers = tokenizers if isinstance(tokenizers, list) else [tokenizers]
         for name, given in (("reward_processing_classes", tokenizers), ("reward_weights", self.args.reward_weights)):
             if given is not None and len(given) != len(rewards):
                 raise BadConfig(f"{name} has {len(given)} entries, and reward_funcs has {len(rewards)}.")
-        device, options = choose_device("cpu" if self.args.use_cpu else "auto"), self.args.model_init_kwargs or {}
-        self.reward_funcs = [as_function(r, t, device, options) for r, t in zip(rewards, tokenizers, strict=True)]
+        pairs, chat_args = zip(rewards, tokenizers, strict=True), self.args.chat_template_kwargs or {}
+        self.reward_funcs = [as_function(reward, tokenizer, device, options, chat_args) for reward, tokenizer in pairs]
         self.reward_func_names = list(map(function_name, self.reward_funcs))
 
     def _settings(self, translated: Settings) -> Settings:
@@ -144,9 +150,14 @@ class OnlineTrainer:
             objects |= {"environment.use": self.environment_factory, "environment.tools": True}
         if self.tools or self.environment_factory:
             objects["data.chat"] = True  # Tools are offered through the chat template.
-        return override(translated | objects, flatten(self.args.etude or {}))
+        return override(translated | objects, own_settings(self.args))
 
-    def train(self, resume_from_checkpoint: str | Path | bool | None = None) -> TrainOutput:
+    def train(
+        self,
+        resume_from_checkpoint: str | Path | bool | None = None,
+        trial: None = None,
+        ignore_keys_for_eval: Any = None,
+    ) -> TrainOutput:
         args, out = self.args, Path(self.args.output_dir).absolute() / RUN
         if self.train_dataset is None and not self.environment_factory:
             raise BadConfig("Training needs a train_dataset.")
@@ -154,10 +165,14 @@ class OnlineTrainer:
             raise BadConfig("eval_strategy needs an eval_dataset.")
         bank = self._rows()
         plan = StepPlan.of(args, len(bank))
-        settings = training_settings(args, plan) | {"out": out, "data.train": bank}
+        settings = training_settings(args, plan) | router_settings(args, self.model) | {"out": out, "data.train": bank}
+        # A callback of the script's own may ask to save.
+        has_own = any(not type(each).__module__.startswith("transformers.") for each in self.callback_handler.callbacks)
+        settings["checkpoint.model"] = args.save_strategy != "no" or has_own
         evaluates = args.eval_strategy != "no" or args.eval_on_start
         settings = self._settings(settings | {"data.eval": _named(self.eval_dataset) if evaluates else None})
         from_step = _step_to_resume(out, resume_from_checkpoint)
+        settings |= self._as_begun(out, settings) if resume_from_checkpoint else {}
         self.state, self.control = self._first_state(plan), TrainerControl()
         events, started = Events(self, plan), time.monotonic()
         settings["callbacks"] = [events, *(settings.get("callbacks") or [])]
@@ -176,9 +191,19 @@ class OnlineTrainer:
                 folder.accept_weights(object_digest(self.model, self.processing_class))
         seconds, loss = time.monotonic() - started, sum(events.losses) / max(1, len(events.losses))
         summary = {"train_runtime": seconds, "train_steps_per_second": len(events.losses) / seconds, "train_loss": loss}
+        batch = args.per_device_train_batch_size * args.world_size * args.gradient_accumulation_steps
+        summary["train_samples_per_second"] = batch * summary["train_steps_per_second"]
         self.log(summary)
         self.control = self.callback_handler.on_train_end(args, self.state, self.control)
         return TrainOutput(self.state.global_step, loss, summary)
+
+    def _as_begun(self, out: Path, settings: Settings) -> Settings:
+        """A resumed run keeps its own values of what the script leaves to Etude."""
+        left = ["data.max_prompt_tokens"] * (settings.get("data.max_prompt_tokens") == UNLIMITED_TOKENS)
+        if self.args.router_aux_loss_coef is None and "objective.router_loss" not in own_settings(self.args):
+            left.append("objective.router_loss")
+        stored = {"objective.router_loss": 0.0} | RunFolder(out).manifest()["settings"]
+        return {key: stored[key] for key in left if key in stored}
 
     def _rows(self) -> Any:
         """Of a stream, as many as the run can use."""
@@ -192,6 +217,8 @@ class OnlineTrainer:
             return [{"prompt": [{"role": "user", "content": ""}]}] * (
                 args.generation_batch_size // args.num_generations
             )
+        if args.shuffle_dataset and hasattr(rows, "shuffle"):
+            rows = rows.shuffle(seed=args.seed)
         prompts = args.per_device_train_batch_size * args.world_size * args.gradient_accumulation_steps * args.max_steps
         return list(itertools.islice(rows, max(prompts, args.generation_batch_size) // args.num_generations))
 
@@ -204,6 +231,7 @@ class OnlineTrainer:
 
     def evaluate(self, eval_dataset: Any = None, ignore_keys: Any = None, metric_key_prefix: str = "eval") -> Row:
         rows = self.eval_dataset if eval_dataset is None else eval_dataset
+        rows = self.eval_dataset[rows] if isinstance(rows, str) and isinstance(self.eval_dataset, Mapping) else rows
         if rows is None:
             raise BadConfig("Evaluation needs an eval_dataset.")
         settings = self._settings(sampling_settings(self.args) | {"data.eval": _named(rows)})
@@ -211,38 +239,6 @@ class OnlineTrainer:
         self.log(logs := evaluation_logs(api.evaluate(**wanted), metric_key_prefix))
         self.control = self.callback_handler.on_evaluate(self.args, self.state, self.control, logs)
         return logs
-
-    def log(self, logs: Row, start_time: float | None = None) -> None:
-        logs |= {} if self.state.epoch is None else {"epoch": self.state.epoch}
-        self.state.log_history.append(logs | {"step": self.state.global_step})
-        self.control = self.callback_handler.on_log(self.args, self.state, self.control, logs)
-
-    def save_model(self, output_dir: str | Path | None = None) -> None:
-        if self.is_world_process_zero():
-            folder = Path(output_dir or self.args.output_dir).absolute()
-            with explained(), saving(folder, {"step": self.state.global_step}) as partial:
-                save_alone(self.model, partial, folder, self.args.trust_remote_code)
-                self.processing_class.save_pretrained(partial)
-
-    def save_state(self) -> None:
-        if self.is_world_process_zero():
-            self.state.save_to_json(str(Path(self.args.output_dir, "trainer_state.json")))
-
-    def log_metrics(self, split: str, metrics: Row) -> None:
-        note("\n".join([f"{split} metrics", *(f"  {name} = {value}" for name, value in sorted(metrics.items()))]))
-
-    def save_metrics(self, split: str, metrics: Row, combined: bool = True) -> None:
-        if self.is_world_process_zero():
-            write_text(Path(self.args.output_dir, f"{split}_results.json"), json.dumps(metrics, indent=2))
-
-    def add_callback(self, callback: Any) -> None:
-        self.callback_handler.add_callback(callback)
-
-    def remove_callback(self, callback: Any) -> None:
-        self.callback_handler.remove_callback(callback)
-
-    def is_world_process_zero(self) -> bool:
-        return bool(self.args.process_index == 0)
 
 
 def _step_to_resume(out: Path, resume: str | Path | bool | None) -> int | None:
@@ -265,7 +261,7 @@ def _named(data: Any) -> Any:
 
 
 class GRPOTrainer(OnlineTrainer):
-    CONFIG = GRPOConfig
+    CONFIG, method = GRPOConfig, "GRPO"
 
     def __init__(
         self,
@@ -293,7 +289,11 @@ class GRPOTrainer(OnlineTrainer):
         data = train_dataset, eval_dataset, processing_class, reward_processing_classes
         super().__init__(model, reward_funcs, args, *data, callbacks, optimizers, quantization_config, peft_config)
         self.tools = list(tools or [])
+        if (tools or environment_factory) and not getattr(self.processing_class, "response_template", None):
+            # With it, rewards get a thought apart from the answer. TRL has one for the templates that it knows.
+            with suppress(ImportError, ValueError):
+                from_trl("trl", "add_response_schema")(self.processing_class)
 
 
 class RLOOTrainer(OnlineTrainer):
-    CONFIG = RLOOConfig
+    CONFIG, method = RLOOConfig, "RLOO"

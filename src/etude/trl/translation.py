@@ -4,11 +4,21 @@ from collections.abc import Collection
 from typing import Any
 
 import torch
+from transformers import SchedulerType
 
 from etude.config import Settings
+from etude.config.sources import flatten
 from etude.console import note
+from etude.learner.routing import has_routers
+from etude.models.hardware import choose_device
 from etude.protocols import Curriculum, Run
-from etude.trl.config import BadConfig, GRPOConfig, OnlineConfig, RLOOConfig
+from etude.tasks.cases import SPLIT_COLUMNS, TEST_COLUMNS
+from etude.training.optimizing import why_no_bitsandbytes
+from etude.trl.config import BadConfig, OnlineConfig
+from etude.trl.fields import names
+from etude.trl.machine import why_no_vllm
+from etude.trl.objective import Extended
+from etude.trl.older import UNLIMITED_TOKENS
 from etude.trl.steps import StepPlan
 from etude.types import Problem, State
 
@@ -23,15 +33,28 @@ LOSSES = {
     "vespo": ("vespo", "token-mean"),
 }
 """For each loss type, the objective and its average."""
-SCHEDULES = {name: name for name in ("linear", "cosine", "constant")}
-SCHEDULES |= {"constant_with_warmup": "constant", "cosine_with_min_lr": "cosine"}
+PLATEAUS = ("reduce_lr_on_plateau", "greedy")
+"""The schedules that follow the evaluations. `Events` runs them."""
+SCHEDULES = dict.fromkeys(("constant_with_warmup", *PLATEAUS), "constant") | {"cosine_with_min_lr": "cosine"}
+"""Those that Etude does not know by transformers' name."""
 GENERATION = {"temperature": "temperature", "top_p": "top_p", "top_k": "top_k", "min_p": "min_p"}
 GENERATION |= {"max_new_tokens": "max_tokens", "max_tokens": "max_tokens", "stop_strings": "stop", "stop": "stop"}
-ADAMW = ("adamw_torch", "adamw_torch_fused", "paged_adamw_32bit")
-SMALLER_ADAMW = ("adamw_8bit", "adamw_bnb_8bit", "paged_adamw_8bit", "adamw_torch_8bit", "adamw_torch_4bit")
-"""These round AdamW's moments to save memory."""
+STOP_TOKENS = ("eos_token_id", "stop_token_ids")
+IDLE_GENERATION = {"do_sample": True, "num_beams": 1, "repetition_penalty": 1, "presence_penalty": 0}
+IDLE_GENERATION |= {"frequency_penalty": 0, "min_new_tokens": 0, "min_tokens": 0, "no_repeat_ngram_size": 0}
+"""With these values they do nothing."""
+HARMLESS_GENERATION = names("""
+    use_cache cache_implementation disable_compile pad_token_id bos_token_id seed
+    include_stop_str_in_output skip_special_tokens spaces_between_special_tokens
+""")
+OPTIMIZERS = dict.fromkeys(("adamw_torch", "adamw_torch_fused", "adamw_torch_xla", "adamw_torch_npu_fused"), "adamw")
+OPTIMIZERS |= dict.fromkeys(("adamw_8bit", "adamw_bnb_8bit", "adamw_torch_8bit", "adamw_torch_4bit"), "adamw_8bit")
+OPTIMIZERS |= {name: name for name in ("paged_adamw_32bit", "paged_adamw_8bit")}
+AGGREGATIONS = ("sum_then_normalize", "normalize_then_sum")
+# TRL gives these columns to the rewards alone, where Etude would add to the prompt from them.
+REWARDS_COLUMNS = ["tools", "system", "chat_template_kwargs", *TEST_COLUMNS, *SPLIT_COLUMNS]
 CORRECTIONS = ("token_truncate", "token_mask", "sequence_truncate", "sequence_mask")
-UNLIMITED_TOKENS, UNLIMITED_SECONDS = 1_000_000, 86_400
+UNLIMITED_ROUNDS, UNLIMITED_SECONDS = 1000, 86_400
 
 
 class InOrder(Curriculum):
@@ -55,9 +78,16 @@ def _choice(name: str, value: Any, choices: Collection[Any]) -> Any:
     return value
 
 
+def own_settings(args: OnlineConfig) -> Settings:
+    """Etude's own, by their dotted names. A config of TRL's has none."""
+    return flatten(getattr(args, "etude", None) or {})
+
+
 def sampling_settings(args: OnlineConfig) -> Settings:
     """Those that an evaluation needs too."""
-    by_bf16 = {None: "auto", True: "bfloat16" if torch.cuda.is_available() else "auto"}
+    has_bf16 = torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
+    by_bf16 = {None: "auto", True: "bfloat16" if has_bf16 else "auto"}
+    rounds = getattr(args, "max_tool_calling_iterations", None)
     settings: Settings = {
         "seed": args.seed,
         "device": "cpu" if args.use_cpu else "auto",
@@ -65,36 +95,38 @@ def sampling_settings(args: OnlineConfig) -> Settings:
         "trust_remote_code": args.trust_remote_code,
         "data.prompt": "prompt",
         "data.chat": False,
-        "data.ignore": ["tools"],  # TRL gives that column to the rewards alone.
+        "data.ignore": REWARDS_COLUMNS,
         "data.chat_args": args.chat_template_kwargs or {},
         "data.placeholders": [],
         "data.context": [],  # A prompt is finished, and the other columns are for the rewards.
         "reward.check": False,
+        "reward.as_trl": "reward.use" not in own_settings(args),
         "reward.timeout": UNLIMITED_SECONDS,
         "rollout.group": args.num_generations,
         "rollout.max_tokens": args.max_completion_length or UNLIMITED_TOKENS,
         "rollout.temperature": args.temperature,
         "rollout.top_p": args.top_p,
-        "rollout.top_k": max(0, args.top_k or 0),
+        "rollout.top_k": args.top_k,
         "rollout.min_p": args.min_p or 0.0,
         "eval.samples": args.num_generations_eval or args.num_generations,
-        "tools.rounds": getattr(args, "max_tool_calling_iterations", None) or 1000,
+        "tools.rounds": UNLIMITED_ROUNDS if rounds is None else min(rounds, UNLIMITED_ROUNDS),
     }
     for name, value in (args.generation_kwargs or {}).items():
-        if (name, value) != ("do_sample", True):
+        if value not in (None, IDLE_GENERATION.get(name)) and name not in {*HARMLESS_GENERATION, *STOP_TOKENS}:
             settings[f"rollout.{GENERATION[_choice('a key of generation_kwargs', name, GENERATION)]}"] = value
-    return settings | {"eval.temperature": settings["rollout.temperature"]}
+    top_k = max(0, settings["rollout.top_k"] or 0)
+    return settings | {"rollout.top_k": top_k, "eval.temperature": settings["rollout.temperature"]}
 
 
 def training_settings(args: OnlineConfig, plan: StepPlan) -> Settings:
-    if (optimizer := _choice("optim", args.optim, ADAMW + SMALLER_ADAMW)) in SMALLER_ADAMW:
-        note(f"optim='{optimizer}' runs as AdamW in 32 bits here, which takes 8 bytes for each trained weight.")
+    saves, unaligned = divmod(plan.interval(args.save_strategy, args.save_steps), plan.updates_a_batch)
     recomputes = [value for value in (args.activation_checkpointing, args.gradient_checkpointing) if value is not None]
     settings = {
         "steps": plan.batches(plan.updates),
         "rollout.problems": plan.problems,
         "curriculum.use": "uniform" if args.shuffle_dataset else InOrder,
         "safeguards.recover": False,
+        "optim.use": _optimizer(args),
         "optim.updates": plan.updates,
         "optim.minibatches": plan.minibatches,
         "optim.epochs": plan.passes,
@@ -103,27 +135,47 @@ def training_settings(args: OnlineConfig, plan: StepPlan) -> Settings:
         "optim.weight_decay": args.weight_decay,
         "optim.max_grad_norm": args.max_grad_norm or 0.0,
         "optim.gradient_checkpointing": any(recomputes) if recomputes else "auto",
-        "eval.every": plan.batches(plan.interval(args.eval_strategy, args.eval_steps)),
+        "eval.every": 0,  # `Events` asks for each evaluation and checkpoint, as the callbacks decide.
         "eval.at_start": args.eval_on_start,
-        "checkpoint.every": plan.batches(plan.interval(args.save_strategy, args.save_steps)),
+        "checkpoint.every": 0 if unaligned else saves,  # Known ahead, a checkpoint has no batch in flight.
         "checkpoint.keep": plan.updates,  # `Events` applies save_total_limit, which spares the best.
         "checkpoint.best": False,
     }
     return sampling_settings(args) | settings | _schedule(args, plan) | objective_settings(args) | _engine(args)
 
 
+def _optimizer(args: OnlineConfig) -> str:
+    kind = OPTIMIZERS[name := _choice("optim", args.optim, OPTIMIZERS)]
+    if kind != "adamw" and (reason := why_no_bitsandbytes(choose_device("cpu" if args.use_cpu else "auto"))):
+        note(f"optim='{name}' {reason}. AdamW runs in 32 bits, which takes 8 bytes for each trained weight.")
+        return "adamw"
+    return kind
+
+
 def _schedule(args: OnlineConfig, plan: StepPlan) -> Settings:
-    kind, options = _choice("lr_scheduler_type", args.lr_scheduler_type, SCHEDULES), args.lr_scheduler_kwargs or {}
-    for name in options:
-        _choice(f"a key of {kind}'s lr_scheduler_kwargs", name, ("min_lr", "min_lr_rate") * ("min_lr" in kind))
+    kind: str = SchedulerType(args.lr_scheduler_type).value
+    shape = SCHEDULES.get(kind, kind)
+    options, floor = dict(args.lr_scheduler_kwargs or {}) if shape != "constant" else {}, 0.0
+    if kind == "cosine_with_min_lr":
+        least, share = options.pop("min_lr", None), options.pop("min_lr_rate", None)
+        floor = least / args.learning_rate if least else share or 0.0
     return {
         "optim.lr": args.learning_rate,
-        "optim.schedule": SCHEDULES[kind],
-        "optim.warmup_steps": 0 if kind == "constant" else args.get_warmup_steps(plan.updates),
-        "optim.min_lr_share": options["min_lr"] / args.learning_rate
-        if "min_lr" in options
-        else options.get("min_lr_rate", 0),
+        "optim.schedule": shape,
+        "optim.schedule_args": options,
+        "optim.warmup_steps": 0 if kind in ("constant", *PLATEAUS) else args.get_warmup_steps(plan.updates),
+        "optim.min_lr_share": floor,
     }
+
+
+def router_settings(args: OnlineConfig, model: Any) -> Settings:
+    """A mixture's own coefficient applies, unless the config gives another."""
+    if not has_routers(model):
+        if args.router_aux_loss_coef:
+            raise BadConfig("router_aux_loss_coef is for a mixture of experts, and this model is not one.")
+        return {}
+    declared = getattr(model.config.get_text_config(), "router_aux_loss_coef", 0.0)
+    return {"objective.router_loss": declared if args.router_aux_loss_coef is None else args.router_aux_loss_coef}
 
 
 def objective_settings(args: OnlineConfig) -> Settings:
@@ -135,15 +187,15 @@ def objective_settings(args: OnlineConfig) -> Settings:
         "reference_every": args.ref_model_sync_steps if args.sync_ref_model and args.beta else 0,
         "reference_mix": args.ref_model_mixup_alpha,
     }
-    if isinstance(args, RLOOConfig):
+    if not hasattr(args, "loss_type"):
         scale = "advantages" if args.normalize_advantages else "none"
         settings |= {"use": "rloo", "kl_form": "reward", "scale_rewards": scale, "reward_clip": args.reward_clip_range}
-    elif isinstance(args, GRPOConfig):
+    else:
         settings |= _grpo_objective(args)
     return {f"objective.{key}": value for key, value in settings.items()}
 
 
-def _grpo_objective(args: GRPOConfig) -> Settings:
+def _grpo_objective(args: Any) -> Settings:
     loss = _choice("loss_type", args.loss_type, LOSSES)
     level = _choice("importance_sampling_level", args.importance_sampling_level, ("token", "sequence"))
     scale = args.scale_rewards if isinstance(args.scale_rewards, str) else "group" if args.scale_rewards else "none"
@@ -168,6 +220,12 @@ def _grpo_objective(args: GRPOConfig) -> Settings:
     if loss == "vespo":
         settings["args"] = {"k_positive": args.vespo_k_pos, "lambda_positive": args.vespo_lambda_pos}
         settings["args"] |= {"k_negative": args.vespo_k_neg, "lambda_negative": args.vespo_lambda_neg}
+    each = _choice("multi_objective_aggregation", args.multi_objective_aggregation, AGGREGATIONS) != AGGREGATIONS[0]
+    drift = args.off_policy_mask_threshold
+    if each or drift is not None:
+        base = {"base": settings["use"], "base_args": settings.get("args", {})}
+        settings["args"] = base | {"normalises_each": each} | ({} if drift is None else {"most_drift": drift})
+        settings["use"] = Extended
     return settings
 
 
@@ -177,7 +235,11 @@ def _engine(args: OnlineConfig) -> Settings:
     settings: Settings = {"engine.use": "vllm", "engine.memory": args.vllm_gpu_memory_utilization}
     if _choice("vllm_mode", args.vllm_mode, ("colocate", "server")) == "server":
         settings["engine.url"] = args.vllm_server_base_url or f"http://{args.vllm_server_host}:{args.vllm_server_port}"
-    if not (isinstance(args, GRPOConfig) and args.vllm_importance_sampling_correction):
+    is_named = any(key in own_settings(args) for key in ("engine.use", "engine.url", "engine.command"))
+    if not is_named and (reason := why_no_vllm(settings.get("engine.url"))):
+        note(f"{reason}, so Etude's own engine samples.")
+        return {}
+    if not getattr(args, "vllm_importance_sampling_correction", False):
         return settings | {"engine.correction": "none"}
     mode = _choice("vllm_importance_sampling_mode", args.vllm_importance_sampling_mode, CORRECTIONS)
     return settings | {

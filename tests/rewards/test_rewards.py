@@ -17,7 +17,7 @@ from etude import EtudeError
 from etude.jobs.inputs import read_inputs
 from etude.models.tiny import tiny_config, tiny_tokenizer
 from etude.rewards.types import Attempt
-from etude.trl.rewards import as_function
+from etude.trl.reward_models import as_function
 
 ROWS = [{"prompt": "1+1?", "answer": "So:\n#### 2", "level": 3}, {"prompt": "2+2?", "answer": "4", "level": 5}]
 VERL = {
@@ -246,7 +246,7 @@ def test_a_text_too_long_for_a_reward_model_is_scored_counted_and_told(drop_in, 
     model = AutoModelForSequenceClassification.from_config(config)
     model.save_pretrained("short")
     tokenizer.save_pretrained("short")
-    reward = as_function(model, tokenizer, torch.device("cpu"), {}) if drop_in else "./short"
+    reward = as_function(model, tokenizer, torch.device("cpu"), {}, {}) if drop_in else "./short"
     grader, attempts = prepare(reward, texts=("2", "0123456789"))
     expected = [model(**tokenizer(text, return_tensors="pt")).logits.item() for text in ("1+1?2", "23456789")]
     for _ in range(2):

@@ -25,8 +25,8 @@ class Game(TextArena):
     """The game and its reward as they are, after a worked game, with two figures of how well it is played."""
 
     def __init__(self) -> None:
-        # The game allows one guess more than its `max_turns`.
-        super().__init__("GuessTheNumber-v0", min_number=LOWEST, max_number=HIGHEST, max_turns=GUESSES - 1)
+        # The game allows one guess more than its `max_turns`. In its raw form, a move needs its brackets.
+        super().__init__("GuessTheNumber-v0-raw", min_number=LOWEST, max_number=HIGHEST, max_turns=GUESSES - 1)
 
     def reset(self, seed: int, options: dict | None = None) -> tuple[Any, dict]:
         rules, info = super().reset(seed)

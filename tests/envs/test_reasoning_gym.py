@@ -1,12 +1,14 @@
 """reasoning-gym's tasks, against the real package."""
 
 import inspect
+import json
 import re
 from pathlib import Path
 
 import pytest
 from played import TOKENIZER, Engine, play
 
+import etude
 from etude.envs.adapters import adapter
 from etude.envs.adapters.inert import is_formula, is_literal
 
@@ -21,7 +23,7 @@ def test_it_asks_for_reasoning_and_pays_only_the_tagged_answer(task):
     def rewards(form):
         def solving(rollout):
             prompt = TOKENIZER.decode(rollout.prompt)
-            assert "step-by-step" in prompt
+            assert "step by step" in prompt
             terms = re.search(r"problem: (.*) =", prompt)[1]
             return form.format(sum(map(int, terms.replace(" ", "").replace("-", "+-").split("+")))) + "</s>"
 
@@ -36,9 +38,22 @@ def test_a_seed_gives_the_librarys_question_from_one_data_set(task, monkeypatch)
 
     create, made = reasoning_gym.create_dataset, []
     monkeypatch.setattr(reasoning_gym, "create_dataset", lambda *a, **k: made.append(a) or create(*a, **k))
-    asked = [task("leg_counting", prompt="", max_animals=4).reset(seed)[0] for seed in range(5)]
+    asked = [task("leg_counting", instructions=False, max_animals=4).reset(seed)[0] for seed in range(5)]
     assert asked == [entry["question"] for entry in create("leg_counting", seed=0, size=5, max_animals=4)]
     assert len(made) == 1
+
+
+def test_a_run_from_before_the_instructions_goes_on_without_them(task):
+    environment = {"use": "reasoning-gym", "args": {"task": "chain_sum"}, "seeds": 4, "eval_seeds": 0}
+    usual = {"model": "tiny", "rollout": {"problems": 1, "group": 2, "max_tokens": 1}, "out": "run"}
+    etude.train(environment=environment | {"instructions": False}, steps=1, **usual)
+    manifest = json.loads(Path("run/manifest.json").read_text())
+    del manifest["settings"]["environment.instructions"]
+    Path("run/manifest.json").write_text(json.dumps(manifest))
+    assert etude.train(environment=environment, steps=2, **usual).metrics[-1]["step"] == 2
+    assert "<answer>" not in Path("run/samples.jsonl").read_text()
+    (env := task("chain_sum", instructions=False)).reset(0)
+    assert env.step(env._entry["answer"])[1] == 1
 
 
 def test_tasks_can_be_mixed(task):

@@ -26,6 +26,7 @@ class Environment(Section):
     eval_seeds: Annotated[int, Field(ge=0, le=1_000_000)] = 128
     max_failures: FailureShare = 0.5
     tools: bool = False
+    instructions: bool = True
 
     @property
     def has_data(self) -> bool:
@@ -34,7 +35,7 @@ class Environment(Section):
 
     @model_validator(mode="after")
     def _is_named(self) -> Self:
-        if self.use is None and (changed := self.model_dump(exclude_defaults=True)):
+        if self.use is None and (changed := self.model_dump(exclude_defaults=True, exclude={"instructions"})):
             raise ValueError(f"environment.{next(iter(changed))} needs a class in environment.use")
         if self.use and not (is_reference(self.use) or self.use.startswith(FROM_PYTHON) or self.use in ADAPTERS):
             raise ValueError(

@@ -6,7 +6,7 @@ from typing import Any
 
 from etude import plugins
 from etude.config import Config
-from etude.envs.adapters import adapter, with_limits
+from etude.envs.adapters import adapter, with_run_settings
 from etude.envs.custom import kind_of
 from etude.envs.teams.guarded import find
 from etude.envs.teams.protocol import Environment
@@ -34,7 +34,7 @@ def open_world(config: Config, source: Callable[[str], Any], make_grader: Callab
         world: World = found(config, make_grader([]) if config.reward.use else None)
         return world
     if found:
-        config = with_limits(config, found)
+        config = with_run_settings(config, found)
     found = found or find(entry)
     if issubclass(found if inspect.isclass(found) else type(found), Environment):
         if not config.team.use:

@@ -62,6 +62,7 @@ PLAIN = {
     "data.context": [],
     "data.decimal": ".",
     "optim.freeze_vision": False,
+    "environment.instructions": False,
 }
 
 

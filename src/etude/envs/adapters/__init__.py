@@ -23,9 +23,10 @@ def adapter(entry: Any) -> type | None:
     return kind
 
 
-def with_limits(config: Config, kind: type) -> Config:
-    """The settings, with the run's limits among the arguments of an adapter that takes them."""
-    limits = {"turns": config.environment.turns, "seconds": config.reward.timeout or CALL_SECONDS}
-    taken = {name: limit for name, limit in limits.items() if name in inspect.signature(kind).parameters}
+def with_run_settings(config: Config, kind: type) -> Config:
+    """The settings, with some of the run's own among the arguments of an adapter that takes them."""
+    offered = config.environment.model_dump(include={"turns", "instructions"})
+    offered["seconds"] = config.reward.timeout or CALL_SECONDS
+    taken = {name: value for name, value in offered.items() if name in inspect.signature(kind).parameters}
     environment = config.environment.model_copy(update={"args": taken | config.environment.args})
     return config.model_copy(update={"environment": environment})

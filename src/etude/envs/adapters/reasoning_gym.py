@@ -22,12 +22,12 @@ GUARDS = dict.fromkeys(("binary_matrix", "n_queens", "spiral_matrix", "string_in
 
 
 class ReasoningGym:
-    """`task` is a data set's name, such as 'leg_counting'. The other arguments, but for `prompt`, go to its config."""
+    """`task` is a data set's name, such as 'leg_counting'. Arguments that are not named here go to its config."""
 
-    def __init__(self, task: str, prompt: str = "default", **arguments: Any) -> None:
+    def __init__(self, task: str, prompt: str = "simple", instructions: bool = True, **arguments: Any) -> None:
         """`prompt` is the name of one of the library's system prompts, or a text of its own."""
         self._task, self._arguments = task, json.dumps(arguments, sort_keys=True)
-        self._instructions = SYSTEM_PROMPTS.get(prompt, prompt).strip()
+        self._instructions = SYSTEM_PROMPTS.get(prompt, prompt).strip() if instructions else ""
 
     def reset(self, seed: int, options: Row | None = None) -> tuple[str, Row]:
         with OwnGenerators(seed).in_force():
@@ -36,7 +36,8 @@ class ReasoningGym:
         return "\n\n".join(filter(None, (self._instructions, entry["question"]))), {}
 
     def step(self, reply: str) -> tuple[str, float, bool, bool, Row]:
-        score = self._score(extract_answer(reply))
+        # Scorers pay less for each extra word, so a bare reply counts only where no tags were asked for.
+        score = self._score(extract_answer(reply) or (None if self._instructions else reply.strip()))
         return "", score or 0.0, True, False, {"success": (score or 0.0) >= 1, "unreadable": score is None}
 
     def _score(self, answer: str | None) -> float | None:

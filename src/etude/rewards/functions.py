@@ -239,7 +239,7 @@ class NanSkipping(TrlFunction):
 
 def _last_message(attempt: Attempt) -> Row:
     """TRL parses a reply only in a conversation."""
-    parsed = None if isinstance(attempt.problem.prompt, str) else attempt.parse()
+    parsed = None if isinstance(attempt.problem.prompt, str) else attempt.message
     return parsed or {"role": "assistant", "content": attempt.text}
 
 

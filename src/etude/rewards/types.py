@@ -1,7 +1,7 @@
 """What every kind of reward is given, and what it gives back."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -26,8 +26,8 @@ class Attempt:
     """The tool calls and results that came before `text`."""
     in_thought: bool = False
     """Whether the prompt opened a thought that `text` never closes."""
-    parse: Callable[[], Row | None] = lambda: None
-    """Gives the reply as a message with its thought set apart, if the tokenizer says how."""
+    message: Row | None = None
+    """The reply as a message with its thought set apart, if the tokenizer says how."""
 
     @property
     def tagged_text(self) -> str:

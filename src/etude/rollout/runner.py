@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
-from functools import partial
 from typing import Any
 
 from etude.envs.hosting import close_all
@@ -209,8 +208,7 @@ class Runner:
         if not self._grading:
             return {}
         attempts = [
-            Attempt(e.graded, r.text, r.tokens, r.messages, r.in_thought, partial(self._parsed, r))
-            for e, r in rollouts.items()
+            Attempt(e.graded, r.text, r.tokens, r.messages, r.in_thought, self._parsed(r)) for e, r in rollouts.items()
         ]
         grades = dict(zip(rollouts, self._grading.grade(attempts), strict=True))
         for episode, grade in grades.items():

@@ -98,7 +98,7 @@ def test_a_tracker_sees_no_key_in_the_settings_or_on_the_command_line(monkeypatc
         return SimpleNamespace(id=None, define_metric=lambda *_, **__: None)
 
     seen, words = [], ["etude", "train", "judge.args.api_key=FAKE-1234"]
-    monkeypatch.setitem(sys.modules, "wandb", SimpleNamespace(init=init))
+    monkeypatch.setitem(sys.modules, "wandb", SimpleNamespace(init=init, run=None))
     monkeypatch.setattr(sys, "argv", words)
     trackers.Trackers(load_config({"tracker.use": "wandb", "judge.args.api_key": "FAKE-1234"}), 0)
     assert (seen[0].count(HIDDEN), "FAKE" in seen[0], sys.argv) == (2, False, words)

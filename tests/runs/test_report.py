@@ -6,8 +6,12 @@ import os
 import re
 import shutil
 import subprocess
+import sys
 import time
+from contextlib import closing
 from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 from helpers import TESTS
@@ -15,6 +19,7 @@ from helpers import etude as command
 from small_runs import ROWS, lay_out
 
 import etude
+from etude.config import load_config
 from etude.jobs.reporting import report_job
 from etude.runs import pages, progress, trackers
 from etude.runs.comparison import comparison_text, summarise
@@ -312,6 +317,30 @@ def test_tensorboard_gets_every_step_once_across_a_resume():
     assert [own.value for own in board.Scalars("reward")] == pytest.approx([row["reward"] for row in rows[1:]])
     assert [own.step for own in board.Scalars("eval_reward")] == [0, 2, 4, 6]
     assert not [name for name in board.Tags()["scalars"] if "accuracy" in name]
+
+
+def test_two_runs_of_one_name_each_resume_their_own_record_in_trackio(monkeypatch):
+    def init(name, **_):
+        names.append(name)
+        return SimpleNamespace(name=name)
+
+    names = []
+    monkeypatch.setitem(sys.modules, "trackio", SimpleNamespace(init=init))
+    for out in ("one/run", "other/run", "one/run"):
+        Path(out).mkdir(parents=True, exist_ok=True)
+        trackers.Trackers(load_config({"tracker.use": "trackio", "out": out}), 0)
+    assert names[0] == names[2] != names[1]
+
+
+@pytest.mark.parametrize(
+    ("name", "logs", "opens"), [("wandb", "run.log", "init"), ("mlflow", "log_metrics", "start_run")]
+)
+def test_a_record_that_the_script_began_is_logged_to_and_left_open(monkeypatch, name, logs, opens):
+    library = Mock(**{"run.id": "1", "active_run.return_value.info.run_id": "1"})
+    monkeypatch.setitem(sys.modules, name, library)
+    with closing(trackers.Trackers(load_config({"tracker.use": name, "out": "."}), 0)) as tracker:
+        tracker.on_log({"step": 1, "reward": 0.5})
+    assert {call[0] for call in library.mock_calls} & {logs, opens, "run.finish", "end_run"} == {logs}
 
 
 def test_a_tracker_that_fails_does_not_stop_the_run_and_a_missing_one_is_named(monkeypatch, capsys):

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import secrets
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -57,7 +58,12 @@ class TensorBoard:
 
 class Wandb:
     def __init__(self, config: Config, earlier: str | None, step: int) -> None:
-        self._run = import_module("wandb").init(**_described(config), id=earlier, resume="allow", dir=config.out)
+        wandb = import_module("wandb")
+        # A run that the caller's script began is logged to, and left open, as transformers does.
+        self._is_callers = wandb.run is not None
+        self._run = wandb.run or wandb.init(**_described(config), id=earlier, resume="allow", dir=config.out)
+        if self._is_callers:
+            self._run.config.update(_described(config)["config"], allow_val_change=True)
         # W&B's own step may never go back, as ours does after a kill.
         self._run.define_metric("*", step_metric="step")
         self.identity: str | None = self._run.id
@@ -66,12 +72,16 @@ class Wandb:
         self._run.log(numbers | {"step": step})
 
     def close(self) -> None:
-        self._run.finish()
+        if not self._is_callers:
+            self._run.finish()
 
 
 class Trackio:
     def __init__(self, config: Config, earlier: str | None, step: int) -> None:
-        self._run = import_module("trackio").init(**_described(config), resume="allow" if earlier else "never")
+        about = _described(config)
+        # Trackio resumes the latest run of a name, so no two runs may share one.
+        about["name"] = earlier or f"{about['name']}-{secrets.token_hex(3)}"
+        self._run = import_module("trackio").init(**about, resume="allow" if earlier else "never")
         self.identity: str | None = self._run.name
 
     def log(self, numbers: dict[str, float], step: int) -> None:
@@ -84,17 +94,21 @@ class Trackio:
 class Mlflow:
     def __init__(self, config: Config, earlier: str | None, step: int) -> None:
         mlflow, about = import_module("mlflow"), _described(config)
-        self._mlflow = mlflow
-        mlflow.set_experiment(about["project"])
-        self.identity: str | None = mlflow.start_run(run_id=earlier, run_name=about["name"]).info.run_id
-        if not earlier:  # MLflow refuses a change to a run's parameters.
+        self._mlflow, self._is_callers = mlflow, mlflow.active_run() is not None
+        if not self._is_callers:  # A run stays in the experiment that it began in.
+            began_in = earlier and mlflow.get_run(earlier).info.experiment_id
+            mlflow.set_experiment(None if began_in else about["project"], experiment_id=began_in)
+        run = mlflow.active_run() or mlflow.start_run(run_id=earlier, run_name=about["name"])
+        self.identity: str | None = run.info.run_id
+        if not (self._is_callers or earlier):  # MLflow refuses a change to a run's parameters.
             mlflow.log_params(about["config"])
 
     def log(self, numbers: dict[str, float], step: int) -> None:
         self._mlflow.log_metrics({re.sub(r"[^\w./ -]", "_", name): value for name, value in numbers.items()}, step)
 
     def close(self) -> None:
-        self._mlflow.end_run()
+        if not self._is_callers:
+            self._mlflow.end_run()
 
 
 KINDS: dict[str, Callable[[Config, str | None, int], Tracker]] = {

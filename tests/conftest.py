@@ -26,7 +26,7 @@ def scratch(tmp_path, monkeypatch, cache):
 
 @pytest.fixture(autouse=True)
 def no_backoff(monkeypatch):
-    monkeypatch.setattr("etude.rewards.calling.FIRST_WAIT_SECONDS", 0)
+    monkeypatch.setattr("etude.clients.retries.FIRST_WAIT_SECONDS", 0)
 
 
 @pytest.fixture

@@ -33,7 +33,7 @@ RUNS = {
     "fsdp-pair-curator": FSDP | PAIR | CURATOR,
     "fsdp-team": FSDP | TEAM | {"optim.lora_rank": 4},
     "vllm": PAIR | {"optim.lora_rank": 4, "engine.overlap": True},
-    "fsdp-vllm": FSDP | PAIR | {"engine.overlap": True},
+    "fsdp-vllm": FSDP | PAIR | {"engine.overlap": True, "rollout.top_k": 8},
 }
 
 

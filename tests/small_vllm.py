@@ -12,12 +12,18 @@ from socketserver import ThreadingTCPServer
 
 import torch
 from peft import PeftModel
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+
+
+def cut(logits, min_p, top_k, top_p, **_):
+    for warper in (MinPLogitsWarper(min_p), TopKLogitsWarper(top_k or 1 << 30), TopPLogitsWarper(top_p)):
+        logits = warper(None, logits)
+    return logits
 
 
 class Server(ThreadingTCPServer):
     daemon_threads = True
-    request_queue_size = 256
+    request_queue_size = 1024
 
     def __init__(self, model, uds=None, logprobs_mode="processed_logprobs", enable_lora=True, dev_mode=True, key=None):
         self.address_family = socket.AF_UNIX if uds else socket.AF_INET
@@ -27,6 +33,7 @@ class Server(ThreadingTCPServer):
         self.models = {model: AutoModelForCausalLM.from_pretrained(model)}
         self.asleep = False
         self.calls, self.faults = [], []
+        self.refuses, self.most_tokens = lambda body: False, 1 << 30
         self.turn = threading.Lock()
         self.routes = {"/health": lambda _: "", "/v1/models": self.list, "/v1/completions": self.complete}
         if enable_lora:
@@ -63,9 +70,9 @@ class Server(ThreadingTCPServer):
         assert body["seed"] < 2**63
         model, temperature, tokens, logprobs = self.models[body["model"]], body["temperature"], [], []
         generator = torch.Generator().manual_seed(body["seed"])
-        while len(tokens) < body.get("max_tokens", 16) and not set(tokens) & set(body["stop_token_ids"]):
+        while len(tokens) < min(body["max_tokens"], self.most_tokens) and not set(tokens) & set(body["stop_token_ids"]):
             logits = model(input_ids=torch.tensor([body["prompt"] + tokens])).logits[0, -1]
-            scaled = (logits / (temperature or 1)).log_softmax(0)
+            scaled = cut(logits[None] / (temperature or 1), **body)[0].log_softmax(0)
             tokens.append(int(scaled.exp().multinomial(1, generator=generator) if temperature else scaled.argmax()))
             logprobs.append(float((scaled if self.processed else logits.log_softmax(0))[tokens[-1]]))
         return {"choices": [{"token_ids": tokens, "logprobs": {"token_logprobs": logprobs}}]}
@@ -81,6 +88,8 @@ class Handler(BaseHTTPRequestHandler):
                 status, reply = 401, "Unauthorized"
             elif path == "/v1/completions" and server.faults and (fault := server.faults.pop(0)):
                 status, reply = fault
+            elif path == "/v1/completions" and (len(body.get("stop", [])) > 4 or server.refuses(body)):
+                status, reply = 400, "This model's maximum context length is less"
             else:
                 status, reply = (200, server.routes[path](body)) if path in server.routes else (404, "Not Found")
         self.send_response(status)

@@ -130,6 +130,8 @@ class Rollout:
     """The engine's cache of the conversation's first tokens, which passes from one turn's rollout to the next."""
     in_thought: bool = False
     """Whether its prompt opened a thought that `text` never closes."""
+    refusal: str | None = None
+    """Why a server would not sample it. Its episode then fails."""
     stop: tuple[str, ...] = ()
     """The rollout's own stop strings, which apply beside those of `Sampling`."""
 

@@ -23,7 +23,6 @@ from line_world import BLIND, GOOD, QUICK, line, task
 from PIL import Image
 
 import etude
-from etude.discovery import search
 from etude.discovery.job import try_job
 
 pytestmark = pytest.mark.usefixtures("isolated")
@@ -256,18 +255,29 @@ def server():
 @pytest.mark.slow
 def test_a_servers_outage_uses_no_iteration_and_its_key_is_never_saved(server, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "sk-secret-key")
-    monkeypatch.setattr(search, "MAX_WAIT_SECONDS", 0)
     proposer = {"url": server.url, "model": "m", "key_variable": "OPENAI_API_KEY", "retries": 2, "token_budget": 1000}
-    server.script = [401, 503, 429, 500, 503]
+    server.script = [401, 503, 429, 500, 503, 503]
     with pytest.raises(etude.EtudeError, match=r"401.*\[key\].*Check the key in OPENAI_API_KEY"):
         discover(proposer=proposer)
-    with pytest.raises(etude.EtudeError, match=r"answered 500.*No iteration was used"):
+    with pytest.raises(etude.EtudeError, match=r"status 500.*No iteration was used"):
         discover(proposer=proposer)
     assert candidates() == []
     result = discover(proposer=proposer, search__iterations=9)
     assert (result["candidates"], result["tokens"], result["proposers"]) == (2, 1200, ["the language model m"])
     assert server.seen[-1][:2] == ("/v1/chat/completions", "Bearer sk-secret-key")
     assert not any(b"sk-secret" in file.read_bytes() for file in Path("run").rglob("*") if file.is_file())
+
+
+def test_a_refused_prompt_costs_its_candidate_and_three_in_a_row_stop_the_search(server, capsys):
+    server.script = [400, 200] * 4  # Each refusal is followed by a simple request, which is answered.
+    settings = {"proposer": {"url": server.url, "model": "m"}, "search__iterations": 3}
+    with pytest.raises(etude.EtudeError, match=r"refused the last 3 requests \(status 400.*proposer.prompt_chars"):
+        discover(**settings)
+    with pytest.raises(etude.EtudeError, match="None of the 3"):
+        discover(**settings)
+    assert [own["error"][:41] for own in candidates()] == ["The server refused the prompt (status 400"] * 3
+    assert "3 of 3 candidates were lost" in capsys.readouterr().err
+    assert "status 400" not in Path("run/proposals/0003-1.prompt.md").read_text()
 
 
 @pytest.fixture(scope="module")

@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 from gymnasium.spaces import Dict, Discrete, MultiDiscrete
 
+from etude import EtudeError
 from etude.config import load_config
 from etude.config.discovery import Proposer
 from etude.discovery import GymTask
@@ -33,6 +34,7 @@ VARIABLES = {
     "OPENAI_ORG_ID": "FAKE-org",
     "OPENAI_PROJECT_ID": "FAKE-project",
     "OPENAI_CUSTOM_HEADERS": "X-Gateway: FAKE-gateway",
+    "OPENAI_ADMIN_KEY": "FAKE-admin",
     "OTHER_KEY": "OTHER-1234",
 }
 PROGRAM = """
@@ -83,11 +85,13 @@ def test_openais_variables_go_only_to_openais_server(keys, servers, monkeypatch)
     usual, other = servers
     monkeypatch.setenv("OPENAI_BASE_URL", usual.url)
     usual.moved = other.url
-    ask()
-    assert (usual.seen.count("FAKE"), other.seen.count("FAKE")) == (4, 0)
-    monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", "Authorization: Bearer FAKE-gateway")
+    with pytest.raises(EtudeError, match=f"status 307: {other.url}"):
+        ask()
+    assert (usual.seen.count("FAKE"), hasattr(other, "seen")) == (4, False)
+    monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", "Authorization: Bearer FAKE-gateway\nUser-Agent: FAKE")
     ask(url=other.url)
     assert "FAKE" not in other.seen
+    assert "Authorization" not in other.seen
     ask(url=other.url, key_variable="OTHER_KEY")
     assert "Bearer OTHER-1234" in other.seen
     assert "FAKE" not in other.seen

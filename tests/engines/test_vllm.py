@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shlex
 import socket
 import subprocess
@@ -9,21 +10,25 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import openai
+import psutil
 import pytest
 import torch
 from families import FAMILIES, save
 from helpers import TESTS, Digits
 from small_runs import lay_out, outcome, save_model
-from small_vllm import serving
+from small_vllm import cut, serving
 from tiny_models import make_learner, make_policy, make_samples, plain_logprobs, relative_error, take_gradient
 
 import etude
 from etude.engines import make_engine
 from etude.engines.vllm import client
+from etude.engines.vllm.cuts import log_kept
 from etude.engines.vllm.process import flags, variables
-from etude.hosts import transport_for
+from etude.hosts import is_local
 from etude.learner.correction import Correction
 from etude.learner.reading import Reader
+from etude.models.memory import GIB, SERVER_BYTES
 from etude.secrets import HIDDEN
 from etude.types import Rollout, Sampling
 
@@ -76,8 +81,23 @@ def test_adapters_follow_the_policy_with_pair_at_a_temperature(base, server):
     assert not list(Path("run").glob(".vllm*"))
 
 
+@pytest.mark.parametrize(
+    "cuts", [{"top_k": 3}, {"top_p": 0.6}, {"min_p": 0.2}, {"top_k": 9, "top_p": 0.8, "min_p": 0.05}, {"top_k": 999}]
+)
+def test_the_cuts_are_replayed_in_vllms_order(cuts):
+    logprobs = (2 * torch.randn(64, 200, generator=torch.Generator().manual_seed(0))).log_softmax(1)
+    after = cut(logprobs, **{"min_p": 0.0, "top_k": 0, "top_p": 1.0} | cuts).log_softmax(1)
+    torch.testing.assert_close(log_kept(logprobs, Sampling(1, **cuts)), logprobs.amax(1) - after.amax(1))
+
+
+def test_with_cuts_a_whole_replys_importance_weight_is_one(base, server):
+    settings = LORA | {"rollout.temperature": 0.7, "rollout.top_k": 5, "rollout.top_p": 0.8, "rollout.min_p": 0.05}
+    assert_in_sync(train(base, server, **settings, steps=2, **{"engine.correction": "sequence"}))
+
+
 def test_each_role_has_its_own_adapter(base, server):
-    rows = train(base, server, **LORA, reward=None, team={"use": Digits, "policies": "per-role", "turns": 1})
+    team = {"use": Digits, "policies": "per-role", "turns": 1}
+    rows = train(base, server, **LORA, **{"rollout.top_k": 6}, reward=None, team=team)
     assert_in_sync(rows, "role/high/")
     assert_in_sync(rows, "role/low/")
 
@@ -114,8 +134,8 @@ def test_a_local_server_is_reached_without_the_proxy(base, server, monkeypatch):
         monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{proxy.getsockname()[1]}")
         monkeypatch.setenv("no_proxy", "")
         assert client.Client(server.url, 5, 0).get("/v1/models")["data"][0]["id"] == base
-    assert all(transport_for(f"http://{host}:1") for host in ("localhost", "[::1]", "0.0.0.0", "127.0.0.2"))
-    assert not any(transport_for(f"http://{host}:1") for host in ("localhost.example", "192.0.2.1"))
+    assert all(is_local(f"http://{host}:1") for host in ("localhost", "[::1]", "0.0.0.0", "127.0.0.2"))
+    assert not any(is_local(f"http://{host}:1") for host in ("localhost.example", "192.0.2.1"))
 
 
 @pytest.mark.slow
@@ -153,7 +173,6 @@ def test_a_server_that_does_not_fit_is_refused_with_the_remedy(base, options, se
 
 @pytest.mark.parametrize("overlap", [False, True])
 def test_an_outage_is_retried_and_a_long_one_saves_the_last_step(base, monkeypatch, overlap):
-    monkeypatch.setattr(client, "MAX_WAIT_SECONDS", 0)
     monkeypatch.setenv("VLLM_API_KEY", "secret")
     with serving(base, key="secret") as small:
         # The check takes 4 requests, and a step 12.
@@ -176,6 +195,46 @@ def test_a_reply_that_is_no_rollout_is_an_error(base, reply):
             train(base, small)
 
 
+def digit_sum(problem, base_url, api_key):
+    chat = openai.OpenAI(base_url=base_url, api_key=api_key, max_retries=0).chat.completions
+    text = chat.create(model="actor", messages=problem.messages).choices[0].message.content
+    return sum(int(own) for own in text if own.isdigit()) / 20
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"allocation": {"use": "pair", "prefix": 2, "budget": 0.9}},
+        {"reward": None, "team": {"use": Digits, "turns": 1}},
+        {"reward": None, "agent": digit_sum},
+    ],
+)
+def test_a_refused_request_costs_its_episode(base, capsys, settings):
+    with serving(base) as small:
+        small.faults = [*[None] * 4, (400, "too long")]
+        rows = train(base, small, steps=2, **settings)
+    assert [row.get("failed/refused") for row in rows] == [1, None]
+    assert_in_sync(rows)
+    assert re.search(r"`failed/refused` counts.*line \d.*status 400: too long", capsys.readouterr().err)
+
+
+def test_a_server_that_refuses_every_prompt_stops_the_run(base):
+    with serving(base) as small:
+        small.refuses = lambda body: len(body["prompt"]) == 4
+        with pytest.raises(etude.EtudeError, match=r"refused the last 36 requests.*--max-model-len"):
+            train(base, small, steps=5)
+
+
+def test_a_servers_own_limits_on_tokens_and_stop_strings_do_not_change_a_reply(base):
+    with serving(base) as small:
+        small.most_tokens = 2
+        assert_in_sync(train(base, small, steps=1, **{"rollout.stop": ["aa", "bb", "cc", "dd", "7"]}))
+    texts = [json.loads(line)["completion"] for line in Path("run/samples.jsonl").read_text().splitlines()]
+    assert max(map(len, texts)) > 2
+    assert not any("7" in text[:-1] for text in texts)
+
+
 def test_a_continuation_starts_from_the_prefix_with_a_seed_of_its_own(base):
     with serving(base) as small:
         train(base, small, steps=1, allocation={"use": "pair", "prefix": 2, "budget": 0.9})
@@ -193,6 +252,15 @@ def test_the_trainers_hidden_states_are_those_of_the_in_process_engine(name):
     assert np.allclose(states, [rollout.hidden for rollout in rollouts], atol=1e-4)
 
 
+@pytest.mark.parametrize("name", ["llama", "bloom"])
+def test_a_statistic_is_taken_of_each_trained_tokens_distribution(name):
+    policy, samples = make_policy(name), make_samples()
+    given = Reader(policy, 16).statistics(samples, 0.7, lambda logprobs: logprobs.amax(1))
+    for sample, values in zip(samples, given, strict=True):
+        logits = policy.model(input_ids=torch.tensor([sample.tokens[:-1]], device=policy.device)).logits[0]
+        assert values == pytest.approx((logits[sample.mask[1:]] / 0.7).log_softmax(1).amax(1).tolist(), abs=1e-4)
+
+
 @pytest.mark.parametrize("per_token", [True, False])
 def test_the_correction_weights_the_gradient_by_capped_ratios(per_token):
     policy, samples = make_policy(), make_samples()
@@ -208,11 +276,24 @@ def test_the_correction_weights_the_gradient_by_capped_ratios(per_token):
     assert 0 < ours["capped"] == pytest.approx(capped / sum(sum(sample.mask) for sample in samples))
 
 
-def test_vllm_is_told_of_the_experts_doubled_rank_and_their_format(monkeypatch):
+@pytest.fixture
+def command_shown(monkeypatch):
     def started(words, *_):
         raise etude.EtudeError(shlex.join(words))
 
     monkeypatch.setattr("etude.training.serving.ManagedServer", started)
+
+
+@pytest.mark.parametrize("share", [0.01, 0.7])
+def test_a_server_of_our_own_is_given_what_the_plan_counts(base, command_shown, share):
+    engine = {"use": "vllm", "command": COMMAND, "memory": share}
+    with pytest.raises(etude.EtudeError, match="--gpu-memory-utilization") as caught:
+        train(base, None, engine=engine, device="cpu", **{"optim.memory_gib": 2})
+    given = float(str(caught.value).partition("-utilization ")[2].split()[0])
+    assert given == pytest.approx(max(share * 2 * GIB, SERVER_BYTES) / psutil.virtual_memory().total, 0.01, 1e-3)
+
+
+def test_vllm_is_told_of_the_experts_doubled_rank_and_their_format(command_shown):
     engine = {"use": "vllm", "command": COMMAND}
     with pytest.raises(etude.EtudeError, match=r"--max-lora-rank 32 .*--enable-mixed-moe-lora-format"):
         train(save(FAMILIES["Qwen3 MoE"], "experts"), None, engine=engine, **{"optim.lora_rank": 16})

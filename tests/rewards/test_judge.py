@@ -18,7 +18,6 @@ from etude.config.sources import parse_overrides, read_settings
 from etude.jobs.inputs import read_inputs
 from etude.jobs.inspection import inspect_rows
 from etude.jobs.training import train_job
-from etude.rewards import judge_client
 from etude.rewards.rubric import Rubric, escaped
 from etude.rewards.types import Attempt
 from etude.types import Problem
@@ -73,7 +72,6 @@ class Handler(BaseHTTPRequestHandler):
 
 @pytest.fixture
 def server(monkeypatch):
-    monkeypatch.setattr(judge_client, "FIRST_WAIT_SECONDS", 0)
     monkeypatch.setenv("JUDGE_KEY", KEY)
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.seen, server.answer, server.url = [], by_number, f"http://127.0.0.1:{server.server_port}/v1"
@@ -110,12 +108,13 @@ def test_scores_are_scaled_and_equal_completions_are_paid_for_once(server):
     assert sent.items() >= expected.items()
     fields = sent["response_format"]["json_schema"]["schema"]["properties"]
     assert fields[label_of(sent["messages"][0]["content"])] == {"type": "integer", "minimum": 1, "maximum": 5}
+    assert [own["response_format"] for own in server.seen] == [sent["response_format"]] * 4
 
 
 def test_a_plain_server_is_sent_no_schema_and_its_tokens_are_estimated(server):
     server.answer = lambda p: (200, {"choices": [{"message": {"content": f"{label_of(p)}: 5"}}]})
     grader = make_grader(server, structured=False)
-    assert rewards(grader, "a") == [0.5]
+    assert rewards(grader, "a\ud800") == [0.5]
     assert "response_format" not in server.seen[0]
     assert grader.take_metrics()["logged/judge_input_tokens"] == len(server.seen[0]["messages"][0]["content"]) // 3
 
@@ -123,7 +122,7 @@ def test_a_plain_server_is_sent_no_schema_and_its_tokens_are_estimated(server):
 def test_the_rubric_shows_columns_and_the_judge_sees_tool_calls():
     rubric = Rubric('{prompt} is {answer}, {style}, {meta.tags}. {{x}} {"a": {}}', 0, 10)
     earlier = [{"role": "assistant", "content": "", "tool_calls": [{"name": "add"}]}, {"role": "tool", "content": "2"}]
-    text = rubric.question(Attempt(PROBLEM, "{answer} \ud800", [], earlier)).text
+    text = rubric.question(Attempt(PROBLEM, "{answer} ?", [], earlier)).text
     assert '1+1? is 2, terse, ["sum"]. {x} {"a": {}}' in text
     assert re.search(r'<assistant-(\w+)>\n\[{"name": "add"}\]\n</assistant-\1>\n<tool-\1>\n2\n', text)
     assert response_of(text) == "{answer} ?"
@@ -224,14 +223,9 @@ def test_requests_run_side_by_side_up_to_the_limit(server):
 
 def test_passing_failures_are_retried_with_growing_waits(server, monkeypatch):
     waits = []
-
-    class Impatient(threading.Event):
-        def wait(self, timeout):
-            waits.append(timeout)
-
-    monkeypatch.setattr(judge_client, "Event", Impatient)
-    monkeypatch.setattr(judge_client, "FIRST_WAIT_SECONDS", 1)
-    failures = [(503, "busy"), None, (429, "", ("Retry-After", "30")), (200, {"error": "x"}), (200, "<html>")]
+    monkeypatch.setattr("time.sleep", waits.append)
+    monkeypatch.setattr("etude.clients.retries.FIRST_WAIT_SECONDS", 1)
+    failures = [(503, "busy"), None, (429, "", ("retry-after-ms", "30000")), (200, {"error": "x"}), (200, "<html>")]
     server.answer = lambda prompt: failures.pop(0) if failures else by_number(prompt)
     grader = make_grader(server)
     assert rewards(grader, "3") == [0.3]
@@ -241,13 +235,14 @@ def test_passing_failures_are_retried_with_growing_waits(server, monkeypatch):
 @pytest.mark.parametrize(
     ("status", "text", "requests", "message"),
     [
-        (401, "no", 1, "refused line 1 .*Check the key in JUDGE_KEY"),
+        (401, "no", 1, "refused every request .*Check the key in JUDGE_KEY"),
         (404, "no", 1, "ends in /v1"),
         (307, "moved", 1, "judge.url"),
-        (400, "exceeds the context size", 1, "context must hold"),
-        (400, "bad response_format", 1, "judge.structured=false"),
-        (500, "broken", 3, "No verdict .* on line 1 in 3 tries .status 500: broken"),
-        (200, "hello", 3, "no chat completion: hello"),
+        (400, "exceeds the context size", 2, "context must hold"),
+        (400, "bad response_format", 2, "judge.structured=false"),
+        (429, "wait", 3, "No verdict .* in 3 tries .status 429"),
+        (500, "broken", 4, "No verdict .* in 3 tries .status 500: broken"),
+        (200, "hello", 4, "no chat completion: hello"),
     ],
 )
 def test_a_failing_judge_stops_the_run_without_showing_the_key(server, capsys, status, text, requests, message):
@@ -256,6 +251,37 @@ def test_a_failing_judge_stops_the_run_without_showing_the_key(server, capsys, s
         rewards(make_grader(server, key_variable="JUDGE_KEY", retries=2, concurrency=1), "1", "2")
     assert [sent["key"] for sent in server.seen] == [f"Bearer {KEY}"] * requests
     assert "sk-" not in str(caught.value) + capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [(400, {"error": {"code": "content_filter"}}), (403, "flagged"), (500, "broken"), chat("score", "content_filter")],
+)
+def test_a_refused_completion_is_skipped_counted_and_told_once(server, capsys, answer):
+    server.answer = lambda p: answer if response_of(p).startswith("bad") else by_number(p)
+    grader = make_grader(server, retries=1, concurrency=1)
+    assert rewards(grader, "bad", "4", "bad") == [None, 0.4, None]
+    assert rewards(grader, *(f"bad {n}" for n in range(16))) + rewards(grader, "bad") == [None] * 17
+    assert grader.take_metrics()["logged/judge_refused"] == 19
+    assert capsys.readouterr().err.count("refused a completion of line 1") == 1
+    with pytest.raises(EtudeError, match="refused the last 18 requests"):
+        rewards(grader, "bad")
+
+
+def test_fields_that_a_model_does_not_take_are_renamed_or_left_out(server, capsys):
+    def answer(prompt):
+        if "max_tokens" in (sent := server.seen[-1]):
+            return 400, "'max_tokens' is not supported with this model. Use 'max_completion_tokens' instead."
+        return (
+            (400, "'temperature' does not support 0 with this model.") if "temperature" in sent else by_number(prompt)
+        )
+
+    server.answer = answer
+    assert rewards(make_grader(server, concurrency=1), "1", "2") == [0.1, 0.2]
+    assert [sent.get("max_completion_tokens") for sent in server.seen] == [None, 1024, 1024, 1024]
+    assert "judge.temperature is left out" in capsys.readouterr().err
+    assert rewards(make_grader(server, temperature="server", args={"max_completion_tokens": 9}), "3") == [0.3]
+    assert len(server.seen) == 5
 
 
 def test_a_judge_that_is_down_or_silent_stops_the_run(server, closed_url):

@@ -7,6 +7,7 @@ import shutil
 import threading
 from decimal import Decimal
 from pathlib import Path
+from urllib.error import HTTPError
 
 import numpy as np
 import pytest
@@ -19,7 +20,6 @@ from etude.config import load_config
 from etude.learner.optimizer import Optimizer
 from etude.models.prompts import Prompter
 from etude.models.tiny import tiny_tokenizer
-from etude.rewards import calling
 from etude.rewards.grader import Grader
 from etude.rewards.types import Attempt
 from etude.runs import checkpoints
@@ -179,8 +179,8 @@ def flaky(failing):
 @pytest.mark.parametrize("kind", range(3))
 def test_a_reward_that_raises_is_tried_again_after_a_growing_wait(kind, monkeypatch):
     waits = []
-    monkeypatch.setattr(calling, "FIRST_WAIT_SECONDS", 1)
-    monkeypatch.setattr(calling.time, "sleep", waits.append)
+    monkeypatch.setattr("etude.clients.retries.FIRST_WAIT_SECONDS", 1)
+    monkeypatch.setattr("time.sleep", waits.append)
     grades, logged = graded(flaky({0, 1})[kind], {"seen": []})
     assert ([grade.reward for grade in grades], logged) == ([1, 1, 1], {"logged/reward_retries": 2})
     waits.clear()
@@ -189,6 +189,18 @@ def test_a_reward_that_raises_is_tried_again_after_a_growing_wait(kind, monkeypa
     assert waits == [1, 2, 4]
     with pytest.raises(etude.EtudeError, match="429"):
         graded(flaky({0})[kind], {"seen": []}, **{"reward.retries": 0})
+
+
+def test_calls_that_fail_together_wait_once_for_as_long_as_their_server_asks(monkeypatch):
+    async def limited(completion, seen):
+        if seen.append(1) or len(waits) < 1:
+            raise HTTPError("", 429, "Slow down", {"Retry-After": "7"}, None)
+        return 1
+
+    waits = []
+    monkeypatch.setattr("time.sleep", waits.append)
+    grades, logged = graded(limited, {"seen": []})
+    assert ([grade.reward for grade in grades], logged, waits) == ([1, 1, 1], {"logged/reward_retries": 3}, [7])
 
 
 def test_trls_own_rewards_read_replies_to_plain_prompts():

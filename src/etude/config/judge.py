@@ -2,7 +2,7 @@
 
 import json
 import re
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -20,10 +20,10 @@ class Judge(Section):
     model: str | None = None
     key_variable: str | None = None
     structured: bool = True
-    temperature: Amount = 0.0
+    temperature: Amount | Literal["server"] = 0.0
     max_tokens: Positive = 1024
     args: dict[str, Any] = {}
-    concurrency: Annotated[int, Field(ge=1, le=100)] = 8  # An HTTP client pools 100 connections.
+    concurrency: Annotated[int, Field(ge=1, le=1024)] = 8
     retries: Annotated[int, Field(ge=0, le=100)] = 5
     timeout: Seconds = 300.0
 

@@ -10,6 +10,7 @@ TIE_BREAK = 0.002
 SIZE_STEP, SIZE_CELLS = 50, 11
 # A reward's size doubles from one cell to the next: up to 31 nodes of its syntax tree, up to 63, and so on.
 FIRST_POWER, NODE_CELLS = 4, 10
+REFUSED = "The server refused the prompt"
 
 
 def score(result: Row) -> float:
@@ -30,6 +31,10 @@ class Candidate:
     origin: str = ""
     tokens: int = 0
     seconds: float = 0.0
+
+    @property
+    def is_refused(self) -> bool:
+        return (self.error or "").startswith(REFUSED)
 
     @property
     def success(self) -> float | None:

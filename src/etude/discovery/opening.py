@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 # Each holds its own JAX, so more must be asked for.
 USUAL_PROCESSES = 8
 FROM_PYTHON = "<python> task"
-EXTRA = ("cloudpickle", "flax", "gymnasium", "jax", "jaxlib", "mujoco", "openai", "optax", "PIL", "ribs", "xminigrid")
+EXTRA = ("cloudpickle", "flax", "gymnasium", "jax", "jaxlib", "mujoco", "optax", "PIL", "ribs", "xminigrid")
 
 
 def continuing(settings: Settings) -> Settings:

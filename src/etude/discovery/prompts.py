@@ -78,9 +78,8 @@ class Prompts:
         best = [candidate for candidate in best if candidate not in latest]
         others = [candidate for candidate in archive.elites() if candidate not in (parent, *best, *latest)]
         diverse = [others[place] for place in rng.permutation(len(others))[:DIVERSE_SHOWN]]
-        failures = [candidate for candidate in archive.history[-2 * FAILURES_SHOWN :] if candidate.error][
-            -FAILURES_SHOWN:
-        ]
+        recent = archive.history[-2 * FAILURES_SHOWN :]
+        failures = [candidate for candidate in recent if candidate.error and not candidate.is_refused][-FAILURES_SHOWN:]
         sections = [_section("The parent: improve on this", parent, detailed=True)] if parent else []
         sections += [_section("The latest program", candidate, True) for candidate in latest]
         sections += [_section("One of the best so far", candidate, False) for candidate in best]

@@ -12,20 +12,18 @@ import numpy as np
 from etude.console import note
 from etude.discovery.archive import Archive
 from etude.discovery.assessment import Assessor, Judge, Verdict
-from etude.discovery.candidates import Candidate
+from etude.discovery.candidates import REFUSED, Candidate
 from etude.discovery.folder import SearchFolder
 from etude.discovery.halving import bars
 from etude.discovery.programs import MAX_PROGRAM_CHARS, Outline, Program, Rejected, source_in
 from etude.discovery.prompts import Prompts
-from etude.discovery.proposers.types import MAX_REPLY_BYTES, Outage, Proposer, Reply, Request
+from etude.discovery.proposers.types import MAX_REPLY_BYTES, Proposer, Reply, Request
 from etude.discovery.report import write_search_report
-from etude.errors import EtudeError
 from etude.runs.pages import Refresher
 from etude.runs.trackers import Trackers
 from etude.seeds import derive_seed
 
 ATTEMPTS = 2
-MAX_WAIT_SECONDS = 60
 CUT_OFF = "\nThe reply was cut off, by proposer.max_tokens or the server's own limit."
 
 
@@ -93,6 +91,8 @@ class Search:
                 trackers.on_log(self._folder.add_candidate(history))
                 refresh()
                 note(f"candidate {number}/{search.iterations}: {self._verdict(candidate)}")
+        if refused := sum(candidate.is_refused for candidate in history):
+            note(f"{refused} of {len(history)} candidates were lost, since the server refused their prompts.")
         note(reason)
 
     def _why_it_is_over(self) -> str | None:
@@ -124,8 +124,12 @@ class Search:
         to_reach: list[float],
     ) -> Candidate:
         mode, tokens, seconds = self._config.search.mode, 0, 0.0
+        error: str | None
         for attempt in range(1, ATTEMPTS + 1):
             reply = self._ask(Request(f"{number:04d}-{attempt}", prompt, parent, lambda program: not twin_of(program)))
+            if reply.refusal:
+                source, result, error = "", None, f"{REFUSED} ({reply.refusal})."
+                break
             started, source = time.perf_counter(), source_in(reply.text[:MAX_REPLY_BYTES], mode)
             try:
                 if twin := twin_of(Program(source, mode)):
@@ -146,18 +150,10 @@ class Search:
         if saved := self._folder.saved_reply(request):
             return saved
         self._folder.save_prompt(request)
-        for failures in range(self._config.proposer.retries + 1):
-            try:
-                reply = self._proposer.propose(request)
-            except Outage as outage:
-                reason, wait = str(outage), min(MAX_WAIT_SECONDS, 2**failures)
-                if failures < self._config.proposer.retries:
-                    note(f"No reply: {reason}. Trying again in {wait} s.")
-                    time.sleep(wait)
-            else:
-                self._folder.save_reply(request, reply)
-                return reply
-        raise EtudeError(f"No reply: {reason}. No iteration was used, and the same command resumes.")
+        reply = self._proposer.propose(request)
+        if not reply.refusal:
+            self._folder.save_reply(request, reply)
+        return reply
 
     def _add_to_archive(self, candidate: Candidate) -> None:
         self.archive.add(candidate)

@@ -7,7 +7,7 @@ from typing import Any
 from etude.distributed import ProcessGroup
 from etude.types import Engine, Rollout, Sampling
 
-FILLED = ("tokens", "logprobs", "finish", "stopped_by_text", "version", "hidden")
+FILLED = ("tokens", "logprobs", "finish", "stopped_by_text", "version", "hidden", "refusal")
 # The cost of a prompt's token, where sampling a token costs 1.
 PREFILL_COST = 0.5
 

@@ -16,6 +16,7 @@ from etude.learner.routing import packed_router_loss, padded_router_loss
 from etude.models.attention import hidden_states
 from etude.models.fit import plain_logits
 from etude.models.hardware import to_device
+from etude.models.memory import CHUNK_LOGITS
 from etude.models.packing import Packing, packed_batches
 from etude.models.policy import Policy
 from etude.models.recomputing import recomputing
@@ -24,6 +25,8 @@ from etude.types import Sample
 IDLE = Sample([1, 1], [False, True], 0.0)
 RAN_OUT = "Memory ran out in the update, which goes on with"
 Result = TypeVar("Result")
+Statistic = Callable[[Tensor], Tensor]
+"""From rows of log-probabilities over the vocabulary, a number for each row."""
 
 
 class Replay(Protocol):
@@ -160,6 +163,29 @@ class Scorer:
 
         work = padded if self._policy.why_unsupported else packed
         return self._by_regime(work, batch, lambda sample: len(sample.tokens), lambda _: 1)
+
+    @torch.no_grad()
+    def statistics(self, batch: Sequence[Sample], statistic: Statistic) -> Tensor:
+        """The statistic of the distribution that each trained token came from, with the samples end to end."""
+        policy = self._policy
+
+        def work(samples: Sequence[Sample]) -> Tensor:
+            sequences, head = [sample.tokens[:-1] for sample in samples], policy.network.get_output_embeddings()
+            places = [np.flatnonzero(sample.mask[1:]) for sample in samples]
+            if policy.why_unsupported:
+                logits = plain_logits(policy.outermost, self._padded_tokens(sequences))
+                rows, layer = logits.flatten(0, 1), torch.nn.Identity()
+                wanted = [row * logits.shape[1] + own for row, own in enumerate(places)]
+            else:
+                packing = Packing(sequences, policy.device)
+                rows, layer = hidden_states(policy.network, packing), head
+                wanted = [path[own] for path, own in zip(packing.paths, places, strict=True)]
+            size = max(1, CHUNK_LOGITS[False] // len(head.weight))
+            chunks = to_device(np.concatenate(wanted), policy.device).split(size)
+            return torch.cat([statistic((layer(rows[c]).float() / self._temperature).log_softmax(1)) for c in chunks])
+
+        pieces = [piece for sample in batch for piece in self._pieces(sample)]
+        return self._by_regime(work, pieces, lambda s: len(s.tokens) - 1, lambda s: sum(s.mask[1:]))
 
     def router_losses(self, batch: Sequence[Sample]) -> Tensor:
         """The batch's loss for balancing a mixture's experts, once for each sample. It takes a pass of its own."""

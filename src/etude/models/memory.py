@@ -26,6 +26,8 @@ CHUNK_LOGITS = {False: 1 << 24, True: 1 << 27}
 KEPT_CHUNKS = 4
 # A CPU's heap that keeps freed memory has been seen to grow to three times what comes and goes.
 HEAP_GROWTH = 4
+# An allowance for a vLLM server's libraries and CUDA graphs, which count against its share.
+SERVER_BYTES = GIB
 
 
 @dataclass(frozen=True)
@@ -126,10 +128,17 @@ def plan(job: Job) -> Plan:
     tokens = job.micro_batch_tokens or _largest_micro_batch(job, room, recomputes)
     update = {"gradients": gradients, "cache": held} | _for_tokens(job, max(tokens, job.length), recomputes)
     sampling = {"cache": cache, "activations": passing} if job.samples_here else {}
-    if job.server_share is not None:  # It holds the model unquantised.
-        sampling = {"vLLM": int(max(job.server_share * job.capacity * job.is_gpu, 2 * job.weights.total / USABLE))}
+    if job.server_share is not None:
+        sampling = {"vLLM": server_bytes(job)}
     planned = Plan(always, sampling, update if job.trains else {}, job.capacity, cache_tokens, tokens, recomputes)
     return _with_tape(job, planned) if job.is_compiled and job.reuses and job.trains and not recomputes else planned
+
+
+def server_bytes(job: Job) -> int:
+    """What a vLLM server of ours is given: its share, or more if the unquantised model and one sequence need it."""
+    sequence = job.length * job.footprint.cached * job.itemsize + 4 * job.footprint.state
+    least = (job.weights.total * job.itemsize + sequence + _sampling_passes(job)) / USABLE + SERVER_BYTES
+    return int(max((job.server_share or 0) * job.capacity, least))
 
 
 def _with_tape(job: Job, planned: Plan) -> Plan:

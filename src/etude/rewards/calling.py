@@ -3,13 +3,13 @@
 import asyncio
 import inspect
 import threading
-import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
+from etude.clients.retries import Outage, retry_after, retrying
 from etude.console import note
 from etude.errors import EtudeError, brief
 from etude.plugins import where
@@ -18,7 +18,6 @@ from etude.rewards.types import RETRIES, Context
 
 CALL_SECONDS = 60
 CONCURRENT_CALLS = 64
-FIRST_WAIT_SECONDS, MAX_WAIT_SECONDS = 0.5, 60
 
 
 @cache
@@ -46,22 +45,40 @@ class Caller:
         """The calls' results. `places` says what each is about, for messages."""
         results: dict[int, Any] = {}
         failures: Counter[int] = Counter()
-        while waiting := [index for index in range(len(calls)) if index not in results]:
-            outcomes = dict(zip(waiting, _try([calls[index] for index in waiting], seconds), strict=False))
-            errors = {index: outcome.error for index, outcome in outcomes.items() if isinstance(outcome, Raised)}
-            results |= {index: outcome for index, outcome in outcomes.items() if index not in errors}
-            failures.update(errors.keys())
-            for index, error in errors.items():
+        due: dict[int, Outage] = {}
+        """The calls that have failed, and have not been waited for."""
+
+        def try_all() -> None:
+            waiting = [index for index in range(len(calls)) if index not in results]
+            for index, outcome in zip(waiting, _try([calls[index] for index in waiting], seconds), strict=False):
+                if not isinstance(outcome, Raised):
+                    results[index] = outcome
+                    continue
+                error, failures[index] = outcome.error, failures[index] + 1
+                message = self._failure(error, places[index], seconds, failures[index])
                 if failures[index] > self._retries or not isinstance(error, Exception):
-                    raise EtudeError(self._failure(error, places[index], seconds, failures[index])) from error
-                if not self._has_retried:
-                    again = f"A call is tried up to {self._retries} times more (reward.retries)."
-                    note(f"{self._failure(error, places[index], seconds)} {again}")
-                self._has_retried = True
-            if errors:
-                context.metrics[RETRIES].append(len(errors))
-                time.sleep(min(MAX_WAIT_SECONDS, FIRST_WAIT_SECONDS * 2 ** (max(failures[i] for i in errors) - 1)))
-        return [results[index] for index in range(len(calls))]
+                    raise EtudeError(message) from error
+                due[index] = Outage(message.removesuffix("."), retry_after(error))
+
+        def result(index: int) -> Any:
+            if not due and index not in results:
+                try_all()
+            if index in results:
+                return results[index]
+            raise max(due.values(), key=lambda outage: outage.wait)
+
+        def before_wait(outage: Outage) -> None:
+            context.metrics[RETRIES].append(len(due))
+            due.clear()
+            if not self._has_retried:
+                note(f"{outage}. A call is tried up to {self._retries} times more (reward.retries).")
+            self._has_retried = True
+
+        policy = retrying(self._retries, before_wait)
+        try:
+            return [results[index] if index in results else policy(result, index) for index in range(len(calls))]
+        except Outage as outage:
+            raise EtudeError(f"{outage}. The same command resumes.") from None
 
     def _failure(self, error: BaseException, place: str, seconds: float, tries: int = 1) -> str:
         if isinstance(error, Overdue):

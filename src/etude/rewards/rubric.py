@@ -62,7 +62,7 @@ class Rubric:
 
     def question(self, attempt: Attempt) -> Question:
         turns = [(str(turn["role"]), _content(turn)) for turn in attempt.earlier] + [("response", attempt.tagged_text)]
-        tag = _absent_tag(json.dumps(turns))
+        tag = _absent_tag(self._text, json.dumps(turns))
         text = PROMPT.format(
             rubric=self.filled(attempt.problem),
             prompt="\n".join(_block(f"prompt-{m['role']}", _content(m)) for m in attempt.problem.messages),
@@ -71,8 +71,7 @@ class Rubric:
             low=self._low,
             high=self._high,
         )
-        # Half of a surrogate pair cannot be sent.
-        return Question(text.encode(errors="replace").decode(), f"score_{tag}")
+        return Question(text, f"score_{tag}")
 
     def schema(self, question: Question) -> Row:
         """The verdict's JSON schema. The reason comes first, so that the score can rest on it."""
@@ -98,9 +97,9 @@ def escaped(text: str) -> str:
     return OPENS_TOKEN.sub(r"\g<0> ", text)
 
 
-def _absent_tag(text: str) -> str:
-    """Derived from the text and not drawn, so that a resumed run asks the same question."""
-    digest = hashlib.sha256(text.encode()).hexdigest()
+def _absent_tag(rubric: str, text: str) -> str:
+    """A code that is not in the text. It comes from the rubric, so that a server can cache the verdict's schema."""
+    digest = hashlib.sha256(rubric.encode(errors="replace")).hexdigest()
     while digest[:8] in text.lower():
         digest = hashlib.sha256(digest.encode()).hexdigest()
     return digest[:8]

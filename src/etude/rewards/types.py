@@ -11,10 +11,11 @@ from etude.types import Problem, Row
 MAX_REWARD = 1e15
 RETRIES = "reward_retries"
 JUDGE_INPUT_TOKENS, JUDGE_OUTPUT_TOKENS, JUDGE_SKIPPED = "judge_input_tokens", "judge_output_tokens", "judge_skipped"
+JUDGE_REFUSED = "judge_refused"
 REWARD_MODEL_CUT = "reward_model_cut"
 # These logged values are summed over a step. The others are averaged.
 COUNTS = {RETRIES, "math_timeouts", "code_timeouts", JUDGE_INPUT_TOKENS, JUDGE_OUTPUT_TOKENS, JUDGE_SKIPPED}
-COUNTS |= {REWARD_MODEL_CUT}
+COUNTS |= {JUDGE_REFUSED, REWARD_MODEL_CUT}
 
 
 @dataclass(frozen=True, slots=True)

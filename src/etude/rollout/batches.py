@@ -68,6 +68,8 @@ class Collector:
         if self.runner.rules.spec.max_failures is not None and whole.episodes:
             metrics |= failure_counts([episode.failure for episode in whole.episodes])
             metrics["replies"] = statistics.fmean(len(episode.steps) for episode in whole.episodes)
+        if refused := sum(episode.failure.kind == "refused" for episode in whole.episodes if episode.failure):
+            metrics["failed/refused"] = refused
         if self.runner.rules.spec.max_moves > 1:
             limits = ["context", "calls"] if self.runner.rules.spec.is_agent else ["context"]
             metrics |= {f"out_of_{limit}": sum(e.ran_out_of == limit for e in whole.episodes) for limit in limits}

@@ -88,9 +88,11 @@ class Episode:
         try:
             yield from play
         except EpisodeFailure as failure:
-            if self.rules.spec.max_failures is None:
+            if self.rules.spec.max_failures is None and failure.kind != "refused":
                 raise
             self.failure, self.done = failure, True
+            if failure.kind == "refused":  # The engine does not know the problem.
+                self.failure = EpisodeFailure(f"On {self.problem.place}, {failure}", "refused")
         finally:
             if self._latest:
                 self._latest.history = None

@@ -8,7 +8,7 @@ from etude.console import note
 from etude.errors import EtudeError
 from etude.types import Row
 
-Kind = Literal["raised", "hung", "context"]
+Kind = Literal["raised", "hung", "context", "refused"]
 KINDS: tuple[Kind, ...] = ("raised", "hung", "context")
 # The share of failures is taken over at least so many episodes, where there have been that many.
 WINDOW = 64
@@ -28,15 +28,17 @@ class FailureWatch:
 
     def observe(self, outcomes: Sequence[EpisodeFailure | None]) -> None:
         """A batch's episodes, each as its failure or None."""
-        failed = [outcome is not None for outcome in outcomes]
+        # A server's refusals are no fault of the environment, and its client stops a run that meets nothing else.
+        failures = [outcome for outcome in outcomes if outcome and outcome.kind != "refused"]
+        failed = [outcome is not None for outcome in outcomes if not outcome or outcome.kind != "refused"]
         self._latest.extend(failed)
-        recent, failures = max(failed, list(self._latest), key=len), list(filter(None, outcomes))
+        recent = max(failed, list(self._latest), key=len)
         if failures and sum(recent) > self._limit * len(recent):
             raise EtudeError(
                 f"{sum(recent)} of the last {len(recent)} episodes failed, which is more than "
                 f"{self._setting} = {self._limit:g} allows. {failures[0]}"
             ) from failures[0]
-        for failure in failures:
+        for failure in filter(None, outcomes):
             if failure.kind not in self._told:
                 self._told.add(failure.kind)
                 note(f"An episode is left out, and `failed/{failure.kind}` counts the like. {failure}")

@@ -140,14 +140,15 @@ class Runner:
         played = Played(episodes=episodes)
         yield from self._schedule(episode.reset() for episode in episodes)
         if not any(lottery.chooses for lottery in lotteries.values()):
-            yield from self._schedule(episode.play(episode.open(size)) for episode in episodes)
+            yield from self._schedule(episode.contained(episode.play(episode.open(size))) for episode in episodes)
         # An allocator weighs a role's moves against each other, so then the episodes keep in step.
         while running := [episode for episode in episodes if not episode.done]:
             lottery = lotteries[role := running[0].role]
             nodes = [episode.open(size * lottery.allocator.oversampling) for episode in running]
             self._draw_lots(lottery, role, nodes)
-            yield from self._schedule(map(Episode.move, running, nodes))
+            yield from self._schedule(map(Episode.contained, running, map(Episode.move, running, nodes)))
             self._report(lottery, nodes, played)
+        self._failures.observe([episode.failure for episode in episodes])
         played.groups = [node for episode in episodes for node in episode.nodes]
         self._judge(played)
         return played

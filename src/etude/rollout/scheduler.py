@@ -279,4 +279,6 @@ class Scheduler:
         prompter = next(iter(requests.values())).sampler.prompter
         for rollout, text in zip(rollouts, prompter.decode([rollout.reply for rollout in rollouts]), strict=True):
             rollout.text, rollout.in_thought = text, prompter.leaves_thought_open(rollout.prompt, text)
-        self._ready |= dict.fromkeys(requests)
+        for index, request in requests.items():
+            refusals = (rollout.refusal for rollout in request.rollouts if rollout.refusal)
+            self._ready[index] = [EpisodeFailure(refusal, "refused") for refusal in refusals] or None

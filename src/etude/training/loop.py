@@ -84,6 +84,7 @@ class Trainer:
                 self._observe(batch, update)  # The curriculum learns.
 
     def _prepare(self, batch: Batch) -> None:
+        self._policies.undo_cuts(batch.groups)
         is_last = self._ends_with(batch)
         self._watch.check(batch.groups, is_last)
         if is_last and self._recovery:

@@ -17,6 +17,7 @@ from etude.models.fit import plainly_unsupported
 from etude.models.footprint import count_weights, footprint
 from etude.models.hardware import has_flash, host_memory
 from etude.models.memory import GIB, Job, could_fit, plan
+from etude.models.policy import Policy
 from etude.models.source import ModelSource
 from etude.types import Problem
 
@@ -65,6 +66,13 @@ def job_of(config: Config, source: ModelSource, model: Any, lora_rank: int = 0, 
         micro_batch_tokens=optim.micro_batch_tokens,
         recomputes=None if optim.gradient_checkpointing == "auto" else optim.gradient_checkpointing,
     )
+
+
+def loaded_job(config: Config, source: ModelSource, policy: Policy) -> Job:
+    # A sharded model's own weights are no longer whole.
+    counted = source.skeleton() if policy.is_sharded else None
+    job = job_of(config, source, counted or policy.network, source.pending_rank if counted else 0, bool(policy.masters))
+    return replace(job, is_general=bool(policy.why_unsupported))
 
 
 def jobs_of(

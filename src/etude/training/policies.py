@@ -7,9 +7,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from etude.algorithms.credit import credit
 from etude.config import Config
 from etude.console import note
 from etude.data.digests import digest
+from etude.engines.vllm.cuts import is_cut
 from etude.envs.world import World
 from etude.learner.learner import Learner, joined
 from etude.models.policy import Policy
@@ -31,7 +33,7 @@ from etude.training.rescoring import Rescorer
 from etude.training.serving import open_server
 from etude.training.unscored import nothing_scored
 from etude.training.worker import PolicyWorker
-from etude.types import ACTOR, Demonstrations, Group, Problem, Rollout, Row, Sample, Sampling, Update
+from etude.types import ACTOR, Demonstrations, Group, Problem, Rollout, Row, Sample, Sampling, Update, rollouts_of
 
 
 class Policies:
@@ -91,6 +93,19 @@ class Policies:
         for _, worker in workers:
             worker.rest()
         return joined({name: worker.update([s for s in samples if s.policy == name]) for name, worker in workers})
+
+    def undo_cuts(self, groups: Sequence[Group]) -> None:
+        """Give a server's rollouts the log-probabilities before top-k, top-p and min-p, as the other engines do."""
+        if not (self._server and is_cut(self.sampling)):
+            return
+        samples = [
+            sample for sample in credit(groups, Objective()) if sample.logprobs
+        ]  # These are the rollouts' lists.
+        for name, worker in self.workers.items():
+            worker.undo_cuts([sample for sample in samples if sample.policy == name], self.sampling)
+        for rollout in rollouts_of(groups):
+            if rollout.moves:
+                rollout.logprobs = [logprob for move in rollout.moves for logprob in move.rollouts[0].logprobs]
 
     def reference_gaps(self, samples: Sequence[Sample]) -> dict[Rollout | None, float]:
         """For each rollout, its sampled log-probability less the reference's: an estimate of its KL."""

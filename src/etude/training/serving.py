@@ -1,24 +1,30 @@
 """The vLLM server that the settings name: one that runs already, or one to start."""
 
-import os
 import shlex
 import shutil
 from collections.abc import Sequence
-from dataclasses import replace
+from contextlib import closing
 from pathlib import Path
+from typing import TYPE_CHECKING
+
+import psutil
+import torch
 
 from etude.config import Config
 from etude.console import note
-from etude.engines.vllm.client import Client
 from etude.engines.vllm.process import ManagedServer, flags, variables
 from etude.engines.vllm.server import Server
 from etude.errors import EtudeError
 from etude.models.adapters import adapts_experts, largest_rank
 from etude.models.hardware import choose_dtype
+from etude.models.memory import server_bytes
 from etude.models.policy import Policy
 from etude.models.source import ModelSource
-from etude.secrets import remember
 from etude.seeds import derive_seed
+from etude.training.planning import loaded_job
+
+if TYPE_CHECKING:
+    from etude.engines.vllm.client import Client
 
 
 def check_engine(config: Config, sources: Sequence[ModelSource]) -> None:
@@ -34,7 +40,8 @@ def check_engine(config: Config, sources: Sequence[ModelSource]) -> None:
             "Set optim.lora_rank=16, or name the checkpoint that it was made from."
         )
     if settings.url:
-        _client(config, settings.url).get("/v1/models")
+        with closing(_client(config)) as client:
+            client.get("/v1/models")
     elif not sources[0].home:
         raise EtudeError("vLLM loads a model by its name or folder, and this one has neither. Save it, and name that.")
     elif not shutil.which(program := _command(config)[0]):
@@ -55,14 +62,14 @@ def open_server(config: Config, source: ModelSource, policies: Sequence[Policy])
     parent = Path(settings.folder or config.out).expanduser().absolute()
     folder = parent / f".vllm-{derive_seed(config.out):x}"
     if settings.url:
-        return Server(_client(config, settings.url), folder, start_it)
+        return Server(_client(config), folder, start_it)
 
     dtype = policy.dtype
     if rank and dtype.itemsize > 2 and policy.device.type == "cuda":  # Its LoRA kernels take only 16 bits.
         dtype = choose_dtype("auto", policy.device, fp16_is_safe=True)
     needed += ["--dtype", str(dtype).removeprefix("torch."), "--max-model-len", "auto"]
-    if policy.device.type == "cuda":
-        needed += ["--enable-sleep-mode", "--gpu-memory-utilization", str(settings.memory)]
+    needed += ["--gpu-memory-utilization", f"{_share(config, source, policy):.3f}"]
+    needed += ["--enable-sleep-mode"] * (policy.device.type == "cuda")
     # The user's own flags come last, and so win.
     command = _command(config)
     cut = next((place for place, word in enumerate(command) if word.startswith("--")), len(command))
@@ -70,14 +77,27 @@ def open_server(config: Config, source: ModelSource, policies: Sequence[Policy])
     note(f"Starting vLLM. Its messages go to {log}.")
     words = [*command[:cut], source.home or "", *needed, *command[cut:]]
     managed = ManagedServer(words, rank, policy.device, log, settings.variables)
-    client = replace(managed.client, timeout=settings.timeout, retries=settings.retries)
-    return Server(client, folder, f"See {log}.", managed)
+    return Server(_client(config, managed), folder, f"See {log}.", managed)
 
 
-def _client(config: Config, url: str) -> Client:
-    root = url.rstrip("/").removesuffix("/v1")
-    remember(key := os.environ.get("VLLM_API_KEY", "").strip())
-    return Client(root, config.engine.timeout, config.engine.retries, key)
+def _share(config: Config, source: ModelSource, policy: Policy) -> float:
+    """The memory that the plan gives the server, as vLLM counts it: a share of the whole GPU's, or the machine's."""
+    is_gpu = policy.device.type == "cuda"
+    total = torch.cuda.get_device_properties(policy.device).total_memory if is_gpu else psutil.virtual_memory().total
+    return float(min(1.0, server_bytes(loaded_job(config, source, policy)) / total))
+
+
+def _client(config: Config, managed: ManagedServer | None = None) -> "Client":
+    from etude.clients.connections import key_in
+    from etude.engines.vllm.client import Client
+
+    limits = config.engine.timeout, config.engine.retries
+    if not managed:
+        root = (config.engine.url or "").rstrip("/").removesuffix("/v1")
+        return Client(root, *limits, key_in("VLLM_API_KEY"), tell=note)
+    client = Client("http://localhost", *limits, managed.key, tell=note, socket=managed.socket)
+    client.when_down = f"See {managed.log}."
+    return client
 
 
 def _command(config: Config) -> list[str]:

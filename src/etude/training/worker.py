@@ -2,8 +2,9 @@
 
 import sys
 from collections.abc import Sequence
-from dataclasses import fields, replace
+from dataclasses import fields
 from functools import partial
+from operator import add
 from pathlib import Path
 
 import torch
@@ -15,6 +16,7 @@ from etude.engines import kernels, make_engine
 from etude.engines.local import LocalEngine
 from etude.engines.shared import SharedEngine
 from etude.engines.vllm.companion import WithHiddenStates, check_agreement
+from etude.engines.vllm.cuts import log_kept
 from etude.engines.vllm.engine import VllmEngine
 from etude.engines.vllm.server import Server
 from etude.learner.correction import Correction, Regularisers
@@ -30,9 +32,9 @@ from etude.models.policy import Policy
 from etude.models.source import ModelSource
 from etude.protocols import Objective
 from etude.training.optimizing import schedule_of
-from etude.training.planning import job_of
+from etude.training.planning import loaded_job
 from etude.training.warm_start import SupervisedLearner
-from etude.types import Engine, Sample, State, Update
+from etude.types import Engine, Sample, Sampling, State, Update
 
 # The mean distance between two programs' log-probabilities that rounding explains, and that 4-bit weights do.
 ROUNDING_GAP, QUANTIZED_GAP = 0.25, 1.5
@@ -46,12 +48,7 @@ class PolicyWorker:
     ) -> None:
         self.source, self.policy = source, policy
         self._config, self._processes, self._server = config, policy.processes, server
-        # A sharded model's own weights are no longer whole.
-        counted = source.skeleton() if policy.is_sharded else None
-        job = job_of(
-            config, source, counted or policy.network, source.pending_rank if counted else 0, bool(policy.masters)
-        )
-        self._plan = plan(replace(job, is_general=bool(policy.why_unsupported)))
+        self._plan = plan(loaded_job(config, source, policy))
         self.micro_batch_tokens = self._plan.micro_batch_tokens
         self._processes.register(self)
         self._reader = Reader(policy, self.micro_batch_tokens)
@@ -87,6 +84,12 @@ class PolicyWorker:
             prompt, temperature = probe_tokens(self.policy.network, 8), self._config.rollout.temperature
             gap = QUANTIZED_GAP if self._config.optim.quantize else ROUNDING_GAP
             check_agreement(self.engine, self._reader, prompt, temperature, gap, self._server.start_it)
+
+    def undo_cuts(self, samples: Sequence[Sample], sampling: Sampling) -> None:
+        """Turn the server's log-probabilities, in place, into those before the cuts, by replaying the cuts."""
+        kept = self._reader.statistics(samples, sampling.temperature, partial(log_kept, sampling=sampling))
+        for sample, shifts in zip(samples, kept, strict=True):
+            sample.logprobs[:] = map(add, sample.logprobs, shifts)
 
     def update(self, samples: Sequence[Sample]) -> Update:
         assert self.learner

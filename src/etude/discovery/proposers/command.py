@@ -8,8 +8,10 @@ import tempfile
 import threading
 from contextlib import suppress
 
+from etude.clients.retries import Outage, retrying
 from etude.config.discovery import Proposer
-from etude.discovery.proposers.types import MAX_REPLY_BYTES, Outage, Reply, Request
+from etude.console import note
+from etude.discovery.proposers.types import MAX_REPLY_BYTES, RESUMES, Reply, Request
 from etude.errors import EtudeError
 from etude.secrets import scrubbed
 from etude.secrets.variables import NETWORK, child_variables, split_command
@@ -24,10 +26,18 @@ class Command:
         if not shutil.which(self._words[0]):
             raise EtudeError(f"proposer.command starts with '{self._words[0]}', which is not a program that can run.")
         self._variables = child_variables(*NETWORK, *settings.variables) | assigned
-        self._seconds = settings.timeout
+        self._seconds, self._retries = settings.timeout, settings.retries
         self.origin = f"the command {os.path.basename(self._words[0])}"
 
     def propose(self, request: Request) -> Reply:
+        try:
+            return retrying(self._retries, lambda outage: note(f"No reply: {outage}. Trying again."))(
+                self._run, request
+            )
+        except Outage as outage:
+            raise EtudeError(f"No reply: {outage}. {RESUMES}") from None
+
+    def _run(self, request: Request) -> Reply:
         with tempfile.TemporaryFile() as prompt:
             prompt.write(request.prompt.encode(errors="replace"))
             prompt.seek(0)

@@ -8,6 +8,7 @@ from etude.discovery.candidates import Candidate
 from etude.discovery.programs import Program
 
 MAX_REPLY_BYTES = 1 << 20
+RESUMES = "No iteration was used, and the same command resumes."
 
 
 @dataclass(frozen=True)
@@ -25,10 +26,8 @@ class Reply:
     tokens: int = 0
     """The tokens of the prompt and the reply together, if a server counted them."""
     cut_off: bool = False
-
-
-class Outage(Exception):
-    """No reply came, but one may if the same is asked again."""
+    refusal: str = ""
+    """Why a server that answers other prompts would not answer this one."""
 
 
 class Proposer(Protocol):

@@ -1,1 +1,1 @@
-"""Sampling through vLLM's HTTP server. Written against the source of vLLM 0.35.0."""
+"""Sampling through vLLM's HTTP server. Written against the source of vLLM 0.36.0."""

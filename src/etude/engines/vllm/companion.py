@@ -27,6 +27,8 @@ def check_agreement(
     probe = 1.0 if temperature == 1 else PROBE_TEMPERATURE
     rollouts = [Rollout(prompt, seed) for seed in range(4)]
     engine.generate(rollouts, Sampling(PROBE_TOKENS, probe))
+    if refusal := next((rollout.refusal for rollout in rollouts if rollout.refusal), None):
+        raise EtudeError(f"In the check at start-up, {refusal}")
     samples = [Sample(prompt + r.tokens, [False] * len(prompt) + [True] * len(r.tokens), 0.0) for r in rollouts]
     theirs = np.concatenate([rollout.logprobs for rollout in rollouts])
     gaps = {

@@ -1,17 +1,17 @@
 """Token ids in, token ids and log-probabilities out."""
 
 from collections.abc import Sequence
-from multiprocessing.pool import ThreadPool
 
+from etude.clients.retries import Refusal
 from etude.engines.sampling import Job, open_jobs
 from etude.engines.vllm.server import Server
 from etude.errors import EtudeError
 from etude.models.policy import Policy
 from etude.seeds import derive_seed
-from etude.types import Rollout, Sampling
+from etude.types import Rollout, Row, Sampling
 
-# As many as vLLM runs at once by default on most GPUs. More would only wait there, against their deadline.
-IN_FLIGHT = 256
+# vLLM refuses more. A job ends at any of its own, whatever the server goes on to sample.
+MAX_STOP_TEXTS = 4
 
 
 class VllmEngine:
@@ -29,13 +29,20 @@ class VllmEngine:
 
     def generate(self, rollouts: Sequence[Rollout], sampling: Sampling, pause_at: int | None = None) -> None:
         jobs = [job for job in open_jobs(rollouts, self._policy, sampling, pause_at, self._version) if job.room]
-        if not jobs:
-            return
-        with ThreadPool(min(IN_FLIGHT, len(jobs))) as pool:
-            list(pool.imap_unordered(lambda job: self._extend(job, sampling), jobs))
+        client = self._server.client
 
-    def _extend(self, job: Job, sampling: Sampling) -> None:
-        request = {
+        def probe() -> None:
+            client.request("/v1/completions", self._request(jobs[0], sampling) | {"prompt": [0], "max_tokens": 1})
+
+        for job, outcome in zip(jobs, client.each(lambda job: self._extend(job, sampling), jobs, probe), strict=True):
+            if isinstance(outcome, Refusal):
+                job.rollout.finish, job.rollout.refusal = (
+                    "stop",
+                    f"vLLM refused a request ({outcome}). {client.advice(outcome)}",
+                )
+
+    def _request(self, job: Job, sampling: Sampling) -> Row:
+        request: Row = {
             "model": self._server.served[self._name],
             "prompt": job.sequence,
             "max_tokens": job.room,
@@ -49,25 +56,31 @@ class VllmEngine:
             "repetition_penalty": 1.0,
             "presence_penalty": 0.0,
             "frequency_penalty": 0.0,
+            "watermarking": False,
             "ignore_eos": True,
             "stop_token_ids": sorted(job.stop_ids),
             "logprobs": 0,
             "return_token_ids": True,
         }
         if job.stop_texts:
-            request |= {"stop": list(job.stop_texts), "skip_special_tokens": False}
+            request |= {"stop": list(job.stop_texts[:MAX_STOP_TEXTS]), "skip_special_tokens": False}
+        return request
+
+    def _extend(self, job: Job, sampling: Sampling) -> None:
+        """A server may end a reply early, at a stop token or a limit of its own. The reply is then continued."""
         client = self._server.client
-        reply = client.post("/v1/completions", request)
-        try:
-            [choice] = reply["choices"]
-            for token, logprob in zip(choice["token_ids"], choice["logprobs"]["token_logprobs"], strict=True):
-                job.append(int(token), float(logprob))
-        except (KeyError, TypeError, ValueError):
-            raise EtudeError(
-                f"{client.url} did not return token ids with their log-probabilities. Is it a recent vLLM?"
-            ) from None
-        if not job.done:
-            raise EtudeError(
-                f"vLLM at {client.url} ended a reply early, with the reason '{choice.get('finish_reason')!s:.40}'. "
-                "Is another run using it, or is its --max-model-len under a prompt plus rollout.max_tokens?"
-            )
+        while not job.done:
+            reply = client.parsed(client.request("/v1/completions", self._request(job, sampling)))
+            try:
+                [choice] = reply["choices"]
+                for token, logprob in zip(choice["token_ids"], choice["logprobs"]["token_logprobs"], strict=True):
+                    job.append(int(token), float(logprob))
+            except (KeyError, TypeError, ValueError):
+                raise EtudeError(
+                    f"{client.url} did not return token ids with their log-probabilities. Is it a recent vLLM?"
+                ) from None
+            if not job.done and (choice.get("finish_reason") == "abort" or not choice["token_ids"]):
+                raise EtudeError(
+                    f"vLLM at {client.url} ended a reply early, with the reason '{choice.get('finish_reason')!s:.40}'. "
+                    "Is another run using it?"
+                )

@@ -10,15 +10,18 @@ import time
 from collections.abc import Sequence
 from concurrent.futures import wait
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
-from etude.engines.vllm.client import Client
+from etude.clients.retries import Outage, Refusal
 from etude.errors import EtudeError
 from etude.secrets.scrubbing import copy_scrubbed, remember, scrubbed
 from etude.secrets.variables import NETWORK, child_variables
 from etude.threads import in_thread
+
+if TYPE_CHECKING:
+    from etude.engines.vllm.client import Client
 
 LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 # The variables of vLLM, the hub, and the GPU's libraries and compilers. Not a launcher's, such as RANK: vLLM would
@@ -30,7 +33,7 @@ NEEDED = """
     *_INCLUDE_PATH LIBRARY_PATH MAX_JOBS
 """
 START_SECONDS = 1800
-LAST_LINES_SECONDS = 5
+HEALTH_SECONDS = LAST_LINES_SECONDS = 5
 # A script that runs the server. Its input closes when the trainer ends, even by a kill, and it then ends the server.
 # The last word of the command is the server's socket.
 KEEPER = """
@@ -82,9 +85,8 @@ class ManagedServer:
             torch.cuda.empty_cache()
         log.parent.mkdir(parents=True, exist_ok=True)
         self._file = log.open("w", encoding="utf-8")
-        socket = os.path.join(tempfile.mkdtemp(prefix="etude-"), "vllm")
-        self.client = Client("http://localhost", 5, 0, key, f"See {log}. The same command resumes.", socket)
-        words = [*words, "--uds", socket]
+        self.key, self.socket = key, os.path.join(tempfile.mkdtemp(prefix="etude-"), "vllm")
+        words = [*words, "--uds", self.socket]
         print(scrubbed(shlex.join(words)), file=self._file, flush=True)
         self._keeper: Any = subprocess.Popen(
             [sys.executable, "-c", KEEPER, *words],
@@ -100,13 +102,13 @@ class ManagedServer:
         with self._file, self._keeper.stdout:
             copy_scrubbed(self._keeper.stdout, self._file)
 
-    def wait_until_ready(self) -> None:
+    def wait_until_ready(self, client: "Client") -> None:
         deadline = time.monotonic() + START_SECONDS
         while self._keeper.poll() is None and time.monotonic() < deadline:
             try:
-                self.client.send("/health", None)
+                client.connections.request("/health", None, HEALTH_SECONDS)
                 return
-            except EtudeError:
+            except (Outage, Refusal):
                 time.sleep(0.25)
         self.stop()
         lines = self.log.read_text(encoding="utf-8", errors="replace").splitlines()

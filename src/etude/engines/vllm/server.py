@@ -2,23 +2,26 @@
 
 import shutil
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 from uuid import uuid4
 
 import torch
 
-from etude.engines.vllm.client import Client, Refusal
+from etude.clients.retries import Refusal
 from etude.engines.vllm.process import ManagedServer
 from etude.errors import EtudeError
 from etude.models.adapters import adapts_experts
 from etude.models.policy import Policy
 
+if TYPE_CHECKING:
+    from etude.engines.vllm.client import Client
+
 
 class Server:
     """A vLLM server as one process sees it. Only the main process sends weights to a server that all share."""
 
-    def __init__(self, client: Client, folder: Path, start_it: str, managed: ManagedServer | None = None) -> None:
+    def __init__(self, client: "Client", folder: Path, start_it: str, managed: ManagedServer | None = None) -> None:
         """`start_it` is a sentence with the command that this run needs."""
         self.client = client
         self.start_it = start_it
@@ -33,7 +36,7 @@ class Server:
 
     def connect(self) -> None:
         if self._managed:
-            self._managed.wait_until_ready()
+            self._managed.wait_until_ready(self.client)
         try:
             self.base = next(card["id"] for card in self.client.get("/v1/models")["data"] if not card.get("parent"))
         except (AttributeError, KeyError, StopIteration, TypeError):
@@ -64,7 +67,7 @@ class Server:
 
     def _load_adapter(self, label: str, path: Path, earlier: str | None, has_experts: bool) -> None:
         if earlier:
-            self._unload(self.client, earlier)
+            self._unload(earlier)
         # In place, so that a retry after a lost answer is no error.
         request = {"lora_name": label, "lora_path": str(path), "load_inplace": True}
         self.client.send("/v1/load_lora_adapter", request | ({"is_3d_lora_weight": True} if has_experts else {}))
@@ -76,10 +79,9 @@ class Server:
         finally:
             self.client.send("/resume", {})
 
-    @staticmethod
-    def _unload(client: Client, label: str) -> None:
+    def _unload(self, label: str) -> None:
         with suppress(Refusal):
-            client.send("/v1/unload_lora_adapter", {"lora_name": label})
+            self.client.send("/v1/unload_lora_adapter", {"lora_name": label})
 
     def rest(self) -> None:
         """A server of our own hands the GPU's memory back until the next `publish`."""
@@ -97,8 +99,10 @@ class Server:
         if self._managed:
             self._managed.stop()
         elif leads:
+            self.client.timeout, self.client.retries = 5, 0
             with suppress(EtudeError):
                 for label in set(self.served.values()) - {self.base}:
-                    self._unload(replace(self.client, timeout=5, retries=0), label)
+                    self._unload(label)
+        self.client.close()
         if leads:
             shutil.rmtree(self._folder, ignore_errors=True)

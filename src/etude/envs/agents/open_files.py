@@ -1,25 +1,20 @@
 """How many episodes of an agent may run at once, under the process's limit on open files."""
 
 import gc
-import resource
 
 import psutil
 
+from etude.open_files import raise_file_limit
+
 # Both ends of a connection, the three files of an event loop, and one to spare.
 FILES_AN_EPISODE = 6
-MOST_FILES = 1 << 16
-# macOS reports no hard limit, but refuses a soft one above this.
-OPEN_MAX = 10_240
 
 
 class FileBudget:
     """Raises the soft limit towards the hard one, and gives the episodes half of it."""
 
     def __init__(self) -> None:
-        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        self._limit = OPEN_MAX if hard == resource.RLIM_INFINITY else min(hard, MOST_FILES)
-        if 0 <= soft < self._limit:
-            resource.setrlimit(resource.RLIMIT_NOFILE, (self._limit, hard))
+        self._limit = raise_file_limit()
         self.episodes = max(1, self._limit // 2 // FILES_AN_EPISODE)
         self._admitted = 0
 

@@ -101,7 +101,7 @@ def _write(run: RunFolder, settings: Settings, state: State | None, folder: Path
         model = merged(model)
     else:
         model.active_peft_config.base_model_name_or_path = source.home
-    source.export(Policy(model, getattr(torch, dtype), policy.stop_ids, trainable=False), folder)
+    source.export(Policy(model, getattr(torch, dtype), policy.stop_ids, trainable=False, runs=False), folder)
 
 
 def _is_changed_base(run: RunFolder, source: "ModelSource") -> bool:

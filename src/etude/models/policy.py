@@ -29,7 +29,9 @@ class Policy:
         context: int | None = None,
         trainable: bool = True,
         processes: ProcessGroup | None = None,
+        runs: bool = True,
     ) -> None:
+        """A model that is only loaded to be saved never `runs`, so it is not probed."""
         self.processes = processes or ProcessGroup()
         # Dropout stays off: the learner must see the distribution that was sampled from.
         self.model = model.eval()
@@ -48,9 +50,11 @@ class Policy:
         self._revision = 0
         self._take_masters(trainable)
         self.rotary = Rotary(self.network)
-        self._code = code_of(model)
-        self._examine()
-        if self.why_unsupported and looks_ahead(self.network):
+        self._code: object = None
+        if runs:
+            self._code = code_of(model)
+            self._examine()
+        if runs and self.why_unsupported and looks_ahead(self.network):
             raise EtudeError(f"{type(self.network).__name__} is not a causal language model: it sees later tokens.")
 
     def _take_masters(self, trainable: bool) -> None:

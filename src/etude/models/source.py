@@ -152,7 +152,7 @@ class ModelSource:
         model = self._load_model(
             self.dtype, True, dequantize=self.quantized_by == "bitsandbytes" or bool(self._config.optim.quantize)
         )
-        return Policy(model, self.dtype, loading.stop_ids(model, self.prompter.turn_ends), self.context)
+        return Policy(model, self.dtype, loading.stop_ids(model, self.prompter.turn_ends), self.context, runs=False)
 
     def load(self, trainable: bool = True) -> Policy:
         return self.load_copies(1, trainable)[0]
@@ -273,7 +273,9 @@ class ModelSource:
         if self._form is Form.MERGED:
             with policy.using_exact_weights():
                 merged = saving.merged_copy(policy.model)
-            policy = Policy(merged, torch.float32, policy.stop_ids, trainable=False, processes=policy.processes)
+            policy = Policy(
+                merged, torch.float32, policy.stop_ids, trainable=False, processes=policy.processes, runs=False
+            )
         policy.save(os.fspath(folder))
         if policy.processes.is_main:
             self._save_tokenizer(policy.network, folder)

@@ -1,9 +1,11 @@
 """Decides whether the fast path computes what the model's own forward pass does."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.modeling_layers import GenericForSequenceClassification
 
 from etude.errors import brief
 from etude.models.attention import hidden_states
@@ -59,9 +61,9 @@ def _around_decoder(model: Any) -> list[nn.Module]:
     return [model.get_submodule(".".join(path[:depth])) for depth in range(len(path))]
 
 
-def plainly_unsupported(model: Any) -> str | None:
-    """The reasons that need no weights. A short probe would miss most of them."""
-    config, head = model.config.get_text_config(), model.get_output_embeddings()
+def plainly_unsupported(model: Any, head: Any = None) -> str | None:
+    """The reasons that need no weights. A short probe would miss most of them. A classifier gives its own `head`."""
+    config, head = model.config.get_text_config(), head or model.get_output_embeddings()
     is_delta = any(type(module).__name__ in DELTA_LAYERS for module in model.modules())
     if unknown := set(_layer_kinds(config)) - {*LOCAL_LAYERS, *["linear_attention"] * is_delta}:
         return f"it has {min(unknown)} layers"
@@ -79,18 +81,29 @@ def plainly_unsupported(model: Any) -> str | None:
     return None
 
 
-@torch.no_grad()
 def why_unsupported(model: Any) -> str | None:
     """Why the fast path does not fit this model, or None if it does."""
-    if reason := plainly_unsupported(model):
-        return reason
-    config, head = model.config.get_text_config(), model.get_output_embeddings()
-    tokens = probe_tokens(model, 16)
+    head = model.get_output_embeddings()
+    return plainly_unsupported(model) or _why_not_packed(model, head, head, plain_logits)
+
+
+def can_pack_classifier(model: Any) -> bool:
+    """Whether a sequence classifier is a linear layer on a decoder that runs on packed tokens."""
+    if type(model).forward is not GenericForSequenceClassification.forward or plainly_unsupported(model, model.score):
+        return False
+    # A few scores could agree by chance, so every state is compared.
+    return not _why_not_packed(model, model.score, nn.Identity(), lambda _, tokens: model.base_model(tokens)[0])
+
+
+@torch.no_grad()
+def _why_not_packed(model: Any, head: Any, read: nn.Module, plain: Callable[[Any, Tensor], Tensor]) -> str | None:
+    """`read` turns the last hidden states into what `plain` gives."""
+    config, tokens = model.config.get_text_config(), probe_tokens(model, 16)
     sequences = [tokens[:8], tokens[:3] + tokens[8:11], tokens[11:]]
     packing = _Watched(sequences, head.weight.device)
     packing.windows = []
     try:
-        ours = head(hidden_states(model, packing))
+        ours = read(hidden_states(model, packing))
     except NotImplementedError as error:
         return str(error)
     except Exception as error:  # Any failure in an architecture's own code means the same thing.
@@ -100,7 +113,7 @@ def why_unsupported(model: Any) -> str | None:
     if packing.windows != [(layer, window if LOCAL_LAYERS[kind] else None) for layer, kind in attending]:
         return "its layers do not attend as its configuration says"
     for sequence, path in zip(sequences, packing.paths, strict=True):
-        theirs = plain_logits(model, torch.tensor([sequence], device=ours.device))[0]
+        theirs = plain(model, torch.tensor([sequence], device=ours.device))[0]
         if disagree(ours[path], theirs, head.weight.dtype):
             return "it gives other logits on packed tokens"
     return None

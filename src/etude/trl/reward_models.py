@@ -6,11 +6,10 @@ from typing import Any
 import torch
 from transformers import AutoModelForSequenceClassification
 
-from etude.rewards.truncation import Truncating
+from etude.rewards.classifier import Classifier
 from etude.rewards.types import REWARD_MODEL_CUT
 from etude.trl.loading import load_tokenizer, pretrained
 
-BATCH = 16
 # These name a place in the policy's repository.
 POLICYS_OWN = ("revision", "subfolder")
 
@@ -32,20 +31,16 @@ def as_function(
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     model.config.get_text_config().pad_token_id = tokenizer.pad_token_id  # It finds a text's end by this.
     name = model.config.name_or_path.rstrip("/").rpartition("/")[2] or type(model).__name__
-    encode = Truncating(name, tokenizer, model.config)
+    classifier = Classifier(name, model, tokenizer)
 
-    @torch.no_grad()
     def score(prompts: list[Any], completions: list[Any], log_metric: Any = None) -> list[float]:
         wholes = (prompt + completion for prompt, completion in zip(prompts, completions, strict=True))
         texts = [
             w if isinstance(w, str) else tokenizer.apply_chat_template(w, tokenize=False, **chat_args) for w in wholes
         ]
-        scores: list[float] = []
-        for start in range(0, len(texts), BATCH):
-            inputs, cut = encode(texts[start : start + BATCH], special_tokens=False, padding=True)
-            if cut and log_metric:
-                log_metric(REWARD_MODEL_CUT, cut)
-            scores += model(**inputs.to(device)).logits[:, 0].tolist()
+        scores, cut = classifier(texts, special_tokens=False)
+        if cut and log_metric:
+            log_metric(REWARD_MODEL_CUT, cut)
         return scores
 
     score.__name__ = name

@@ -154,6 +154,7 @@ def test_the_policy_is_not_trained_on_a_simulated_users_turns():
         (None, {}, {}, "needs an installed environment's name"),
         ("no-such-environment", {}, {}, "Is it installed"),
         ("sums-v1", {"data.train": "chains"}, {}, "brings its own problems"),
+        ("sums-v1", {"eval.reward": "right"}, {}, "eval.reward and eval.threshold do nothing"),
         ("sums-v1", {}, {"frist": 1}, "frist"),
         ("programs-v1", {}, {}, "Give it a container"),
         ("sums-v1", {}, {"env": {"agent": {"harness": {"id": "bash"}}}}, "Give it a container"),

@@ -15,8 +15,6 @@ from etude.envs.world import CustomWorld, TeamWorld, World
 from etude.errors import EtudeError
 from etude.rewards.grader import Grader
 
-TWO_ANSWERERS = "environment.use and tools.use each say what answers the model. Set one of them."
-
 
 def open_world(config: Config, source: Callable[[str], Any], make_grader: Callable[[Sequence[Any]], Grader]) -> World:
     """`source` gives what a setting points at. `make_grader` takes rewards to add to those of the settings."""
@@ -29,8 +27,7 @@ def open_world(config: Config, source: Callable[[str], Any], make_grader: Callab
     entry = source("team.use" if config.team.use else "environment.use")
     found: Any = not config.team.use and adapter(entry)
     if found and issubclass(found, World):
-        if config.tools.use or config.tools.mcp:
-            raise EtudeError(TWO_ANSWERERS)
+        _check_it_is_in_charge(config)
         world: World = found(config, make_grader([]) if config.reward.use else None)
         return world
     if found:
@@ -48,8 +45,13 @@ def open_world(config: Config, source: Callable[[str], Any], make_grader: Callab
                 "set reward.use."
             )
         return TrlWorld(config, make_grader(reward_of(kind)), found, kind)
+    _check_it_is_in_charge(config)
+    return CustomWorld(config, make_grader([]) if config.reward.use else None, found, kind)
+
+
+def _check_it_is_in_charge(config: Config) -> None:
+    """An environment that pays says for itself what answers the model, and what is right."""
     if config.tools.use or config.tools.mcp:
-        raise EtudeError(TWO_ANSWERERS)
+        raise EtudeError("environment.use and tools.use each say what answers the model. Set one of them.")
     if config.eval.reward or config.eval.threshold != 1:
         raise EtudeError("Accuracy is the environment's `success`, so eval.reward and eval.threshold do nothing.")
-    return CustomWorld(config, make_grader([]) if config.reward.use else None, found, kind)

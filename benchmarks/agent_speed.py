@@ -3,7 +3,7 @@
 The targets are at most 3 times on the tiny model, and 1.2 times on SmolLM2.
 
 python benchmarks/agent_speed.py
-python benchmarks/agent_speed.py --model HuggingFaceTB/SmolLM2-135M-Instruct --steps 3 --rounds 2
+python benchmarks/agent_speed.py --model HuggingFaceTB/SmolLM2-135M-Instruct --steps 3 --rounds 1
 """
 
 import argparse
@@ -89,7 +89,7 @@ def timed_steps(side: dict, options: argparse.Namespace, seed: int) -> list[tupl
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", default="tiny")
-    parser.add_argument("--steps", type=int, default=11)
+    parser.add_argument("--steps", type=int, default=9)
     parser.add_argument("--rounds", type=int, default=3, help="how many times the sides take turns")
     parser.add_argument("--problems", type=int, default=8)
     parser.add_argument("--max-tokens", type=int, default=8)

@@ -204,6 +204,15 @@ def test_the_command_takes_trls_yaml_without_trl(yaml_file):
     assert (settings["optim.lr"], settings["optim.max_grad_norm"], settings["optim.warmup_steps"]) == (1e-3, 0.5, 1)
 
 
+def test_a_mixture_of_data_sets_trains_an_adapter_on_8_bit_weights(yaml_file):
+    pytest.importorskip("bitsandbytes")
+    mixture = "datasets: [{path: data, fraction: 3}, {path: data, fraction: 1}]"
+    Path(yaml_file).write_text(f"{Path(yaml_file).read_text()}\n{mixture}\nload_in_8bit: true")
+    train_from_yaml([yaml_file, "max_steps=1", "num_generations=8"])
+    assert json.loads(Path("out/checkpoint-1/trainer_state.json").read_text())["epoch"] == pytest.approx(1 / 11)
+    assert Path("out/adapter_model.safetensors").is_file()
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [

@@ -159,6 +159,7 @@ def test_a_checkpoint_is_a_model_and_the_best_one_is_kept(base):
     trainer = trained(base, falling, max_steps=3, save_strategy="best", load_best_model_at_end=True, **EVALUATED)
     assert (links(), trainer.state.best_model_checkpoint) == (["checkpoint-1"], "out/checkpoint-1")
     assert torch.equal(weights(AutoModelForCausalLM.from_pretrained("out/checkpoint-1")), weights(trainer.model))
+    assert GRPOTrainer("out/checkpoint-1", varied, GRPOConfig("next", **USUAL), ROWS).train().global_step == 2
 
 
 def test_a_callback_has_a_step_evaluated_and_saved(base):

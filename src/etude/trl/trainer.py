@@ -249,8 +249,7 @@ def _step_to_resume(out: Path, resume: str | Path | bool | None) -> int | None:
     if resume and not (kept and is_ours):
         raise BadConfig(
             f"There is no checkpoint of Etude's to resume from in {out.parent}{f' at {resume}' if chosen else ''}. "
-            "It must be one of this output_dir's. To go on from other weights, give them as `model`: a checkpoint "
-            "of TRL's as it is, and one of Etude's after `etude export CHECKPOINT`."
+            "It must be one of this output_dir's. To go on from other weights, give their checkpoint as `model`."
         )
     return Stored.at(chosen).step if chosen else None
 

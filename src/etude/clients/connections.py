@@ -2,7 +2,6 @@
 
 import os
 import re
-import ssl
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -74,6 +73,7 @@ class Connections:
         self._url, self._section, self._key, self._socket = url, section, key, socket
         self._kind = openai.OpenAI if is_openais else _Isolated
         self._headers = {} if key or is_openais else {"Authorization": openai.omit}
+        self._ssl_context = _ssl_context()  # It is slow to make, and threads that start together would each make one.
         self._idle: list[openai.OpenAI] = []
 
     def request(self, path: str, body: dict[str, Any] | None, timeout: float) -> bytes:
@@ -124,8 +124,7 @@ class Connections:
             self._idle.append(client)
 
     def _open(self) -> openai.OpenAI:
-        context: ssl.SSLContext = _ssl_context()
-        limits = httpx2.Limits(keepalive_expiry=KEEP_ALIVE_SECONDS)
+        context, limits = self._ssl_context, httpx2.Limits(keepalive_expiry=KEEP_ALIVE_SECONDS)
         # A client that is given a transport ignores `http_proxy` and its kin, so that no proxy sees a local key.
         direct = httpx2.HTTPTransport(context, limits=limits, uds=self._socket) if self._is_local else None
         hooks: Any = {"request": [_note_deadline], "response": [_bound]}

@@ -1,6 +1,5 @@
 """Reading users' text, and writing so that a crash leaves the old version or the new."""
 
-import hashlib
 import json
 import os
 import re
@@ -47,8 +46,11 @@ def read_text(path: Path, max_bytes: int) -> str:
 
 
 def checksum(path: Path) -> str:
+    digest = xxhash.xxh3_64()
     with path.open("rb") as file:
-        return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()
+        while block := file.read(1 << 24):  # Large, since a thread waits for the interpreter's lock after each.
+            digest.update(block)
+    return digest.hexdigest()
 
 
 @contextmanager

@@ -19,6 +19,7 @@ from etude.algorithms.curricula.uniform import Uniform
 from etude.learner.optimizer import Optimizer
 from etude.runs import checkpoints
 from etude.training.policies import Policies
+from etude.training.writing import BackgroundWriter
 
 COMMAND = [sys.executable, "-m", "etude", "train", "job.toml"]
 
@@ -59,6 +60,7 @@ def test_a_crash_at_each_rename_changes_nothing(job, monkeypatch):
         return moved
 
     with monkeypatch.context() as patch:
+        patch.setattr(BackgroundWriter, "submit", lambda _, write: write())  # A folder must hold still to be copied.
         patch.setattr(Path, "replace", photograph)
         etude.train(job, steps=4)
         etude.train(job)
@@ -150,7 +152,7 @@ def test_two_policies_each_get_their_own_weights_back():
     learners = {name: make_learner(policy) for name, policy in policies.items()}
     for seed, learner in enumerate(learners.values()):
         learner.update(make_samples(seed))
-    checkpoints.save(Path("saved"), 1, {name: learner.state() for name, learner in learners.items()}, keep=1)
+    checkpoints.save(Path("saved"), 1, *checkpoints.split({name: each.state() for name, each in learners.items()}), 1)
     for name, policy in policies.items():
         fresh = make_policy()
         make_learner(fresh).restore(checkpoints.load_latest(Path("saved"))[name])

@@ -184,10 +184,10 @@ def test_a_sound_last_update_is_not_tried_and_a_trial_that_it_wins_leaves_no_tra
 
 
 def test_small_falls_between_checkpoints_add_up_to_a_trial(monkeypatch):
-    recovery, rng, tried = Recovery(None, [], Path("fallback")), random.Random(0), []
+    recovery, rng, tried = Recovery(None, [], Path("fallback"), None, None), random.Random(0), []
     monkeypatch.setattr(recovery, "store", lambda step: None)
     monkeypatch.setattr(recovery, "_trial", lambda step, file, its_step: tried.append(its_step) or (1.0, {}))
-    monkeypatch.setattr("etude.training.recovery._stored_step", lambda file: recovery.state()["fallback_step"])
+    monkeypatch.setattr(recovery, "_stored_step", lambda file: recovery.state()["fallback_step"])
     for step in range(60):
         spread = rng.sample(range(48), 48)
         recovery.observe([group_of([place - 2 * (step // 4)]) for place in spread], step, step % 4 == 0)

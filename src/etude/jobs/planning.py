@@ -26,6 +26,7 @@ def plan_job(settings: Settings, card: float | None = None) -> Row:
 
     from etude.models.memory import plan
     from etude.training.planning import advice, jobs_of, measure_prompts
+    from etude.training.storage import host_copy, storage_of
 
     with closing(inputs.world) as world:
         sources, openings = list(dict.fromkeys(model_sources(inputs).values())), world.openings(problems or [])
@@ -36,7 +37,7 @@ def plan_job(settings: Settings, card: float | None = None) -> Row:
     if unbuilt := [source.name for source in sources if source not in (built for built, *_ in jobs)]:
         raise EtudeError(f"'{unbuilt[0]}' cannot be built without its weights, so its memory cannot be planned.")
     source, model, job = max(jobs, key=lambda found: (not plan(found[2]).fits, found[2].weights.total))
-    planned = plan(job)
+    planned, storage = plan(job), storage_of(config, jobs, config.data.eval is not None)
     return asdict(planned) | {
         "model": source.name,
         "device": f"a card of {card:g} GB" if card else str(source.device),
@@ -49,6 +50,8 @@ def plan_job(settings: Settings, card: float | None = None) -> Row:
         "peak": planned.peak,
         "heap_limit": planned.heap_limit if planned.keeps_freed and not job.is_gpu else None,
         "fits": planned.fits,
+        "disk": storage.peak,
+        "host_copy": host_copy(storage, jobs),
         "advice": None if planned.fits else advice(job, source, model),
     }
 
@@ -74,6 +77,7 @@ def plan_text(plan: Row) -> str:
     ]
     turns = f" in all, over {plan['turns']} turns" if plan["turns"] > 1 else ""
     cache = f", and the cache may hold {plan['cache_tokens']:,} tokens" if plan["cache_tokens"] else ""
+    copy = f", and {plan['host_copy'] / GIB:.1f} of the host's memory while it saves" if plan["host_copy"] else ""
     spare = plan["heap_limit"] and (
         f" With so much room, it keeps freed memory for speed, up to {plan['heap_limit'] / GIB:.1f} GiB in all. "
         "A lower optim.memory_gib stops that."
@@ -86,6 +90,7 @@ def plan_text(plan: Row) -> str:
             *plan["notes"],
             f"A micro-batch has {plan['micro_batch_tokens']:,} tokens, {'with' if plan['recomputes'] else 'without'} "
             f"gradient checkpointing{cache}.",
+            f"The run takes up to {plan['disk'] / GIB:.1f} GiB of the disk{copy}.",
             f"The peak is {plan['peak'] / GIB:.1f} GiB of {plan['capacity'] / GIB:.1f}. "
             + (f"It fits.{spare or ''}" if plan["fits"] else f"It does not fit. {plan['advice']}"),
         ]

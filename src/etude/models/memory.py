@@ -183,6 +183,11 @@ def _for_cache(job: Job, room: float) -> tuple[int, int]:
     return tokens, held * job.policies * job.samples_here
 
 
+def adam_bytes(job: Job) -> int:
+    trained = job.weights.trained * job.policies * job.trains
+    return 8 * trained - min(trained, job.weights.linear * job.policies) * (32 - job.adam_bits) // 4
+
+
 def _for_weights(job: Job) -> tuple[dict[str, int], int]:
     """The parts that stay, and the gradients."""
     weights, size, is_half = job.weights, job.itemsize, job.itemsize < 4
@@ -197,7 +202,7 @@ def _for_weights(job: Job) -> tuple[dict[str, int], int]:
         held = frozen + max(trained, weights.trained) * size
         masters, reference = 4 * trained * is_half, size * trained
         gradients = (4 + size * is_half) * weights.trained
-    adam = 8 * trained - min(trained, weights.linear * job.policies) * (32 - job.adam_bits) // 4
+    adam = adam_bytes(job)
     shared = {"fp32 masters": masters, "Adam": adam, "KL reference": reference * job.has_reference}
     return {"weights": int(held)} | {name: size // job.shards for name, size in shared.items()}, gradients // job.shards
 

@@ -1,6 +1,7 @@
 """Checkpoints: a folder for each step, with tensors in safetensors and the rest in JSON."""
 
 import json
+import traceback
 from pathlib import Path
 
 import xxhash
@@ -8,6 +9,7 @@ import xxhash
 from etude.console import note
 from etude.errors import EtudeError, brief
 from etude.files import checksum, discard, replacing, unused_name
+from etude.runs import saved_models
 from etude.types import State
 
 TENSORS, VALUES = "tensors.safetensors", "state.json"
@@ -17,46 +19,59 @@ CHECKSUMS = "checksums"
 def steps(folder: Path) -> list[int]:
     """The steps that have a checkpoint, oldest first."""
     numbers = (path.name.removeprefix("step-") for path in folder.glob("step-*"))
-    return sorted(int(number) for number in numbers if number.isdecimal() and _path(folder, int(number)).is_dir())
+    return sorted(int(number) for number in numbers if number.isdecimal() and path_of(folder, int(number)).is_dir())
 
 
-def _path(folder: Path, step: int) -> Path:
+def path_of(folder: Path, step: int) -> Path:
     return folder / f"step-{step:06d}"
 
 
-def save(folder: Path, step: int, states: dict[str, State], keep: int, new_weights: bool = False) -> Path:
-    """Write a step's checkpoint. `new_weights` says that the tensors have changed since this step was last saved."""
-    from safetensors import SafetensorError
-    from safetensors.torch import save_file
+def split(states: dict[str, State]) -> tuple[State, dict[str, State]]:
+    """The parts' tensors, keyed by part and name, and a copy of their other values."""
     from torch import Tensor
 
-    tensors = {
-        f"{part}/{key}": value.detach().contiguous()
-        for part, state in states.items()
-        for key, value in state.items()
-        if isinstance(value, Tensor)
-    }
+    tensors = {f"{part}/{k}": v for part, state in states.items() for k, v in state.items() if isinstance(v, Tensor)}
     values = {part: {k: v for k, v in state.items() if not isinstance(v, Tensor)} for part, state in states.items()}
-    target = _path(folder, step)
-    if target.exists() and not new_weights:
-        # The step's tensors are there already; only its evaluation has been added.
-        with replacing(target / VALUES) as partial:
-            _write_values(partial, values, _read_values(target)[1] or checksum(target / TENSORS))
-        return target
-    with replacing(target) as partial:
-        partial.mkdir(parents=True)
-        try:
-            save_file(tensors, partial / TENSORS)
-        except SafetensorError as error:
-            raise EtudeError(f"Cannot write the checkpoint {target} ({brief(error)})") from error
+    return tensors, json.loads(json.dumps(values))
+
+
+def save(
+    folder: Path, step: int, tensors: State, values: dict[str, State], keep: int, model: Path | None = None
+) -> None:
+    """Write a step's checkpoint. `model` is a folder whose files become a part of it."""
+    with replacing(target := path_of(folder, step)) as partial:
+        if model:
+            model.rename(partial)
+        partial.mkdir(parents=True, exist_ok=True)
+        write_tensors(partial / TENSORS, tensors, step, target)
         _write_values(partial / VALUES, values, checksum(partial / TENSORS))
     for old in steps(folder)[:-keep]:
-        _delete(_path(folder, old))
-    return target
+        _delete(path_of(folder, old))
+
+
+def save_values(checkpoint: Path, values: dict[str, State]) -> None:
+    """Bring a checkpoint up to date whose tensors have not changed, as when its step has since been evaluated."""
+    with replacing(checkpoint / VALUES) as partial:
+        _write_values(partial, values, _read_values(checkpoint)[1] or checksum(checkpoint / TENSORS))
+
+
+def write_tensors(file: Path, tensors: State, step: int, name: Path) -> None:
+    """Write the tensors and empty their dict, so that not even an error, which gives `name`, holds their memory."""
+    from safetensors import SafetensorError
+    from safetensors.torch import save_file
+
+    try:
+        save_file({key: value.detach().contiguous() for key, value in tensors.items()}, file, {"step": str(step)})
+    except SafetensorError as error:
+        traceback.clear_frames(error.__traceback__)
+        raise EtudeError(f"Cannot write {name} ({brief(error)}). Make room, and the same command resumes.") from error
+    finally:
+        tensors.clear()
 
 
 def _delete(checkpoint: Path) -> None:
     """Delete a checkpoint's own files. Any that the user put beside them stay, in a folder of another name."""
+    saved_models.withdraw(checkpoint)
     if all(file.name in (TENSORS, VALUES) or file.name.startswith(".") for file in checkpoint.iterdir()):
         return discard(checkpoint)
     rest = checkpoint.replace(unused_name(checkpoint.with_name(f"your-files-{checkpoint.name}")))
@@ -66,7 +81,7 @@ def _delete(checkpoint: Path) -> None:
 
 
 def abandon(folder: Path, step: int) -> None:
-    path = _path(folder, step)
+    path = path_of(folder, step)
     path.replace(unused_name(path.with_name(f"abandoned-{path.name}")))
 
 
@@ -86,8 +101,8 @@ def _read_values(checkpoint: Path) -> tuple[dict[str, State], str | None]:
 
 
 def load(folder: Path, step: int) -> dict[str, State]:
-    if (states := _read(_path(folder, step))) is None:
-        raise EtudeError(f"The checkpoint {_path(folder, step)} is damaged.")
+    if (states := _read(path_of(folder, step))) is None:
+        raise EtudeError(f"The checkpoint {path_of(folder, step)} is damaged.")
     return states
 
 
@@ -113,8 +128,8 @@ def load_latest(folder: Path) -> dict[str, State] | None:
     """The newest checkpoint that can be read. Newer, damaged ones are renamed, not deleted."""
     damaged: list[Path] = []
     for step in reversed(steps(folder)):
-        if (states := _read(_path(folder, step))) is None:
-            damaged.append(_path(folder, step))
+        if (states := _read(path_of(folder, step))) is None:
+            damaged.append(path_of(folder, step))
             continue
         for path in damaged:
             note(f"The checkpoint {path} is damaged, so step {step}'s is used.")

@@ -6,6 +6,7 @@ from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from pathlib import Path
 
+from etude import plugins
 from etude.config import Config
 from etude.console import note
 from etude.errors import EtudeError
@@ -110,6 +111,12 @@ class Callbacks(Callback):
             callback.on_log(copied(metrics))
             if "eval_accuracy" in metrics:
                 callback.on_evaluation(copied(metrics))
+
+    @property
+    def hear_of_checkpoints(self) -> bool:
+        owners = (getattr(callback, "__wrapped__", callback) for callback in self._users)
+        methods = (plugins.method(owner, Callback, "on_checkpoint") for owner in owners)
+        return any(getattr(method, "__func__", None) is not Callback.on_checkpoint for method in methods)
 
     def on_checkpoint(self, step: int, folder: Path) -> None:
         for callback in self._users:

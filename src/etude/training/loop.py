@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 from accelerate.utils import set_seed
 
@@ -25,7 +26,6 @@ from etude.runs.folder import RunFolder
 from etude.runs.metrics import batch_metrics, sample_rows, source_metrics
 from etude.runs.one_reply import one_reply_finding
 from etude.runs.report import write_report
-from etude.runs.saved_models import saving
 from etude.seeds import derive_seed
 from etude.training.callbacks import Callbacks
 from etude.training.methods import Methods
@@ -33,6 +33,7 @@ from etude.training.policies import Policies
 from etude.training.recovery import Recovery
 from etude.training.state import CALLBACK, RunState
 from etude.training.watch import Watch
+from etude.training.writing import BackgroundWriter
 from etude.types import Group, Problem, Row, Stateful, Update, rollouts_of
 
 UNLOGGED_RESULTS = ("problems", "samples", "temperature", "pass@1", "judge", "graded", "gives_acc")
@@ -54,11 +55,15 @@ class Trainer:
         self._watch = Watch(policies, bank, held_out, self._objective.needs_rewards)
         self._latest: list[Group] | None = None
         """The groups of the latest update, if this process made it."""
-        self._recovery = Recovery(policies, bank, folder.fallback) if config.safeguards.recover else None
+        self._writer = BackgroundWriter(next(iter(policies.workers.values())).policy)
+        self._unannounced: Path | None = None
+        """A checkpoint that is being written, and that a callback is to hear of."""
+        recovery = Recovery(policies, bank, folder.fallback, self._writer, lambda: self._state.saved_tensors())
+        self._recovery = recovery if config.safeguards.recover else None
         parts: dict[str, Stateful] = {"curriculum": self._curriculum, "objective": self._objective}
         parts |= collector.parts | {"signal": self._watch} | ({"recovery": self._recovery} if self._recovery else {})
         parts |= {CALLBACK + name: callback for name, callback in methods.callbacks.items()}
-        self._state = RunState(folder, policies, parts)
+        self._state: RunState = RunState(folder, policies, parts, self._writer)
         if held_out and (config.eval.at_start or not config.steps):
             self._state.tally.unwritten = {"step": 0, "reward": None, "tokens": 0, "seconds": 0.0}
         self._stopped = False
@@ -74,7 +79,7 @@ class Trainer:
         step, started = self._state.tally.step, time.perf_counter()
         batch = self._queue.take(step)  # The curriculum draws, the runner plays, and the allocator thins.
         self._queue.sample_ahead(step, self._last_before_pause(batch))
-        self._prepare(batch)
+        started += self._prepare(batch)
         sampled = time.perf_counter()
         with uninterrupted():
             with self._state.updating() as before:
@@ -83,13 +88,18 @@ class Trainer:
                 self._sync()
                 self._observe(batch, update)  # The curriculum learns.
 
-    def _prepare(self, batch: Batch) -> None:
+    def _prepare(self, batch: Batch) -> float:
+        """Returns the seconds that it spent on saving, which are no part of the step's."""
         self._policies.undo_cuts(batch.groups)
         is_last = self._ends_with(batch)
         self._watch.check(batch.groups, is_last)
+        started = time.perf_counter()
+        self._announce()
         if is_last and self._recovery:
             self._recovery.before_last_update(self._state.tally.step)
+        self._writer.before_update()
         self._latest = batch.groups
+        return time.perf_counter() - started
 
     def _ends_with(self, batch: Batch) -> bool:
         tally = self._state.tally
@@ -99,6 +109,7 @@ class Trainer:
         self._callbacks.on_batch(batch.groups)
         if self._recovery:
             self._recovery.observe(batch.groups, self._state.tally.step, self._at_checkpoint)
+            self._writer.before_update()
         settings, gaps = self._config.objective, {}
         if settings.kl and settings.kl_form == "reward":
             unweighted = credit(batch.groups, Objective(), settings.mask_truncated)
@@ -273,11 +284,23 @@ class Trainer:
         return self._state.tally.step > 0 and _due(self._state.tally.step, self._config.checkpoint.every)
 
     def _save(self) -> None:
-        if path := self._state.save():
-            if self._config.checkpoint.model:
-                with uninterrupted(), saving(path, {"step": self._state.tally.step}) as partial_model:
-                    self._policies.export(partial_model)
-            self._callbacks.on_checkpoint(self._state.tally.step, path)
+        """Begin a checkpoint, which is written while the next batch is sampled, or longer."""
+        self._announce()
+        with uninterrupted():
+            if (path := self._state.save(self._config.checkpoint.model)) and self._callbacks.hear_of_checkpoints:
+                self._unannounced = path
+
+    def _announce(self) -> None:
+        """Callbacks hear of a checkpoint once it is whole, and before the weights move on from it."""
+        if self._unannounced:
+            self._writer.wait()
+            path, self._unannounced = self._unannounced, None
+            if path.is_dir():  # Its write may have failed in an earlier wait.
+                self._callbacks.on_checkpoint(self._state.tally.step, path)
+
+    def _finish_saving(self) -> None:
+        self._writer.wait()
+        self._announce()
 
     @contextmanager
     def _running(self) -> Iterator[None]:
@@ -294,12 +317,17 @@ class Trainer:
                         self._state.take_snapshot()
                     yield
                 self._save()
+                self._finish_saving()
             except BaseException as error:
                 # The first fault is the one that is told, even if a launcher's signal or a full disk follows it.
                 with suppress(Exception, KeyboardInterrupt), uninterrupted():
-                    if self._state.can_save and tally.step:
-                        self._state.save()
-                        note(f"Saved step {tally.step}. The same command resumes from there.")
+                    with suppress(Exception):
+                        self._finish_saving()
+                    with suppress(Exception):
+                        if self._state.can_save and tally.step:
+                            self._state.save()
+                            self._writer.wait()
+                            note(f"Saved step {tally.step}. The same command resumes from there.")
                     is_fault, cause = (
                         isinstance(error, Exception),
                         str(error) if isinstance(error, EtudeError) else brief(error),
@@ -339,7 +367,9 @@ class Trainer:
         """The weights as they are now are step 0."""
         for learner in self._policies.learners.values():
             learner.anchor()
-        self._state.save()
+        with uninterrupted():
+            self._state.save()
+            self._writer.wait()
 
 
 def _due(step: int, every: int) -> bool:

@@ -132,9 +132,9 @@ def _changes(job: Job, source: ModelSource, model: Any) -> Iterator[tuple[str, J
         yield " and ".join([*made, f"rollout.max_tokens={tokens}"]), job
 
 
-def check_memory(config: Config, sources: Sequence[ModelSource]) -> None:
+def check_memory(config: Config, jobs: Sequence[tuple[ModelSource, Any, Job]]) -> None:
     """Before any weights load. A run that may fit, if its replies stay short, is only warned."""
-    for source, model, job in jobs_of(config, sources):
+    for source, model, job in jobs:
         source.beside = job.beside
         if (planned := plan(job)).fits:
             continue

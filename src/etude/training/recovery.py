@@ -8,21 +8,20 @@ suspicion is that it made its own batch's better replies less likely.
 import math
 import random
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 
 from accelerate.utils import set_seed
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import load_file, save_file
-from torch import Tensor
 
 from etude.algorithms.credit import credit
-from etude.errors import EtudeError, brief
-from etude.files import replacing
 from etude.protocols import Objective
+from etude.runs import fallbacks
 from etude.runs.events import TRIAL_TOKENS, WENT_BACK
+from etude.runs.fallbacks import Weights
 from etude.seeds import derive_seed
 from etude.training.policies import Policies
+from etude.training.writing import BackgroundWriter
 from etude.types import Group, Problem, Row, State, rollouts_of
 
 # The latest groups whose mean rewards stand for the weights as they are, and the few in which a sudden fall shows.
@@ -35,15 +34,20 @@ TRIAL_PROBLEMS, TRIAL_ATTEMPTS = 64, 2
 # The last update is tried if so many of its batch's better replies lost this many nats on average.
 RESCORED, SUSPICIOUS_NATS = 32, 0.3
 
-Weights = dict[str, Tensor]
-"""By policy and name, as 'actor/lm_head.weight'."""
-
 
 class Recovery:
     """The fallback is the weights of the last checkpoint at which rewards had not fallen."""
 
-    def __init__(self, policies: Policies, bank: Sequence[Problem], file: Path) -> None:
-        self._policies = policies
+    def __init__(
+        self,
+        policies: Policies,
+        bank: Sequence[Problem],
+        file: Path,
+        writer: BackgroundWriter,
+        saved: Callable[[], Path | None],
+    ) -> None:
+        """`saved` gives the file of a checkpoint that holds the present weights, if one does."""
+        self._policies, self._writer, self._saved = policies, writer, saved
         self._bank = bank
         self._file = file
         self._before_last = file.with_stem(f"{file.stem}-last")
@@ -71,7 +75,7 @@ class Recovery:
     def review(self, step: int, is_checkpoint: bool) -> Row:
         """If rewards have fallen, hold the trial, and go back if the fallback wins it. Returns what happened."""
         suspicious = self._chance_of_fall() < (SUSPICIOUS_AT_CHECKPOINT if is_checkpoint else SUSPICIOUS)
-        if not suspicious or _stored_step(self._file) != self._fallback_step:
+        if not suspicious or self._stored_step(self._file) != self._fallback_step:
             return {}
         chance, outcome = self._trial(step, self._file, self._fallback_step)
         if chance > DOUBTFUL:  # The problems or the reward have changed, so these rewards are the new normal.
@@ -90,11 +94,11 @@ class Recovery:
         """
         outcome: Row = {}
         has_moved = groups is None or self._lost_good_replies(groups)
-        has_earlier = _stored_step(self._before_last) == step - 1
+        has_earlier = self._stored_step(self._before_last) == step - 1
         if has_moved and has_earlier and (trial := self._trial(step, self._before_last, step - 1))[0] < PROVEN:
             outcome = trial[1]
         suspicious = self._chance_of_fall(self._policies.config.rollout.problems) < SUSPICIOUS_AT_END
-        if (suspicious or (has_moved and not has_earlier)) and _stored_step(self._file) == self._fallback_step:
+        if (suspicious or (has_moved and not has_earlier)) and self._stored_step(self._file) == self._fallback_step:
             chance, further = self._trial(step, self._file, self._fallback_step)
             if chance < PROVEN:
                 outcome = further | {TRIAL_TOKENS: further[TRIAL_TOKENS] + outcome.get(TRIAL_TOKENS, 0)}
@@ -119,7 +123,7 @@ class Recovery:
 
     def _trial(self, step: int, file: Path, its_step: int) -> tuple[float, Row]:
         """Go back to the file's weights if they win. Returns the p-value of their lead, and what happened."""
-        now, earlier = self._play(step), load_file(file)
+        now, earlier = self._play(step), fallbacks.read(file)
         current = {name: weight.detach().to("cpu", copy=True) for name, weight in self._weights().items()}
         chance = 1.0
         try:
@@ -146,17 +150,21 @@ class Recovery:
 
     def store(self, step: int) -> None:
         """Write the present weights, unless the file holds the fallback. A lost fallback is thereby replaced."""
-        if _stored_step(self._file) != self._fallback_step:
+        if fallbacks.stored_step(self._file) != self._fallback_step:
             self._fallback_step = step
             self._write(self._file, step)
 
     def _write(self, file: Path, step: int) -> None:
-        weights = {name: weight.detach().contiguous() for name, weight in self._weights().items()}
-        try:
-            with replacing(file) as partial:
-                save_file(weights, partial, {"step": str(step)})
-        except SafetensorError as error:
-            raise EtudeError(f"Cannot write {file} ({brief(error)})") from error
+        if tensors := self._saved():
+            self._writer.submit(partial(fallbacks.link, file, step, tensors))
+        else:
+            self._writer.wait()
+            self._writer.submit(partial(fallbacks.write, file, step, self._writer.on_host(self._weights())))
+
+    def _stored_step(self, file: Path) -> int | None:
+        """The step of the file's weights, once every write has ended. A trial may follow, which changes the weights."""
+        self._writer.wait()
+        return fallbacks.stored_step(file)
 
     def _chance_of_fall(self, sudden: int = SUDDEN) -> float:
         return min(_chance_of_ranks(self._before, latest) for latest in (self._recent, self._recent[-sudden:]))
@@ -184,14 +192,6 @@ class Recovery:
     def restore(self, state: State) -> None:
         self._before, self._recent = state["before"], state["recent"]
         self._fallback_step, self._at_fallback = state["fallback_step"], state["at_fallback"]
-
-
-def _stored_step(file: Path) -> int | None:
-    try:
-        with safe_open(file, "pt") as stored:
-            return int(stored.metadata()["step"])
-    except (FileNotFoundError, SafetensorError):
-        return None
 
 
 def _mean_reward(group: Group) -> float | None:

@@ -1,21 +1,24 @@
 """A run's progress, kept so that whatever stops it, the last whole step can be saved."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from torch import Tensor
 
 from etude.console import note
 from etude.errors import EtudeError
+from etude.files import discard
 from etude.interrupts import uninterrupted
 from etude.learner.learner import saved_weights
 from etude.models.policy import Policy
-from etude.runs import checkpoints, saved_models
+from etude.runs import checkpoints, fallbacks, saved_models
 from etude.runs.folder import RunFolder
 from etude.runs.stored import LEARNER, Stored
 from etude.training.policies import Policies
+from etude.training.writing import BackgroundWriter
 from etude.types import ACTOR, Row, State, Stateful
 
 CALLBACK = "callback."
@@ -31,14 +34,17 @@ class Tally:
 
 
 class RunState:
-    def __init__(self, folder: RunFolder, policies: Policies, parts: Mapping[str, Stateful]) -> None:
+    def __init__(
+        self, folder: RunFolder, policies: Policies, parts: Mapping[str, Stateful], writer: BackgroundWriter
+    ) -> None:
         """`parts` is all that has a state, other than the learners."""
         self.tally = Tally()
         self.weights_replaced = False
         """Whether the weights have changed without a step, since the last checkpoint."""
-        self._folder, self._policies, self._parts = folder, policies, parts
+        self._folder, self._policies, self._parts, self._writer = folder, policies, parts, writer
         self._learners = {LEARNER + name: learner for name, learner in policies.learners.items()}
         self._saved: Tally | None = None
+        """The tally of the last checkpoint, which may still be being written."""
         self._snapshot: dict[str, State] | None = None
         """The parts' states after the last whole step. None while the learners are between two steps."""
         self.take_snapshot()
@@ -79,17 +85,48 @@ class RunState:
     def can_save(self) -> bool:
         return self._snapshot is not None
 
-    def save(self) -> Path | None:
-        """Returns the checkpoint's folder, or None if there was nothing new to save."""
+    def saved_tensors(self) -> Path | None:
+        """The file of a checkpoint that holds the weights as they are, or will once the writer is done."""
+        if self._saved and self._saved.step == self.tally.step and not self.weights_replaced:
+            return checkpoints.path_of(self._folder.checkpoints, self.tally.step) / checkpoints.TENSORS
+        return None
+
+    def save(self, with_model: bool = False) -> Path | None:
+        """Begin a checkpoint. Returns the folder that the writer will make, or None if there is nothing new to save."""
+        self._writer.wait()
         if self._saved == self.tally or self._snapshot is None:
             return None
         with uninterrupted():
-            states = self._snapshot | {name: learner.state() for name, learner in self._learners.items()}
-            states |= {"tally": asdict(self.tally), "logs": self._folder.flush()}
-            keep = self._policies.config.checkpoint.keep
-            path = checkpoints.save(self._folder.checkpoints, self.tally.step, states, keep, self.weights_replaced)
+            path = checkpoints.path_of(self._folder.checkpoints, self.tally.step)
+            write, before = self._prepare(path, self._snapshot, with_model), (self._saved, self.weights_replaced)
+
+            def write_or_forget() -> None:
+                try:
+                    write()
+                except BaseException:
+                    self._saved, self.weights_replaced = before
+                    raise
+                fallbacks.shrink(self._folder.fallback)
+
             self._saved, self.weights_replaced = replace(self.tally), False
+            self._writer.submit(write_or_forget)
         return path
+
+    def _prepare(self, path: Path, snapshot: dict[str, State], with_model: bool) -> Callable[[], None]:
+        """Take all that the checkpoint needs from the run. Returns the work that is left for another thread."""
+        step, has_tensors = self.tally.step, path.exists() and not self.weights_replaced
+        model = path if has_tensors else path.with_name(".model")
+        if with_model:
+            if not has_tensors and model.exists():
+                discard(model)
+            with saved_models.saving(model, {"step": step}) as partial_model:
+                self._policies.export(partial_model)
+        states = snapshot | {"tally": asdict(self.tally), "logs": self._folder.flush()}
+        tensors, values = checkpoints.split(states | {name: part.state() for name, part in self._learners.items()})
+        if has_tensors:
+            return partial(checkpoints.save_values, path, values)
+        tensors, keep = self._writer.on_host(tensors), self._policies.config.checkpoint.keep
+        return partial(checkpoints.save, path.parent, step, tensors, values, keep, model if with_model else None)
 
     def resume(self) -> bool:
         """Take up the last checkpoint, if there is one, and drop the rows that were written after it."""

@@ -236,7 +236,7 @@ class Callback(Component):
         """With each written row that holds an evaluation."""
 
     def on_checkpoint(self, step: int, folder: Path) -> None:
-        """After a checkpoint has been written."""
+        """After a checkpoint has been written, and before the next update."""
 
     def on_end(self, model: Path) -> None:
         """After the last step, once the model has been written."""

@@ -121,6 +121,7 @@ def sampling_settings(args: OnlineConfig) -> Settings:
 def training_settings(args: OnlineConfig, plan: StepPlan) -> Settings:
     saves, unaligned = divmod(plan.interval(args.save_strategy, args.save_steps), plan.updates_a_batch)
     recomputes = [value for value in (args.activation_checkpointing, args.gradient_checkpointing) if value is not None]
+    limit = args.save_total_limit  # `Events` applies it, and spares the best. The check for room goes by `keep`.
     settings = {
         "steps": plan.batches(plan.updates),
         "rollout.problems": plan.problems,
@@ -138,7 +139,7 @@ def training_settings(args: OnlineConfig, plan: StepPlan) -> Settings:
         "eval.every": 0,  # `Events` asks for each evaluation and checkpoint, as the callbacks decide.
         "eval.at_start": args.eval_on_start,
         "checkpoint.every": 0 if unaligned else saves,  # Known ahead, a checkpoint has no batch in flight.
-        "checkpoint.keep": plan.updates,  # `Events` applies save_total_limit, which spares the best.
+        "checkpoint.keep": plan.updates if args.metric_for_best_model or not limit else limit + 1,
         "checkpoint.best": False,
     }
     return sampling_settings(args) | settings | _schedule(args, plan) | objective_settings(args) | _engine(args)

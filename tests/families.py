@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 from chat_models import byte_tokenizer
+from tiny_models import DEVICE
 from transformers import AutoConfig
 
 from etude.models.image_text import model_class
@@ -122,3 +123,7 @@ def save(family, folder):
     if family.vision:
         Path(folder, "preprocessor_config.json").write_text("{}")
     return str(folder)
+
+
+def load(folder):
+    return model_class(AutoConfig.from_pretrained(folder)).from_pretrained(folder).to(DEVICE)

@@ -187,9 +187,11 @@ class Device(TorchFunctionMode):
 class Graph(TorchDispatchMode):
     """Stands in for `torch.cuda.CUDAGraph`."""
 
-    def __init__(self, device):
+    device = None
+
+    def __init__(self):
         super().__init__()
-        self.device, self.operations, self.signature = device, [], []
+        self.operations, self.signature = [], []
 
     def capture_begin(self, pool=None, capture_error_mode="global", **_):
         if capture_error_mode == "global":
@@ -228,6 +230,14 @@ class Graph(TorchDispatchMode):
                         kept.copy_(new)
 
 
+class Stream:
+    def __init__(self, device=None):
+        self.device = device
+
+    def wait_stream(self, other):
+        """Every operation has finished by the time that it returns."""
+
+
 def clear_probes():
     for module in (hardware, sys.modules.get("etude.models.attention")):
         for member in vars(module).values() if module else ():
@@ -237,7 +247,7 @@ def clear_probes():
 @contextmanager
 def pretending(kind, capability, gib):
     """Etude finds such a device. Other libraries do not, so that they do not try to start it."""
-    device, size, stream = Device(kind), gib << 30, SimpleNamespace(wait_stream=lambda _: None)
+    device, size = Device(kind), gib << 30
     cuda = {"is_available": kind == "cuda", "device_count": 1, "current_device": 0, "set_device": None}
     cuda |= {"get_device_capability": capability, "is_bf16_supported": kind == "cuda" and capability >= (8, 0)}
     cuda |= {"mem_get_info": (size, size), "get_per_process_memory_fraction": 1.0}
@@ -255,9 +265,9 @@ def pretending(kind, capability, gib):
         "torch.backends.mps.is_available": lambda: kind == "mps",
         "torch.backends.cuda.is_flash_attention_available": lambda: True,
         "torch.cuda.graph_pool_handle": lambda: None,
-        "torch.cuda.CUDAGraph": lambda: Graph(device),
-        "torch.cuda.Stream": lambda *_: stream,
-        "torch.cuda.current_stream": lambda *_: stream,
+        "torch.cuda.CUDAGraph": type("CUDAGraph", (Graph,), {"device": device}),
+        "torch.cuda.Stream": Stream,
+        "torch.cuda.current_stream": Stream,
         "torch.cuda.stream": nullcontext,
     }
     # A saved tensor is described outside the mode and a recomputed one inside it, so their devices seem to differ.

@@ -5,6 +5,7 @@ import random
 
 import pytest
 import torch
+from families import FAMILIES, load, save
 from small_runs import ROWS, save_model
 from stand_in import H100, MAC, T4, stand_in
 from test_engine import assert_agree
@@ -13,11 +14,13 @@ from tiny_models import DEVICE, make_model, random_tokens
 from transformers import AutoModelForCausalLM
 
 import etude
+from etude.config import load_config
 from etude.engines import make_engine
 from etude.engines.paged import graphs
 from etude.engines.paged.layouts import Decode
 from etude.models.hardware import capacity
 from etude.models.policy import Policy
+from etude.models.source import ModelSource
 from etude.types import Rollout, Sampling
 
 pytestmark = pytest.mark.skipif(DEVICE != "cpu", reason="the other tests run on the real device")
@@ -61,6 +64,29 @@ def test_graphs_outlive_the_cache_and_give_the_models_own_logprobs(card, name, c
     pieces = 0 if card is MAC else 4 if name == "qwen3_5_text" else 3
     assert (device.counts["replays"], device.counts["captures"]) == (pieces * device.counts["steps"], pieces)
     assert_agree(plain, rollouts + later, 1, tolerance)
+
+
+@pytest.mark.parametrize("name", ["Qwen3-VL", "Qwen3.5", "Gemma 3", "Mistral 3", "Phi-4"])
+def test_whole_checkpoints_get_graphs(name):
+    model, rollouts = load(save(FAMILIES[name], "base")), rollouts_of()
+    with stand_in(T4) as device:
+        policy, plain = on_device(model, torch.float32)
+        make_engine(policy, 10_000).generate(rollouts, Sampling(4))
+    assert device.counts["replays"] > 0
+    assert_agree(plain, rollouts, 1, 1e-3)
+
+
+def test_four_bit_weights_get_graphs():
+    pytest.importorskip("bitsandbytes")
+    config = load_config({"model": save_model(), "optim.lora_rank": 2, "optim.quantize": "nf4", "device": "cpu"})
+    policy, rollouts = ModelSource(config.model, None, config).load(), [Rollout([5, 6], seed) for seed in range(3)]
+    # bitsandbytes would look for CUDA's own library, so the model stays on the CPU, and only the graphs stand in.
+    with stand_in(T4) as device:
+        engine = make_engine(policy, 1000)
+        engine.scheduler.backend._captures = graphs.can_capture(policy.network)
+        engine.generate(rollouts, Sampling(4))
+    assert device.counts["replays"] > 0
+    assert_agree(policy, rollouts, 1, 0.05)
 
 
 def test_fused_attention_reads_shared_pages_and_the_host_looks_once_a_burst():

@@ -15,6 +15,7 @@ import etude
 from etude.algorithms.credit import credit
 from etude.engines import make_engine
 from etude.engines.sampler import choose
+from etude.engines.stop_texts import StopTexts
 from etude.learner.scoring import Scorer
 from etude.types import Group, Rollout, Sampling
 
@@ -59,3 +60,11 @@ def test_a_server_is_told_of_both_and_its_replies_end_there():
     texts = [json.loads(line)["completion"] for line in Path("run/samples.jsonl").read_text().splitlines()]
     assert any(text.endswith(("1", "2")) for text in texts)
     assert not any({"1", "2"} & set(text[:-1]) for text in texts)
+
+
+def test_a_reply_is_decoded_only_after_a_token_that_could_end_a_stop_string():
+    pieces, decoded = ["a", "b", "</", "x>", " >"], []
+    stops = StopTexts(["</x>"], lambda tokens: decoded.append(tokens) or "".join(pieces[token] for token in tokens))
+    reply = [0, 1] * 50 + [4, 2, 3]
+    assert [end for end in range(1, len(reply) + 1) if stops.ends(reply[:end])] == [len(reply)]
+    assert len(decoded) == len(pieces) + 2

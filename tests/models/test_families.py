@@ -5,11 +5,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from families import FAMILIES, save, tokenizer_of
+from families import FAMILIES, load, save, tokenizer_of
 from helpers import ROOT
 from peft import PeftModel
 from tiny_models import DEVICE, plain_logprobs, relative_error, take_gradient
-from transformers import AutoConfig
 
 import etude
 from etude.config import load_config
@@ -17,7 +16,6 @@ from etude.engines import make_engine
 from etude.envs.tool_format import CallFormat, Offered
 from etude.envs.toolbox import Call
 from etude.learner.scoring import Scorer
-from etude.models.image_text import model_class
 from etude.models.prompts import Prompter
 from etude.models.source import ModelSource
 from etude.types import Problem, Rollout, Sample, Sampling
@@ -26,10 +24,6 @@ PARAMETERS = {"a": {"type": "integer", "description": "One."}, "b": {"type": "st
 ADD = {"name": "add", "description": "Sums them.", "parameters": {"type": "object", "properties": PARAMETERS}}
 TOOLS = [{"type": "function", "function": ADD}]
 each_family = pytest.mark.parametrize("family", FAMILIES.values(), ids=FAMILIES)
-
-
-def load(folder):
-    return model_class(AutoConfig.from_pretrained(folder)).from_pretrained(folder).to(DEVICE)
 
 
 def problem(prompt, **row):

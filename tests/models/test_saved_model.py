@@ -38,6 +38,12 @@ def lora(model, name="default", **options):
     return get_peft_model(model, LoraConfig(**{"r": 2, "target_modules": ["q_proj", "v_proj"]} | options), name)
 
 
+def rescaled(model, _):
+    model = lora(model)
+    next(layer for layer in model.modules() if hasattr(layer, "scale_layer")).scale_layer(9)
+    return model
+
+
 def with_added_tokens(model, tokenizer, **options):
     tokenizer.add_tokens(["<plan>"])
     model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
@@ -71,6 +77,7 @@ def trainer(model, tokenizer=None, **settings):
     ("prepare", "stays_an_adapter", "has_checkpoints"),
     [
         pytest.param(lambda model, _: lora(model), True, True, id="plain"),
+        pytest.param(rescaled, False, False, id="rescaled"),
         pytest.param(lambda model, _: lora(model, init_lora_weights="pissa"), True, True, id="pissa"),
         pytest.param(lambda model, _: lora(model, init_lora_weights="pissa_niter_1"), False, True, id="fast pissa"),
         pytest.param(

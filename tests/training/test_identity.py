@@ -228,3 +228,19 @@ def test_a_cached_warm_start_is_not_used_once_its_reward_is_edited(capsys):
             edit("scoring.py", "/ 6", "/ 3")
         etude.train(job, steps=0, warm_start=warm_start, out=out)
         assert ("loaded from the cache" in capsys.readouterr().err) == is_cached
+
+
+def test_a_file_that_the_reward_reads_counts_and_its_log_and_key_do_not():
+    for name in ("words.txt", "seen.txt", "api_key.txt"):
+        Path(name).write_text("1")
+    lay_out()
+    Path("scoring.py").write_text(
+        "def log(text):\n    print(text, file=open('seen.txt', 'a'))\n"
+        "def digits(completion):\n    log(open('api_key.txt').read())\n"
+        "    return float(open('words.txt').read() in completion)\n"
+    )
+    etude.train("job.toml", **QUICK)
+    edit("api_key.txt", "1", "2")
+    etude.train("job.toml", **QUICK)
+    edit("words.txt", "1", "2")
+    refused(r"the reward 'digits' has changed, in `words\.txt`")

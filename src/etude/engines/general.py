@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
+from etude.engines.jobs import Job, keep_hidden, stages
 from etude.engines.sampler import choose
-from etude.engines.sampling import Job, keep_hidden, stages
 from etude.errors import is_out_of_memory
 from etude.models.fit import plain_logits, probe_tokens
 from etude.models.policy import Policy

@@ -8,9 +8,9 @@ from etude.engines.compiled import CompiledStack, can_compile
 from etude.engines.compiled_backend import CompiledBackend
 from etude.engines.fused import fuse
 from etude.engines.general import GeneralEngine
+from etude.engines.jobs import stages
 from etude.engines.paged.backend import PagedBackend
 from etude.engines.replay import Replay
-from etude.engines.sampling import stages
 from etude.engines.scheduler import Scheduler
 from etude.models.policy import Policy
 from etude.types import Rollout, Sampling

@@ -15,9 +15,9 @@ import numpy as np
 import torch
 
 from etude.engines.backend import Backend, Work
+from etude.engines.jobs import Job, Row, by_prompt, draws_of, keep_hidden
 from etude.engines.prefix_tree import ROOT, PrefixTree
 from etude.engines.sampler import choose
-from etude.engines.sampling import Job, Row, by_prompt, draws_of, keep_hidden
 from etude.models.hardware import to_device
 from etude.models.packing import Indices, shared_length
 from etude.models.policy import Policy

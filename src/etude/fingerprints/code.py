@@ -25,6 +25,7 @@ from typing import Any
 import xxhash
 
 from etude.fingerprints import bytecode
+from etude.fingerprints.named_files import NamedFiles
 from etude.fingerprints.source import Source, outline
 from etude.fingerprints.weights import weights_digest
 from etude.plugins import PACKAGE
@@ -77,6 +78,7 @@ class Fingerprinter:
         self._package = str(getattr(getattr(root, "func", root), "__module__", "")).partition(".")[0]
         self._waiting: deque[tuple[str, Any]] = deque()
         self._parts: Parts = {}
+        self._files = NamedFiles()
 
     def parts(self) -> Parts:
         """As they are now. Those that are the code's own state differ from call to call."""
@@ -90,7 +92,7 @@ class Fingerprinter:
                     known[id(value)] = value, self._visit(path, value)
             if id(value) in known:
                 self._parts[path] = known[id(value)][1]
-        return self._parts
+        return self._parts | {f"{SEPARATOR}{name}": digest for name, digest in self._files.checksums().items()}
 
     def _add(self, path: str, members: Iterable[tuple[str, Any]]) -> None:
         self._waiting.extend((f"{path}{SEPARATOR}{name}", value) for name, value in members)
@@ -159,6 +161,8 @@ class Fingerprinter:
         source, names = self._source(code.co_filename), bytecode.names(code)
         parameters = inspect.signature(function, follow_wrapped=False).parameters.values()
         self._add(path, [(p.name, p.default) for p in parameters if p.default is not p.empty])
+        values = [*map(scope.get, names), *closure.values(), *(parameter.default for parameter in parameters)]
+        self._files.note(code, names, values)
         for read in bytecode.reads(code):
             is_global = read.name not in closure
             self._read(path, read, scope if is_global else closure, source, is_global, names)

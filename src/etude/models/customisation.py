@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.modules import module as torch_module
 
 # The last holds the code that comes with a checkpoint.
-LIBRARIES = {"torch", "transformers", "peft", "accelerate", "kernels", "transformers_modules"}
+LIBRARIES = {"torch", "transformers", "peft", "accelerate", "bitsandbytes", "kernels", "transformers_modules"}
 HOOK_KINDS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 # transformers and peft leave these on a model. They change no value and no weight's gradient.
 IDLE_HOOKS = {"output_capturing_hook", "make_inputs_require_grad", "make_inputs_require_grads"}

@@ -5,6 +5,7 @@ An adapter's files name its base. That is enough only if the base in memory is s
 
 import copy
 import json
+import math
 import re
 from enum import Enum, auto
 from pathlib import Path
@@ -65,6 +66,11 @@ def _left_out_of_adapter(model: Any) -> str | None:
     for name, weight in model.named_parameters():
         if weight.requires_grad and not (_is_adapters(model, name) or (saves_biases and name.endswith("bias"))):
             return f"The model trains {name}"
+    for name, layer in model.named_modules():
+        if "default" in getattr(layer, "use_rslora", ()):
+            rank = layer.r["default"] ** (0.5 if layer.use_rslora["default"] else 1)
+            if not math.isclose(layer.scaling["default"], layer.lora_alpha["default"] / rank):
+                return f"The adapter of {name} has been rescaled"
     return None
 
 

@@ -11,9 +11,10 @@ from torch import Tensor
 from etude.engines.backend import Passes, Work
 from etude.engines.fused import FusedStack
 from etude.engines.kernels import project
-from etude.engines.paged.cache import KVCache, RecurrentStates, State
+from etude.engines.paged.cache import KVCache
 from etude.engines.paged.graphs import DecodeGraphs, can_capture
-from etude.engines.paged.layouts import Decode, HybridPrefill, Paging, Prefill
+from etude.engines.paged.hybrid import HybridPrompts, RecurrentStates
+from etude.engines.paged.layouts import Chains, Decode, Paging, Prefill
 from etude.engines.paged.pages import Copies, Pages
 from etude.engines.prefix_tree import ROOT, PrefixTree
 from etude.models.attention import Layout, has_paged_flash, hidden_states
@@ -159,42 +160,17 @@ class PagedBackend:
 
     def _prefill(self, work: Work) -> Tensor:
         """The last hidden states of the prompts."""
-        tree, outputs = work.tree, work.outputs_sb[0, work.decoding :]
-        first, parents = work.first + work.decoding, work.tree.parents
-        # Later chains go on from these nodes, so their recurrent states are needed.
-        chains = list(self._chains(tree, first))
-        carried: dict[int, State] = {}
-        joints = {int(parents[chain.start]) for chain in chains if parents[chain.start] >= first}
+        tree, outputs = work.tree, work.outputs_sb[0]
+        chains = list(self._chains(tree, work.first + work.decoding))
+        hybrid = HybridPrompts(self._states, work, chains, self._forward) if self._states else None
         hiddens, places = [], []
         for batch in self._passes(tree, chains):
-            start, stop = batch[0].start, batch[-1].stop
-            own = np.flatnonzero((start <= outputs) & (outputs < stop))
-            chained = self._place(tree, batch)
-            if states := self._states:
-                wanted = [*outputs[own].tolist(), *(node for node in sorted(joints) if start <= node < stop)]
-                inner, is_outer = parents[start:stop] - start, parents[start:stop] < start
-                outer, numbers = np.unique(parents[start:stop][is_outer], return_inverse=True)
-                inner[is_outer] = -1 - numbers
-                initial = [None if n == ROOT else carried.get(n) or states.snapshots[n] for n in outer.tolist()]
-                layout = HybridPrefill(*chained, parents=inner, initial=initial, wanted=[n - start for n in wanted])
-                hidden = self._forward(layout)
-                states.put(layout.states, to_device(work.decoding + own, self.device), work.outputs_sb.shape[1])
-                for place in range(len(own), len(wanted)):
-                    carried[wanted[place]] = {name: part[place].clone() for name, part in layout.states.items()}
-            else:
-                hidden = self._forward(Prefill(*chained))
-            hiddens.append(hidden[to_device(outputs[own] - start, self.device)])
-            places.append(own)
-        if states := self._states:
-            # Later prompts may part where these did, most of all at the end of a common beginning.
-            forks = {
-                int(parents[chain.start])
-                for chain in chains
-                if parents[chain.start] != chain.start - 1 or chain.start == first
-            }
-            known = {node: carried.get(node) or states.snapshots[node] for node in forks - {ROOT}}
-            for node in sorted(known, key=tree.length, reverse=True):
-                states.save(node, known[node])
+            nodes, placed = range(batch[0].start, batch[-1].stop), self._place(tree, batch)
+            places.append(rows := np.flatnonzero((nodes.start <= outputs) & (outputs < nodes.stop)))
+            hidden = hybrid.run(placed, nodes, rows) if hybrid else self._forward(Prefill(placed))
+            hiddens.append(hidden[to_device(outputs[rows] - nodes.start, self.device)])
+        if hybrid:
+            hybrid.save_forks()
         return torch.cat(hiddens)[to_device(np.argsort(np.concatenate(places)), self.device)]
 
     def _chains(self, tree: PrefixTree, first: int) -> Iterator[range]:
@@ -216,8 +192,8 @@ class PagedBackend:
             room -= cost
         yield batch
 
-    def _place(self, tree: PrefixTree, chains: list[range]) -> tuple[Paging, Indices, Indices, Indices, Indices]:
-        """Give a pass's chains their slots, and return what its layout is made from."""
+    def _place(self, tree: PrefixTree, chains: list[range]) -> Chains:
+        """Give a pass's chains their slots."""
         pending: dict[int, Indices] = {}
         """By the page that they are for, the slots to copy."""
         for chain in chains:
@@ -232,4 +208,5 @@ class PagedBackend:
         copies = Copies(np.concatenate([none, *pending.values()]), np.concatenate([none, *destinations]))
         nodes, lasts = slice(chains[0].start, chains[-1].stop), np.array([chain[-1] for chain in chains])
         counts = np.array([len(chain) for chain in chains])
-        return self._paging(lasts, tree, copies), tree.tokens(nodes), tree.positions[nodes], self._slots[nodes], counts
+        paging = self._paging(lasts, tree, copies)
+        return Chains(paging, tree.tokens(nodes), tree.positions[nodes], self._slots[nodes], counts)

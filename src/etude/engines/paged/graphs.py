@@ -17,7 +17,7 @@ from etude.models.recurrence import Writes
 
 # These decode without reading a value on the host. A mixture of experts does read its routing there.
 FAMILIES = {"llama", "mistral", "ministral3", "qwen2", "qwen3", "qwen3_vl_text", "qwen3_5_text"}
-FAMILIES |= {"gemma", "gemma3_text", "phi", "phi3"}
+FAMILIES |= {"gemma3_text", "phi", "phi3"}
 
 Use = Callable[..., Tensor]
 """A call to a layout, with tensors that have a row for each token."""

@@ -1,6 +1,6 @@
 """The two kinds of pass over a paged cache: prompts, and one new token in each row."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -20,6 +20,15 @@ from etude.models.packing import Branch, Indices, PackedAttention, gather_heads
 
 # Without paged attention, the keys of at most so many tokens are gathered at once, by whether the device is a GPU.
 GATHERED_TOKENS = {False: 1 << 11, True: 1 << 17}
+
+
+class Ragged(NamedTuple):
+    """A pass's rows, as the fused attention takes them."""
+
+    query_starts: Tensor
+    lengths: Tensor
+    longest: tuple[int, int]
+    """The most queries and the most keys of a row."""
 
 
 @dataclass
@@ -50,7 +59,7 @@ class Paging:
         key_starts = np.concatenate([[0], self.lengths.cumsum()])
         return to_device(self.tables, self.device, torch.int32), to_device(key_starts, self.device, torch.int32)
 
-    def flash(self, query: Tensor, stores: list[Tensor], ragged: "Ragged", scale: float, window: int | None) -> Tensor:
+    def flash(self, query: Tensor, stores: list[Tensor], ragged: Ragged, scale: float, window: int | None) -> Tensor:
         keys, values = (store.unflatten(0, (-1, self.page)) for store in stores)
         (tables, key_starts), longest = self._for_flash, ragged.longest
         # Only without a window does the kernel split a lone query's keys over the GPU.
@@ -59,22 +68,23 @@ class Paging:
         return flash_attention(query, keys, values, ragged.query_starts, key_starts, longest, scale, window, **paged)
 
 
-class Ragged(NamedTuple):
-    """A pass's rows, as the fused attention takes them."""
+class Chains(NamedTuple):
+    """Runs of new tokens, end to end. Each continues a cached sequence, or a token of an earlier run."""
 
-    query_starts: Tensor
-    lengths: Tensor
-    longest: tuple[int, int]
-    """The most queries and the most keys of a row."""
+    paging: Paging
+    tokens: Indices
+    positions: Indices
+    slots: Indices
+    counts: Indices
+    """The tokens in each run."""
 
 
 class Prefill:
-    """Chains of new tokens, end to end. Each continues a cached sequence, or a token of an earlier chain."""
-
-    def __init__(self, paging: Paging, tokens: Indices, positions: Indices, slots: Indices, counts: Indices) -> None:
-        self._paging, self._counts = paging, counts
-        self.tokens, self.positions, self._slots = to_device(np.stack([tokens, positions, slots]), paging.device)
-        self._starts = np.concatenate([[0], counts.cumsum()])
+    def __init__(self, chains: Chains) -> None:
+        self._paging, self._counts = chains.paging, chains.counts
+        by_token = np.stack([chains.tokens, chains.positions, chains.slots])
+        self.tokens, self.positions, self._slots = to_device(by_token, chains.paging.device)
+        self._starts = np.concatenate([[0], chains.counts.cumsum()])
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
         paging = self._paging
@@ -101,30 +111,6 @@ class Prefill:
 
     def recur(self, layer: int, writes: recurrence.Writes, rule: Callable[..., Any]) -> Tensor:
         raise NotImplementedError("it has recurrent layers that its configuration does not list")
-
-
-class HybridPrefill(Prefill):
-    """It also runs recurrent layers, from the `initial` states, and gives those of the `wanted` tokens."""
-
-    def __init__(self, *chains: Any, parents: Indices, initial: Sequence[State | None], wanted: list[int]) -> None:
-        """A parent of -1 - k is the k-th initial state. None is the state before any token."""
-        super().__init__(*chains)
-        self._tree = recurrence.Tree(parents, wanted, self._paging.device)
-        self._initial, self._wanted = initial, wanted
-        self.states: State = {}
-        """As [wanted, ...]."""
-
-    def convolve(self, layer: int, inputs: Tensor, weights_kc: Tensor) -> Tensor:
-        empty = inputs.new_zeros(len(weights_kc) - 1, inputs.shape[1])
-        before = torch.stack([state[layer, "inputs"] if state else empty for state in self._initial])
-        self.states[layer, "inputs"] = self._tree.latest(inputs, before, self._wanted)
-        return self._tree.convolve(inputs, weights_kc, before)
-
-    def recur(self, layer: int, writes: recurrence.Writes, rule: Callable[..., Any]) -> Tensor:
-        initial = {-1 - number: state[layer, "state"] for number, state in enumerate(self._initial) if state}
-        read, states = self._tree.recur(writes, rule, initial)
-        self.states[layer, "state"] = torch.stack([states[token] for token in self._wanted])
-        return read
 
 
 class Decode:

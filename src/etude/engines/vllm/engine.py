@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from etude.clients.retries import Refusal
-from etude.engines.sampling import Job, open_jobs
+from etude.engines.jobs import Job, open_jobs
 from etude.engines.vllm.server import Server
 from etude.errors import EtudeError
 from etude.models.policy import Policy

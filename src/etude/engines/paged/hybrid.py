@@ -1,0 +1,140 @@
+"""A hybrid model's recurrent states: where they are held, and how prompts go on from them."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from etude.engines.backend import Work
+from etude.engines.paged.cache import State, resized
+from etude.engines.paged.layouts import Chains, Prefill
+from etude.engines.prefix_tree import ROOT
+from etude.models import recurrence
+from etude.models.attention import Layout
+from etude.models.hardware import to_device
+from etude.models.packing import Indices
+
+
+class RecurrentStates:
+    """A state cannot be cut back to an earlier token, so it is held for the last work's outputs, and in snapshots."""
+
+    def __init__(self, snapshots: int, device: torch.device) -> None:
+        self._most, self._device = snapshots, device
+        self.working: State = {}
+        """The outputs' states, as [rows, ...]. Decoding changes the first rows in place."""
+        self.rows: dict[int, int] = {}
+        self.snapshots: OrderedDict[int, State] = OrderedDict()
+        """By node. The least recently used goes first."""
+
+    def clear(self) -> None:
+        self.rows, self.snapshots = {}, OrderedDict()
+
+    def reserve(self, rows: int) -> None:
+        for name, store in self.working.items():
+            if len(store) < rows:
+                self.working[name] = resized(store, rows)
+
+    def arrange(self, parents: Sequence[int]) -> Indices:
+        """Put these nodes' states in the first rows, moving as few as may be. Returns each one's row."""
+        sources = np.array([self.rows[parent] for parent in parents])
+        stays = np.zeros(len(sources), dtype=bool)
+        stays[np.unique(sources, return_index=True)[1]] = True
+        stays &= sources < len(sources)
+        rows = sources.copy()
+        rows[~stays] = np.setdiff1d(np.arange(len(sources)), sources[stays])
+        if not stays.all():
+            moved, holes = to_device(np.stack([sources[~stays], rows[~stays]]), self._device)
+            for store in self.working.values():
+                store.index_copy_(0, holes, store.index_select(0, moved))
+        return rows
+
+    def put(self, states: Mapping[tuple[int, str], Tensor], rows: Tensor, total: int) -> None:
+        """Write the first of these states, as [count, ...], in these of the `total` rows."""
+        for name, batch in states.items():
+            if name not in self.working:
+                self.working[name] = batch.new_empty(total, *batch.shape[1:])
+            self.working[name].index_copy_(0, rows, batch[: len(rows)])
+
+    def save(self, node: int, state: State) -> None:
+        if node not in self.snapshots:
+            self.snapshots[node] = {name: part.clone() for name, part in state.items()}
+        self.snapshots.move_to_end(node)
+        while len(self.snapshots) > self._most:
+            self.snapshots.popitem(last=False)
+
+    def hold(self, node: int) -> None:
+        if (row := self.rows.get(node)) is not None:
+            self.save(node, {name: store[row] for name, store in self.working.items()})
+
+    def renumber(self, numbers: Indices) -> None:
+        self.rows = {int(numbers[node]): row for node, row in self.rows.items() if numbers[node] >= 0}
+        self.snapshots = OrderedDict(
+            (int(numbers[node]), s) for node, s in self.snapshots.items() if numbers[node] >= 0
+        )
+
+
+class HybridPrefill(Prefill):
+    """It also runs recurrent layers, from the `initial` states, and gives those of the `wanted` tokens."""
+
+    def __init__(self, chains: Chains, parents: Indices, initial: Sequence[State | None], wanted: list[int]) -> None:
+        """A parent of -1 - k is the k-th initial state. None is the state before any token."""
+        super().__init__(chains)
+        self._tree = recurrence.Tree(parents, wanted, chains.paging.device)
+        self._initial, self._wanted = initial, wanted
+        self.states: State = {}
+        """As [wanted, ...]."""
+
+    def convolve(self, layer: int, inputs: Tensor, weights_kc: Tensor) -> Tensor:
+        empty = inputs.new_zeros(len(weights_kc) - 1, inputs.shape[1])
+        before = torch.stack([state[layer, "inputs"] if state else empty for state in self._initial])
+        self.states[layer, "inputs"] = self._tree.latest(inputs, before, self._wanted)
+        return self._tree.convolve(inputs, weights_kc, before)
+
+    def recur(self, layer: int, writes: recurrence.Writes, rule: Callable[..., Any]) -> Tensor:
+        initial = {-1 - number: state[layer, "state"] for number, state in enumerate(self._initial) if state}
+        read, states = self._tree.recur(writes, rule, initial)
+        self.states[layer, "state"] = torch.stack([states[token] for token in self._wanted])
+        return read
+
+
+class HybridPrompts:
+    """Runs a work's prompts, and carries the states at their joints from one pass to the next."""
+
+    def __init__(
+        self, states: RecurrentStates, work: Work, chains: Sequence[range], forward: Callable[[Layout], Tensor]
+    ) -> None:
+        self._states, self._work, self._forward = states, work, forward
+        first, starts = chains[0].start, np.array([chain.start for chain in chains])
+        parents = work.tree.parents[starts]
+        self._joints = np.unique(parents[parents >= first])
+        self._forks = set(parents[(parents != starts - 1) | (starts == first)].tolist()) - {ROOT}
+        self._carried: dict[int, State] = {}
+
+    def _state(self, node: int) -> State:
+        return self._carried.get(node) or self._states.snapshots[node]
+
+    def run(self, chains: Chains, nodes: range, rows: Indices) -> Tensor:
+        """One pass, in which the prompts of these rows of the work end."""
+        outputs, joints = (
+            self._work.outputs_sb[0],
+            self._joints[(nodes.start <= self._joints) & (self._joints < nodes.stop)],
+        )
+        parents = self._work.tree.parents[nodes.start : nodes.stop] - nodes.start
+        outer, numbers = np.unique(parents[parents < 0] + nodes.start, return_inverse=True)
+        parents[parents < 0] = -1 - numbers
+        initial = [None if node == ROOT else self._state(node) for node in outer.tolist()]
+        wanted = (np.concatenate([outputs[rows], joints]) - nodes.start).tolist()
+        hidden = self._forward(layout := HybridPrefill(chains, parents, initial, wanted))
+        self._states.put(layout.states, to_device(rows, chains.paging.device), len(outputs))
+        for place, node in enumerate(joints.tolist(), len(rows)):
+            self._carried[node] = {name: part[place].clone() for name, part in layout.states.items()}
+        return hidden
+
+    def save_forks(self) -> None:
+        """Later prompts may part where these did, most of all at the end of a common beginning, which goes last."""
+        known = {node: self._state(node) for node in self._forks}
+        for node in sorted(known, key=self._work.tree.length, reverse=True):
+            self._states.save(node, known[node])

@@ -252,8 +252,8 @@ class Scheduler:
     ) -> None:
         """Give the rollouts their tokens. Those that go on keep their order, which is that of their entering."""
         backend, reached = self.backend, dict[Job, int]()
-        for row, path, *outcomes in zip(rows, work.outputs_sb.T.tolist(), tokens, logprobs, strict=True):
-            for job, own_tokens, own_logprobs in zip(row, outcomes[0], outcomes[1], strict=False):
+        for row, path, chosen, chances in zip(rows, work.outputs_sb.T.tolist(), tokens, logprobs, strict=True):
+            for job, own_tokens, own_logprobs in zip(row, chosen, chances, strict=False):
                 reached[job] = path[max(0, job.extend(own_tokens, own_logprobs) - 1)]
         running, batch.running = batch.running, {}
         for job in (*running, *batch.entering):

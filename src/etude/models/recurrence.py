@@ -50,18 +50,26 @@ def delta_layer(module: Any, hidden_states: Tensor, etude_layout: Any, **_: Any)
     return output
 
 
-def step(states_bhkv: Tensor, writes: Writes) -> Tensor:
-    """One token for each row, in place. Returns what each query then reads."""
-    query, key, value, log_decay, strength = (part.float().flatten(0, 1) for part in writes)
+def step(writes: Writes, update: Callable[..., Tensor]) -> Tensor:
+    """One token for each row. Returns what each query then reads. `update` is `update_states` with the states bound."""
+    query, key, value, log_decay, strength = (part.float() for part in writes)
     query, key = (part * (part.square().sum(-1, keepdim=True) + 1e-6).rsqrt() for part in (query, key))
-    states = states_bhkv.flatten(0, 1).mul_(log_decay.exp()[:, None, None])
-    # Both are read in one pass over the state, and the query's reading is then corrected for the write.
-    by_query, by_key = torch.bmm(torch.stack([query, key], 1), states).unbind(1)
-    change = (value - by_key) * strength[:, None]
-    states.addcmul_(key[:, :, None], change[:, None, :])
+    decay, strength = log_decay.exp()[..., None, None], strength[..., None, None]
+    by_query, change = update(decay, torch.stack([query, key], 2), value[:, :, None], strength).unbind(2)
+    # The query read the state before the write, so its reading is corrected for that.
     read = (by_query + (query * key).sum(-1, keepdim=True) * change) * query.shape[-1] ** -0.5
-    output: Tensor = read.view_as(writes.value).to(writes.value.dtype)
+    output: Tensor = read.to(writes.value.dtype)
     return output
+
+
+def update_states(
+    states_bhkv: Tensor, decay: Tensor, query_key_bh2k: Tensor, value: Tensor, strength: Tensor
+) -> Tensor:
+    """The delta rule, in place. Returns what each query read, and what was written under each key."""
+    read_bh2v = query_key_bh2k @ states_bhkv.mul_(decay)  # Both in one pass over the state.
+    change = read_bh2v[:, :, 1:].sub_(value).mul_(-strength)
+    states_bhkv.addcmul_(query_key_bh2k[:, :, 1, :, None], change)
+    return read_bh2v
 
 
 @dataclass(frozen=True)

@@ -149,7 +149,7 @@ class PagedBackend:
         )
         if self._captures and not self._graphs:
             self._graphs = DecodeGraphs(self._forward, self.device, self.max_rows)
-        forward = self._graphs or self._forward
+        forward: Callable[[Decode], Tensor] = self._graphs or self._forward
         orders = to_device(np.stack([order, rows]), self.device) if self._states else None
 
         def decode(tokens: Tensor) -> Tensor:

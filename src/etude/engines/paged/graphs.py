@@ -6,21 +6,23 @@ cache's address or a sequence's length: the cache can grow, or be freed for the 
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from etude.engines.paged.layouts import Decode
+from etude.models import recurrence
 from etude.models.attention import Layout
 from etude.models.customisation import has_global_hooks, is_customised
-from etude.models.recurrence import Writes
 
 # These decode without reading a value on the host. A mixture of experts does read its routing there.
 FAMILIES = {"llama", "mistral", "ministral3", "qwen2", "qwen3", "qwen3_vl_text", "qwen3_5_text"}
 FAMILIES |= {"gemma3_text", "phi", "phi3"}
 
 Use = Callable[..., Tensor]
-"""A call to a layout, with tensors that have a row for each token."""
+"""A call to a decoding step, with tensors that have a row for each token."""
 
 
 def can_capture(model: Any) -> bool:
@@ -56,16 +58,17 @@ class DecodeGraphs:
         self._pieces: list[torch.cuda.CUDAGraph] = []
         self._breaks: list[Break] = []
 
-    def __call__(self, layout: Layout) -> Tensor:
+    def __call__(self, layout: Decode) -> Tensor:
         rows = len(layout.tokens)
         # The rows beyond keep earlier tokens, whose results nothing reads.
         self._inputs[0, :rows], self._inputs[1, :rows] = layout.tokens, layout.positions
         if (size := graph_rows(rows)) not in self._steps:
             self._capture(size)
         pieces, breaks, hidden = self._steps[size]
+        own = cache(lambda buffer: buffer[:rows])
         for piece, after in zip(pieces, breaks, strict=False):
             piece.replay()
-            after.output[:rows] = after.use(layout, *(part[:rows] for part in after.inputs))
+            own(after.output).copy_(after.use(layout, *map(own, after.inputs)))
         pieces[-1].replay()
         return hidden[:rows]
 
@@ -91,31 +94,32 @@ class DecodeGraphs:
     def _buffer(self, place: int, like: Tensor, shape: Sequence[int]) -> Tensor:
         if (key := (place, like.dtype, *shape)) not in self._buffers:
             self._buffers[key] = like.new_zeros(self._max_rows, *shape)
-        return self._buffers[key][: len(like)]
+        return self._buffers[key]
 
-    def _break(self, use: Use, inputs: Sequence[Tensor], like: Tensor, shape: Sequence[int]) -> Tensor:
-        """The output has the type of `like`, and this shape for each token."""
-        held = [self._buffer(place, part, part.shape[1:]).copy_(part) for place, part in enumerate(inputs)]
-        output = self._buffer(-1, like, shape)
+    def _break(self, use: Use, inputs: Sequence[Tensor], shape: Sequence[int]) -> Tensor:
+        """The output has the first input's type, and this shape for each token."""
+        held = [self._buffer(place, part, part.shape[1:]) for place, part in enumerate(inputs)]
+        for buffer, part in zip(held, inputs, strict=True):
+            buffer[: len(part)] = part
+        output = self._buffer(-1, inputs[0], shape)
         if self._pieces:
             self._pieces[-1].capture_end()
             self._breaks.append(Break(use, held, output))
             self._begin_piece()
-        return output
+        return output[: len(inputs[0])]
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
-        def use(layout: Layout, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-            return layout.attend(layer, query, key, value, scale, window)
+        def use(step: Decode, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+            return step.attend(layer, query, key, value, scale, window)
 
-        return self._break(use, (query, key, value), query, (query.shape[1], value.shape[2]))
+        return self._break(use, (query, key, value), (query.shape[1], value.shape[2]))
 
     def convolve(self, layer: int, inputs: Tensor, weights_kc: Tensor) -> Tensor:
-        return self._break(
-            lambda layout, part: layout.convolve(layer, part, weights_kc), [inputs], inputs, inputs.shape[1:]
-        )
+        return (self._break(lambda step, own: step.shift(layer, own), [inputs], weights_kc.shape) * weights_kc).sum(1)
 
-    def recur(self, layer: int, writes: Writes, rule: Callable[..., Any]) -> Tensor:
-        def use(layout: Layout, *parts: Tensor) -> Tensor:
-            return layout.recur(layer, Writes(*parts), rule)
+    def recur(self, layer: int, writes: recurrence.Writes, rule: Callable[..., Any]) -> Tensor:
+        def update(*parts: Tensor) -> Tensor:
+            heads, width = writes.value.shape[1:]
+            return self._break(lambda step, *own: step.update(layer, *own), parts, (heads, 2, width))
 
-        return self._break(use, writes, writes.value, writes.value.shape[1:])
+        return recurrence.step(writes, update)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -169,11 +169,18 @@ class Decode:
         runs = ((rows := slice(start, start + size), int(seen[rows].max())) for start in range(0, len(seen), size))
         return [(rows, slots[rows, :span].contiguous(), masks[rows, ..., :span].contiguous()) for rows, span in runs]
 
-    def convolve(self, layer: int, inputs: Tensor, weights_kc: Tensor) -> Tensor:
+    def shift(self, layer: int, inputs: Tensor) -> Tensor:
+        """Each row's latest inputs, with these as the last. They are held for the next step."""
         latest = self._states[layer, "inputs"][: len(inputs)]
         window = torch.cat([latest, inputs[:, None]], 1)
         latest.copy_(window[:, 1:])
-        return (window * weights_kc).sum(1)
+        return window
+
+    def update(self, layer: int, *parts: Tensor) -> Tensor:
+        return recurrence.update_states(self._states[layer, "state"][: len(parts[0])], *parts)
+
+    def convolve(self, layer: int, inputs: Tensor, weights_kc: Tensor) -> Tensor:
+        return (self.shift(layer, inputs) * weights_kc).sum(1)
 
     def recur(self, layer: int, writes: recurrence.Writes, rule: Callable[..., Any]) -> Tensor:
-        return recurrence.step(self._states[layer, "state"][: len(self.tokens)], writes)
+        return recurrence.step(writes, partial(self.update, layer))

@@ -259,7 +259,7 @@ def pretending(kind, capability, gib):
 
     own = EtudesTorch()
     own.cuda = SimpleNamespace(**{name: lambda *_, value=value, **__: value for name, value in cuda.items()})
-    own.mps = SimpleNamespace(recommended_max_memory=lambda: size, current_allocated_memory=lambda: 0)
+    own.mps = SimpleNamespace(recommended_max_memory=lambda: size)
     replaced = {
         "etude.models.hardware.torch": own,
         "torch.backends.mps.is_available": lambda: kind == "mps",

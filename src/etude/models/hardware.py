@@ -61,7 +61,7 @@ def capacity(device: torch.device) -> int:
         return min(free + torch.cuda.memory_reserved(device), allowed)
     free = min(int(psutil.virtual_memory().available + psutil.Process().memory_info().rss), host_memory())
     if device.type == "mps":  # It shares the machine's memory, and may have only part of it.
-        return min(free + torch.mps.current_allocated_memory(), torch.mps.recommended_max_memory())
+        return min(free, torch.mps.recommended_max_memory())
     return free
 
 

@@ -35,7 +35,7 @@ class KVCache:
         if layer not in self._layers:
             self._layers[layer] = [like.new_empty(self.slots, *like.shape[1:]) for like in states]
         for store, new in zip(self._layers[layer], states, strict=True):
-            store.index_copy_(0, slots, new)
+            store[slots] = new
             if copies is not None:
-                store.index_copy_(0, copies[1], store.index_select(0, copies[0]))
+                store[copies[1]] = store.index_select(0, copies[0])
         return self._layers[layer]

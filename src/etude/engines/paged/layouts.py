@@ -20,6 +20,8 @@ from etude.models.packing import Branch, Indices, PackedAttention, gather_heads
 
 # Without paged attention, the keys of at most so many tokens are gathered at once, by whether the device is a GPU.
 GATHERED_TOKENS = {False: 1 << 11, True: 1 << 17}
+# Libraries prepare a kernel for each new shape, so a step's keys are padded to a multiple of this.
+SPAN_MULTIPLE = 16
 
 
 class Ragged(NamedTuple):
@@ -161,6 +163,7 @@ class Decode:
     def _plan_gathers(self, window: int | None, dtype: torch.dtype) -> list[tuple[slice, Tensor, Tensor]]:
         """Runs of rows, each with the slots that its rows attend to, and a mask of those that only pad."""
         seen, last = self._lengths[self._step].clip(max=window), self.positions[:, None]
+        seen = -(-seen // SPAN_MULTIPLE) * SPAN_MULTIPLE
         first = (last - (window - 1)).clamp(min=0) if window else torch.zeros_like(last)
         places = first + torch.arange(seen.max(), device=last.device)
         slots = self._slots_by_position.gather(1, torch.minimum(places, last))

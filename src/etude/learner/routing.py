@@ -22,7 +22,7 @@ def packed_router_loss(model: Any, sequences: Sequence[list[int]], device: torch
     """A shared token runs once, and counts once for each sequence that has it."""
     packing = Packing(sequences, device)
     counts = to_device(np.bincount(np.concatenate(packing.paths)), device)
-    with our_attention(model.config, model):
+    with our_attention(model.config, model, fuse_norms=True):
         return _loss(
             model, packing.tokens[None], counts[None], position_ids=packing.positions[None], etude_layout=packing
         )
@@ -30,7 +30,7 @@ def packed_router_loss(model: Any, sequences: Sequence[list[int]], device: torch
 
 def padded_router_loss(model: Any, tokens_bt: Tensor, lengths: Sequence[int]) -> Tensor:
     is_real = torch.arange(tokens_bt.shape[1]) < torch.tensor(lengths)[:, None]
-    return _loss(model, tokens_bt, is_real.to(tokens_bt.device, torch.int64))
+    return _loss(model, tokens_bt, to_device(is_real, tokens_bt.device, torch.int64))
 
 
 def _loss(model: Any, tokens_bt: Tensor, counts_bt: Tensor, **inputs: Any) -> Tensor:

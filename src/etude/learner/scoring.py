@@ -13,6 +13,7 @@ from torch import Tensor
 from etude.errors import is_out_of_memory
 from etude.learner.head import Logits, Matmul, token_logprobs, torch_matmul
 from etude.learner.routing import packed_router_loss, padded_router_loss
+from etude.models import liger
 from etude.models.attention import hidden_states
 from etude.models.fit import plain_logits
 from etude.models.hardware import to_device
@@ -108,7 +109,9 @@ class Scorer:
         replay = self._replay if self._replay and not self._recomputes and self._replay.is_usable else None
         score = self._padded if self._policy.why_unsupported else partial(self._packed, replay=replay)
         pieces = [piece for sample in batch for piece in self._pieces(sample)]
-        with recomputing(self._policy.network) if self._recomputes and torch.is_grad_enabled() else nullcontext():
+        policy, recomputes = self._policy, self._recomputes and torch.is_grad_enabled()
+        fusing = liger.fusing(policy.network, policy.device, policy.dtype)
+        with fusing(), recomputing(policy.network, fusing) if recomputes else nullcontext():
             return self._by_regime(
                 partial(score, entropies=entropies), pieces, lambda s: len(s.tokens) - 1, lambda s: sum(s.mask[1:])
             )

@@ -19,17 +19,17 @@ def _is_library(module_name: str) -> bool:
     return module_name.partition(".")[0] in LIBRARIES
 
 
-def _is_library_code(function: Any) -> bool:
+def is_library_code(function: Any) -> bool:
     """With all that it wraps. `functools.wraps` copies a function's `__module__`, but not its globals."""
     own = function.func if isinstance(function, partial) else function
     home = getattr(own, "__globals__", {}).get("__name__") or type(own).__module__
     wrapped = getattr(function, "__wrapped__", None)
-    return _is_library(home) and (wrapped is None or _is_library_code(wrapped))
+    return _is_library(home) and (wrapped is None or is_library_code(wrapped))
 
 
 def _hooks(module: nn.Module) -> list[Any]:
     hooks = [hook for kind in HOOK_KINDS for hook in vars(module)[kind].values()]
-    return [hook for hook in hooks if not (getattr(hook, "__name__", "") in IDLE_HOOKS and _is_library_code(hook))]
+    return [hook for hook in hooks if not (getattr(hook, "__name__", "") in IDLE_HOOKS and is_library_code(hook))]
 
 
 def _global_hooks() -> list[Any]:
@@ -45,7 +45,7 @@ def has_stock_forward(module: nn.Module) -> bool:
     wrapper = vars(module).get("_hf_hook")
     wrappers = getattr(wrapper, "hooks", [wrapper] if wrapper else [])
     classes = map(type, [module, *wrappers])
-    return all(_is_library(kind.__module__) for kind in classes) and _is_library_code(module.forward)
+    return all(_is_library(kind.__module__) for kind in classes) and is_library_code(module.forward)
 
 
 def is_customised(module: nn.Module) -> bool:

@@ -2,24 +2,31 @@
 
 import argparse
 import json
+import math
 import os
 import shutil
 import subprocess
 import sys
-from dataclasses import dataclass, replace
+import time
+from dataclasses import dataclass, field, replace
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
+from unittest.mock import patch
 
+import gpu_race
 import planned_memory
-import shape_speed
 import shapes
 import update_speed
 from huggingface_hub import try_to_load_from_cache
 from workloads import MODEL, reward
 
 import etude
+from etude.runs import checkpoints
+from etude.training.state import RunState
 
 ROOT = Path(__file__).parents[1]
+PROGRESS = Path("progress.jsonl")  # What a check has found so far, for gpu.py to keep if it goes no further.
 # Points of held-out accuracy, well beyond an evaluation's noise, that each recipe gains on a CPU with room to spare.
 GAIN = 0.1
 # The mean difference in a token's log-probability that rounding to 16 bits explains.
@@ -32,6 +39,8 @@ TINY_RUN |= {"rollout.problems": 2, "rollout.max_tokens": 4, "eval.problems": 4}
 class Options:
     tiny: bool = False
     model: str | None = None
+    earlier: dict = field(default_factory=dict)
+    """The results of other checks on this machine, by name."""
 
     @property
     def pretrained(self) -> str | None:
@@ -89,33 +98,76 @@ def learning_with_qlora(options: Options) -> dict:
     return {"model": "random, so learning is not checked", "passed": all(row["grad_norm"] > 0 for row in rows)}
 
 
-def random_steps(options: Options, **settings) -> list[dict]:
-    shape = "tiny" if options.tiny else "SmolLM2-135M"
+def random_steps(options: Options, shape: str = "SmolLM2-135M", **settings) -> list[dict]:
+    shape = "tiny" if options.tiny else shape
     shapes.save_checkpoint(shape, "base")
     data, rollout = shapes.random_rows(shape, 8, 16), {"problems": 2, "max_tokens": 4 if options.tiny else 32}
     usual = {"model": "base", "data": data, "reward": reward, "rollout": rollout, "curriculum": "uniform"}
     return etude.train(**usual | settings, steps=2, out="run").metrics
 
 
-def against_trl(options: Options, race: shape_speed.Race, with_vllm: bool = False) -> dict:
-    if options.tiny:
-        race = replace(race, shape="tiny", problems=1, prompt=4, new=2, steps=1, trl_micro_batch=8)
-    return lacking("trl", "datasets", *["vllm"] * with_vllm) or shape_speed.measure(race, with_vllm)
+def first_steps(options: Options) -> dict:
+    """The quickest sign that sampling and the update work on this card, and agree."""
+    rows = random_steps(options)
+    gap = max(row["sampler_gap"] for row in rows)
+    return {"sampler_gap": gap, "passed": gap < SAMPLER_GAP and all(row["grad_norm"] > 0 for row in rows)}
 
 
-DENSE_RACE = shape_speed.Race("Qwen2.5-1.5B", 4.0, problems=16, new=256, trl_micro_batch=16)
+def sized(race: gpu_race.Race, options: Options) -> gpu_race.Race:
+    return replace(race, shape="tiny", problems=2, prompt=4, limit=8) if options.tiny else race
 
 
-def step_against_trl(options: Options) -> dict:
-    return against_trl(options, DENSE_RACE)
+def etude_alone(race: gpu_race.Race, options: Options) -> dict:
+    with gpu_race.model_folder(race := sized(race, options)) as folder:
+        result = gpu_race.time_etude(race, folder, PROGRESS)
+    return result | {"passed": max(step["sampler_gap"] for step in result["steps"]) < SAMPLER_GAP}
 
 
-def step_against_trl_with_vllm(options: Options) -> dict:
-    return against_trl(options, replace(DENSE_RACE, target=1.0), with_vllm=True)
+def against_trl(race: gpu_race.Race, alone: str, sampler: str, options: Options) -> dict:
+    """Etude's side is the earlier result of the check `alone`, unless there is none or it took too much memory."""
+    if skipped := lacking("trl", *["vllm"] * (sampler == "vllm")):
+        return skipped
+    with gpu_race.model_folder(race := sized(race, options)) as folder:
+        theirs, ours = gpu_race.time_trl(race, folder, sampler), options.earlier.get(alone, {})
+        with PROGRESS.open("a") as lines:
+            print(json.dumps({"trl": theirs}), file=lines)
+        # Etude takes the memory that it finds, so to race in no more than TRL's it is left only that.
+        gib = theirs["gib"] if sampler == "vllm" else math.inf
+        if "gib" not in ours or ours["gib"] > gib:
+            ours = gpu_race.time_etude(race, folder, PROGRESS, gib)
+    return {"trl": theirs, "etude": {key: ours[key] for key in ("steps", "gib")}} | gpu_race.verdict(
+        ours, theirs, sampler
+    )
 
 
-def hybrid_against_trl(options: Options) -> dict:
-    return against_trl(options, shape_speed.Race(problems=8, new=128, trl_micro_batch=16))
+step = partial(etude_alone, gpu_race.FULL)
+step_against_trl = partial(against_trl, gpu_race.FULL, "step", "generate")
+step_against_trl_with_vllm = partial(against_trl, gpu_race.FULL, "step", "vllm")
+long_step = partial(etude_alone, gpu_race.LONG)
+long_step_against_trl = partial(against_trl, gpu_race.LONG, "long_step", "generate")
+long_step_against_trl_with_vllm = partial(against_trl, gpu_race.LONG, "long_step", "vllm")
+hybrid_against_trl = partial(against_trl, gpu_race.HYBRID, "", "generate")
+
+
+def saving(options: Options) -> dict:
+    """How long training waits for a checkpoint, against how long the write takes."""
+    seconds = {"waited": [], "written": []}
+
+    def timed(name, function):
+        def call(*arguments):
+            started, result = time.perf_counter(), function(*arguments)
+            seconds[name].append(time.perf_counter() - started)
+            return result
+
+        return call
+
+    with (
+        patch.object(RunState, "save", timed("waited", RunState.save)),
+        patch.object(checkpoints, "save", timed("written", checkpoints.save)),
+    ):
+        random_steps(options, "Qwen3-0.6B", checkpoint={"every": 1, "keep": 1})
+    waited, written = (each[0] for each in seconds.values())
+    return {"waited_seconds": waited, "written_seconds": written, "passed": waited < written}
 
 
 def update_against_transformers(options: Options) -> dict:
@@ -175,4 +227,5 @@ if __name__ == "__main__":
     parser.add_argument("--tiny", action="store_true")
     parser.add_argument("--model")
     given = parser.parse_args()
-    Path("result.json").write_text(json.dumps(globals()[given.check](Options(given.tiny, given.model))))
+    options = Options(given.tiny, given.model, json.loads(Path("earlier.json").read_bytes()))
+    Path("result.json").write_text(json.dumps(globals()[given.check](options)))

@@ -4,10 +4,13 @@ Needs only torch, transformers and peft, and no download:  PYTHONPATH=src python
 """
 
 import json
+import os
 import random
 import statistics
 import sys
 import time
+from importlib.util import find_spec
+from unittest.mock import patch
 
 import torch
 from shapes import DEVICE, random_model
@@ -95,7 +98,11 @@ def measure(shape: str = "Qwen2.5-1.5B", problems: int = 16, prompt: int = 128, 
     result = {"shape": shape, "gaps": gaps}
     for name, sides in parts.items():
         theirs, ours = map(timed, sides)
+        engine.release()  # The cache takes the memory that the update needs.
         result[name] = {"transformers_seconds": theirs, "etude_seconds": ours, "speed": theirs / ours}
+    if find_spec("liger_kernel"):
+        with patch.dict(os.environ, ETUDE_NO_KERNEL="1"):
+            result["update"]["etude_seconds_without_liger"] = timed(parts["update"][1])
     return result | {"passed": max(gaps.values()) < TOLERANCE and result["update"]["speed"] >= TARGET}
 
 

@@ -14,6 +14,7 @@ from etude.tasks import chains, mazes
 
 BENCHMARKS = ROOT / "benchmarks"
 PARTS = runpy.run_path(str(BENCHMARKS / "gpu.py"))["PARTS"]
+MUST_PASS = ("first_steps", "step", "long_step", "vllm", "learning_with_qlora")
 
 
 @pytest.fixture(autouse=True)
@@ -26,17 +27,25 @@ def importable(monkeypatch):
 def test_each_check_gives_a_verdict(check, monkeypatch, request):
     checks = importlib.import_module("gpu_checks")
     monkeypatch.setattr("shapes.apart", lambda function, *arguments: function(*arguments))
-    monkeypatch.setattr("etude_side.product_rate", lambda *_: 1e9)
     for task in (chains, mazes):
         monkeypatch.setattr(task, "SIZES", dict.fromkeys(task.SIZES, 50))
     monkeypatch.setenv("ETUDE_TEST_VLLM", shlex.join([sys.executable, str(TESTS / "small_vllm.py")]))
     if check == "discovery_on_mjx":
         request.getfixturevalue("isolated")
     result = json.loads(json.dumps(getattr(checks, check)(checks.Options(tiny=True))))
-    if check == "step_against_trl_with_vllm":
+    if check.endswith("_with_vllm"):
         assert result == {"skipped": "not installed: vllm"}
     else:
-        assert result["passed"] in ([True] if check in ("vllm", "learning_with_qlora") else [True, False])
+        assert result["passed"] in ([True] if check in MUST_PASS else [True, False])
+
+
+def test_a_race_is_judged_by_tokens_a_second_and_against_vllm_by_memory_too():
+    verdict, theirs = importlib.import_module("gpu_race").verdict, {"tokens": 100, "seconds": 10, "gib": 40}
+    figures = [("warm-up", 100, 99), ("informative", 150, 10), ("half_flat", 95, 5)]
+    ours = {"steps": [dict(zip(("kind", "tokens", "seconds"), step, strict=True)) for step in figures], "gib": 41}
+    assert verdict(ours, theirs, "vllm")["speeds"] == {"informative": 1.5, "half_flat": 1.9}
+    assert verdict(ours, theirs, "vllm")["missed"] == ["half_flat", "memory"]
+    assert verdict(ours, theirs, "generate")["missed"] == ["informative"]
 
 
 @pytest.mark.slow

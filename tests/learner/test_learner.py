@@ -160,7 +160,7 @@ def test_bf16_weights_move_at_a_tiny_rate(lora):
         learner.update([replace(sample, version=learner.version) for sample in make_samples()])
     assert (weights_of(policy) - before).abs().median().item() == pytest.approx(20e-6, rel=0.1)
     shown = torch.cat([weight.detach().flatten() for weight in policy.trained.values()])
-    assert torch.equal(shown, weights_of(policy).bfloat16())
+    torch.testing.assert_close(shown.float(), weights_of(policy), atol=0, rtol=2**-7)
     assert not torch.equal(shown, shown_before)
     assert {value.dtype for value in learner.state().values() if torch.is_tensor(value)} == {torch.float32}
 

@@ -13,6 +13,7 @@ from etude.models.customisation import code_of, is_customised
 from etude.models.fit import looks_ahead, why_unsupported
 from etude.models.loading import no_bars
 from etude.models.rotary import Rotary
+from etude.models.rounding import round_into
 from etude.types import State
 
 
@@ -67,7 +68,7 @@ class Policy:
             if weight.is_floating_point() and not hasattr(weight, "quant_state") and weight.dtype != self.dtype:
                 if name not in self.trained:
                     self._originals[name] = weight.data.cpu()
-                weight.data = weight.data.to(self.dtype)
+                weight.data = round_into(torch.empty_like(weight, dtype=self.dtype), weight.data)
 
     def _examine(self) -> None:
         self._weights = list(self.network.parameters())
@@ -128,8 +129,8 @@ class Policy:
     def refresh(self) -> None:
         """Bring the model up to date with the masters."""
         self._revision += 1
-        if self.dtype != torch.float32:
-            torch._foreach_copy_(list(self.trained.values()), list(self.masters.values()))
+        for name, master in self.masters.items() if self.dtype != torch.float32 else ():
+            round_into(self.trained[name], master)
 
     @torch.no_grad()
     def load(self, weights: Mapping[str, Tensor]) -> None:
@@ -137,7 +138,7 @@ class Policy:
         for name, weight in weights.items():
             master = self.masters[name].copy_(weight)
             if not self.is_sharded and self.trained[name] is not master:
-                self.trained[name].copy_(master)
+                round_into(self.trained[name], master)
 
     @torch.no_grad()
     def follow(self, other: "Policy") -> None:

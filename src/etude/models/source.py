@@ -162,8 +162,11 @@ class ModelSource:
         dtype = self.dtype
         if self._shards and trainable:
             return [self._load_sharded(dtype) for _ in range(count)]
-        # Weights that will be trained load in fp32, for their masters.
-        model = self._load_model(dtype if self.will_have_adapter or not trainable else torch.float32, trainable)
+        # Weights that will be trained load in fp32, for their masters. So does a saved model on a CPU, where the
+        # policy rounds it as its run did.
+        was_trained = self.device.type == "cpu" and self._model_config.dtype == torch.float32
+        is_exact = not self.will_have_adapter and (trainable or was_trained)
+        model = self._load_model(torch.float32 if is_exact else dtype, trainable)
         self._keep_origin(model)
         frozen_weights = {id(w): w for w in model.parameters() if not (trainable and w.requires_grad)}
         models = [model, *(copy.deepcopy(model, dict(frozen_weights)) for _ in range(count - 1))]

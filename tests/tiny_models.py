@@ -41,7 +41,7 @@ ARCHITECTURES = {
     "gpt_neox": (SMALL | {"intermediate_size": 48}, "packed"),
     "phi": (LLAMA, "packed"),
     "phi3": (LLAMA | {"sliding_window": 5}, "packed"),
-    "gemma3_text": (LLAMA | MIXED | {"head_dim": 16}, "packed"),
+    "gemma3_text": (LLAMA | MIXED | {"head_dim": 16}, "fused"),
     "qwen3_5_text": (LLAMA | HYBRID, "packed"),
     "mixtral": (LLAMA | {"num_local_experts": 3}, "packed"),
     "gemma2": (LLAMA | MIXED | {"head_dim": 8, "attn_implementation": "eager"}, "general"),

@@ -87,7 +87,7 @@ def started(model):
 @pytest.mark.parametrize("when", ["before", "during", "during, without kernels"])
 def test_a_change_takes_effect(change, when, monkeypatch):
     if "kernels" in when:
-        monkeypatch.setattr("etude.engines.kernels.library", lambda: None)
+        monkeypatch.setattr("etude.engines.kernels.library", lambda _: None)
     model = make_model("qwen3")
     if when != "before":
         policy, engine = started(model)

@@ -54,7 +54,7 @@ def test_every_architecture_samples_from_its_own_distribution(name):
 
 @pytest.mark.parametrize("name", ["llama", "mistral", "gpt2"])
 def test_sampling_without_a_compiler(name, monkeypatch):
-    monkeypatch.setattr("etude.engines.kernels.library", lambda: None)
+    monkeypatch.setattr("etude.engines.kernels.library", lambda _: None)
     policy = make_policy(name, stop_ids=STOPS)
     assert_agree(policy, sampled(policy, batch_tokens=200))
 

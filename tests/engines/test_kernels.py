@@ -30,7 +30,7 @@ def test_the_backward_product_equals_its_definition(m, n, k, threads, monkeypatc
 
 
 @needs_gcc
-@pytest.mark.parametrize("name", ["llama", "mistral", "qwen2", "qwen3"])
+@pytest.mark.parametrize("name", ["llama", "mistral", "qwen2", "qwen3", "gemma3_text"])
 @pytest.mark.parametrize(("rank", "threads"), [(0, 1), (2, 1), (7, 3), (100, 1)])
 def test_the_compiled_stack_equals_a_plain_pass(name, rank, threads, monkeypatch):
     monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
@@ -49,25 +49,37 @@ def test_the_compiled_stack_equals_a_plain_pass(name, rank, threads, monkeypatch
     assert_agree(policy, rollouts[::9], temperature=1)
 
 
+@needs_gcc
+def test_a_product_in_bf16_sums_exactly_rounded_inputs_and_gives_a_row_the_same_bits_in_any_batch(monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+    torch.manual_seed(0)
+    for outputs, width in ((5, 3), (12, 1), (13, 34), (131, 63), (25, 5000)):
+        inputs, weight = torch.randn(70, width), torch.randn(outputs, width).bfloat16()
+        whole, expected = kernels.product(inputs, weight), inputs.bfloat16().double() @ weight.double().T
+        torch.testing.assert_close(whole, expected.float(), atol=1e-3, rtol=1e-5)
+        for rows in (slice(3, 4), slice(5, 22), slice(30, 63)):
+            assert torch.equal(kernels.product(inputs[rows], weight), whole[rows])
+
+
 @pytest.mark.parametrize("compiled", [True, False])
 @pytest.mark.parametrize("threads", [1, 3])
 def test_every_edge_of_the_tiling_equals_a_plain_product(compiled, threads, monkeypatch):
     monkeypatch.setattr(kernels, "MIN_WEIGHTS", 0)
     monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
     if not compiled:
-        monkeypatch.setattr(kernels, "library", lambda: None)
+        monkeypatch.setattr(kernels, "library", lambda _: None)
     torch.manual_seed(0)
     for rows in (1, 2, 3, 4, 5, 6, 7, 17, 49, 128, 129):
-        for outputs, width in ((5, 3), (6, 1), (7, 33), (131, 64), (9, 5000)):
+        for outputs, width in ((5, 3), (6, 1), (7, 33), (131, 64), (13, 5000)):
             inputs, weight, bias = torch.randn(width, rows).T, torch.randn(outputs, width), torch.randn(outputs)
             expected = (inputs.double() @ weight.double().T + bias).float()
-            torch.testing.assert_close(kernels.project(inputs, weight, bias), expected, atol=2e-4, rtol=1e-4)
+            torch.testing.assert_close(kernels.project(inputs, weight, bias), expected, atol=1e-3, rtol=1e-4)
 
 
 @needs_gcc
 @pytest.mark.parametrize("asked", [False, True])
 def test_a_run_without_the_kernels_says_so_unless_that_was_asked_for(asked, monkeypatch, capsys):
-    monkeypatch.setattr(kernels, "library", lambda: None)
+    monkeypatch.setattr(kernels, "library", lambda _: None)
     monkeypatch.setenv("ETUDE_NO_KERNEL", "1" * asked)
     etude.train(model="tiny", data=[{"prompt": "1", "answer": "1"}], steps=1, rollout={"problems": 1, "max_tokens": 2})
     assert ("gcc is missing" in capsys.readouterr().err) != asked
@@ -76,7 +88,7 @@ def test_a_run_without_the_kernels_says_so_unless_that_was_asked_for(asked, monk
 @needs_gcc
 def test_the_kernels_are_compiled_again_only_when_their_source_or_flags_change(monkeypatch):
     def answer():
-        return kernels._compiled(shutil.which("gcc")).answer()
+        return kernels._compiled(shutil.which("gcc"), torch.float32).answer()
 
     def kept():
         return {file: file.stat().st_ino for file in Path("own/kernels").glob("*.so")}

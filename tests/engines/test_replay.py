@@ -1,5 +1,7 @@
 """The update from the sampler's records, against autograd through the model's own forward pass."""
 
+import copy
+
 import pytest
 import torch
 from test_tree import make_groups
@@ -15,6 +17,7 @@ from etude.models.policy import Policy
 from etude.types import Sample, Sampling
 
 pytestmark = needs_gcc
+FP32, BF16 = torch.float32, torch.bfloat16
 
 
 def sample_and_score(policy, taped=1000, taped_logits=1000, trains=True):
@@ -26,16 +29,24 @@ def sample_and_score(policy, taped=1000, taped_logits=1000, trains=True):
 
 def gradient(policy, logprobs):
     (logprobs @ torch.randn(len(logprobs), generator=torch.Generator().manual_seed(0))).backward()
+    policy.collect_gradients()
     return {name: master.grad for name, master in policy.masters.items()}, take_gradient(policy)
 
 
 def assert_equals_plain(policy, scorer, samples):
-    ours = scorer(samples)
-    theirs = torch.cat([plain_logprobs(policy.model, s.tokens, s.mask, 0.5) for s in samples])
-    torch.testing.assert_close(ours, theirs, atol=2e-4, rtol=1e-4)
-    found, expected = gradient(policy, ours)[0], gradient(policy, theirs)[0]
+    """The plain pass is in fp32, through the same values."""
+    ours, is_exact = scorer(samples), policy.dtype == torch.float32
+    plain = policy if is_exact else Policy(copy.deepcopy(policy.model), torch.float32, policy.stop_ids)
+    theirs = torch.cat([plain_logprobs(plain.model, s.tokens, s.mask, 0.5) for s in samples])
+    torch.testing.assert_close(ours, theirs, atol=2e-4 if is_exact else 0.3, rtol=1e-4)
+    found, expected = gradient(policy, ours)[0], gradient(plain, theirs)[0]
     for name, grad in expected.items():
-        assert relative_error(found[name], grad) < 2e-4, name
+        assert relative_error(found[name], grad) < (2e-4 if is_exact else 0.1), name
+
+
+@pytest.fixture(autouse=True)
+def without_amx(monkeypatch):
+    monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: False)
 
 
 @pytest.fixture
@@ -45,10 +56,10 @@ def ran(monkeypatch):
     return counts
 
 
-@pytest.mark.parametrize("name", ["llama", "mistral", "qwen2", "qwen3"])
-@pytest.mark.parametrize("lora", [None, [], ["up_proj", "v_proj"]])
-def test_each_weights_gradient_equals_a_plain_pass_with_no_token_run_again(name, lora, ran):
-    policy = make_policy(name, lora, stop_ids=[3])
+@pytest.mark.parametrize("name", ["llama", "mistral", "qwen2", "qwen3", "gemma3_text"])
+@pytest.mark.parametrize(("lora", "dtype"), [(None, FP32), ([], FP32), (None, BF16), (["up_proj", "v_proj"], BF16)])
+def test_each_weights_gradient_equals_a_plain_pass_with_no_token_run_again(name, lora, dtype, ran):
+    policy = make_policy(name, lora, stop_ids=[3], dtype=dtype)
     scorer, samples = sample_and_score(policy)
     ran.clear()
     assert_equals_plain(policy, scorer, samples)
@@ -57,7 +68,7 @@ def test_each_weights_gradient_equals_a_plain_pass_with_no_token_run_again(name,
     assert ran
 
 
-@pytest.mark.parametrize("wide", [8, 16])  # The second is how it is built for AVX-512.
+@pytest.mark.parametrize(("wide", "dtype"), [(8, FP32), (16, FP32), (8, BF16)])  # 16 is for AVX-512.
 @pytest.mark.parametrize(
     "shape",
     [
@@ -65,21 +76,22 @@ def test_each_weights_gradient_equals_a_plain_pass_with_no_token_run_again(name,
         {"num_attention_heads": 7, "num_key_value_heads": 1, "hidden_size": 56, "tie_word_embeddings": False},
     ],
 )
-def test_other_shapes_threads_and_register_widths(shape, wide, monkeypatch):
+def test_other_shapes_threads_and_register_widths(shape, wide, dtype, monkeypatch):
     monkeypatch.setattr(kernels, "FLAGS", [*kernels.FLAGS, f"-DWIDE={wide}"])
-    library = kernels.library.__wrapped__()
-    monkeypatch.setattr(kernels, "library", lambda: library)
+    library = kernels.library.__wrapped__(dtype)
+    monkeypatch.setattr(kernels, "library", lambda _: library)
     monkeypatch.setattr(kernels, "outruns_blas", lambda: wide == 16)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
-    policy = Policy(make_model("llama", **shape), torch.float32, frozenset([3]))
+    policy = Policy(make_model("llama", **shape), dtype, frozenset([3]))
     scorer, samples = sample_and_score(policy)
     assert make_engine(policy, 100).replay
     assert_equals_plain(policy, scorer, samples + make_samples())
 
 
-def test_the_gradient_is_the_same_to_the_bit_whatever_was_recorded(ran, monkeypatch):
+@pytest.mark.parametrize(("name", "dtype"), [("qwen3", FP32), ("gemma3_text", BF16)])
+def test_the_gradient_is_the_same_to_the_bit_whatever_was_recorded(name, dtype, ran, monkeypatch):
     monkeypatch.setattr(head, "CHUNK_LOGITS", {False: 40 * 7})
-    policy, results = make_policy("qwen3", stop_ids=[3]), []
+    policy, results = make_policy(name, stop_ids=[3], dtype=dtype), []
     for sizes in ((1000, 1000), (60, 20), (0, 0), (1000, 1000, False)):
         scorer, samples = sample_and_score(policy, *sizes)
         ran.clear()

@@ -42,7 +42,7 @@ def open_engine(monkeypatch):
         monkeypatch.setattr("etude.engines.scheduler.EXPECTED_TOKENS", 2)  # So that replies outgrow the cache.
         monkeypatch.setattr("etude.engines.paged.backend.PAGE", 4)
         if bursts:
-            monkeypatch.setattr("etude.engines.kernels.library", lambda: None)
+            monkeypatch.setattr("etude.engines.kernels.library", lambda _: None)
         policy = make_policy(name, stop_ids=STOPS)
         engine, ran = make_engine(policy, batch_tokens), []
         if bursts:

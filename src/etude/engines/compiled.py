@@ -21,7 +21,7 @@ ROTARY_BLOCK = 512
 
 
 class _Projection(ctypes.Structure):
-    _fields_ = [(name, c_void_p) for name in ("weight", "bias", "down", "up")] + [("sizes", c_int64 * 3)]
+    _fields_ = [(name, c_void_p) for name in ("weight", "down", "up", "bias")] + [("sizes", c_int64 * 3)]
 
 
 class _Attention(ctypes.Structure):
@@ -31,33 +31,35 @@ class _Attention(ctypes.Structure):
 class _Layer(ctypes.Structure):
     _fields_ = [
         ("projections", _Projection * 4),
-        ("norms", c_void_p * 4),
+        ("norms", c_void_p * 6),
         ("attention", _Attention),
-        ("kept", c_int64 * 5),
+        ("kept", c_int64 * 7),
+        ("kind", c_int64),
+        ("is_gelu", c_int64),
         ("epsilon", c_float),
     ]
 
 
 class Tree(ctypes.Structure):
-    _fields_ = [("nodes", c_void_p * 3), ("rows", c_int64), ("rotary", c_void_p * 2), ("span", c_int64)]
+    _fields_ = [("nodes", c_void_p * 3), ("rows", c_int64), ("angles", c_void_p), ("kinds_and_span", c_int64 * 2)]
 
 
 def addresses(*tensors: Tensor | None) -> tuple[int | None, ...]:
     return tuple(None if tensor is None else tensor.data_ptr() for tensor in tensors)
 
 
-def _describe(projection: Projection) -> _Projection:
+def _describe(projection: Projection, bias: Tensor | None) -> _Projection:
     down, up = projection.factors or (None, None)
     sizes = *projection.weight.shape, 0 if down is None else len(down)
-    return _Projection(*addresses(projection.weight, projection.bias, down, up), sizes)
+    return _Projection(*addresses(projection.weight, down, up, bias), sizes)
 
 
 def can_compile(model: Any, device: torch.device, dtype: torch.dtype) -> bool:
     """The model may be on the meta device."""
-    if device.type != "cpu" or dtype != torch.float32 or not may_fuse(model):
+    if device.type != "cpu" or not may_fuse(model):
         return False
     widths = model.base_model.layers[0].self_attn.head_dim, model.config.hidden_size, model.config.intermediate_size
-    return all(width % kernels.LANES == 0 for width in widths) and kernels.library() is not None
+    return all(width % kernels.LANES == 0 for width in widths) and kernels.serves(dtype)
 
 
 class CompiledStack:
@@ -68,31 +70,39 @@ class CompiledStack:
         self.dim, self.width = first.self_attn.head_dim, qkv.weight.shape[1]
         # A token's record has these for each layer in turn, as `Offsets` in c/forward.h names them.
         self._kept = [self.width, len(qkv.weight), out.weight.shape[1], self.width, len(gate_up.weight)]
-        self.record_width = sum(self._kept) * len(fused.layers)
-        self._cosines = self._sines = torch.empty(0, self.dim)
+        self._kept += [self.width * fused.is_gemma] * 2
+        self.dtype, self.library = qkv.weight.dtype, kernels.library(qkv.weight.dtype)
+        self.record_width = sum(self._kept) * len(fused.layers) * self.dtype.itemsize // 4
+        """The floats that take as much memory as a record, which has the weights' type."""
+        self._angles = torch.empty(0, len(fused.kinds), 2, self.dim)
         self._scratch = torch.empty(0)
         self.layers = (_Layer * len(fused.layers))()
         self.bind()
 
     def norms(self, index: int) -> list[Tensor | None]:
-        """A layer's norms' weights: before attention, after it, and of query and key heads."""
-        layer = self.fused.layers[index][0]
-        of_heads = [getattr(layer.self_attn, name, None) for name in ("q_norm", "k_norm")]
-        return [norm and norm.weight for norm in (layer.input_layernorm, layer.post_attention_layernorm, *of_heads)]
+        """The weights of a layer's norms, in the order of `FusedStack.norms`."""
+        return [norm and norm.weight for norm in self.fused.norms(self.fused.layers[index][0])]
 
+    @torch.no_grad()
     def bind(self) -> None:
-        """Point the kernels at the weights, wherever they are now."""
+        """Point the kernels at the weights, wherever they are now. They read norms and biases from fp32 copies."""
+        self._copies: list[Tensor | None] = []
         for index, (layer, projections) in enumerate(self.fused.layers):
+            scales = [norm and self.fused.scale(norm) for norm in self.fused.norms(layer)]
+            biases = [None if each.bias is None else each.bias.float() for each in projections]
+            self._copies += [*scales, *biases]
             sizes = 0, self.heads, self.key_heads, self.dim, self.fused.window(layer.self_attn) or 1 << 30
             self.layers[index] = _Layer(
-                tuple(map(_describe, projections)),
-                addresses(*self.norms(index)),
+                tuple(map(_describe, projections, biases)),
+                addresses(*scales),
                 _Attention((None, None), sizes, layer.self_attn.scaling),
                 tuple(accumulate(self._kept[:-1], initial=index * sum(self._kept))),
-                layer.input_layernorm.variance_epsilon,
+                self.fused.kind(layer.self_attn),
+                self.fused.is_gemma,
+                self.fused.epsilon(layer.input_layernorm),
             )
         ranks = [len(p.factors[0]) for _, projections in self.fused.layers for p in projections if p.factors]
-        self._buffers = torch.empty(3, PASS_TOKENS, max(*self._kept, *ranks)).unbind()
+        self._buffers = torch.empty(4, PASS_TOKENS, max(*self._kept, *ranks) + kernels.LANES).unbind()
 
     def states(self, capacity: int) -> NodeStates:
         return NodeStates(capacity, len(self.layers), self.key_heads, self.dim, self.width)
@@ -100,23 +110,28 @@ class CompiledStack:
     def tree(self, states: NodeStates, nodes: NDArray[np.int32]) -> tuple[Tree, Tensor]:
         """The nodes as attention reads them, and its scratch memory. Both are good until the next call."""
         longest = int(states.positions[nodes].max()) + 1
-        while (known := self._sines.shape[0]) < longest:  # In fixed blocks, so that a position always rounds alike.
-            cosines, sines = self.fused.base.rotary_emb(self._sines, torch.arange(known, known + ROTARY_BLOCK)[None])
-            self._cosines, self._sines = torch.cat([self._cosines, cosines[0]]), torch.cat([self._sines, sines[0]])
+        while (known := self._angles.shape[0]) < longest:  # In fixed blocks, so that a position always rounds alike.
+            kinds = self.fused.angles(self._angles, torch.arange(known, known + ROTARY_BLOCK))
+            block = torch.stack([torch.cat(pair) for pair in kinds]).permute(2, 0, 1, 3)
+            self._angles = torch.cat([self._angles, block]).contiguous()
         span = min(int(nodes.max()) + 1, longest * (kernels.WIDE * self.key_heads // self.heads + 2)) + kernels.SPARE
         needed = torch.get_num_threads() * kernels.WIDE * (3 * span + 2 * self.dim)
         if self._scratch.numel() < needed:
             self._scratch = torch.empty(2 * needed)
         arrays = tuple(array.ctypes.data for array in (states.parents, states.positions, nodes))
-        return Tree(arrays, len(nodes), addresses(self._cosines, self._sines), span), self._scratch
+        return Tree(arrays, len(nodes), self._angles.data_ptr(), (len(self.fused.kinds), span)), self._scratch
+
+    def normalise(self, hidden: Tensor) -> Tensor:
+        """What the output layer reads, from the last layer's output."""
+        return self.fused.normalise(self.fused.base.norm, hidden)
 
     def run(self, states: NodeStates, nodes: Indices, embedded: Tensor, records: Indices) -> None:
         """Fill these nodes' states, given their ancestors'. `records` has where to keep each one's record, or 0."""
         for start in range(0, len(nodes), PASS_TOKENS):
             part = slice(start, start + PASS_TOKENS)
-            hidden, own = embedded[part].clone(), nodes[part].astype(np.int32)
+            hidden, own = embedded[part].to(torch.float32, copy=True), nodes[part].astype(np.int32)
             tree, scratch = self.tree(states, own)
-            kernels.library().forward(
+            self.library.forward(
                 self.layers,
                 len(self.layers),
                 ctypes.byref(tree),

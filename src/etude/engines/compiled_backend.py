@@ -9,7 +9,6 @@ from etude.engines.compiled import CompiledStack
 from etude.engines.kernels import product
 from etude.engines.prefix_tree import PrefixTree
 from etude.engines.saved_states import Tape
-from etude.models.attention import rms_norm
 from etude.models.memory import IDLE_CACHE_BYTES, MAX_ROWS
 from etude.models.packing import Indices
 from etude.models.policy import Policy
@@ -83,7 +82,7 @@ class CompiledBackend:
             embedded = self.stack.fused.base.embed_tokens(torch.from_numpy(tree.tokens(new)))
             self.stack.run(self.states, np.arange(new.start, new.stop), embedded, self.records.addresses(nodes))
             self.used = new.stop
-        hidden = rms_norm(self.stack.fused.base.norm, torch.from_numpy(self.states.hidden.numpy()[outputs]))
+        hidden = self.stack.normalise(torch.from_numpy(self.states.hidden.numpy()[outputs]))
         logits = self.head(hidden)
         if work.trains:
             self.logits.take(listed := outputs.tolist())

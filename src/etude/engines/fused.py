@@ -1,11 +1,11 @@
-"""The forward pass of Llama-shaped models, in as few operations as eager torch allows."""
+"""The forward pass of models shaped as Llama or Gemma 3, in as few operations as eager torch allows."""
 
 from itertools import accumulate
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import linear, silu
+from torch.nn.functional import linear
 from transformers.activations import ACT2FN
 
 from etude.engines.kernels import matmul, project
@@ -15,7 +15,8 @@ from etude.models.fit import disagree, probe_tokens
 from etude.models.packing import Packing
 from etude.models.rotary import Rotary
 
-FAMILIES = {"llama", "mistral", "qwen2", "qwen3"}
+GEMMA = "gemma3_text"
+FAMILIES = {"llama", "mistral", "qwen2", "qwen3", GEMMA}
 
 
 def _share_storage(weights: list[nn.Parameter]) -> Tensor:
@@ -111,10 +112,14 @@ class Projection:
         return grads.addmm_(output_grads @ self.factors[1], self.factors[0]) if self.factors else grads
 
     def gradients(self, inputs: Tensor, output_grads: Tensor) -> list[Tensor | None]:
-        """Those of `parameters`, or None for a frozen one."""
-        parts = list(zip(self._modules, output_grads.split([len(m.weight) for m in self._modules], 1), strict=True))
-        weights = [matmul(grads.T, inputs) if module.weight.requires_grad else None for module, grads in parts]
-        biases = [grads.sum(0) if getattr(module.bias, "requires_grad", False) else None for module, grads in parts]
+        """Those of `parameters`, or None where all of a kind are frozen."""
+        sizes, frozen = [len(module.weight) for module in self._modules], [None] * len(self._modules)
+
+        def learns(kind: str) -> bool:
+            return any(getattr(getattr(module, kind), "requires_grad", False) for module in self._modules)
+
+        weights = matmul(output_grads.T, inputs).split(sizes) if learns("weight") else frozen
+        biases = output_grads.sum(0).split(sizes) if learns("bias") else frozen
         if not self.factors:
             return [*weights, *biases, None, None]
         down, up = self.factors
@@ -136,6 +141,42 @@ class FusedStack:
         self.base = model.base_model
         self.config = model.config
         self.layers = [(layer, [Projection(*same) for same in _linears(layer)]) for layer in self.base.layers]
+        self.is_gemma = self.config.model_type == GEMMA
+        """Gemma's norms scale by one plus their weight, and it also has them on what each block adds."""
+        self.kinds: list[str | None] = sorted(set(self.config.layer_types)) if self.is_gemma else [None]
+        """The kinds of layer that have rotary angles of their own."""
+
+    def norms(self, layer: Any) -> list[Any]:
+        """A layer's norms, or None: before attention and the MLP, of query and key heads, and after the two blocks."""
+        of_heads = [getattr(layer.self_attn, name, None) for name in ("q_norm", "k_norm")]
+        if not self.is_gemma:
+            return [layer.input_layernorm, layer.post_attention_layernorm, *of_heads, None, None]
+        after = layer.post_attention_layernorm, layer.post_feedforward_layernorm
+        return [layer.input_layernorm, layer.pre_feedforward_layernorm, *of_heads, *after]
+
+    def epsilon(self, norm: Any) -> float:
+        return float(norm.eps if self.is_gemma else norm.variance_epsilon)
+
+    def scale(self, norm: Any) -> Tensor:
+        """What a norm multiplies by, in fp32."""
+        weight: Tensor = norm.weight.float()
+        return weight + 1 if self.is_gemma else weight
+
+    def normalise(self, norm: Any, states: Tensor) -> Tensor:
+        """The result has the weights' type, whatever the states' is."""
+        if norm is None:
+            return states
+        if not self.is_gemma and states.dtype == norm.weight.dtype:
+            return rms_norm(norm, states)
+        normed = nn.functional.rms_norm(states.float(), states.shape[-1:], self.scale(norm), self.epsilon(norm))
+        return normed.to(norm.weight.dtype)
+
+    def kind(self, attention: Any) -> int:
+        return self.kinds.index(attention.layer_type if self.is_gemma else None)
+
+    def angles(self, like: Tensor, positions: Tensor) -> list[tuple[Tensor, Tensor]]:
+        """The cosines and sines for each kind of layer, as [1, positions, dim]."""
+        return [self.base.rotary_emb(like, positions[None], *[kind] * self.is_gemma) for kind in self.kinds]
 
     def window(self, attention: Any) -> int | None:
         model_window = self.config.sliding_window if self.config.model_type == "mistral" else None
@@ -151,28 +192,32 @@ class FusedStack:
         config = self.config
         heads, key_heads = config.num_attention_heads, config.num_key_value_heads
         hidden: Tensor = self.base.embed_tokens(layout.tokens)
-        cos, sin = (part[0, :, None] for part in self.base.rotary_emb(hidden, layout.positions[None]))
-        half = sin.shape[-1] // 2
-        sin = torch.cat([-sin[..., :half], sin[..., half:]], -1)
+        half = self.base.layers[0].self_attn.head_dim // 2
+        angles = [
+            (cos[0, :, None], torch.cat([-sin[0, :, None, :half], sin[0, :, None, half:]], -1))
+            for cos, sin in self.angles(hidden, layout.positions)
+        ]
         for index, (layer, (qkv, out, gate_up, down)) in enumerate(self.layers):
             attention = layer.self_attn
-            states = qkv(rms_norm(layer.input_layernorm, hidden)).contiguous().view(len(hidden), -1, 2 * half)
+            first, second, of_query, of_key, attended, fed = self.norms(layer)
+            states = qkv(self.normalise(first, hidden)).contiguous().view(len(hidden), -1, 2 * half)
             rotated, value = states[:, :-key_heads], states[:, -key_heads:]
-            if config.model_type == "qwen3":
+            if of_query is not None:
                 query, key = rotated[:, :heads], rotated[:, heads:]
-                rotated = torch.cat([rms_norm(attention.q_norm, query), rms_norm(attention.k_norm, key)], 1)
+                rotated = torch.cat([self.normalise(of_query, query), self.normalise(of_key, key)], 1)
+            cos, sin = angles[self.kind(attention)]
             rotated = torch.addcmul(rotated * cos, rotated.roll(half, -1), sin)
             window = self.window(attention)
             mixed = layout.attend(index, rotated[:, :heads], rotated[:, heads:], value, attention.scaling, window)
-            hidden += out(mixed.flatten(1))
-            gate, up = gate_up(rms_norm(layer.post_attention_layernorm, hidden)).chunk(2, -1)
-            hidden += down(silu(gate).mul_(up))
-        return rms_norm(self.base.norm, hidden)
+            hidden += self.normalise(attended, out(mixed.flatten(1)))
+            gate, up = gate_up(self.normalise(second, hidden)).chunk(2, -1)
+            hidden += self.normalise(fed, down(layer.mlp.act_fn(gate).mul_(up)))
+        return self.normalise(self.base.norm, hidden)
 
 
 def _is_named(module: nn.Module, kind: str, base: nn.Module) -> bool:
     """Whether it is of the family's own class, such as LlamaMLP beside LlamaModel."""
-    return type(module).__name__ == type(base).__name__.removesuffix("Model") + kind
+    return type(module).__name__ == type(base).__name__.removesuffix("Model").removesuffix("Text") + kind
 
 
 def _is_stock(layer: Any, base: Any) -> bool:
@@ -184,7 +229,7 @@ def _is_stock(layer: Any, base: Any) -> bool:
         return False
     return (
         all(_is_named(part, "RMSNorm", base) for name, part in layer.self_attn.named_children() if "norm" in name)
-        and type(layer.mlp.act_fn) is type(ACT2FN["silu"])
+        and type(layer.mlp.act_fn) is type(ACT2FN["gelu_pytorch_tanh" if base.config.model_type == GEMMA else "silu"])
         and all(_is_plain(module) for same in _linears(layer) for module in same)
         and all(len({module.bias is None for module in same}) == 1 for same in _linears(layer))
         and layer.mlp.up_proj.out_features == base.config.intermediate_size
@@ -196,7 +241,7 @@ def may_fuse(model: Any) -> bool:
     config = model.config
     return (
         config.model_type in FAMILIES
-        and config.hidden_act == "silu"
+        and not getattr(config, "attn_logit_softcapping", None)
         # A CUDA graph cannot read the longest position, and the kernels have one table of angles.
         and not Rotary(model).depends_on_length
         and not (has_global_hooks() or any(map(is_customised, model.modules())))

@@ -26,6 +26,7 @@ LANES, WIDE, SPARE = 8, 16, 24  # As in c/, at its widest.
 BLOCK_FLOATS = 256 * 576  # As in c/matmul.h.
 # Tuned for AMD, gcc would leave some loops' multiply-adds unfused, and two forms of one sum would round differently.
 FLAGS = ["-O2", "-march=native", "-ffp-contract=fast", "--param=avoid-fma-max-bits=0", "-fopenmp", "-shared", "-fPIC"]
+TYPE_FLAGS = {torch.float32: [], torch.bfloat16: ["-DBF16"]}
 SOURCES = Path(__file__).parent / "c"
 COMPILERS_VARIABLES = ("CPATH", "C_INCLUDE_PATH", "LIBRARY_PATH", "COMPILER_PATH", "GCC_*", "CCACHE_*", "NIX_*")
 
@@ -35,9 +36,9 @@ def is_wanted() -> bool:
     return not os.environ.get("ETUDE_NO_KERNEL") and torch.backends.cpu.get_cpu_capability()[:3] == "AVX"
 
 
-def _compiled(compiler: str) -> Any:
-    """The library from the cache folder, where it is kept for each source, compiler and processor."""
-    command, variables = [compiler, *FLAGS, "kernels.c"], child_variables(*COMPILERS_VARIABLES)
+def _compiled(compiler: str, dtype: torch.dtype) -> Any:
+    """The library from the cache folder, where it is kept for each source, type, compiler and processor."""
+    command, variables = [compiler, *FLAGS, *TYPE_FLAGS[dtype], "kernels.c"], child_variables(*COMPILERS_VARIABLES)
 
     def run(*words: str) -> bytes:
         return subprocess.run(
@@ -60,30 +61,36 @@ def _compiled(compiler: str) -> Any:
 
 
 @cache
-def library() -> Any:
-    """The library, compiled for this processor, or None."""
+def library(dtype: torch.dtype) -> Any:
+    """The library for weights of this type, compiled for this processor, or None."""
     compiler = shutil.which("gcc")  # It must share torch's OpenMP threads.
-    if not (compiler and is_wanted()):
+    if not (compiler and is_wanted() and dtype in TYPE_FLAGS):
         return None
     try:
-        loaded = _compiled(compiler)
+        loaded = _compiled(compiler, dtype)
     except (OSError, subprocess.SubprocessError):
         return None
     pointer, size = ctypes.c_void_p, ctypes.c_int64
-    loaded.product.argtypes = [pointer] * 3 + [size] * 3 + [ctypes.c_int]
+    loaded.product.argtypes = [pointer] * 4 + [size] * 3 + [ctypes.c_int]
     loaded.matmul.argtypes = [pointer] * 4 + [size] * 5 + [ctypes.c_int] * 2
-    loaded.forward.argtypes = [pointer, size, pointer, pointer, size, *[pointer] * 6, ctypes.c_int]
+    loaded.forward.argtypes = [pointer, size, pointer, pointer, size, *[pointer] * 7, ctypes.c_int]
     loaded.gate_backward.argtypes = [pointer, pointer, size, pointer, pointer, ctypes.c_int]
-    loaded.norm_backward.argtypes = [pointer, pointer, size, size, *[pointer] * 3, ctypes.c_int]
+    loaded.norm_backward.argtypes = [pointer, pointer, size, size, *[pointer] * 4, ctypes.c_int]
     loaded.attention_backward.argtypes = [*[pointer] * 8, size, pointer, ctypes.c_int]
     return loaded
 
 
+def serves(dtype: torch.dtype) -> bool:
+    """Whether the kernels should multiply weights of this type. torch does bf16 with AMX, where there is that."""
+    return not (dtype == torch.bfloat16 and torch.cpu._is_amx_tile_supported()) and library(dtype) is not None
+
+
 def product(inputs: Tensor, weight: Tensor) -> Tensor:
-    """inputs @ weight.T, in fp32 on a CPU. A row's result is the same to the bit in any batch."""
-    inputs, weight, result = inputs.contiguous(), weight.contiguous(), inputs.new_empty(len(inputs), len(weight))
-    pointers = inputs.data_ptr(), weight.data_ptr(), result.data_ptr()
-    library().product(*pointers, len(inputs), *weight.shape, torch.get_num_threads())
+    """inputs @ weight.T on a CPU, summed and returned in fp32. A row's result is the same to the bit in any batch."""
+    inputs, weight, (rows, width) = inputs.float().contiguous(), weight.contiguous(), inputs.shape
+    result, packed = inputs.new_empty(rows, len(weight)), inputs.new_empty(rows + WIDE, width + LANES)
+    pointers = inputs.data_ptr(), weight.data_ptr(), result.data_ptr(), packed.data_ptr()
+    library(weight.dtype).product(*pointers, len(inputs), *weight.shape, torch.get_num_threads())
     return result
 
 
@@ -95,24 +102,27 @@ def outruns_blas() -> bool:
 
 
 def matmul(left: Tensor, right: Tensor, total: Tensor | None = None) -> Tensor:
-    """left @ right, in fp32 on a CPU and without gradients. It is added to a contiguous `total`, if there is one."""
-    if not (outruns_blas() and left.numel()):
+    """left @ right, on a CPU and without gradients. It is added to a contiguous `total`, if there is one."""
+    if not (left.dtype == torch.float32 and outruns_blas() and left.numel()):
         return left @ right if total is None else total.addmm_(left, right)
     right, blocks = right.contiguous(), left.new_empty(2, BLOCK_FLOATS)
     result = left.new_empty(len(left), right.shape[1]) if total is None else total
     pointers = (tensor.data_ptr() for tensor in (left, right, result, blocks))
-    library().matmul(*pointers, *result.shape, len(right), *left.stride(), total is not None, torch.get_num_threads())
+    sizes = *result.shape, len(right), *left.stride()
+    library(left.dtype).matmul(*pointers, *sizes, total is not None, torch.get_num_threads())
     return result
 
 
 def project(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """`torch.nn.functional.linear`, faster for a few rows on a CPU, and without gradients."""
     rows, (outputs, width) = inputs.shape[0], weight.shape
-    fp32_on_cpu = inputs.is_cpu and weight.is_cpu and inputs.dtype == weight.dtype == torch.float32
-    if not fp32_on_cpu or rows > MAX_ROWS or outputs * width < MIN_WEIGHTS:
+    is_plain = inputs.is_cpu and weight.is_cpu and inputs.dtype == weight.dtype and inputs.shape[1] == width
+    if not is_plain or rows > MAX_ROWS or outputs * width < MIN_WEIGHTS:
         return linear(inputs, weight, bias)
-    if library() and inputs.shape[1] == width:
+    if serves(weight.dtype):
         result = product(inputs, weight)
-    else:
+    elif weight.dtype == torch.float32:
         result = torch.mm(weight, inputs.contiguous().T).T  # BLAS is faster with the weights on the left.
-    return result if bias is None else result.add_(bias)
+    else:
+        return linear(inputs, weight, bias)
+    return (result if bias is None else result.add_(bias)).to(weight.dtype)

@@ -18,12 +18,14 @@ from etude.engines.compiled_backend import CompiledBackend
 from etude.engines.fused import Projection
 from etude.engines.saved_states import NodeStates
 from etude.engines.scheduler import Scheduler
-from etude.models.attention import rms_norm
 from etude.models.packing import Indices, Packing
 from etude.models.policy import Policy
 
-# Attention's gradient is summed in so many parts for each key head, which threads can share.
-PARTS = 8
+# Attention's gradient is summed in at least so many parts over all key heads, which threads can share.
+PARTS = 12
+# A layer's norms, in the order of `FusedStack.norms`, and which part of a record each one reads.
+FIRST, SECOND, QUERY, KEY, ATTENDED, FED = range(6)
+NORM_INPUTS = {FIRST: 0, SECOND: 3, ATTENDED: 5, FED: 6}
 
 
 @dataclass(frozen=True)
@@ -59,7 +61,7 @@ class Replay:
         is_known = records > 0 if learns else nodes >= 0
         known, missing = np.flatnonzero(is_known), np.flatnonzero(~is_known)
         own_records = torch.empty(len(missing) * learns, stack.record_width)
-        embedded = stack.fused.base.embed_tokens(packing.tokens)
+        embedded = stack.fused.base.embed_tokens(packing.tokens).float()
         if len(missing):
             if learns:
                 records[missing] = own_records.data_ptr() + 4 * stack.record_width * np.arange(len(missing))
@@ -78,7 +80,7 @@ class Replay:
                 embedded = _RecordedLayer.apply(shared, index, [output], embedded, *weights)
             hidden = embedded
         taped = cache.logits.rows(nodes.tolist())
-        return rms_norm(stack.fused.base.norm, hidden), lambda places, chunk: self._logits(taped[places], chunk)
+        return stack.normalise(hidden), lambda places, chunk: self._logits(taped[places], chunk)
 
     def _logits(self, rows: Indices, hidden: Tensor) -> Tensor:
         if (rows < 0).all():
@@ -100,35 +102,52 @@ class _RecordedLayer(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:
         shared, ctx.shared = ctx.shared, None  # The records' memory is free once the first layer is done.
-        stack, library, threads = shared.stack, kernels.library(), torch.get_num_threads()
-        layer = ctypes.byref(stack.layers[ctx.index]), shared.records.ctypes.data
+        stack, library, threads = shared.stack, shared.stack.library, torch.get_num_threads()
+        own = stack.layers[ctx.index]
+        layer = ctypes.byref(own), shared.records.ctypes.data
         qkv, out, gate_up, down = stack.fused.layers[ctx.index][1]
-        total = grad_outputs[0].clone(memory_format=torch.contiguous_format)
-        rows, heads, dim = len(total), stack.heads, stack.dim
+        total = grad_outputs[0].clone(memory_format=torch.contiguous_format)  # It stays in fp32.
+        rows, heads, dim, dtype = len(total), stack.heads, stack.dim, stack.dtype
         found: dict[Projection, list[Tensor | None]] = {}
+        of_norms: list[Tensor | None] = [None] * len(own.norms)
 
-        def through_norm(projection: Projection, grads: Tensor, is_second: bool) -> Tensor:
-            shares, normed = projection.input_gradient(grads), torch.empty_like(total)
-            library.norm_backward(*layer, rows, is_second, *addresses(shares, total, normed), threads)
+        def through_norm(norm: int, grads: Tensor, into: Tensor) -> Tensor:
+            """Add the gradient of a norm's input to `into`, overwrite `grads`, and return the norm's output."""
+            normed, place = torch.empty_like(total, dtype=dtype), (own.kept[NORM_INPUTS[norm]], own.norms[norm])
+            library.norm_backward(*layer, rows, *place, *addresses(grads, into, normed), threads)
+            of_norms[norm] = grads.sum(0)
+            return normed
+
+        def leave_block(projection: Projection, norm: int, grads: Tensor) -> None:
+            normed = through_norm(norm, projection.input_gradient(grads).float(), total)
             found[projection] = projection.gradients(normed, grads)
-            return shares.sum(0)
 
-        activated, gate_up_grads = down.input_gradient(total), torch.empty(rows, len(gate_up.weight))
+        def enter_block(norm: int) -> Tensor:
+            """The gradient of a block's last projection."""
+            if not own.norms[norm]:
+                return total.to(dtype)
+            through_norm(norm, total.clone(), grads := torch.zeros_like(total))
+            return grads.to(dtype)
+
+        grads = enter_block(FED)
+        activated, gate_up_grads = down.input_gradient(grads), grads.new_empty(rows, len(gate_up.weight))
         library.gate_backward(*layer, rows, *addresses(activated, gate_up_grads), threads)
-        found[down] = down.gradients(activated, total)
-        second = through_norm(gate_up, gate_up_grads, True)
+        found[down] = down.gradients(activated, grads)
+        leave_block(gate_up, SECOND, gate_up_grads)
 
-        mixed, qkv_grads = out.input_gradient(total), torch.empty(rows, len(qkv.weight))
-        has_head_norms = stack.norms(ctx.index)[2] is not None
-        shares = torch.empty(rows * has_head_norms, heads + stack.key_heads, dim)
-        queries, held = torch.empty(2, *mixed.shape), torch.empty(1 + PARTS, 2, stack.key_heads, rows, dim)
+        grads = enter_block(ATTENDED)
+        mixed, qkv_grads = out.input_gradient(grads).float(), torch.empty(rows, len(qkv.weight))
+        shares = torch.empty(rows if own.norms[QUERY] else 0, heads + stack.key_heads, dim)
+        parts = -(-PARTS // stack.key_heads)
+        queries, held = torch.empty(2, *mixed.shape), torch.empty(1 + parts, 2, stack.key_heads, rows, dim)
         nodes = np.arange(rows, dtype=np.int32)
         tree, scratch = stack.tree(shared.states, nodes)
         tensors = addresses(mixed, qkv_grads, shares, queries, held)
-        library.attention_backward(*layer, ctypes.byref(tree), *tensors, PARTS, scratch.data_ptr(), threads)
-        found[out] = out.gradients(mixed, total)
-        first = through_norm(qkv, qkv_grads, False)
+        library.attention_backward(*layer, ctypes.byref(tree), *tensors, parts, scratch.data_ptr(), threads)
+        found[out] = out.gradients(mixed.to(dtype), grads)
+        leave_block(qkv, FIRST, qkv_grads.to(dtype))
 
-        of_heads = [shares[:, :heads].sum((0, 1)), shares[:, heads:].sum((0, 1))] if has_head_norms else [None, None]
+        if own.norms[QUERY]:
+            of_norms[QUERY], of_norms[KEY] = shares[:, :heads].sum((0, 1)), shares[:, heads:].sum((0, 1))
         of_weights = (grad for projection in (qkv, out, gate_up, down) for grad in found[projection])
-        return None, None, None, total, first, second, *of_heads, *of_weights
+        return None, None, None, total, *of_norms, *of_weights

@@ -1,22 +1,29 @@
-/* A layer's backward pass from its tokens' records, but for the products with weights, which backward.py does.
+/* A layer's backward pass from its tokens' records, but for the products with weights, which replay.py does.
  * Each function also writes out again the input that the weights' gradient needs.
  */
 #pragma once
 #include "forward.h"
 
+static float *recall(const stored *from, float *to, int64_t count)
+{
+    for (int64_t i = 0; i < count; i += LANES) AT(to + i) = load(from + i);
+    return to;
+}
+
 /* From the gradient of the activation, which it overwrites with the activation itself. */
-void gate_backward(const Layer *l, float *const *records, int64_t rows, float *activated, float *gate_up_grads, int threads)
+void gate_backward(const Layer *l, stored *const *records, int64_t rows, stored *activated, stored *gate_up_grads, int threads)
 {
     int64_t inner = l->down.inputs;
 #pragma omp parallel num_threads(threads)
     EACH_ROW(rows) {
-        const float *gates = records[row] + l->kept.gate_up;
+        const stored *gates = records[row] + l->kept.gate_up;
         for (int64_t i = 0; i < inner; i += LANES) {
-            vector gate = AT(gates + i), up = AT(gates + inner + i), grad = AT(activated + row * inner + i);
-            vector sigmoid = 1 / (1 + exponential(-gate)), silu = gate * sigmoid;
-            AT(gate_up_grads + 2 * row * inner + i) = grad * up * (sigmoid + silu * (1 - sigmoid));
-            AT(gate_up_grads + (2 * row + 1) * inner + i) = grad * silu;
-            AT(activated + row * inner + i) = silu * up;
+            vector gate = load(gates + i), up = load(gates + inner + i), grad = load(activated + row * inner + i);
+            vector sigmoid = gate_sigmoid(gate, l->is_gelu), gated = gate * sigmoid;
+            vector slope = sigmoid + gated * (1 - sigmoid) * gate_slope(gate, l->is_gelu);
+            store(gate_up_grads + 2 * row * inner + i, grad * up * slope);
+            store(gate_up_grads + (2 * row + 1) * inner + i, grad * gated);
+            store(activated + row * inner + i, gated * up);
         }
     }
 }
@@ -35,17 +42,18 @@ static void normalise_backward(const float *x, const float *weight, float *grad,
     }
 }
 
-/* For the layer's first or second norm. */
-void norm_backward(const Layer *l, float *const *records, int64_t rows, int64_t is_second, float *grads, float *totals,
-                   float *normed, int threads)
+/* For a norm whose input is at `offset` in the records. */
+void norm_backward(const Layer *l, stored *const *records, int64_t rows, int64_t offset, const float *weight, float *grads,
+                   float *totals, stored *normed, int threads)
 {
     int64_t width = l->qkv.inputs;
-    const float *weight = is_second ? l->second_norm : l->first_norm;
 #pragma omp parallel num_threads(threads)
     EACH_ROW(rows) {
-        const float *x = records[row] + (is_second ? l->kept.middle : l->kept.input);
-        normalise(x, weight, normed + row * width, width, l->epsilon);
+        float x[width];
+        recall(records[row] + offset, x, width);
         normalise_backward(x, weight, grads + row * width, totals + row * width, width, l->epsilon);
+        normalise(x, weight, x, width, l->epsilon);
+        for (int64_t i = 0; i < width; i += LANES) store(normed + row * width + i, AT(x + i));
     }
 }
 
@@ -53,7 +61,7 @@ void norm_backward(const Layer *l, float *const *records, int64_t rows, int64_t 
  * `queries` is scratch memory for two such tensors, and `held` for 1 + `parts` sets of keys and values.
  * With norms of heads, `norm_grads` gets each row's share of their gradients, as [rows, heads + key_heads, dim].
  */
-void attention_backward(const Layer *l, float *const *records, const Tree *tree, float *mixed, float *qkv_grads,
+void attention_backward(const Layer *l, stored *const *records, const Tree *tree, float *mixed, float *qkv_grads,
                         float *norm_grads, float *queries, float *held, int64_t parts, float *scratch, int threads)
 {
     Attention a = l->attention;
@@ -62,12 +70,13 @@ void attention_backward(const Layer *l, float *const *records, const Tree *tree,
     a.keys = held, a.values = held + size, a.capacity = rows;
 #pragma omp parallel num_threads(threads)
     {
-        EACH_ROW(rows) place(l, &a, tree, row, records[row] + l->kept.qkv, queries + row * width);
+        float qkv[l->qkv.outputs];
+        EACH_ROW(rows) place(l, &a, tree, row, recall(records[row] + l->kept.qkv, qkv, l->qkv.outputs), queries + row * width);
 #pragma omp barrier
         attend_tree_backward(tree, &a, queries, mixed, query_grads, held_grads, parts, scratch);
         EACH_ROW(rows) {
-            const float *cosine = tree->cosines + tree->positions[row] * dim, *sine = tree->sines + tree->positions[row] * dim;
-            memcpy(mixed + row * width, records[row] + l->kept.mixed, width * sizeof(float));
+            const float *cosine = cosines_of(l, tree, row), *sine = cosine + dim;
+            recall(records[row] + l->kept.mixed, mixed + row * width, width);
             for (int64_t head = 0; head < a.heads + 2 * a.key_heads; head++) {
                 float *grad = qkv_grads + row * l->qkv.outputs + head * dim;
                 if (head < a.heads) memcpy(grad, query_grads + row * width + head * dim, dim * sizeof(float));
@@ -86,8 +95,8 @@ void attention_backward(const Layer *l, float *const *records, const Tree *tree,
                 if (!l->query_norm) continue;
                 float *share = memcpy(norm_grads + (row * (a.heads + a.key_heads) + head) * dim, grad, dim * sizeof(float));
                 memset(grad, 0, dim * sizeof(float));
-                normalise_backward(records[row] + l->kept.qkv + head * dim, head < a.heads ? l->query_norm : l->key_norm,
-                                   share, grad, dim, l->epsilon);
+                recall(records[row] + l->kept.qkv + head * dim, qkv, dim);
+                normalise_backward(qkv, head < a.heads ? l->query_norm : l->key_norm, share, grad, dim, l->epsilon);
             }
         }
     }

@@ -1,3 +1,3 @@
-/* All the fp32 kernels for a CPU, as one unit. kernels.py compiles and loads it. */
+/* All the kernels for a CPU, as one unit. kernels.py compiles it for fp32 weights, or with BF16 defined. */
 #include "backward.h"
 #include "matmul.h"

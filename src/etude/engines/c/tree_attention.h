@@ -9,7 +9,8 @@
 #define KEYS 8        /* At a time. */
 #define SPARE (FETCH_AHEAD + LANES)
 #ifndef LONE_COST
-#define LONE_COST 4 /* A query alone spends as long on a key as this many lanes of a block do. */
+/* A query alone spends as long on a key as this many lanes of a block do. */
+#define LONE_COST (sharers > 1 ? 3 : 4)
 #endif
 #define CACHED_KEYS 64 /* So many values stay in the first-level cache while each of their columns is summed. */
 
@@ -17,8 +18,9 @@ typedef struct {
     const int32_t *parents, *positions; /* By node. */
     const int32_t *nodes;               /* The tokens at work. */
     int64_t rows;
-    const float *cosines, *sines; /* [positions, dim] */
-    int64_t span;                 /* The most keys that a block can see, and SPARE more. */
+    const float *angles; /* [positions, kinds of layer, cosines and sines, dim] */
+    int64_t kinds;
+    int64_t span; /* The most keys that a block can see, and SPARE more. */
 } Tree;
 
 typedef struct {
@@ -92,9 +94,13 @@ static void list_keys(Block *b, int64_t index, const Tree *tree, const Attention
 /* out[key] = that key's row of `table` times each lane's row of `rows`. It fetches the same rows of `next`. */
 static void score(const Block *b, const float *rows, const float *table, const float *next, wide *out, int64_t dim)
 {
-    memset(b->across, 0, dim * sizeof(wide));
-    for (int lane = 0; lane < b->lanes; lane++)
-        for (int64_t i = 0; i < dim; i++) ((float *)(b->across + i))[lane] = rows[b->places[lane] + i];
+    for (int lane = 0; lane < WIDE; lane += 4)
+        for (int64_t i = 0; i < dim; i += 4) {
+            quad four[4];
+            UNROLLED for (int r = 0; r < 4; r++) four[r] = lane + r < b->lanes ? *(quad *)(rows + b->places[lane + r] + i) : (quad){0};
+            transpose(four);
+            UNROLLED for (int c = 0; c < 4; c++) *(quad *)((float *)(b->across + i + c) + lane) = four[c];
+        }
     const wide *across = b->across;
     for (int64_t first = 0; first < b->count; first += KEYS) {
         const float *keys[KEYS];
@@ -117,20 +123,20 @@ static void score(const Block *b, const float *rows, const float *table, const f
 /* Turns the scores in `weights` into each lane's softmax over the keys that it sees. */
 static void soften_lanes(const Block *b, float scale)
 {
-    const vector zero = {0};
-    for (int half = 0; half < WIDE / LANES; half++) {
-        const integers bits = (integers){1, 2, 4, 8, 16, 32, 64, 128} << (half * LANES);
-        float *scores = (float *)b->weights + half * LANES;
-        vector top = zero - INFINITY, total = zero;
-        for (int64_t key = 0; key < b->count; key++)
-            top = pick(((b->masks[key] & bits) != 0) & (AT(scores + key * WIDE) > top), AT(scores + key * WIDE), top);
-        for (int64_t key = 0; key < b->count; key++) {
-            vector weight = exponential((AT(scores + key * WIDE) - top) * scale);
-            total += AT(scores + key * WIDE) = pick((b->masks[key] & bits) != 0, weight, zero);
-        }
-        vector share = pick(total == 0, zero, 1 / total);
-        for (int64_t key = 0; key < b->count; key++) AT(scores + key * WIDE) *= share;
+    const wide zero = {0};
+    wide top = zero - INFINITY, total = zero, *scores = b->weights;
+    words bits;
+    UNROLLED for (int lane = 0; lane < WIDE; lane++) bits[lane] = 1 << lane;
+    for (int64_t key = 0; key < b->count; key++) {
+        wide seen = pick(((uint32_t)b->masks[key] & bits) != 0, scores[key], zero - INFINITY);
+        top = pick(seen > top, seen, top);
     }
+    for (int64_t key = 0; key < b->count; key++) {
+        wide weight = exponential((scores[key] - top) * scale);
+        total += scores[key] = pick(((uint32_t)b->masks[key] & bits) != 0, weight, zero);
+    }
+    wide share = pick(total == 0, zero, 1 / total);
+    for (int64_t key = 0; key < b->count; key++) scores[key] *= share;
 }
 
 /* Each lane's row of `out` = Σ weights[key] × that key's row of `table`. */
@@ -147,25 +153,37 @@ static void blend(const Block *b, const wide *weights, const float *table, float
             }
             UNROLLED for (int c = 0; c < LANES; c++) b->sums[i + c] = sums[c];
         }
-    for (int lane = 0; lane < b->lanes; lane++)
-        for (int64_t i = 0; i < dim; i++) out[b->places[lane] + i] = ((float *)(b->sums + i))[lane];
+    for (int lane = 0; lane < b->lanes; lane += 4)
+        for (int64_t i = 0; i < dim; i += 4) {
+            quad four[4];
+            UNROLLED for (int c = 0; c < 4; c++) four[c] = *(quad *)((float *)(b->sums + i + c) + lane);
+            transpose(four);
+            UNROLLED for (int r = 0; r < 4; r++) if (lane + r < b->lanes) *(quad *)(out + b->places[lane + r] + i) = four[r];
+        }
+}
+
+INLINE void spread_columns(const Block *b, const wide *weights, const float *rows, float *table, int64_t dim, int64_t first,
+                           const int lanes)
+{
+    wide own[WIDE];
+    UNROLLED for (int lane = 0; lane < WIDE; lane++) own[lane] = lane < b->lanes ? load_lanes(rows + b->places[lane], lanes) : (wide){0};
+    const int32_t *nodes = b->nodes;
+    for (int64_t key = first, end = LEAST(first + CACHED_KEYS, b->count); key < end; key++) {
+        float *to = table + nodes[key] * dim;
+        wide sums[2] = {load_lanes(to, lanes), {0}};
+        UNROLLED for (int lane = 0; lane < WIDE; lane++) sums[lane % 2] += ((const float *)(weights + key))[lane] * own[lane];
+        store_lanes(to, sums[0] + sums[1], lanes);
+    }
 }
 
 /* Each key's row of `table` += Σ weights[key][lane] × that lane's row of `rows`. */
 static void spread(const Block *b, const wide *weights, const float *rows, float *table, int64_t dim)
 {
-    for (int64_t first = 0; first < b->count; first += CACHED_KEYS)
-        for (int64_t i = 0, end = LEAST(first + CACHED_KEYS, b->count); i < dim; i += LANES) {
-            vector own[WIDE];
-            UNROLLED for (int lane = 0; lane < WIDE; lane++)
-                own[lane] = lane < b->lanes ? AT(rows + b->places[lane] + i) : (vector){0};
-            for (int64_t key = first; key < end; key++) {
-                float *to = table + b->nodes[key] * dim + i;
-                vector sums[2] = {AT(to), {0}};
-                UNROLLED for (int lane = 0; lane < WIDE; lane++) sums[lane % 2] += ((const float *)(weights + key))[lane] * own[lane];
-                AT(to) = sums[0] + sums[1];
-            }
-        }
+    for (int64_t first = 0; first < b->count; first += CACHED_KEYS) {
+        int64_t i = 0;
+        for (; i + WIDE <= dim; i += WIDE) spread_columns(b, weights, rows + i, table + i, dim, first, WIDE);
+        if (i < dim) spread_columns(b, weights, rows + i, table + i, dim, first, LANES);
+    }
 }
 
 /* Gives each lane a list of its own keys, `span` apart. They take the place of `slopes`, which only gradients need. */
@@ -189,16 +207,22 @@ static const int32_t *split_keys(Block *b, int64_t span)
 static void attend_tree(const Tree *tree, const Attention *a, const float *queries, float *out, float *scratch)
 {
     Block b = open_block(scratch, tree->span, a->dim);
+    int64_t sharers = a->heads / a->key_heads;
     int64_t tasks = count_blocks(tree, a) * a->key_heads, chunk = tasks < 8 * omp_get_num_threads() * a->key_heads ? 1 : a->key_heads;
 #pragma omp for schedule(dynamic, chunk) nowait
     for (int64_t task = 0; task < tasks; task++) {
-        int64_t head = task % a->key_heads, own = head * (a->heads / a->key_heads) * a->dim, held = head * a->capacity * a->dim;
+        int64_t head = task % a->key_heads, own = head * sharers * a->dim, held = head * a->capacity * a->dim;
         list_keys(&b, task / a->key_heads, tree, a);
         if (b.pairs * LONE_COST <= b.count * WIDE) {
             const int32_t *lists = split_keys(&b, tree->span);
-            for (int lane = 0; lane < b.lanes; lane++)
-                attend_alone(queries + own + b.places[lane], a->keys + held, a->values + held, lists + lane * tree->span,
-                             b.seen[lane], (float *)b.weights, out + own + b.places[lane], a->dim, a->scale);
+            for (int64_t lane = 0, taken; lane < b.lanes; lane += taken) {
+                taken = LEAST(LEAST(QUERIES, b.lanes - lane), sharers - (b.index * WIDE + lane) % sharers);
+                UNROLLED for (int known = 1; known <= QUERIES; known++)
+                    if (taken == known)
+                        attend_alone(queries + own + b.places[lane], a->keys + held, a->values + held,
+                                     lists + lane * tree->span, b.seen[lane], (float *)b.weights, tree->span,
+                                     out + own + b.places[lane], a->dim, a->scale, known);
+            }
             continue;
         }
         score(&b, queries + own, a->keys + held, a->values + held, b.weights, a->dim);

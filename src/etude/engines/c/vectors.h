@@ -1,5 +1,6 @@
 /* Vector types, and the arithmetic that the kernels share. */
 #pragma once
+#include <immintrin.h>
 #include <math.h>
 #include <omp.h>
 #include <stdint.h>
@@ -21,8 +22,36 @@ typedef float quad __attribute__((vector_size(16), aligned(4)));
 typedef float vector __attribute__((vector_size(4 * LANES), aligned(4)));
 typedef float wide __attribute__((vector_size(4 * WIDE), aligned(4)));
 typedef int32_t integers __attribute__((vector_size(4 * LANES), aligned(4)));
+typedef uint32_t words __attribute__((vector_size(4 * WIDE), aligned(4)));
 
 #define AT(pointer) (*(vector *)(pointer))
+
+/* Weights, what multiplies them, and saved activations are `stored`. All sums are in fp32. */
+#ifdef BF16
+typedef uint16_t stored;
+typedef stored stored_vector __attribute__((vector_size(2 * LANES), aligned(2)));
+typedef uint32_t bits __attribute__((vector_size(4 * LANES)));
+
+INLINE vector load(const stored *from) { return (vector)(__builtin_convertvector(*(stored_vector *)from, bits) << 16); }
+
+/* To the nearest, with ties to even. */
+INLINE stored_vector rounded(vector v)
+{
+#ifdef __AVX512BF16__
+    return (stored_vector)_mm256_cvtneps_pbh(v);
+#else
+    return __builtin_convertvector(((bits)v + 0x7fff + ((bits)v >> 16 & 1)) >> 16, stored_vector);
+#endif
+}
+#else
+typedef float stored;
+typedef vector stored_vector;
+
+INLINE vector load(const stored *from) { return AT(from); }
+INLINE stored_vector rounded(vector v) { return v; }
+#endif
+
+INLINE void store(stored *to, vector v) { *(stored_vector *)to = rounded(v); }
 
 #define SPINS 2000
 
@@ -36,29 +65,45 @@ static void meet(int64_t *arrivals)
 #pragma omp barrier
 }
 
-INLINE vector pick(integers mask, vector yes, vector no)
+/* These two are macros so that they take a `vector` or a `wide`, and give each lane the same bits in either. */
+#define pick(mask, yes, no) ({ __auto_type is = (mask); (typeof(yes))((is & (typeof(is))(yes)) | (~is & (typeof(is))(no))); })
+
+/* e^x to within rounding, as 2^n times a Taylor series on |x - n ln 2| <= ln 2 / 2. NaN stays NaN.
+ * Below -60 its products would be subnormal, which Intel's processors are very slow at.
+ */
+#define exponential(power) ({                                                                          \
+    __auto_type x_ = (power);                                                                          \
+    const typeof(x_) zero_ = {0};                                                                      \
+    x_ = pick(x_ > 87, zero_ + 87, x_);                                                                \
+    x_ = pick(x_ < -60, zero_ - 60, x_);                                                               \
+    typeof(x_) shifted = x_ * (float)M_LOG2E + 0x1.8p23f, n = shifted - 0x1.8p23f; /* n is in the low bits */ \
+    typeof(x_) r = x_ - n * 0x1.62e4p-1f - n * 0x1.7f7d1cp-20f, series = zero_ + 1.0f / 5040;          \
+    const float terms[] = {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1, 1};                   \
+    UNROLLED for (int term = 0; term < 7; term++) series = series * r + terms[term];                   \
+    series * (typeof(x_))(((typeof(x_ < 0))shifted + 127) << 23);                                      \
+})
+
+/* Swaps the rows and columns of a square. */
+INLINE void transpose(quad four[4])
 {
-    return (vector)((mask & (integers)yes) | (~mask & (integers)no));
+    __m128 a = four[0], b = four[1], c = four[2], d = four[3];
+    _MM_TRANSPOSE4_PS(a, b, c, d);
+    four[0] = a, four[1] = b, four[2] = c, four[3] = d;
 }
 
-/* e^x to within rounding, as 2^n times a Taylor series on |x - n ln 2| <= ln 2 / 2. NaN stays NaN. */
-INLINE vector exponential(vector x)
+/* The first `count` lanes of a register, which is all of them or LANES. */
+INLINE wide load_lanes(const float *from, const int count)
 {
-    const vector zero = {0};
-    /* Any lower, and its products would be subnormal, which Intel's processors are very slow at. */
-    x = pick(x < -60, zero - 60, pick(x > 87, zero + 87, x));
-    vector shifted = x * (float)M_LOG2E + 0x1.8p23f; /* n is now in the low bits */
-    vector n = shifted - 0x1.8p23f, r = x - n * 0x1.62e4p-1f - n * 0x1.7f7d1cp-20f, series = zero + 1.0f / 5040;
-    const float terms[] = {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1, 1};
-    UNROLLED for (int i = 0; i < 7; i++) series = series * r + terms[i];
-    return series * (vector)(((integers)shifted + 127) << 23);
+    wide part = {0};
+    if (count == WIDE) return *(const wide *)from;
+    memcpy(&part, from, count * sizeof(float));
+    return part;
 }
 
-/* The sums of neighbouring lanes. Within each half, a's come before b's. */
-INLINE vector fold(vector a, vector b)
+INLINE void store_lanes(float *to, wide part, const int count)
 {
-    return __builtin_shuffle(a, b, (integers){0, 2, 8, 10, 4, 6, 12, 14}) +
-           __builtin_shuffle(a, b, (integers){1, 3, 9, 11, 5, 7, 13, 15});
+    if (count == WIDE) *(wide *)to = part;
+    else memcpy(to, &part, count * sizeof(float));
 }
 
 INLINE float total_of(vector v) { return ((v[0] + v[4]) + (v[1] + v[5])) + ((v[2] + v[6]) + (v[3] + v[7])); }

@@ -13,6 +13,8 @@ SIZES = ["vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers"]
 SIZES += ["num_attention_heads", "num_key_value_heads", "head_dim"]
 SHAPES = {
     "SmolLM2-135M": ("llama", 49_152, 576, 1536, 30, 9, 3, 64),
+    "SmolLM2-360M": ("llama", 49_152, 960, 2560, 32, 15, 5, 64),
+    "SmolLM2-1.7B": ("llama", 49_152, 2048, 8192, 24, 32, 32, 64),
     "Gemma-3-270M": ("gemma3_text", 262_144, 640, 2048, 18, 4, 1, 256),
     "Qwen3-0.6B": ("qwen3", 151_936, 1024, 3072, 28, 16, 8, 128),
     "Qwen3.5-0.8B": ("qwen3_5_text", 248_320, 1024, 3584, 24, 8, 2, 256),

@@ -1,14 +1,11 @@
 """Steps of TRL's GRPOTrainer on a workload."""
 
-import time
-from itertools import pairwise
-
 import torch
 from datasets import Dataset
 from peft import LoraConfig
 from transformers import TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
-from workloads import GROUP, LEARNING_RATE, Workload, reward
+from workloads import GROUP, LEARNING_RATE, Workload, clocks, reward, spans
 
 
 class StepClock(TrainerCallback):
@@ -18,7 +15,7 @@ class StepClock(TrainerCallback):
     def mark(self, *_, **__):
         if torch.cuda.is_available():
             torch.cuda.synchronize()
-        self.marks.append(time.perf_counter())
+        self.marks.append(clocks())
 
     on_train_begin = on_step_end = mark
 
@@ -52,4 +49,4 @@ def run(model, tokenizer, workload: Workload, rows, problems, steps, dtype, out,
         peft_config=LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear") if rank else None,
         callbacks=[clock],
     ).train()
-    return {"seconds": [end - start for start, end in pairwise(clock.marks)]}
+    return spans(clock.marks)

@@ -1,13 +1,15 @@
 """The work that both trainers are timed on: the same prompts, rewards and sizes."""
 
 import json
+import time
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GROUP = 8
-FEW_SHOT_TOKENS = 512
 LEARNING_RATE = 1e-6
+RANDOM_PROMPT_TOKENS = 96  # About as many as a question of GSM8K has in the pretrained model's template.
 
 
 @dataclass(frozen=True)
@@ -15,39 +17,42 @@ class Workload:
     title: str
     target: float | None = None
     half_flat: bool = False
-    few_shot: bool = False
     lora_rank: int = 0
     new_tokens: int = 64
+    shape: str | None = None
+    """A random model's, with random prompts. Without one, it is the pretrained model on GSM8K."""
+    problems: int = 2
+    steps: int = 1
+    """Those that are timed, after one to warm up."""
+    trl_micro_batch: int = 4
+    compiles: bool = True
 
 
 WORKLOADS = {
-    "informative": Workload("every group informative", 4),
-    "half-flat": Workload("half the groups with equal rewards", 5, half_flat=True),
-    "few-shot": Workload("few-shot prompts of 512 tokens", 7, few_shot=True),
-    "lora": Workload("every group informative, LoRA rank 16", lora_rank=16),
+    "informative": Workload("SmolLM2-135M", 6, steps=3),
+    "half-flat": Workload("The same, half the groups with equal rewards", half_flat=True, steps=3),
+    "360M": Workload("SmolLM2-360M's shape", 5, shape="SmolLM2-360M"),
+    "1.7B": Workload("SmolLM2-1.7B's shape, LoRA", 5, lora_rank=16, shape="SmolLM2-1.7B"),
+    "long": Workload("SmolLM2-135M, replies of 1,024 tokens", 5, new_tokens=1024, problems=1, trl_micro_batch=2),
+    "gemma": Workload("Gemma 3 270M's shape", 4, shape="Gemma-3-270M"),
+    "hybrid": Workload("Qwen3.5-0.8B's shape, LoRA", 3, lora_rank=16, shape="Qwen3.5-0.8B"),
+    "no-compiler": Workload("SmolLM2-135M, with no compiler", 3, steps=3, compiles=False),
 }
 
 
-def rows(workload: Workload, gsm8k: Path, count: int, tokenizer) -> list[dict]:
-    """The first `count` questions. Both trainers take them in this order."""
-    source = [json.loads(line) for line in gsm8k.read_text(encoding="utf-8").splitlines()]
-    made = []
-    for index, row in enumerate(source[:count]):
-        text = row["question"]
-        if workload.few_shot:
-            # Each problem has its own examples, so that prompts share no more than the template.
-            text = with_examples(text, source[count + 10 * index :][:10], tokenizer)
-        made.append({"prompt": [{"role": "user", "content": text}], "flat": workload.half_flat and index % 2 == 1})
-    return made
+def questions(gsm8k: Path, count: int) -> list[dict]:
+    """The first `count`. Both trainers take them in this order."""
+    lines = gsm8k.read_text(encoding="utf-8").splitlines()[:count]
+    return [{"prompt": [{"role": "user", "content": json.loads(line)["question"]}]} for line in lines]
 
 
-def with_examples(question: str, examples: list[dict], tokenizer) -> str:
-    shots = "".join(f"Question: {row['question']}\nAnswer: {row['answer']}\n\n" for row in examples)
-    ending = f"\n\nQuestion: {question}\nAnswer:"
-    bare = tokenizer.apply_chat_template(
-        [{"role": "user", "content": ending}], add_generation_prompt=True, return_dict=False
-    )
-    return tokenizer.decode(tokenizer.encode(shots)[: FEW_SHOT_TOKENS - len(bare)]) + ending
+def clocks() -> dict[str, float]:
+    return {"seconds": time.perf_counter(), "processor_seconds": time.process_time()}
+
+
+def spans(marks: list[dict[str, float]]) -> dict[str, list[float]]:
+    """The time from each reading of the clocks to the next."""
+    return {clock: [end[clock] - start[clock] for start, end in pairwise(marks)] for clock in marks[0]}
 
 
 def reward(completions, flat, **_):

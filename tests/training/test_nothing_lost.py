@@ -153,7 +153,8 @@ def test_settings_take_numpys_numbers_and_name_what_cannot_be_stored():
 
 
 @pytest.mark.parametrize("passes", [{"epochs": 2}, {"minibatches": 3}, {"epochs": 2, "minibatches": 2}])
-def test_nothing_is_clipped_if_nothing_moved(passes):
+def test_nothing_is_clipped_if_nothing_moved(passes, monkeypatch):
+    monkeypatch.setattr("etude.engines.kernels.library", lambda _: None)  # With them, the two passes round alike.
     optim = {"dtype": "bfloat16", "lr": 0} | passes
     rows = etude.train(lay_out(), model=save_model(), objective="gspo", optim=optim, steps=2).metrics[1:]
     assert [row["clipped"] for row in rows] == [0, 0]

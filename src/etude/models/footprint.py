@@ -34,7 +34,7 @@ class Footprint:
     """What the backward pass keeps of a token, in all layers."""
     heads_per_key: int
     recorded: int = 0
-    """What the compiled backward pass keeps instead, if the model is shaped as Llama is."""
+    """What the compiled backward pass keeps instead, if the model is shaped as Llama or Gemma 3 is."""
 
 
 def count_weights(model: Any, lora_rank: int = 0, lora_targets: Sequence[str] = ()) -> Weights:
@@ -86,6 +86,7 @@ def footprint(model: Any) -> Footprint:
     # Norms of single heads keep their inputs too, and a copy.
     head_norms = (name for name, _ in decoder_of(model).named_modules() if name.endswith("self_attn.q_norm"))
     saved += (heads_per_key + 1) * cached * any(head_norms)
+    recorded += 2 * width * layers * (config.model_type == "gemma3_text")  # The inputs of its two further norms.
     return Footprint(vocabulary, width, layers, cached, state, saved, heads_per_key, recorded)
 
 

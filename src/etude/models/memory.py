@@ -144,7 +144,7 @@ def server_bytes(job: Job) -> int:
 def _with_tape(job: Job, planned: Plan) -> Plan:
     """It takes up to half of what is left over, so it never decides whether a run fits."""
     room = max(0, min(TAPE_BYTES, (USABLE * job.capacity - planned.peak) / 2)) / job.policies
-    record, logits, step = 4 * job.footprint.recorded, 4 * job.footprint.vocabulary, _step_tokens(job)
+    record, logits, step = job.itemsize * job.footprint.recorded, 4 * job.footprint.vocabulary, _step_tokens(job)
     replies = job.problems * job.group * job.reply_tokens / step
     tokens = int(room / (record + replies * logits))
     kept = {TAPE: int(min(tokens, step) * (record + replies * logits)) * job.policies}
@@ -172,7 +172,7 @@ def share_cache(tokens: int, footprint: Footprint, itemsize: int, rows: int) -> 
 def _for_cache(job: Job, room: float) -> tuple[int, int]:
     """The tokens that each policy's cache may hold, and the most bytes that they all take."""
     shape, rollouts = job.footprint, min(job.problems * job.group, MAX_ROWS)
-    token = max(1, shape.cached) * job.itemsize
+    token = max(1, shape.cached) * (4 if job.is_compiled else job.itemsize)  # The kernels attend in fp32.
     # A GPU's cache has all that the update leaves idle. The general path's is copied as it grows.
     allowed = (room / 2 if job.is_general else room) if job.is_gpu else min(room / 2, CPU_CACHE_BYTES * job.policies)
     tokens = job.cache_tokens or max(job.length, int(allowed / job.policies / token))

@@ -73,7 +73,7 @@ class PolicyWorker:
         note(f"{name} on {policy.device}, in {str(policy.dtype).removeprefix('torch.')}.{how}")
         if policy.why_unsupported:
             note(f"This model takes the general path, which is slower, because {policy.why_unsupported}.")
-        is_plain = self._local and policy.device.type == "cpu" and policy.dtype == torch.float32
+        is_plain = self._local and policy.device.type == "cpu" and policy.dtype in kernels.TYPE_FLAGS
         if is_plain and sys.platform == "linux" and kernels.is_wanted() and not kernels.library(policy.dtype):
             note("Steps will be slower, since gcc is missing or could not compile the CPU's kernels.")
         if policy.masters and self._plan.recomputes and self._config.optim.gradient_checkpointing == "auto":

@@ -18,6 +18,12 @@ def unsaved():
 
 def run(model, tokenizer, workload: Workload, rows, problems, steps, dtype, out, settings) -> dict:
     position, marks = iter(range(len(rows))), [clocks()]
+
+    def mark(row: dict) -> bool:
+        """It ends the run a step early, since a run's last step also checks the model that it will save."""
+        marks.extend([clocks()] if row["step"] else [])
+        return row["step"] == steps
+
     # TRL is told to take the rows in order and never to stop early. Etude has no setting for either.
     with (
         patch.object(Uniform, "draw", lambda self, count: [self._bank[next(position)] for _ in range(count)]),
@@ -33,8 +39,8 @@ def run(model, tokenizer, workload: Workload, rows, problems, steps, dtype, out,
             objective="dapo",  # TRL's default.
             rollout={"problems": problems, "group": GROUP, "max_tokens": workload.new_tokens},
             optim={"lr": LEARNING_RATE, "lora_rank": workload.lora_rank, "dtype": dtype} | settings,
-            callbacks=[lambda row: marks.append(clocks()) if row["step"] else None],
-            steps=steps,
+            callbacks=[mark],
+            steps=steps + 1,
             out=out,
         ).metrics
     assert metrics[-1]["tokens"] == steps * problems * GROUP * workload.new_tokens

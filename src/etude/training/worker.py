@@ -7,7 +7,6 @@ from functools import partial
 from operator import add
 from pathlib import Path
 
-import torch
 from torch import Tensor
 
 from etude.config import Config

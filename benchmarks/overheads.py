@@ -1,8 +1,8 @@
 """The processor time of each kind of job, as a ratio to a plain way of doing the same work.
 
-python benchmarks/overheads.py DATA [--only evaluation,kl] [--sizes small]
+python benchmarks/overheads.py PATH [--only evaluation,kl] [--sizes small]
 
-DATA holds gsm8k_train.jsonl, humaneval.jsonl and mbpp.jsonl. The models are random, so nothing is downloaded.
+PATH holds gsm8k_train.jsonl, humaneval.jsonl and mbpp.jsonl. The models are random, so nothing is downloaded.
 It takes about five minutes of one core, on Linux.
 """
 

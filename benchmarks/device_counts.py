@@ -1,4 +1,4 @@
-"""What sampling asks of a GPU and of its host, counted on the tests' stand-in device. It needs no GPU.
+"""What sampling and the update ask of a GPU and of its host, counted on the tests' stand-in device. It needs no GPU.
 
     python benchmarks/device_counts.py
 
@@ -8,19 +8,28 @@ The models have 28 layers and next to no width, since the counts do not depend o
 import random
 import sys
 from pathlib import Path
+from unittest.mock import patch
 
+import numpy as np
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from etude.algorithms.objectives import OBJECTIVES
 from etude.engines import make_engine
 from etude.engines.sampler import choose
+from etude.learner.head import token_logprobs
+from etude.learner.learner import Learner
+from etude.learner.optimizer import Optimizer
+from etude.learner.schedule import Schedule
+from etude.learner.scoring import Scorer
+from etude.learner.steering import SteeredRate
 from etude.models.adapters import add_lora
 from etude.models.footprint import count_weights, footprint
-from etude.models.memory import GIB, Job, plan
+from etude.models.memory import CHUNK_LOGITS, GIB, Job, plan
 from etude.models.policy import Policy
 from etude.runs.tables import text_table
-from etude.types import Rollout, Sampling
+from etude.types import Rollout, Sample, Sampling
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from stand_in import H100, T4, pretending, tensors_in
@@ -101,6 +110,7 @@ class Traffic(TorchDispatchMode):
         result, name = func(*args, **kwargs or {}), func.overloadpacket.__name__
         if not func.is_view and name != "_unsafe_view":
             touched = tensors_in(result if name in ("gather", "searchsorted") else (args, result))
+            touched = tensors_in(args[1:]) if name in ("scatter_", "index_add_") else touched
             self.total += sum(min(t.numel() * t.itemsize, t.untyped_storage().nbytes()) for t in touched)
             self.sorts |= name == "sort"
         return result
@@ -111,6 +121,30 @@ def sampler_bytes(sampling: Sampling) -> str:
     with Traffic() as traffic:
         choose(logits, draws, sampling)
     return f"{traffic.total / 1e9:.2f}" + ", and a sort" * traffic.sorts
+
+
+def output_layer_bytes(trained: bool, entropies: bool) -> float:
+    """For each logit, forward and backward, in a micro-batch of 15,000 trained tokens at Qwen2.5-1.5B's width."""
+    places, options = np.arange(15_000), {"device": "meta", "dtype": torch.bfloat16}
+    layer = torch.nn.Linear(1536, VOCABULARY, bias=False, **options).requires_grad_(trained)
+    hidden = torch.empty(len(places), 1536, **options, requires_grad=True)
+    with patch.dict(CHUNK_LOGITS, {False: CHUNK_LOGITS[True]}), Traffic() as traffic:
+        token_logprobs(hidden, layer, places, places, 1.0, entropies=entropies).sum().backward()
+    return traffic.total / (len(places) * VOCABULARY)
+
+
+def update_syncs() -> int:
+    """In an update of all weights at the steered rate."""
+    samples = [Sample([1, token], [False, True], 1.0, [-1.0]) for token in (2, 3)]
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model("qwen2", **NARROW, num_hidden_layers=28))
+    with pretending(*H100) as device:
+        policy = Policy(model.to("cuda"), torch.bfloat16, frozenset())
+        parts = OBJECTIVES["dapo"](), Scorer(policy, 1.0, 1000), Optimizer(policy), Schedule(1.0, 2), 1
+        learner = Learner(policy, *parts, steering=SteeredRate())
+        for _ in range(2):
+            device.syncs.clear()
+            learner.update(samples)
+    return device.syncs.total()
 
 
 def cache_tokens(gib: float, lora_rank: int) -> int:
@@ -135,6 +169,10 @@ def main() -> None:
     counts["The same, with top_p"] = sampler_bytes(Sampling(1, top_p=0.95))
     counts["Tokens in the cache: Qwen3-1.7B, all weights, 80 GB"] = f"{cache_tokens(78.7, 0):,}"
     counts["The same, with LoRA, 24 GB"] = f"{cache_tokens(23.2, 16):,}"
+    counts["Syncs in an update"] = update_syncs()
+    for name, trained in (("trained", True), ("frozen", False)):
+        moved = (f"{output_layer_bytes(trained, entropies):.0f}" for entropies in (False, True))
+        counts[f"Bytes a logit in a {name} output layer; with the entropy"] = "; ".join(moved)
     print(text_table([{"Count": name, "Value": str(value)} for name, value in counts.items()]))
 
 

@@ -102,6 +102,8 @@ class Device(TorchFunctionMode):
         kwargs, name = dict(kwargs or {}), getattr(func, "__name__", "")
         if name == "__get__":
             return self.attribute(func, args[0])
+        if name == "pin_memory":
+            return args[0]
         if name in UNCHECKED:
             return func(*args, **kwargs)
         if name in ("backward", "grad") and not self.in_backward:

@@ -89,7 +89,8 @@ def _within_ulimit() -> float:
 
 def to_device(values: Any, device: torch.device, dtype: torch.dtype | None = None) -> torch.Tensor:
     """A tensor of host values. A plain copy would wait for all the work that is queued on the GPU."""
-    return torch.as_tensor(values, dtype=dtype).to(device, non_blocking=device.type == "cuda")
+    tensor = torch.as_tensor(values, dtype=dtype)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
 
 
 def keep_freed_memory(keep: bool) -> None:

@@ -49,6 +49,19 @@ def test_the_compiled_stack_equals_a_plain_pass(name, rank, threads, monkeypatch
     assert_agree(policy, rollouts[::9], temperature=1)
 
 
+@pytest.mark.parametrize("name", ["opt", "phi3"])
+def test_a_models_own_linear_layers_decode_through_the_product_and_are_put_back(name, monkeypatch):
+    monkeypatch.setattr(kernels, "MIN_WEIGHTS", 0)
+    seen, project = set(), kernels.project
+    monkeypatch.setattr(kernels, "project", lambda *given: seen.add(given[1]) or project(*given))
+    policy = Policy(make_model(name).cpu(), torch.float32, frozenset([3]))
+    code, rollouts = policy.current_code(), [Rollout([5, 6, 7], seed) for seed in range(4)]
+    make_engine(policy, 1000).generate(rollouts, Sampling(6))
+    assert_agree(policy, rollouts, temperature=1)
+    assert seen == {each.weight for each in policy.model.base_model.modules() if isinstance(each, torch.nn.Linear)}
+    assert policy.current_code() == code
+
+
 @needs_gcc
 def test_a_product_in_bf16_sums_exactly_rounded_inputs_and_gives_a_row_the_same_bits_in_any_batch(monkeypatch):
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)

@@ -5,18 +5,20 @@ import os
 import shutil
 import subprocess
 import tempfile
+from collections.abc import Callable
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import torch
 import xxhash
 from filelock import FileLock
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import linear
 
 from etude.files import cache_folder, replacing
+from etude.models.customisation import has_stock_forward
 from etude.secrets import child_variables
 
 # Past this many rows, or under this many weights, the library's product is as fast.
@@ -122,7 +124,18 @@ def project(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if serves(weight.dtype):
         result = product(inputs, weight)
     elif weight.dtype == torch.float32:
-        result = torch.mm(weight, inputs.contiguous().T).T  # BLAS is faster with the weights on the left.
+        result = torch.mm(weight, inputs.contiguous().T).T.contiguous()  # BLAS is faster with the weights on the left.
     else:
         return linear(inputs, weight, bias)
     return (result if bias is None else result.add_(bias)).to(weight.dtype)
+
+
+def linear_forwards(model: nn.Module) -> dict[nn.Module, Callable[..., Any]]:
+    """Stand-ins that use `project`, for those of a model's own large linear layers that are on a CPU."""
+
+    def forward(layer: nn.Linear, inputs: Tensor) -> Tensor:
+        return project(inputs.reshape(-1, inputs.shape[-1]), layer.weight, layer.bias).unflatten(0, inputs.shape[:-1])
+
+    plain = (layer for layer in model.modules() if type(layer) is nn.Linear and has_stock_forward(layer))
+    large = (layer for layer in plain if layer.weight.is_cpu and layer.weight.numel() >= MIN_WEIGHTS)
+    return {layer: partial(forward, layer) for layer in large}

@@ -94,10 +94,16 @@ class _Work:
         else:
             logits = linear(rows / temperature, weight, None if bias is None else bias / temperature)
         chosen = logits.gather(1, targets)[:, 0].float()
-        lead = chosen - logits.scatter_(1, targets, -torch.inf).amax(1).float()
+        lead = chosen - _set(logits, targets, -torch.inf).amax(1).float()
         others = torch.softmax(logits, 1, out=logits)
         # The likeliest token's probability gives the softmax's denominator, and cannot have underflowed.
         return others, lead + others.amax(1).float().log()
+
+
+def _set(matrix: Tensor, columns: Tensor, value: float) -> Tensor:
+    """Set one entry of each row, in place. On a CPU, `scatter_` would copy a matrix in 16 bits to fp32 and back."""
+    rows = torch.arange(len(matrix), device=matrix.device)
+    return matrix.index_put_((rows, columns[:, 0]), matrix.new_full((), value))
 
 
 def _q_log_q(others: Tensor) -> Tensor:
@@ -122,7 +128,7 @@ class _LogOdds(torch.autograd.Function):
             if work.entropies:
                 entropy[chunk] = -_q_log_q(others).sum(1, dtype=torch.float32)
             if is_early:
-                ctx.slopes[chunk] = work.matmul(others.scatter_(1, work.targets[chunk], -1).to(weight), weight, None)
+                ctx.slopes[chunk] = work.matmul(_set(others, work.targets[chunk], -1).to(weight), weight, None)
             elif index >= len(work.chunks) - keep:
                 ctx.kept.append(others)
             del others
@@ -143,11 +149,11 @@ class _LogOdds(torch.autograd.Function):
             scale, targets = scales[chunk], work.targets[chunk]
             if work.entropies:
                 of_entropy = _q_log_q(slopes).addcmul_(slopes, entropy[chunk, None].to(slopes))
-                slopes.scatter_(1, targets, -1).mul_(scale).addcmul_(of_entropy, entropy_scales[chunk].to(slopes))
+                _set(slopes, targets, -1).mul_(scale).addcmul_(of_entropy, entropy_scales[chunk].to(slopes))
                 scale = torch.ones_like(scale)
                 del of_entropy
             else:
-                slopes.scatter_(1, targets, -1)
+                _set(slopes, targets, -1)
             slopes = slopes.to(weight)
             hidden_grad[chunk] = work.matmul(slopes, weight, None) * scale
             if ctx.needs_input_grad[1]:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from etude.engines.backend import Passes, Work
 from etude.engines.fused import FusedStack
-from etude.engines.kernels import project
+from etude.engines.kernels import linear_forwards, project
 from etude.engines.paged.cache import KVCache
 from etude.engines.paged.graphs import DecodeGraphs, can_capture
 from etude.engines.paged.hybrid import HybridPrompts, RecurrentStates
@@ -37,7 +37,7 @@ class PagedBackend:
         """It serves sequences in the rotary regime of this `length`."""
         self._policy, self._fused, self.device = policy, fused, policy.device
         self._model: Callable[[Layout], Tensor] = fused or partial(hidden_states, policy.network, fuse_norms=True)
-        self._rotary = policy.rotary.fixed_forwards(length)
+        self._forwards = policy.rotary.fixed_forwards(length) | ({} if fused else linear_forwards(policy.network))
         self._head = policy.network.get_output_embeddings()
         is_gpu, shape = self.device.type != "cpu", footprint(policy.network)
         self.page = FLASH_PAGE if has_paged_flash(self.device, policy.dtype) else PAGE
@@ -128,7 +128,7 @@ class PagedBackend:
             hidden = decode(tokens)
 
     def _forward(self, layout: Layout) -> Tensor:
-        with using_forwards(self._rotary):
+        with using_forwards(self._forwards):
             return self._model(layout)
 
     def _paging(self, last_nodes: Indices, tree: PrefixTree, copies: Copies) -> Paging:

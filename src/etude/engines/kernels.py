@@ -134,7 +134,8 @@ def linear_forwards(model: nn.Module) -> dict[nn.Module, Callable[..., Any]]:
     """Stand-ins that use `project`, for those of a model's own large linear layers that are on a CPU."""
 
     def forward(layer: nn.Linear, inputs: Tensor) -> Tensor:
-        return project(inputs.reshape(-1, inputs.shape[-1]), layer.weight, layer.bias).unflatten(0, inputs.shape[:-1])
+        rows = project(inputs.reshape(-1, inputs.shape[-1]), layer.weight, layer.bias)
+        return rows.view(*inputs.shape[:-1], layer.out_features)
 
     plain = (layer for layer in model.modules() if type(layer) is nn.Linear and has_stock_forward(layer))
     large = (layer for layer in plain if layer.weight.is_cpu and layer.weight.numel() >= MIN_WEIGHTS)

@@ -165,11 +165,19 @@ class Tokens:
     """The number of tokens of each rollout."""
     metrics: dict[str, "Tensor"] = field(default_factory=dict)
     """A tensor put here is summed over the batch, and logged as a mean for each token."""
+    sampler_logprobs: "Tensor | None" = None
+    """As the engine gave them."""
+    importance: "Tensor | None" = None
+    """With engine.correction=token, the weights that the gradient of `logprobs` already has."""
 
     @property
     def ratio(self) -> "Tensor":
         """Each token's probability now, over its old one."""
         return ratio_of(self.logprobs - self.old_logprobs)
+
+    def sums(self, values: "Tensor") -> "Tensor":
+        """From a value for each token, the sum for each rollout."""
+        return values.new_zeros(len(self.lengths)).index_add(0, self.rollout, values)
 
 
 # exp() of a log-ratio past this is no longer a useful weight, and soon overflows.

@@ -17,6 +17,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
 import etude.trl
 from etude.engines.local import LocalEngine
 from etude.learner.optimizer import Optimizer
+from etude.trl import translation
 from etude.trl.fields import HARMLESS, MAPPED, REFUSED, UNUSED
 
 trl = pytest.importorskip("trl")
@@ -68,7 +69,8 @@ class Recorder(TrainerCallback):
 
 
 def train_on_fixed_replies(side, name, base, monkeypatch, **settings):
-    """Each update's gradient, and the trainer."""
+    """Each update's gradient, and the trainer. With a mode of correction, the sampler's figures are off by `error`."""
+    corrects = "vllm_importance_sampling_mode" in settings
     model, tokenizer, recorder = (
         AutoModelForCausalLM.from_pretrained(base),
         AutoTokenizer.from_pretrained(base),
@@ -87,12 +89,26 @@ def train_on_fixed_replies(side, name, base, monkeypatch, **settings):
         replies = [fixed_reply(prompt, index % 4) for index, prompt in enumerate(prompts)]
         return torch.cat([input_ids, torch.tensor([[*r, *[0] * (6 - len(r))] for r in replies])], 1)
 
+    def error(ids):
+        return (ids % 5 - 2) * 0.15 * corrects
+
+    def their_loss(model, inputs):
+        sampled = inputs["old_per_token_logps"] + error(inputs["completion_ids"])
+        with monkeypatch.context() as patch:
+            patch.setattr(trainer, "use_vllm", True)
+            return trl.GRPOTrainer._compute_loss(trainer, model, inputs | {"sampling_per_token_logps": sampled})
+
+    def our_correction(args, usual=translation._engine):
+        """vLLM's settings on the engine in process, which corrects only batches that are sampled ahead."""
+        args = dataclasses.replace(args, use_vllm=True, etude={"engine.use": "local"})
+        return usual(args) | {"engine.use": "local", "engine.queue_depth": 1}
+
     def our_generate(engine, rollouts, sampling, pause_at=None):
         for index, rollout in enumerate(rollouts):
             rollout.tokens, rollout.version = fixed_reply(rollout.prompt, index % 4), engine._version
             ids = torch.tensor([rollout.prompt + rollout.tokens])
             logprobs = (model(ids).logits[0, :-1] / sampling.temperature).log_softmax(-1).gather(1, ids[0, 1:, None])
-            rollout.logprobs = logprobs[len(rollout.prompt) - 1 :, 0].tolist()
+            rollout.logprobs = (logprobs[:, 0] + error(ids[0, 1:]))[len(rollout.prompt) - 1 :].tolist()
             rollout.finish = "stop" if rollout.tokens[-1] == 0 else "length"
 
     def step(optimizer, rate, usual=Optimizer.step):
@@ -103,10 +119,19 @@ def train_on_fixed_replies(side, name, base, monkeypatch, **settings):
         patch.setattr(model, "generate", their_generate)
         patch.setattr(LocalEngine, "generate", our_generate)
         patch.setattr(Optimizer, "step", step)
+        if corrects:
+            patch.setattr(
+                *(trainer, "_compute_loss", their_loss) if side is trl else (translation, "_engine", our_correction)
+            )
         if getattr(trainer, "ref_model", None) is not None:
             trainer.ref_model.load_state_dict(copy.deepcopy(model.state_dict()))
         trainer.train()
     return recorder.gradients, trainer
+
+
+def corrected(mode):
+    bounds = {"vllm_importance_sampling_clip_min": 0.8, "vllm_importance_sampling_clip_max": 1.3}
+    return {"vllm_importance_sampling_mode": mode} | bounds
 
 
 CASES = [("GRPO", {"loss_type": loss}) for loss in ("grpo", "dapo", "bnpo", "dr_grpo", "cispo", "sapo", "vespo")] + [
@@ -129,6 +154,10 @@ CASES = [("GRPO", {"loss_type": loss}) for loss in ("grpo", "dapo", "bnpo", "dr_
     ("GRPO", {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 4, "num_iterations": 2}),
     ("GRPO", {"reward_weights": [1.0, 0.3], "multi_objective_aggregation": "normalize_then_sum"}),
     ("GRPO", {"off_policy_mask_threshold": 0.02, "loss_type": "sapo", "lr_scheduler_type": "polynomial"}),
+    ("GRPO", {"use_adaptive_entropy": True, "entropy_target": 9, "entropy_coef_delta": 0.2, "entropy_coef_max": 0.3}),
+    ("GRPO", corrected("sequence_mask") | {"beta": 2.0}),
+    ("GRPO", corrected("token_truncate") | {"off_policy_mask_threshold": 0.02}),
+    ("GRPO", corrected("token_mask") | {"loss_type": "vespo"}),
     ("RLOO", {"beta": 0.0}),
     ("RLOO", {"beta": 0.5, "num_iterations": 1, "reward_clip_range": (0.2, 1.5), "normalize_advantages": True}),
 ]

@@ -68,6 +68,14 @@ def test_a_callback_stops_the_run_and_it_resumes_from_any_checkpoint(base):
         assert history(resumed) == history(whole)
 
 
+def test_an_adaptive_entropy_bonus_resumes_with_its_weight(base):
+    settings = {"use_adaptive_entropy": True, "entropy_target": 9.0, "entropy_coef_delta": 0.25, "save_steps": 2}
+    (whole := make(base, **settings)).train()
+    (resumed := make(base, **settings)).train("out/checkpoint-2")
+    assert [row["entropy_coef"] for row in history(resumed)] == [0.25, 0.5, 0.75, 1.0]
+    assert torch.equal(weights(resumed.model), weights(whole.model))
+
+
 def test_training_again_starts_afresh_and_keeps_the_earlier_run(base):
     with pytest.raises(ValueError, match="no checkpoint"):
         make(base).train(resume_from_checkpoint=True)

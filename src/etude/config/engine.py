@@ -22,6 +22,7 @@ class Engine(Section):
     queue_depth: Annotated[int, Field(ge=0, le=64)] = 0
     correction: Literal["token", "sequence", "none"] = "token"
     correction_cap: Annotated[float, Field(ge=1)] = 2.0
+    correction_floor: Annotated[float, Field(ge=0, le=1)] = 0.0
     correction_masks: bool = False
     timeout: Seconds = 1800.0
     retries: Annotated[int, Field(ge=0, le=100)] = 4

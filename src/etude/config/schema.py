@@ -87,6 +87,9 @@ class Objective(Replaceable):
     average: Literal["sequence-sum", "sequence-mean", "token-mean", "fixed-length"] | None = None
     reward_clip: Annotated[list[float], Field(min_length=2, max_length=2)] | None = None
     entropy: Amount = 0.0
+    entropy_target: Amount | None = None
+    entropy_step: Amount = 0.005
+    entropy_range: Annotated[list[Amount], Field(min_length=2, max_length=2)] = [0.0, 1.0]
     router_loss: Amount = 0.0
     kl: Amount = 0.0
     kl_form: Literal["loss", "weighted", "reward"] = "loss"
@@ -103,6 +106,8 @@ class Objective(Replaceable):
     def _parts_fit(self) -> Self:
         if self.reward_clip and self.reward_clip[0] >= self.reward_clip[1]:
             raise ValueError("objective.reward_clip must be the least reward and then the greatest")
+        if self.entropy_range[0] > self.entropy_range[1]:
+            raise ValueError("objective.entropy_range must be the least weight and then the greatest")
         if self.reference_every and not self.kl:
             raise ValueError("objective.reference_every moves the KL term's reference, so it needs objective.kl")
         if self.use == "distill" and not self.teacher:

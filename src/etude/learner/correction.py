@@ -1,12 +1,15 @@
 """What the learner adds to any objective: the importance correction, the KL term and the entropy bonus."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Literal
 
 import torch
 from torch import Tensor
 
 from etude.protocols import MAX_LOG_RATIO
+from etude.types import State
 
 
 @dataclass(frozen=True)
@@ -16,16 +19,22 @@ class Correction:
     per_token: bool = True
     cap: float = 2.0
     masks: bool = False
-    """Whether a weight over the cap becomes zero, and not the cap."""
+    """Whether a weight over the cap or under the floor becomes zero, and not that bound."""
+    floor: float = 0.0
 
-    def __call__(self, logprobs_t: Tensor, gaps_t: Tensor, lengths_s: Tensor) -> tuple[Tensor, Tensor]:
-        """The same values with weighted gradients, and how many tokens met the cap. A gap is log(ours / theirs)."""
+    def weights(self, gaps_t: Tensor, lengths_s: Tensor) -> tuple[Tensor, Tensor]:
+        """Each token's weight, and whether that met a bound. A gap is log(ours / theirs)."""
         if not self.per_token:
             owner_t = torch.repeat_interleave(lengths_s, output_size=len(gaps_t))
             gaps_t = gaps_t.new_zeros(len(lengths_s)).index_add(0, owner_t, gaps_t)[owner_t]
-        weights, fixed = gaps_t.exp(), logprobs_t.detach()
-        over = weights > self.cap
-        return fixed + weights.masked_fill(over, 0.0 if self.masks else self.cap) * (logprobs_t - fixed), over.sum()
+        ratios = gaps_t.exp()
+        outside = (ratios > self.cap) | (ratios < self.floor)
+        return ratios.masked_fill(outside, 0.0) if self.masks else ratios.clamp(self.floor, self.cap), outside
+
+    def __call__(self, logprobs_t: Tensor, gaps_t: Tensor, lengths_s: Tensor) -> tuple[Tensor, Tensor]:
+        """The same values with weighted gradients, and how many tokens met a bound."""
+        (weights, outside), fixed = self.weights(gaps_t, lengths_s), logprobs_t.detach()
+        return fixed + weights * (logprobs_t - fixed), outside.sum()
 
 
 @dataclass(frozen=True)
@@ -37,11 +46,46 @@ class Regularisers:
     reference_mix: float = 0.6
     """Every so many updates, the KL's reference moves this share of the way to the policy."""
     entropy: float = 0.0
+    entropy_target: float | None = None
+    entropy_step: float = 0.005
+    entropy_range: Sequence[float] = (0.0, 1.0)
     router_loss: float = 0.0
 
     @property
     def kl_in_loss(self) -> float:
         return 0.0 if self.kl_form == "reward" else self.kl
+
+
+class EntropyBonus:
+    """With a target, the bonus is paid only after an update whose entropy was at most that.
+
+    Its weight rises by a step after such an update, and falls after any other (Skywork-OR1, arXiv 2505.22312).
+    """
+
+    def __init__(self, settings: Regularisers) -> None:
+        self._settings = settings
+        self.adapts = settings.entropy_target is not None
+        self.is_used = self.adapts or bool(settings.entropy)
+        self._weight, self._is_paid = settings.entropy, not self.adapts
+
+    @property
+    def paid(self) -> float:
+        """Its weight in the next update's loss."""
+        return self._weight * self._is_paid
+
+    def observe(self, entropy: float) -> float:
+        """Take an update's mean entropy, and return the new weight."""
+        target, step, (least, most) = attrgetter("entropy_target", "entropy_step", "entropy_range")(self._settings)
+        self._is_paid = entropy <= target
+        self._weight = min(self._weight + step, most) if self._is_paid else max(self._weight - step, least)
+        return self._weight
+
+    def state(self) -> State:
+        return {"entropy_bonus": [self._weight, self._is_paid]} if self.adapts else {}
+
+    def restore(self, state: State) -> None:
+        if self.adapts:
+            self._weight, self._is_paid = state["entropy_bonus"]
 
 
 def kl_estimate(logprobs: Tensor, reference: Tensor) -> Tensor:

@@ -14,14 +14,14 @@ from torch import Tensor
 
 from etude import plugins
 from etude.errors import EtudeError
-from etude.learner.correction import Correction, Regularisers, kl_estimate
+from etude.learner.correction import Correction, EntropyBonus, Regularisers, kl_estimate
 from etude.learner.optimizer import Optimizer, Overflow
 from etude.learner.schedule import Schedule
 from etude.learner.scoring import Scorer
 from etude.learner.steering import Slopes, SteeredRate, pull
 from etude.models.hardware import to_device
 from etude.models.policy import Policy
-from etude.protocols import Average, Objective, Tokens
+from etude.protocols import Average, Objective, Tokens, ratio_of
 from etude.types import Rollout, Sample, State, Update, state_under
 
 Key = TypeVar("Key")
@@ -87,7 +87,7 @@ class Learner:
         """
         self._policy, self._processes = policy, policy.processes
         self._objective, self._regularisers = objective, regularisers or Regularisers()
-        self._kl = self._regularisers.kl_in_loss
+        self._kl, self._bonus = self._regularisers.kl_in_loss, EntropyBonus(self._regularisers)
         self._scorer = scorer
         self._optimizer = optimizer
         self._schedule = schedule
@@ -172,6 +172,8 @@ class Learner:
                 break
             rate = self._rate_share * schedule(done) if schedule.by_update else rate
             if report := self._descend(part, references, moved, rate):
+                if self._bonus.adapts:
+                    report["entropy_weight"] = self._bonus.observe(report.pop("entropy"))
                 reports.append(report)
             elif schedule.by_update and not self._steering:
                 self._optimizer.coast(rate)
@@ -232,7 +234,7 @@ class Learner:
         return {"grad_norm": self._optimizer.step(steer)} | report
 
     def _teaches(self, sample: Sample) -> bool:
-        regularised = self._kl or self._regularisers.entropy or self._regularisers.router_loss
+        regularised = self._kl or self._bonus.is_used or self._regularisers.router_loss
         return bool(sample.advantage or regularised) and any(sample.mask)
 
     def _left_to_others(self, samples: Sequence[Sample]) -> list[Sample]:
@@ -280,7 +282,7 @@ class Learner:
         self, lengths: dict[Sample, int], references: dict[Sample, Tensor], moved: bool, batches: list[list[Sample]]
     ) -> dict[str, Tensor]:
         """Returns the sums of what is reported. `lengths` has the trained tokens of every sample, skipped or not."""
-        average, device, bonus = self._objective.average, self._policy.device, self._regularisers.entropy
+        average, device, bonus = self._objective.average, self._policy.device, self._bonus
         counts = len(lengths), sum(lengths.values()), self._max_tokens
         sums: dict[str, Tensor] = defaultdict(lambda: torch.zeros((), device=device))
         for batch in batches:
@@ -289,7 +291,7 @@ class Learner:
                 self._optimizer.backward(term := self._regularisers.router_loss * balance_s.sum() / counts[0])
                 sums["loss"] += term.detach()
                 sums["router_loss"] += (balance_s.detach() * to_device([lengths[s] for s in batch], device)).sum()
-            logprobs, entropies = self._scorer.with_entropies(batch) if bonus else (self._scorer(batch), None)
+            logprobs, entropies = self._scorer.with_entropies(batch) if bonus.is_used else (self._scorer(batch), None)
             if not batch:
                 self._optimizer.backward(logprobs.sum())
                 continue
@@ -300,27 +302,33 @@ class Learner:
             if self._remembers and not moved:
                 self._before.update(zip(batch, logprobs.detach().split([lengths[s] for s in batch]), strict=True))
             current = all(sample.version == self.version for sample in batch)
-            on_policy = current and not moved
+            on_policy, corrected, importance = current and not moved, logprobs, None
             if self._correction:
                 old = torch.cat([self._before[sample] for sample in batch])
-                logprobs, capped = self._correction(logprobs, old - sampled, lengths_s)
+                corrected, capped = self._correction(logprobs, old - sampled, lengths_s)
                 sums["capped"] += capped
+                if self._correction.per_token:
+                    importance, _ = self._correction.weights(old - sampled, lengths_s)
             elif current and self._ratios_from_learner:
                 old = torch.cat([self._before[sample] for sample in batch])
             else:
                 # On-policy, the ratio is exactly 1, whatever the sampler's rounding was.
                 old = logprobs.detach() if on_policy else sampled
-            tokens = Tokens(logprobs, old, _advantages(batch, rollout_t), rollout_t, lengths_s)
+            tokens = Tokens(
+                corrected, old, _advantages(batch, rollout_t), rollout_t, lengths_s, {}, sampled, importance
+            )
             loss = (self._losses(tokens) * weights_t).sum()
             if self._kl:
                 kl = kl_estimate(logprobs, torch.cat([references[sample] for sample in batch]))
-                kl = kl * tokens.ratio if self._regularisers.kl_form == "weighted" else kl
+                kl = kl * ratio_of(logprobs - old) if self._regularisers.kl_form == "weighted" else kl
                 kl_weights_t = weights_t * to_device([sample.weight for sample in batch], device)[rollout_t]
                 loss = loss + self._kl * (kl * kl_weights_t).sum()
                 sums["kl"] += kl.detach().sum()
             if entropies is not None:
                 inclusion_t = to_device([sample.weight for sample in batch], device)[rollout_t]
-                loss = loss - bonus * (entropies * inclusion_t).sum() / counts[1]
+                loss = loss - bonus.paid * (entropies * inclusion_t).sum() / counts[1]
+                if bonus.adapts:
+                    sums["entropy"] += entropies.detach().sum()
             if on_policy or self._correction:
                 sums["sampler_gap"] += (old - sampled).abs().sum()
             for name, values in tokens.metrics.items():
@@ -353,6 +361,7 @@ class Learner:
             | {f"weight/{name}": master for name, master in self._policy.masters.items()}
             | {f"reference/{name}": weight for name, weight in self._reference.items()}
             | self._optimizer.state()
+            | self._bonus.state()
             | (self._steering.state() if self._steering else {})
         )
 
@@ -373,6 +382,7 @@ class Learner:
         for name, weight in saved_weights(state, "reference").items():
             self._reference[name].copy_(weight)
         self._optimizer.restore(state)
+        self._bonus.restore(state)
         if self._steering:
             self._steering.restore(state)
 

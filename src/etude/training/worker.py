@@ -140,6 +140,7 @@ class PolicyWorker:
     def add_learner(self, objective: Objective) -> None:
         config, optim, engine = self._config, self._config.optim, self._config.engine
         corrects = (self._server is not None or engine.depth > 0) and engine.correction != "none"
+        bounds = engine.correction_cap, engine.correction_masks, engine.correction_floor
         betas = optim.betas[0], optim.betas[1]
         self.learner = Learner(
             self.policy,
@@ -151,9 +152,7 @@ class PolicyWorker:
             optim.epochs,
             optim.minibatches,
             measures_change=config.curriculum.needs_log_ratios,
-            correction=Correction(engine.correction == "token", engine.correction_cap, engine.correction_masks)
-            if corrects
-            else None,
+            correction=Correction(engine.correction == "token", *bounds) if corrects else None,
             steering=SteeredRate(TARGET / optim.epochs) if optim.lr == "auto" else None,
             regularisers=Regularisers(**config.objective.model_dump(include={f.name for f in fields(Regularisers)})),
         )

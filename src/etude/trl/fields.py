@@ -31,7 +31,8 @@ MAPPED = names("""
     push_to_hub hub_token hub_private_repo hub_model_id hub_revision
     use_vllm vllm_mode vllm_server_base_url vllm_server_host vllm_server_port vllm_gpu_memory_utilization
     vllm_importance_sampling_correction vllm_importance_sampling_mode vllm_importance_sampling_clip_max
-    vllm_importance_sampling_cap
+    vllm_importance_sampling_cap vllm_importance_sampling_clip_min
+    use_adaptive_entropy entropy_coef_min entropy_coef_max entropy_coef_delta entropy_target
     logging_strategy logging_steps logging_first_step report_to eval_strategy eval_steps eval_delay eval_on_start
     save_strategy save_steps save_total_limit load_best_model_at_end metric_for_best_model greater_is_better
 """)
@@ -55,9 +56,8 @@ HARMLESS = names("""
     ddp_find_unused_parameters ddp_bucket_cap_mb ddp_broadcast_buffers ddp_static_graph ddp_backend ddp_timeout
     local_rank fsdp_config ds3_gather_for_generation
     vllm_model_impl vllm_enable_sleep_mode vllm_server_timeout vllm_group_port vllm_max_model_length
-    entropy_coef_min entropy_coef_max entropy_coef_delta entropy_target
 """)
-"""These are about speed, memory or display, or TRL's online trainers ignore them too, or they serve a refused one."""
+"""These are about speed, memory or display, or TRL's online trainers ignore them too."""
 
 UNUSED = {
     "fsdp": UNSHARDED,
@@ -73,9 +73,7 @@ REFUSED = {
     "neftune_noise_alpha": "It would part the learner from the sampler. To explore, use entropy_coef.",
     "repetition_penalty": "It would part the sampler from the learner. Use a reward against repetition.",
     "vllm_structured_outputs_regex": "Use a reward for the format.",
-    "vllm_importance_sampling_clip_min": "Only the upper bound is applied: vllm_importance_sampling_clip_max.",
     "top_entropy_quantile": "Use entropy_coef, or an objective of your own.",
-    "use_adaptive_entropy": "Use a fixed entropy_coef.",
 }
 """If set to anything but the default, with the nearest thing that works."""
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from etude.types import Group, Rollout, Row
 
 RENAMED = {"loss": "loss", "grad_norm": "grad_norm", "lr": "learning_rate", "kl": "kl", "entropy": "entropy"}
-RENAMED |= {"router_loss": "aux_loss"}
+RENAMED |= {"router_loss": "aux_loss", "entropy_weight": "entropy_coef"}
 RENAMED |= {"clipped": "clip_ratio/region_mean", "logged/tool_calls": "tools/call_frequency"}
 RENAMED |= {"logged/tool_failures": "tools/failure_frequency"}
 EVALUATED = {"reward": "reward", "accuracy": "accuracy", "length": "completions/mean_length"}

@@ -54,6 +54,6 @@ class Extended(Objective):
         losses = self._base.loss(tokens)
         if self._most_drift is None:
             return losses
-        lost = tokens.old_logprobs - tokens.logprobs.detach()
-        drift_s = lost.new_zeros(len(tokens.lengths)).index_add(0, tokens.rollout, lost) / tokens.lengths
+        assert tokens.sampler_logprobs is not None
+        drift_s = tokens.sums(tokens.sampler_logprobs - tokens.logprobs.detach()) / tokens.lengths
         return losses * ((tokens.advantages >= 0) | (drift_s[tokens.rollout] <= self._most_drift))

@@ -211,6 +211,9 @@ def _grpo_objective(args: Any) -> Settings:
         "kl_form": "weighted" if args.use_bias_correction_kl else "loss",
         "entropy": args.entropy_coef,
     }
+    if args.use_adaptive_entropy:
+        settings |= {"entropy_target": args.entropy_target, "entropy_step": args.entropy_coef_delta}
+        settings["entropy_range"] = [args.entropy_coef_min, args.entropy_coef_max]
     if loss == "cispo":
         if (cap := 5.0 if args.epsilon_high is None else args.epsilon_high) < 1:
             raise BadConfig(f"With loss_type='cispo', epsilon_high is the largest weight, and {cap} is under 1. Try 5.")
@@ -245,6 +248,7 @@ def _engine(args: OnlineConfig) -> Settings:
     mode = _choice("vllm_importance_sampling_mode", args.vllm_importance_sampling_mode, CORRECTIONS)
     return settings | {
         "engine.correction": mode.partition("_")[0],
+        "engine.correction_floor": args.vllm_importance_sampling_clip_min or 0.0,
         "engine.correction_masks": mode.endswith("mask"),
         "engine.correction_cap": args.vllm_importance_sampling_cap or args.vllm_importance_sampling_clip_max or 1e9,
     }

@@ -51,8 +51,7 @@ class Clipped(Objective):
 
     def log_ratio_sums(self, tokens: Tokens) -> Tensor:
         """One for each rollout."""
-        log_ratios = tokens.logprobs - tokens.old_logprobs
-        return log_ratios.new_zeros(len(tokens.lengths)).index_add(0, tokens.rollout, log_ratios)
+        return tokens.sums(tokens.logprobs - tokens.old_logprobs)
 
     def ratios(self, tokens: Tokens) -> Tensor:
         """For each token, its own ratio or its rollout's."""

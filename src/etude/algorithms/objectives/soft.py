@@ -8,6 +8,8 @@ from torch import Tensor
 from etude.algorithms.objectives.clipped import Clipped
 from etude.protocols import MAX_LOG_RATIO, Tokens
 
+LEAST_RATIO = 1e-8
+
 
 class Sapo(Clipped):
     """SAPO (arXiv 2511.20347): a sigmoid gate on the ratio, which closes sooner for negative advantages."""
@@ -36,6 +38,11 @@ class Vespo(Clipped):
         self._decays = float(lambda_positive), float(lambda_negative)
 
     def loss(self, tokens: Tokens) -> Tensor:
-        log_ratio = self.log_ratio_sums(tokens).detach().clamp(math.log(1e-8), MAX_LOG_RATIO)[tokens.rollout]
+        """The sampler's importance weights are a part of w, so they are taken back out of the gradient."""
+        importance = torch.ones_like(tokens.advantages) if tokens.importance is None else tokens.importance
+        kept, importance = importance > 0, importance.clamp(min=LEAST_RATIO)
+        log_ratios = (tokens.logprobs.detach() - tokens.old_logprobs + importance.log()) * kept
+        log_ratio = tokens.sums(log_ratios).clamp(math.log(LEAST_RATIO), MAX_LOG_RATIO)[tokens.rollout]
         power, decay = (torch.where(tokens.advantages >= 0, *pair) for pair in (self._powers, self._decays))
-        return -(power * log_ratio - decay * log_ratio.expm1()).exp() * tokens.advantages * tokens.logprobs
+        weight = (power * log_ratio - decay * log_ratio.expm1()).exp() * kept / importance
+        return -weight * tokens.advantages * tokens.logprobs

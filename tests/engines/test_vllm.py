@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import openai
+import peft
 import psutil
 import pytest
 import torch
@@ -19,6 +20,7 @@ from helpers import TESTS, Digits
 from small_runs import lay_out, outcome, save_model
 from small_vllm import cut, serving
 from tiny_models import make_learner, make_policy, make_samples, plain_logprobs, relative_error, take_gradient
+from transformers import AutoModelForCausalLM
 
 import etude
 from etude.engines import make_engine
@@ -30,6 +32,8 @@ from etude.learner.correction import Correction
 from etude.learner.reading import Reader
 from etude.models.memory import GIB, SERVER_BYTES
 from etude.secrets import HIDDEN
+from etude.trl import GRPOConfig
+from etude.trl.translation import engine_settings
 from etude.types import Rollout, Sampling
 
 REAL = os.environ.get("ETUDE_TEST_VLLM")
@@ -297,3 +301,16 @@ def test_vllm_is_told_of_the_experts_doubled_rank_and_their_format(command_shown
     engine = {"use": "vllm", "command": COMMAND}
     with pytest.raises(etude.EtudeError, match=r"--max-lora-rank 32 .*--enable-mixed-moe-lora-format"):
         train(save(FAMILIES["Qwen3 MoE"], "experts"), None, engine=engine, **{"optim.lora_rank": 16})
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [({"rank_pattern": {"q_proj": 8}}, "q_proj has a scale of its own"), ({"use_dora": True}, "with use_dora")],
+)
+def test_an_adapter_that_vllm_would_compute_otherwise_is_refused_or_sampled_in_process(base, server, options, reason):
+    config = peft.LoraConfig(r=4, target_modules=["q_proj", "v_proj"], **options)
+    model = peft.get_peft_model(AutoModelForCausalLM.from_pretrained(base), config)
+    with pytest.raises(etude.EtudeError, match=reason):
+        train(model, server)
+    args = GRPOConfig("out", use_vllm=True, vllm_mode="server", vllm_server_base_url=server.url)
+    assert (engine_settings(args, model), engine_settings(args, None)["engine.use"]) == ({}, "vllm")

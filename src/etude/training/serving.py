@@ -12,6 +12,7 @@ import torch
 
 from etude.config import Config
 from etude.console import note
+from etude.engines.vllm.adapters import why_unservable
 from etude.engines.vllm.process import ManagedServer, flags, variables
 from etude.engines.vllm.server import Server
 from etude.errors import EtudeError
@@ -53,6 +54,8 @@ def check_engine(config: Config, sources: Sequence[ModelSource]) -> None:
 
 def open_server(config: Config, source: ModelSource, policies: Sequence[Policy]) -> Server:
     settings, policy = config.engine, policies[0]
+    if reason := why_unservable(policy.model):
+        raise EtudeError(f"{reason}. Use a plain LoRA adapter, or sample in process, without engine.use or engine.url.")
     rank = largest_rank(policy.model) if policy.has_adapter else 0
     needed = (
         flags(rank, len(policies), adapts_experts(policy.model)) + ["--trust-remote-code"] * config.trust_remote_code

@@ -39,7 +39,15 @@ from etude.trl.metrics import evaluation_logs
 from etude.trl.older import UNLIMITED_TOKENS
 from etude.trl.reward_models import as_function
 from etude.trl.steps import StepPlan
-from etude.trl.translation import STOP_TOKENS, own_settings, router_settings, sampling_settings, training_settings
+from etude.trl.translation import (
+    STOP_TOKENS,
+    UNLIMITED_SECONDS,
+    engine_settings,
+    own_settings,
+    router_settings,
+    sampling_settings,
+    training_settings,
+)
 from etude.types import Row
 
 RUN = "etude-run"
@@ -150,6 +158,7 @@ class OnlineTrainer(Members):
             objects |= {"environment.use": self.environment_factory, "environment.tools": True}
         if self.tools or self.environment_factory:
             objects["data.chat"] = True  # Tools are offered through the chat template.
+            objects["tools.timeout"] = UNLIMITED_SECONDS
         return override(translated | objects, own_settings(self.args))
 
     def train(
@@ -165,7 +174,12 @@ class OnlineTrainer(Members):
             raise BadConfig("eval_strategy needs an eval_dataset.")
         bank = self._rows()
         plan = StepPlan.of(args, len(bank))
-        settings = training_settings(args, plan) | router_settings(args, self.model) | {"out": out, "data.train": bank}
+        settings = (
+            training_settings(args, plan)
+            | engine_settings(args, self.model)
+            | router_settings(args, self.model)
+            | {"out": out, "data.train": bank}
+        )
         # A callback of the script's own may ask to save.
         has_own = any(not type(each).__module__.startswith("transformers.") for each in self.callback_handler.callbacks)
         settings["checkpoint.model"] = args.save_strategy != "no" or has_own
@@ -279,10 +293,10 @@ class GRPOTrainer(OnlineTrainer):
         rollout_func: Any = None,
         environment_factory: Any = None,
     ) -> None:
-        if rollout_func or isinstance(environment_factory, Mapping):
+        if rollout_func:
             raise BadConfig(
-                f"{'rollout_func' if rollout_func else 'A dict for environment_factory'} is not supported. Use `tools` "
-                "or one factory, or give an environment or an agent (docs/environments.md) in the config's `etude`."
+                "rollout_func is not supported. Use `tools` or `environment_factory`, or give an environment or an "
+                "agent (docs/environments.md) in the config's `etude`."
             )
         self.environment_factory = environment_factory
         data = train_dataset, eval_dataset, processing_class, reward_processing_classes

@@ -9,6 +9,7 @@ from transformers import SchedulerType
 from etude.config import Settings
 from etude.config.sources import flatten
 from etude.console import note
+from etude.engines.vllm.adapters import why_unservable
 from etude.learner.routing import has_routers
 from etude.models.hardware import choose_device
 from etude.protocols import Curriculum, Run
@@ -142,7 +143,7 @@ def training_settings(args: OnlineConfig, plan: StepPlan) -> Settings:
         "checkpoint.keep": plan.updates if args.metric_for_best_model or not limit else limit + 1,
         "checkpoint.best": False,
     }
-    return sampling_settings(args) | settings | _schedule(args, plan) | objective_settings(args) | _engine(args)
+    return sampling_settings(args) | settings | _schedule(args, plan) | objective_settings(args)
 
 
 def _optimizer(args: OnlineConfig) -> str:
@@ -233,14 +234,14 @@ def _grpo_objective(args: Any) -> Settings:
     return settings
 
 
-def _engine(args: OnlineConfig) -> Settings:
+def engine_settings(args: OnlineConfig, model: Any) -> Settings:
     if not args.use_vllm:
         return {}
     settings: Settings = {"engine.use": "vllm", "engine.memory": args.vllm_gpu_memory_utilization}
     if _choice("vllm_mode", args.vllm_mode, ("colocate", "server")) == "server":
         settings["engine.url"] = args.vllm_server_base_url or f"http://{args.vllm_server_host}:{args.vllm_server_port}"
     is_named = any(key in own_settings(args) for key in ("engine.use", "engine.url", "engine.command"))
-    if not is_named and (reason := why_no_vllm(settings.get("engine.url"))):
+    if not is_named and (reason := why_unservable(model) or why_no_vllm(settings.get("engine.url"))):
         note(f"{reason}, so Etude's own engine samples.")
         return {}
     if not getattr(args, "vllm_importance_sampling_correction", False):

@@ -140,6 +140,13 @@ class Rollout:
         """Its last reply. A stop token is trained on, but is not text, even if the tokenizer thinks it ordinary."""
         return self.tokens[max(self.inserted, default=0) : -1 if self.ends_in_stop_token else None]
 
+    def with_inserted(self, values: list[Any], stand_in: Callable[[int], Any] = int) -> list[Any]:
+        """A value for each of its `tokens`, with one for each inserted token put in its place."""
+        values = list(values)
+        for place, inserted in sorted(self.inserted.items(), reverse=True):
+            values[place:place] = map(stand_in, inserted)
+        return values
+
     @property
     def ends_in_stop_token(self) -> bool:
         return self.finish == "stop" and not self.stopped_by_text

@@ -101,3 +101,64 @@ def test_trls_environment_factory(monkeypatch):
     for prompt, completion, environment in seen[-4:]:
         assert (prompt[-1]["content"], completion[1]["content"]) == ("Count.", str(environment.count))
     assert trainer.state.log_history[1]["reward"] == 0.5 + sum(environment.count for environment in made) / 4
+
+
+def test_each_row_is_played_in_the_environment_that_it_names_with_that_ones_tools(monkeypatch):
+    class Door:
+        def reset(self, level):
+            self.is_open = False
+            return f"Level {level}"
+
+        def push(self) -> str:
+            """Push it."""
+            self.is_open = True
+            return "It opens."
+
+        def get_reward(self):
+            return 2.0 * self.is_open
+
+    class Lamp:
+        def reset(self, level):
+            return "Dark"
+
+        def light(self) -> str:
+            """Light it."""
+            return "It shines."
+
+    def reply(rollout):
+        prompt = TOKENIZER.decode(rollout.prompt)
+        offered.add(("Level" in prompt, "Push it" in prompt, "Light it" in prompt))
+        return "Done</s>" if "<s>tool" in prompt else '<tool_call>{"name": "push", "arguments": {}}</tool_call></s>'
+
+    def watching(environment, completions, completion_ids, **_):
+        for name, completion, ids in zip(environment, completions, completion_ids, strict=True):
+            results[name] = completion[1]["content"]
+            assert results[name] in TOKENIZER.decode(ids)
+        return [0.0] * len(environment)
+
+    def train(*names):
+        args = GRPOConfig("out", max_steps=1, per_device_train_batch_size=4, num_generations=2, logging_steps=1)
+        model, rows = (
+            make_model(vocab_size=300, max_position_embeddings=1024),
+            [{"environment": n, "level": 1} for n in names],
+        )
+        factories = {"door": Door, "lamp": lambda: Lamp()}
+        trainer = GRPOTrainer(model, watching, args, rows, None, byte_tokenizer(TAGS), environment_factory=factories)
+        trainer.train()
+        return trainer.state.log_history[0]
+
+    offered, results, engine = set(), {}, Engine(reply)
+    monkeypatch.setattr("etude.engines.local.LocalEngine.generate", lambda _, *a, **k: engine.generate(*a, **k))
+    logged = train("door", "lamp")
+    assert offered == {(True, True, False), (False, False, True)}
+    assert (results["door"], "no tool 'push'" in results["lamp"], engine.batches) == ("It opens.", True, [4, 4])
+    assert (logged["rewards/Door/mean"], logged["reward"]) == (2, 1)
+    with pytest.raises(etude.EtudeError, match="is 'window', and must name one of the environments: 'door', 'lamp'"):
+        train("door", "window")
+
+
+def test_a_solved_fifteen_puzzle_is_paid():
+    pytest.importorskip("textarena")
+    (game := adapter("textarena")("FifteenPuzzle-v0")).reset(0)
+    game._game.board[:] = [[1, 2, 3, 4], [5, 6, 7, 8], [9, 10, 11, 12], [13, 14, 15, None]]
+    assert game.step("stay")[1:3] == (1, True)

@@ -60,6 +60,21 @@ def by_socket(base_url):
     return base_url.replace("127.0.0.1", "localhost")
 
 
+def test_a_requests_arguments_for_the_chat_template_shape_each_of_its_turns():
+    def agent(problem, base_url, api_key):
+        ask, brief = chat(base_url, api_key).create, {"chat_template_kwargs": {"enable_thinking": False}}
+        first = ask(model="any", messages=HI, extra_body=brief).choices[0].message
+        ask(model="any", messages=[*HI, first, *HI], extra_body=brief)
+        ask(model="any", messages=HI)
+        return 1.0
+
+    _, texts = run(
+        agent, template=PLAIN + "{% if add_generation_prompt and enable_thinking is false %}Now: {% endif %}"
+    )
+    turn = "<s>user\nHi</s>\n<s>assistant\n"
+    assert [whole for whole, _ in texts] == [f"{turn}Now: ok</s>\n{turn}Now: ok</s>", f"{turn}ok</s>"]
+
+
 def test_a_growing_history_is_one_sequence_and_a_rewritten_one_begins_another():
     def agent(problem, base_url, api_key):
         ask = chat(base_url, api_key).create

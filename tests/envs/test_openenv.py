@@ -65,3 +65,15 @@ def test_an_invalid_action_is_answered_and_trained_on():
         with pytest.raises(etude.EtudeError, match="action must be one of these fields: number"):
             play(adapter("openenv"), arguments={"url": url, "action": "message"})
     assert group.rewards == [0 + 1 + 2]
+
+
+def test_invalid_actions_are_no_way_to_escape_a_loss():
+    class Losing(Counting):
+        def step(self, action, **_):
+            return Heard(text="", reward=-action.number, done=True)
+
+    replies = iter(["1</s>", "2</s>"])
+    with served(core.create_fastapi_app(Losing, Pick, Heard, 3)) as url:
+        engine = Engine(lambda _: next(replies, "pass</s>"))
+        [group] = play(adapter("openenv"), size=3, engine=engine, arguments={"url": url})
+    assert sorted(group.rewards) == [-2, -2, -1]

@@ -154,7 +154,7 @@ def test_the_learner_agrees_with_the_sampler_across_results(pause_at):
             return [20, 21, 22]
 
     policy = make_policy(stop_ids=range(8))
-    prompter = SimpleNamespace(encode=lambda _: [9, 10, 11], decode=lambda replies: [""] * len(replies))
+    prompter = SimpleNamespace(encode=lambda _: [9, 10, 11], transcribe=lambda replies: [""] * len(replies))
     prompter.leaves_thought_open = lambda *_: False
     allocator = etude.Allocator()
     allocator.prefix = pause_at

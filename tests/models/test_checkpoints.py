@@ -143,7 +143,7 @@ def test_the_special_tokens_around_a_thought_reach_the_reward_as_tags(family, wr
     tokenizer = tokenizer_of(FAMILIES[family])
     tokenizer.add_tokens(["<think>", "</think>"], special_tokens=True)
     prompter = Prompter(tokenizer)
-    assert prompter.decode([prompter.encode_text(written)]) == ["<think>5</think>7"]
+    assert prompter.transcribe([prompter.encode_text(written)]) == ["<think>5</think>7"]
 
 
 def test_an_adapter_on_tied_embeddings_is_saved_as_it_was_trained():

@@ -17,7 +17,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
 import etude.trl
 from etude.engines.local import LocalEngine
 from etude.learner.optimizer import Optimizer
-from etude.trl import translation
+from etude.models.prompts import Prompter
+from etude.trl import trainer as trainer_module
 from etude.trl.fields import HARMLESS, MAPPED, REFUSED, UNUSED
 
 trl = pytest.importorskip("trl")
@@ -98,10 +99,10 @@ def train_on_fixed_replies(side, name, base, monkeypatch, **settings):
             patch.setattr(trainer, "use_vllm", True)
             return trl.GRPOTrainer._compute_loss(trainer, model, inputs | {"sampling_per_token_logps": sampled})
 
-    def our_correction(args, usual=translation._engine):
+    def our_correction(args, model, usual=trainer_module.engine_settings):
         """vLLM's settings on the engine in process, which corrects only batches that are sampled ahead."""
         args = dataclasses.replace(args, use_vllm=True, etude={"engine.use": "local"})
-        return usual(args) | {"engine.use": "local", "engine.queue_depth": 1}
+        return usual(args, model) | {"engine.use": "local", "engine.queue_depth": 1}
 
     def our_generate(engine, rollouts, sampling, pause_at=None):
         for index, rollout in enumerate(rollouts):
@@ -121,7 +122,9 @@ def train_on_fixed_replies(side, name, base, monkeypatch, **settings):
         patch.setattr(Optimizer, "step", step)
         if corrects:
             patch.setattr(
-                *(trainer, "_compute_loss", their_loss) if side is trl else (translation, "_engine", our_correction)
+                *(trainer, "_compute_loss", their_loss)
+                if side is trl
+                else (trainer_module, "engine_settings", our_correction)
             )
         if getattr(trainer, "ref_model", None) is not None:
             trainer.ref_model.load_state_dict(copy.deepcopy(model.state_dict()))
@@ -218,6 +221,7 @@ def test_a_reward_is_shown_the_message_that_trl_shows(family, reply, monkeypatch
     trainer.train()
     prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
     assert seen[0] == [trl.chat_template_utils.parse_response(tokenizer, ids, prefix=prompt)]
+    assert Prompter(tokenizer).decode([ids[:-1]], prompt) == [seen[0][0]["content"]]
     assert trainer.state.num_input_tokens_seen == 4 * len(prompt + ids)
 
 

@@ -61,11 +61,8 @@ def credit(groups: Sequence[Group], objective: Objective, mask_truncated: bool =
 
 def _sequence(rollout: Rollout, trained: bool) -> tuple[list[int], list[bool]]:
     """All its tokens in order, and which of them are trained on."""
-    tokens, mask = rollout.prompt + rollout.tokens, [False] * len(rollout.prompt) + [trained] * len(rollout.tokens)
-    for place, inserted in sorted(rollout.inserted.items(), reverse=True):
-        gap = slice(len(rollout.prompt) + place, len(rollout.prompt) + place)
-        tokens[gap], mask[gap] = inserted, [False] * len(inserted)
-    return tokens, mask
+    mask = rollout.with_inserted([trained] * len(rollout.tokens), lambda _: False)
+    return rollout.prompt + rollout.with_inserted(rollout.tokens), [False] * len(rollout.prompt) + mask
 
 
 def _credit_tokens(samples: list[Sample], objective: Objective) -> None:

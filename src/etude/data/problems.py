@@ -179,7 +179,7 @@ def _options(row: Any, place: str, settings: Data) -> Problem:
     try:
         return _problem(row, place, settings)
     except MissingColumn:
-        if settings.prompt:
+        if settings.prompt not in (None, "prompt"):  # As in TRL, that column may be left out.
             raise
         return Problem(json.dumps(dict(row), ensure_ascii=False, default=str), None, dict(row), place, has_prompt=False)
 

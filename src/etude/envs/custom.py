@@ -135,7 +135,7 @@ def _first_prompts(spec: EnvSpec, problems: Sequence[Problem]) -> list[Prompt]:
 
     prompts = []
     for problem in problems:
-        env = spec.make()
+        env = spec.make_for(problem)
         try:
             prompts.append(reset(env, problem))
         except EtudeError as error:

@@ -10,7 +10,7 @@ from etude import plugins
 from etude.errors import EtudeError
 from etude.protocols import Env, Prompt, Step
 from etude.rewards.types import MAX_REWARD
-from etude.types import ACTOR, Problem
+from etude.types import ACTOR, Problem, Row
 
 Resets = Literal["together", "seeded by episode", "seeded by group"]
 
@@ -20,6 +20,10 @@ class HoldsSession(Env):
 
     async def close(self) -> None:
         """It is called again when the batch ends."""
+
+
+class Invalid(Step):
+    """The answer to a reply that was no action, so that the environment neither moved on nor paid for it."""
 
 
 @dataclass
@@ -35,7 +39,7 @@ class Traits:
 @dataclass(frozen=True)
 class EnvSpec:
     name: str
-    make: Callable[[], Any]
+    make: Callable[..., Any]
     """Gives each episode its own instance."""
     max_moves: int
     roles: Sequence[str] = (ACTOR,)
@@ -61,6 +65,11 @@ class EnvSpec:
     """From the environments of each group's finished episodes, their last steps, if those depend on each other."""
     traits: Traits = field(default_factory=Traits)
     """Those that training has found."""
+    tools_of: Callable[[Problem], list[Row]] | None = None
+    """The tools' schemas, where each problem chooses its environment. `make` then takes the problem."""
+
+    def make_for(self, problem: Problem) -> Any:
+        return self.make(problem) if self.tools_of else self.make()
 
     def place_of(self, method: str) -> str:
         return f"{self.name}.{method}" if self.code is None else plugins.place_of(self.code, method)

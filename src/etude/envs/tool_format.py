@@ -53,7 +53,7 @@ class CallFormat:
         start = len(prompt) if reply.startswith(prompt) else 0
         ids = self._prompter.encode_text(reply[start:])
         end = self._prompter.end_of_marked_turn(ids)
-        offered = prompt != template([question])
+        offered = prompt != template([question], tools=None)
         return offered and end is not None and call in self.read(self._prompter.encode_text(prompt), ids[: end + 1])[1]
 
     def read(self, prompt: list[int], reply: list[int]) -> tuple[str, list[Call]]:
@@ -73,7 +73,7 @@ class CallFormat:
         if calls:
             return said, calls
         # Llama 3 writes a call as its whole reply.
-        bare = json_call(self._prompter.decode([reply[:-1]])[0])
+        bare = json_call(self._prompter.decode([reply[:-1]], self._prompter.latest_turn(prompt))[0])
         return ("", [bare]) if any(bare.name == schema["function"]["name"] for schema in self._schemas) else (text, [])
 
     def after(self, calls: Sequence[Call], results: Sequence[str], stop: int | None) -> list[int]:

@@ -1,7 +1,7 @@
 """An environment as TRL's `environment_factory` makes it: its public methods are the model's tools."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -19,9 +19,10 @@ from etude.errors import EtudeError
 from etude.protocols import Prompt
 from etude.rewards.calling import CALL_SECONDS
 from etude.rewards.grader import Grader
-from etude.types import Problem
+from etude.types import Problem, Row
 
 NOT_TOOLS = ("reset", "get_reward", "close")
+ROUTE = "environment"
 
 
 def is_trl_style(kind: type) -> bool:
@@ -43,14 +44,14 @@ class Itself:
         return self.value
 
 
-def reward_of(kind: type) -> list[Callable[..., Any]]:
-    """Its `get_reward`, if it has one, as a reward function with the class's name."""
+def reward_of(kind: Any) -> list[Callable[..., Any]]:
+    """Its `get_reward`, if it has one, as a reward function with the class's name. It skips other classes' episodes."""
 
     def plain(completions: list[Any], environments: list[Any], **_: Any) -> list[Any]:
-        return [environment.get_reward() for environment in environments]
+        return [each.get_reward() if type(each) is kind else None for each in environments]
 
     async def awaited(completions: list[Any], environments: list[Any], **_: Any) -> list[Any]:
-        return [await environment.get_reward() for environment in environments]
+        return [await each.get_reward() if type(each) is kind else None for each in environments]
 
     if not hasattr(kind, "get_reward"):
         return []
@@ -59,20 +60,41 @@ def reward_of(kind: type) -> list[Callable[..., Any]]:
     return [function]
 
 
+class Pool:
+    """The instances of one environment that no episode is using."""
+
+    def __init__(self, config: Config, factory: Any, kind: type) -> None:
+        if not hasattr(kind, "reset") or isinstance(factory, kind):
+            raise EtudeError(f"Give {kind.__name__} as a class with a method `reset`, or a function that makes one.")
+        self.kind = kind
+        self._make = partial(plugins.construct, factory, config.environment.args, "environment.args")
+        self.idle: list[Any] = []
+
+    def borrow(self) -> Any:
+        return self.idle.pop() if self.idle else self._make()
+
+    def tools_of(self, instance: Any) -> list[Callable[..., Any]]:
+        names = (name for name, _ in inspect.getmembers(self.kind, inspect.isfunction))
+        return [getattr(instance, name) for name in names if name[0] != "_" and name not in NOT_TOOLS]
+
+
 class TrlEnv(QuestionWithTools):
-    def __init__(self, world: "TrlWorld") -> None:
-        self._world, self.instance = world, world.borrow()
+    def __init__(self, world: "TrlWorld", problem: Problem | None = None) -> None:
+        """It is given the problem if that chooses the environment."""
+        self._pool, self._is_routed = world.pools[_route(problem) if problem else None], problem is not None
+        self.instance = self._pool.borrow()
         assert world.grader
-        super().__init__(world.toolbox_of(self.instance), world.config.tools.rounds, world.grader.context.metrics)
+        toolbox = world.shared.plus(self._pool.tools_of(self.instance))
+        super().__init__(toolbox, world.config.tools.rounds, world.grader.context.metrics)
 
     def reset(self, problem: Problem) -> Any:
-        row = options_of(problem)
-        opening = self.instance.reset(**row or {})
+        row = options_of(problem) or {}
+        opening = self.instance.reset(**{key: row[key] for key in row if key != ROUTE or not self._is_routed})
         asked = problem.messages if problem.has_prompt else [{"role": "user", "content": ""}]
         return _awaited(opening, asked) if inspect.isawaitable(opening) else _appended(opening, asked)
 
     def close(self) -> None:
-        self._world.idle.append(self.instance)
+        self._pool.idle.append(self.instance)
 
 
 def _appended(opening: Any, asked: list[Any]) -> Prompt:
@@ -90,54 +112,60 @@ class TrlWorld(World):
 
     needs_prompts, can_try_rewards = False, False
 
-    def __init__(self, config: Config, grader: Grader, factory: Any, kind: type) -> None:
+    def __init__(self, config: Config, grader: Grader, pools: Mapping[Any, Pool]) -> None:
+        """A row's `environment` column is its key in `pools`, unless there is only None."""
         super().__init__(config, grader)
-        if not hasattr(kind, "reset") or isinstance(factory, kind):
-            raise EtudeError(f"Give {kind.__name__} as a class with a method `reset`, or a function that makes one.")
-        self._kind = kind
-        self._make = partial(plugins.construct, factory, config.environment.args, "environment.args")
-        self.idle: list[Any] = []
+        self.pools, self._is_routed = pools, None not in pools
+        self._schemas: dict[Any, list[Row]] = {}
         self._traits = Traits()
 
-    def borrow(self) -> Any:
-        return self.idle.pop() if self.idle else self._make()
-
     def toolbox(self, entries: Sequence[Any]) -> Toolbox:
-        self._toolbox = Toolbox(self.config, entries)
-        self.idle.append(instance := self.borrow())
-        if not (toolbox := self.toolbox_of(instance)).schemas():
-            raise EtudeError(f"{self._kind.__name__} has neither a method `step` nor any other to offer as a tool.")
-        return toolbox
-
-    def toolbox_of(self, instance: Any) -> Toolbox:
-        assert self._toolbox
-        names = (name for name, _ in inspect.getmembers(self._kind, inspect.isfunction))
-        return self._toolbox.plus([getattr(instance, n) for n in names if n[0] != "_" and n not in NOT_TOOLS])
+        """Of several, the one with the longest description, since prompts are measured with it."""
+        self._toolbox = self.shared = Toolbox(self.config, entries)
+        toolboxes = {}
+        for name, pool in self.pools.items():
+            pool.idle.append(instance := pool.borrow())
+            toolboxes[name] = self.shared.plus(pool.tools_of(instance))
+            if not self._schemas.setdefault(name, toolboxes[name].schemas()):
+                raise EtudeError(f"{pool.kind.__name__} has neither a method `step` nor any other to offer as a tool.")
+        return toolboxes[max(toolboxes, key=lambda name: len(str(self._schemas[name])))]
 
     def spec(self) -> EnvSpec:
-        config = self.config
+        config, kinds = self.config, [pool.kind for pool in self.pools.values()]
         return EnvSpec(
-            self._kind.__name__,
+            "/".join(kind.__name__ for kind in kinds),
             partial(TrlEnv, self),
             config.tools.rounds + 1,
             seconds=max(config.reward.timeout or CALL_SECONDS, config.tools.timeout),
-            code=self._kind,
+            code=None if self._is_routed else kinds[0],
             max_failures=config.environment.max_failures,
             graded=lambda env, problem, prompt: _with_environment(replace(problem, prompt=prompt), env.instance),
-            is_async=has_async(self._kind, "reset"),
+            is_async=any(has_async(kind, "reset") for kind in kinds),
             traits=self._traits,
+            tools_of=(lambda problem: self._schemas[_route(problem)]) if self._is_routed else None,
         )
 
     def check(self, problems: Sequence[Problem]) -> None:
+        for problem in problems if self._is_routed else ():
+            if _route(problem) not in list(self.pools):
+                raise EtudeError(
+                    f"The column '{ROUTE}' of {problem.place} is {_route(problem)!r:.60}, and must name one of the "
+                    f"environments: {', '.join(map(repr, self.pools))}."
+                )
         super().check([_with_environment(problem, None) for problem in problems])
 
     def openings(self, problems: list[Problem]) -> list[Problem]:
         return with_first_prompts(self.spec(), problems)
 
     def close(self) -> None:
-        close_all(self.idle, self._kind.__name__)
-        self.idle.clear()
+        for pool in self.pools.values():
+            close_all(pool.idle, pool.kind.__name__)
+            pool.idle.clear()
         super().close()
+
+
+def _route(problem: Problem) -> Any:
+    return problem.row.get(ROUTE)
 
 
 def _with_environment(problem: Problem, instance: Any) -> Problem:

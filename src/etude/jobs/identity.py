@@ -55,7 +55,11 @@ def users_code(inputs: Inputs, kinds: Collection[str] = CODE.values()) -> dict[s
                 continue
             entry = plugins.load(reference, kind, {}, "function" if kind in ("reward", "agent", "tool") else "class")
         # An environment without `step` offers its methods as tools.
-        has_tools = kind == "environment" and inspect.isclass(entry) and not hasattr(entry, "step")
+        has_tools = (
+            kind == "environment"
+            and (inspect.isclass(entry) or isinstance(entry, Mapping))
+            and not hasattr(entry, "step")
+        )
         fingerprinter = Fingerprinter(entry, kind == "tool" or has_tools, sources)
         found[place] = Code(kind, function_name(entry), fingerprinter, fingerprinter.parts())
     return found

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from operator import attrgetter
 from typing import Literal
 
 import torch
@@ -75,8 +74,8 @@ class EntropyBonus:
 
     def observe(self, entropy: float) -> float:
         """Take an update's mean entropy, and return the new weight."""
-        target, step, (least, most) = attrgetter("entropy_target", "entropy_step", "entropy_range")(self._settings)
-        self._is_paid = entropy <= target
+        step, (least, most) = self._settings.entropy_step, self._settings.entropy_range
+        self._is_paid = entropy <= (self._settings.entropy_target or 0.0)
         self._weight = min(self._weight + step, most) if self._is_paid else max(self._weight - step, least)
         return self._weight
 

@@ -221,8 +221,8 @@ class Prompter:
         stops = (place for place, token in enumerate(ids) if token in self.turn_ends)
         return next((place for place in stops if MARK in self.tokenizer.decode(ids[:place])), None)
 
-    def decode(self, replies: Sequence[list[int]]) -> list[str]:
-        """Without special tokens, except that those around a thought become `<think>` tags."""
+    def transcribe(self, replies: Sequence[list[int]]) -> list[str]:
+        """All that each one wrote, without special tokens, except that those around a thought become `<think>` tags."""
         return list(map(self._decoded, replies))
 
     def _decoded(self, reply: list[int]) -> str:
@@ -233,16 +233,28 @@ class Prompter:
         kept = (thoughts.OPEN, thoughts.CLOSE)
         return self._spelled.sub(lambda token: token[0] * (token[0] in kept), thoughts.tagged(text))
 
+    def decode(self, replies: Sequence[list[int]], prefix: Sequence[int] = ()) -> list[str]:
+        """Each one's `content` as a message, which leaves out its thought if the tokenizer has a response template."""
+        messages = [self._message(reply, prefix) for reply in replies]
+        return [m["content"] if m else self._decoded(reply) for m, reply in zip(messages, replies, strict=True)]
+
     def parsed(self, rollout: Rollout) -> Row | None:
         """The last reply as a message with its thought set apart, if the tokenizer's response template can read it."""
-        if not getattr(self.tokenizer, "response_template", None):
+        if not self._parses:
             return None
         start = max(rollout.inserted, default=0)
-        prefix = rollout.inserted.get(start) or self.latest_turn(rollout.prompt)
+        return self._message(rollout.tokens[start:], rollout.inserted.get(start) or self.latest_turn(rollout.prompt))
+
+    @property
+    def _parses(self) -> bool:
+        return bool(getattr(self.tokenizer, "response_template", None))
+
+    def _message(self, reply: list[int], prefix: Sequence[int]) -> Row | None:
+        """`prefix` is the end of the prompt, which may have opened a thought."""
+        if not self._parses:
+            return None
         try:
-            message: Row = self.tokenizer.parse_response(
-                rollout.tokens[start:], prefix=prefix, tools=self._chat_args.get("tools")
-            )
+            message: Row = self.tokenizer.parse_response(reply, prefix=list(prefix), tools=self._chat_args.get("tools"))
             return message | {"content": (message.get("content") or "").removesuffix(self.tokenizer.eos_token or "")}
         except Exception:  # On a malformed reply, the parser may raise anything.
             return None

@@ -1,6 +1,5 @@
 """An episode that a user's agent drives: each of its requests begins a conversation, or continues one."""
 
-import copy
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -9,7 +8,7 @@ from etude.envs.agents.api import role_of
 from etude.envs.agents.chat import Answer, Refusal, Request
 from etude.envs.agents.rejections import disobeys, rejects_a_reply
 from etude.envs.spec import as_reward, as_success
-from etude.envs.tool_format import CallFormat, Offered, assistant_message
+from etude.envs.tool_format import assistant_message
 from etude.errors import EtudeError
 from etude.models import thoughts
 from etude.models.turns import in_plain_turns
@@ -27,10 +26,9 @@ class Conversation:
     """Requests that each added to the one before, which are trained as one sequence."""
 
     role: str
-    tools: list[Row]
     instructions: str
     sampler: Sampler
-    """The role's, with these tools on offer."""
+    """The role's, with the requests' tools and arguments for the chat template."""
     whole: Rollout
     latest: Rollout
     messages: Messages
@@ -150,11 +148,13 @@ class AgentEpisode(Episode):
 
     def _conversation_of(self, request: Request) -> Conversation:
         """With the request's reply, unsampled, as its `latest`."""
-        messages, tools, instructions = request.messages, request.tools, request.instructions
+        messages, instructions = request.messages, request.instructions
         role = role_of(request.body.model, self.rules.spec.roles)
+        sampler = self._offering(role, request.tools, request.body.chat_template_kwargs or {})
         for talk in reversed(self._conversations):
             if (
-                (talk.role, talk.tools, talk.instructions) == (role, tools, instructions)
+                (talk.role, talk.instructions) == (role, instructions)
+                and talk.sampler is sampler
                 and talk.reply is not None
                 and (added := talk.added_by(messages))
             ):
@@ -164,18 +164,17 @@ class AgentEpisode(Episode):
                 talk.latest, talk.messages, talk.reply = following, messages, None
                 break
         else:
-            talk = self._begin(role, tools, instructions, messages, request.body.continue_final_message)
+            talk = self._begin(role, sampler, instructions, messages, request.body.continue_final_message)
         talk.latest.limit = min(filter(None, (talk.latest.limit, request.max_tokens)), default=None)
         talk.latest.stop, self._overflowed = request.stops, False
         return talk
 
     def _begin(
-        self, role: str, tools: list[Row], instructions: str, messages: Messages, continues: bool
+        self, role: str, sampler: Sampler, instructions: str, messages: Messages, continues: bool
     ) -> Conversation:
-        sampler = self._offering(role, tools)
         shown = _with_instructions(messages, instructions)
         shown = shown if sampler.tools and sampler.tools.native else in_plain_turns(shown)
-        if (key := (sampler.policy, json.dumps([tools, shown, continues]))) not in self.encoded:
+        if (key := (id(sampler), json.dumps([shown, continues]))) not in self.encoded:
             # A row's prompt that ends with the assistant's turn is continued. OpenAI's API opens a new turn.
             new_turn = {"chat_template_kwargs": {"add_generation_prompt": True, "continue_final_message": False}}
             problem = replace(self.problem, prompt=sampler.prompter.defused(shown), row={} if continues else new_turn)
@@ -191,20 +190,12 @@ class AgentEpisode(Episode):
         rollout.seed = derive_seed(self.seed, "conversation", len(self.openings)) if self.openings else self.seed
         rollout.opening, rollout.keeps_history, rollout.finish = shown, sampler.keeps_history, None
         self.openings.append(messages)
-        self._conversations.append(Conversation(role, tools, instructions, sampler, rollout, rollout, messages))
+        self._conversations.append(Conversation(role, instructions, sampler, rollout, rollout, messages))
         return self._conversations[-1]
 
     def _add(self, rollout: Rollout, sampler: Sampler) -> None:
         self.nodes.append(Group(self.problem, [rollout], sampler.policy, problem_index=self.problem_index))
         self.chosen.append(rollout)
-
-    def _offering(self, role: str, tools: list[Row]) -> Sampler:
-        sampler = self.rules.samplers[role]
-        if tools and (key := ("tools", role, json.dumps(tools))) not in self.encoded:
-            prompter = copy.copy(sampler.prompter)
-            self.encoded[key] = replace(sampler, prompter=prompter, tools=CallFormat(prompter, Offered(tools)))
-        offering: Sampler = self.encoded[key] if tools else sampler
-        return offering
 
     def _too_long(self) -> Refusal:
         self._overflowed = True

@@ -71,7 +71,7 @@ def cut_at_stop(rollout: Rollout, stops: Sequence[str], sampler: Sampler) -> boo
         return False
 
     def has_stopped(count: int) -> bool:
-        [text] = sampler.prompter.decode([rollout.tokens[:count]])
+        [text] = sampler.prompter.transcribe([rollout.tokens[:count]])
         return any(stop in text for stop in stops)
 
     count = bisect_left(range(len(rollout.tokens)), True, key=has_stopped)
@@ -85,7 +85,7 @@ def token_texts(tokens: list[int], sampler: Sampler) -> list[str]:
     texts, start, shown = [], 0, 0
     for end in range(1, len(tokens) + 1):
         # With the token before, since a tokenizer may drop its first token's space.
-        before, after = sampler.prompter.decode([tokens[start:shown], tokens[start:end]])
+        before, after = sampler.prompter.transcribe([tokens[start:shown], tokens[start:end]])
         if after.endswith("\ufffd") and end < len(tokens):
             texts.append("")
         else:

@@ -1,6 +1,8 @@
 """One episode: its environment, and the moves made in it so far."""
 
 import asyncio
+import copy
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -8,7 +10,8 @@ from typing import Any, Literal
 
 from etude import plugins
 from etude.console import note
-from etude.envs.spec import EnvSpec, HoldsSession, as_reward, checked_prompt, checked_step
+from etude.envs.spec import EnvSpec, HoldsSession, Invalid, as_reward, checked_prompt, checked_step
+from etude.envs.tool_format import CallFormat, Offered
 from etude.errors import EtudeError
 from etude.protocols import Env, Prompt, Reply, Step
 from etude.rewards.calling import event_loop
@@ -16,7 +19,7 @@ from etude.rollout import conversation
 from etude.rollout.failures import EpisodeFailure
 from etude.rollout.scheduler import EnvCall, Generate, Play, Sampler, together
 from etude.seeds import derive_seed
-from etude.types import ACTOR, Group, Problem, Rollout
+from etude.types import ACTOR, Group, Problem, Rollout, Row
 
 Limit = Literal["context", "calls"]
 
@@ -79,9 +82,32 @@ class Episode:
         return self.rules.spec.roles[len(self.steps) % len(self.rules.spec.roles)]
 
     @property
+    def _sampler(self) -> Sampler:
+        """The role's, with the tools that this problem has."""
+        tools_of = self.rules.spec.tools_of
+        return self._offering(self.role, tools_of(self.problem) if tools_of else [], {})
+
+    def _offering(self, role: str, tools: list[Row], chat_args: Row) -> Sampler:
+        """It writes prompts and reads replies. Sampling goes through the role's own, so that batches stay whole."""
+        sampler = self.rules.samplers[role]
+        if not (tools or chat_args):
+            return sampler
+        if (key := ("offering", role, json.dumps([tools, chat_args]))) not in self.encoded:
+            (prompter := copy.copy(sampler.prompter)).offer(chat_args)
+            calls = CallFormat(prompter, Offered(tools)) if tools else None
+            self.encoded[key] = replace(sampler, prompter=prompter, tools=calls)
+        offering: Sampler = self.encoded[key]
+        return offering
+
+    @property
     def success(self) -> bool:
         """Whether its last step said so."""
         return bool(self.steps and self.steps[-1].success and not self.failure)
+
+    @property
+    def has_stalled(self) -> bool:
+        """Whether it spent turns on invalid actions, and never reached its end."""
+        return any(isinstance(step, Invalid) for step in self.steps) and not self.steps[-1].done
 
     def contained(self, play: Play[None]) -> Play[None]:
         """Where failures are allowed, one ends only this episode."""
@@ -100,7 +126,7 @@ class Episode:
                 asyncio.run_coroutine_threadsafe(self._env.close(), event_loop())
 
     def reset(self) -> Play[None]:
-        self._env = self.rules.spec.make()
+        self._env = self.rules.spec.make_for(self.problem)
         self.envs.append(self._env)
         if plugins.overrides(self._env, Env, "reset"):
             [prompt] = yield [self._call("reset", partial(self._env.reset, self.problem.copy()))]
@@ -131,7 +157,7 @@ class Episode:
         return node
 
     def _prompt_tokens(self) -> list[int]:
-        sampler, prompt = self.rules.samplers[self.role], self._prompt
+        sampler, prompt = self._sampler, self._prompt
         if (key := (id(self.problem), sampler.policy, repr(prompt))) not in self.encoded:
             shown = self.problem if prompt is None else replace(self.problem, prompt=sampler.prompter.defused(prompt))
             self.encoded[key] = sampler.prompter.encode(shown)
@@ -149,13 +175,13 @@ class Episode:
 
     def move(self, node: Group) -> Play[None]:
         """Finish the candidates, show each to the environment, and go on from one until a new prompt is due."""
-        sampler, first = self.rules.samplers[self.role], node.rollouts[0]
+        sampler, first = self._sampler, node.rollouts[0]
         # The first is finished whatever the lots say, so that there is a fair draw to go on from.
         finished = [rollout for rollout in node.rollouts if rollout.weight or rollout.finish or rollout is first]
         self.nodes.append(node)
         self.chosen.append(first)
         self._latest = first
-        yield Generate(sampler, finished)
+        yield Generate(self.rules.samplers[self.role], finished)
         if not all(rollout.tokens for rollout in finished):
             raise self._no_room()
         replies = {rollout.text: conversation.reply_of(rollout, sampler) for rollout in finished}  # Each once.
@@ -222,7 +248,7 @@ class Episode:
                     self._out_of_context()
                 break
             latest = self._latest = following
-            yield Generate(sampler, [latest])
+            yield Generate(self.rules.samplers[self.role], [latest])
             conversation.absorb(whole, latest)
             [outcome] = yield from self._try([reply := conversation.reply_of(latest, sampler)])
             step = self._take(*outcome)

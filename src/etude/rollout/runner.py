@@ -190,11 +190,13 @@ class Runner:
             for episode, rollout in rollouts.items():
                 rollout.reward, rollout.correct = grades[episode].reward, grades[episode].correct
             return
-        for group in groups if self.rules.spec.is_agent else ():
+        for group in groups:
             # An agent that is cut short returns no reward. It gets none, and no more than any that it is compared with.
+            # Nor may an episode escape a loss by stalling.
             least = min([0.0, *(summed[episode].reward or 0.0 for episode in group)])
             for episode in group:
-                if (episode.ran_out_of or episode.rejected) and not episode.failure:
+                is_cut_short = self.rules.spec.is_agent and (episode.ran_out_of or episode.rejected)
+                if (is_cut_short or (least < 0 and episode.has_stalled)) and not episode.failure:
                     summed[episode].reward = least
         for episode, grade in grades.items():
             summed[episode].reward = (summed[episode].reward or 0.0) + (grade.reward or 0.0)
@@ -208,8 +210,10 @@ class Runner:
     def _grades(self, rollouts: Mapping[Episode, Rollout]) -> dict[Episode, Grade]:
         if not self._grading:
             return {}
+        # As in TRL, a completion's ids include its tools' results.
+        ids = {r: r.with_inserted(r.tokens) if self.rules.token_budget else r.tokens for r in rollouts.values()}
         attempts = [
-            Attempt(e.graded, r.text, r.tokens, r.messages, r.in_thought, self._parsed(r)) for e, r in rollouts.items()
+            Attempt(e.graded, r.text, ids[r], r.messages, r.in_thought, self._parsed(r)) for e, r in rollouts.items()
         ]
         grades = dict(zip(rollouts, self._grading.grade(attempts), strict=True))
         for episode, grade in grades.items():

@@ -277,7 +277,7 @@ class Scheduler:
     def _deliver(self, requests: dict[int, Generate]) -> None:
         rollouts = [rollout for request in requests.values() for rollout in request.rollouts]
         prompter = next(iter(requests.values())).sampler.prompter
-        for rollout, text in zip(rollouts, prompter.decode([rollout.reply for rollout in rollouts]), strict=True):
+        for rollout, text in zip(rollouts, prompter.transcribe([rollout.reply for rollout in rollouts]), strict=True):
             rollout.text, rollout.in_thought = text, prompter.leaves_thought_open(rollout.prompt, text)
         for index, request in requests.items():
             refusals = (rollout.refusal for rollout in request.rollouts if rollout.refusal)

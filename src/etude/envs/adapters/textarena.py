@@ -21,6 +21,8 @@ class TextArena:
         self._generators, self._replies = OwnGenerators(seed), 0
         with self._generators.in_force():
             self._game.reset(num_players=1, seed=seed)
+            # FifteenPuzzle reports a win by a method that a game for one player lacks.
+            self._game.state.set_winners = lambda player_ids, reason: self._game.state.set_outcome(1, reason)
             return self._news(), {}
 
     def step(self, reply: str) -> tuple[str, float, bool, bool, Row]:

@@ -80,6 +80,8 @@ class Body(BaseModel):
     n: Literal[1] | None = None
     continue_final_message: bool = False
     """vLLM's field, which has the reply go on from a last message of the assistant's."""
+    chat_template_kwargs: dict[str, Any] | None = None
+    """vLLM's field, as for Qwen3's `enable_thinking`."""
     stream: bool | None = None
     stream_options: dict[str, Any] | None = None
 

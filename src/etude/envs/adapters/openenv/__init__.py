@@ -12,7 +12,7 @@ from etude import plugins
 from etude.data.seeded import options_of, seed_of
 from etude.envs.adapters.openenv.sessions import Session, Sessions
 from etude.envs.gym_style import as_step
-from etude.envs.spec import HoldsSession
+from etude.envs.spec import HoldsSession, Invalid
 from etude.errors import EtudeError
 from etude.hosts import is_local
 from etude.models.thoughts import after_thought
@@ -62,9 +62,8 @@ class OpenEnv(HoldsSession):
             if "VALIDATION_ERROR" not in str(error):
                 raise
             # Left out as a failure, such a reply would never be discouraged.
-            return as_step(
-                f"That is not a valid action. Its schema: {json.dumps(self._fields)}", 0.0, False, {"invalid": 1}
-            )
+            told = f"That is not a valid action. Its schema: {json.dumps(self._fields)}"
+            return Invalid(observation=told, details={"invalid": 1.0})
         info = {"invalid": 0} | (result.metadata or {})
         return as_step("" if result.done else self._text(result), result.reward or 0.0, result.done, info)
 

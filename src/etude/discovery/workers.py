@@ -1,15 +1,11 @@
 """Where candidates are assessed: in the search's process, in others on its machine, or on a Ray cluster."""
 
-import os
 import pickle
-import subprocess
-import sys
 import threading
-from collections.abc import Sequence
-from contextlib import ExitStack, suppress
-from functools import lru_cache
-from queue import Queue
-from typing import IO, Any
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from functools import lru_cache, partial
+from typing import Any
 
 import cloudpickle
 
@@ -18,16 +14,12 @@ from etude.console import note
 from etude.discovery.assessment import Assessor, Verdict
 from etude.discovery.opening import assessing, task_variables
 from etude.errors import EtudeError, brief
+from etude.workers import Worker, WorkerDied
 
 Work = tuple[str, bool, Sequence[float]]
 """The arguments of `Assessor.judge`."""
 
 TRIES = 3
-SERVE = "import sys; sys.path[:] = sys.argv[1:]; from etude.discovery.workers import serve; serve()"
-
-
-class Lost(Exception):
-    """A worker died."""
 
 
 class Here:
@@ -56,10 +48,10 @@ class Elsewhere:
         for _ in range(TRIES):
             try:
                 outcome = self._run((source, cascade, bars))
-            except Lost as lost:
+            except WorkerDied as death:
                 if self._closed:
                     break
-                note(f"A worker died ({lost}). Its candidate is assessed again.")
+                note(f"A worker died ({death}). Its candidate is assessed again.")
                 continue
             if isinstance(outcome, EtudeError):
                 raise outcome
@@ -74,43 +66,32 @@ class Elsewhere:
 
 
 class Processes(Elsewhere):
-    """Workers on this machine. `multiprocessing` would run the caller's script again, or fork JAX's threads."""
+    """Assesses candidates in worker processes on this machine, which start as they are needed."""
 
     def __init__(self, settings: Settings, variables: dict[str, str]) -> None:
         super().__init__(settings)
         self._variables = variables
-        self._started: list[subprocess.Popen[bytes]] = []
-        self._idle: list[subprocess.Popen[bytes]] = []
+        self._started: list[Worker] = []
+        self._idle: list[Worker] = []
         self._lock = threading.Lock()
 
     def _run(self, work: Work) -> Verdict | EtudeError:
         with self._lock:
             if self._closed:
-                raise Lost
+                raise WorkerDied
             if not self._idle:
-                pipe, words = subprocess.PIPE, [sys.executable, "-c", SERVE, *sys.path]
-                self._started.append(
-                    subprocess.Popen(words, stdin=pipe, stdout=pipe, env=self._variables, start_new_session=True)
-                )
+                self._started.append(Worker(f"{__name__}:serve_search", self._settings, self._variables))
                 self._idle.append(self._started[-1])
-            process = self._idle.pop()
-        assert process.stdin
-        assert process.stdout
-        try:
-            _send((self._settings, work), process.stdin)
-            outcome: Verdict | EtudeError = pickle.load(process.stdout)
-        except (EOFError, OSError, pickle.UnpicklingError):
-            process.kill()
-            raise Lost(f"status {process.wait()}") from None
-        self._idle.append(process)
+            worker = self._idle.pop()
+        outcome: Verdict = worker.call(work)
+        self._idle.append(worker)
         return outcome
 
     def close(self) -> None:
         with self._lock:
             super().close()
-        for process in self._started:
-            process.kill()
-            process.wait()
+        for worker in self._started:
+            worker.kill()
 
 
 class Ray(Elsewhere):
@@ -141,7 +122,7 @@ class Ray(Elsewhere):
         except self._ray.exceptions.RayTaskError as error:
             return EtudeError(f"A Ray worker failed ({brief(error.cause)}). Each node needs Etude and the task's file.")
         except self._ray.exceptions.RayError as error:
-            raise Lost(brief(error)) from None
+            raise WorkerDied(brief(error)) from None
         finally:
             self._running.discard(job)
         return outcome
@@ -178,23 +159,5 @@ def _judge(settings: bytes, work: Work) -> Verdict | EtudeError:
         return error
 
 
-def _send(value: Any, pipe: IO[bytes]) -> None:
-    pickle.dump(value, pipe)
-    pipe.flush()
-
-
-def serve() -> None:
-    """A worker's main loop, which ends as soon as its input does, even in the middle of a candidate."""
-    replies = os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)  # For what the task prints.
-    jobs: Queue[tuple[bytes, Work]] = Queue()
-
-    def listen() -> None:
-        with suppress(EOFError, pickle.UnpicklingError), open(0, "rb") as requests:
-            while True:
-                jobs.put(pickle.load(requests))
-        os._exit(0)
-
-    threading.Thread(target=listen, daemon=True).start()
-    while True:
-        _send(_judge(*jobs.get()), replies)
+def serve_search(settings: bytes) -> Callable[[Work], Verdict | EtudeError]:
+    return partial(_judge, settings)

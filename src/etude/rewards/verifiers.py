@@ -1,8 +1,5 @@
 """The built-in rewards, which compare a completion with the row's answer."""
 
-import json
-import subprocess
-import sys
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -13,6 +10,7 @@ from etude.errors import EtudeError
 from etude.rewards.types import Attempt, Context, Reward, Score
 from etude.secrets import child_variables
 from etude.types import Problem
+from etude.workers import Worker, WorkerDied
 
 MATH_SECONDS = 5
 MAX_WORKERS = 8
@@ -59,43 +57,36 @@ class NoReward(Reward):
         return [Score(0.0) for _ in attempts]
 
 
-class _Worker:
+class _Checker:
+    """Checks answers in one worker process, which is replaced when an answer runs it past its deadline."""
+
     def __init__(self, seconds: float) -> None:
         self._seconds = seconds
-        self._process: subprocess.Popen[str] | None = None
+        self._worker: Worker | None = None
 
     def check(self, case: Case) -> bool | None:
         """Whether the completion is right, or None if the worker ended before it answered."""
-        process = self._process or self._start()
-        assert process.stdin
-        assert process.stdout
-        with suppress(BrokenPipeError):
-            print(json.dumps(case), file=process.stdin, flush=True)
-        if reply := process.stdout.readline():
-            return reply.strip() == "1"
-        self.close()
-        return None
+        self._worker = self._worker or self._start()
+        try:
+            return bool(self._worker.call(*case))
+        except WorkerDied:
+            self.close()
+            return None
 
-    def _start(self) -> subprocess.Popen[str]:
-        # Not multiprocessing, which would run a user's unguarded script again in each worker.
-        process = self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "etude.rewards.worker", str(self._seconds)],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-            text=True,
-            env=child_variables(),
-            start_new_session=True,  # Ctrl-C is for the trainer to handle.
-        )
-        if not (process.stdout and process.stdout.readline()):
-            raise EtudeError("The 'math' reward's worker did not start. `python -m etude.rewards.worker 5` shows why.")
-        return process
+    def _start(self) -> Worker:
+        worker = Worker("etude.rewards.worker:serve_answers", self._seconds, child_variables(), runs_users_code=False)
+        try:
+            worker.receive()
+        except WorkerDied:
+            raise EtudeError(
+                "The 'math' reward's worker did not start. `python -m etude.rewards.worker` shows why."
+            ) from None
+        return worker
 
     def close(self) -> None:
-        process, self._process = self._process, None
-        if process:
-            with suppress(BrokenPipeError), process:
-                process.kill()
+        worker, self._worker = self._worker, None
+        if worker:
+            worker.close(seconds=0)
 
 
 class Math(Verifier):
@@ -105,7 +96,7 @@ class Math(Verifier):
 
     def __init__(self, timeout: float | None) -> None:
         count = min(MAX_WORKERS, max(1, usable_cores() // 2))
-        self._workers = [_Worker(timeout or MATH_SECONDS) for _ in range(count)]
+        self._checkers = [_Checker(timeout or MATH_SECONDS) for _ in range(count)]
         self._threads = ThreadPoolExecutor(count)
 
     def check(self, problems: Sequence[Problem]) -> None:
@@ -120,13 +111,13 @@ class Math(Verifier):
         verdicts: dict[Case, bool | None] = {}
         waiting = list(set(cases))
 
-        def drain(worker: _Worker) -> None:
+        def drain(checker: _Checker) -> None:
             with suppress(IndexError):
                 while case := waiting.pop():
-                    verdicts[case] = worker.check(case)
+                    verdicts[case] = checker.check(case)
 
         try:
-            list(self._threads.map(drain, self._workers))
+            list(self._threads.map(drain, self._checkers))
         finally:
             waiting.clear()
         if overdue := list(verdicts.values()).count(None):
@@ -135,5 +126,5 @@ class Math(Verifier):
 
     def close(self) -> None:
         self._threads.shutdown()
-        for worker in self._workers:
-            worker.close()
+        for checker in self._checkers:
+            checker.close()

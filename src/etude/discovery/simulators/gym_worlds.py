@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from etude.console import note
-from etude.discovery.simulators.gym_processes import Unavailable, Worker
+from etude.discovery.simulators.gym_processes import RemoteEnvironments
 from etude.discovery.simulators.gym_share import Environments, Stepped
 from etude.discovery.simulators.worlds import Array, Fields, Step
 from etude.discovery.tasks import GymTask
+from etude.errors import EtudeError
 from etude.secrets import child_variables
 
 # Workers take seconds to start, so they do only once stepping has taken this long, at this much for a batch.
@@ -23,7 +24,7 @@ def _joined(parts: list[Fields]) -> Fields:
     return parts[0] if len(parts) == 1 else {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
 
-def _close(workers: list[Worker]) -> None:
+def _close(workers: list[RemoteEnvironments]) -> None:
     while workers:
         workers.pop().close()
 
@@ -45,7 +46,7 @@ class GymSimulator:
         self._here = Environments(task)
         self.actions, self.max_steps, self.own_space = self._here.actions, self._here.max_steps, self._here.own_space
         self._task, self._processes, self._eager = reference or task, processes, eager
-        self._workers: list[Worker] = []
+        self._workers: list[RemoteEnvironments] = []
         weakref.finalize(self, _close, self._workers)
         self.numbers = count()
         self.seconds, self.world_steps = 0.0, 0
@@ -54,13 +55,12 @@ class GymSimulator:
         pays = self.seconds > WORTH_STARTING and self.seconds / self.world_steps * count > WORTH_SHARING
         wanted = min(self._processes, count // LEAST_SHARE) - 1 if pays or self._eager else 0
         try:
-            self._workers += (
-                starting := [Worker(self._task, self._variables) for _ in range(wanted - len(self._workers))]
-            )
+            starting = [RemoteEnvironments(self._task, self._variables) for _ in range(wanted - len(self._workers))]
+            self._workers += starting
             for worker in starting:
-                worker.wait_until_ready()
-        except Unavailable as reason:
-            note(f"The simulator steps in one process, since others cannot load it ({reason}).")
+                worker.receive()  # It has loaded the task.
+        except EtudeError as error:
+            note(f"The simulator steps in one process, since others cannot load it ({str(error).rstrip('.')}).")
             _close(self._workers)
             self._processes = 1
         return GymWorlds(self, self._here, self._workers[: max(0, wanted)], count, seed)
@@ -68,7 +68,7 @@ class GymSimulator:
 
 class GymWorlds:
     def __init__(
-        self, simulator: GymSimulator, here: Environments, workers: list[Worker], count: int, seed: int
+        self, simulator: GymSimulator, here: Environments, workers: list[RemoteEnvironments], count: int, seed: int
     ) -> None:
         self._simulator, self._here, self._workers = simulator, here, workers
         self._number, self._count = next(simulator.numbers), count

@@ -5,6 +5,9 @@ from collections.abc import Sequence, Sized
 from contextlib import suppress
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from etude import plugins
 from etude.errors import EtudeError
 from etude.protocols import Objective
@@ -14,25 +17,29 @@ from etude.types import Group, Rollout, Sample
 STD_EPSILON = 1e-4
 
 
-def advantages(rollouts: Sequence[Rollout], baseline: str = "leave-one-out") -> list[float]:
-    """Each rollout's advantage within its group.
+def leave_one_out(rewards: Tensor, weights: Tensor) -> Tensor:
+    """PAIR's estimator of the leave-one-out advantages: A_i = w_i · Σ_j w_j (r_i - r_j) / (G - 1).
 
-    Leave-one-out is w_i · Σ_j w_j (r_i - r_j) / (G - 1), with inclusion weights w. G counts abandoned
-    rollouts, but not unscored ones. Both get zero.
+    The last axis is the group of G rollouts. Their inclusion weights w are 1 / probability for those that were
+    finished, and zero for the others, whose rewards are ignored.
     """
-    scored = {r: r.reward for r in rollouts if r.reward is not None and r.weight}
-    if len(scored) < 2:
-        return [0.0] * len(rollouts)
-    size = len(scored) + sum(not rollout.weight for rollout in rollouts)
+    finished = weights > 0
     # Measured from one of them, equal rewards cancel exactly.
-    origin = next(iter(scored.values()))
-    total_weight = sum(rollout.weight for rollout in scored)
-    total_reward = sum(rollout.weight * (reward - origin) for rollout, reward in scored.items())
-    scale = 1 / (size - 1 if baseline == "leave-one-out" else size)
-    return [
-        r.weight * (total_weight * (scored[r] - origin) - total_reward) * scale if r in scored else 0.0
-        for r in rollouts
-    ]
+    origin = rewards.gather(-1, weights.argmax(-1, keepdim=True))
+    gaps = (rewards - origin).where(finished, 0)
+    pairs = weights.sum(-1, keepdim=True) * gaps - (weights * gaps).sum(-1, keepdim=True)
+    return (weights * pairs).where(finished, 0) / (rewards.shape[-1] - 1)
+
+
+def advantages(rollouts: Sequence[Rollout], baseline: str = "leave-one-out") -> list[float]:
+    """Each rollout's advantage within its group, whose size counts abandoned rollouts but not unscored ones."""
+    counted = [rollout for rollout in rollouts if rollout.reward is not None or not rollout.weight]
+    if len(counted) < 2:
+        return [0.0] * len(rollouts)
+    rewards, weights = torch.tensor([(r.reward or 0.0, r.weight) for r in counted], dtype=torch.float64, device="cpu").T
+    scale = 1 if baseline == "leave-one-out" else (len(counted) - 1) / len(counted)
+    by_rollout = dict(zip(counted, leave_one_out(rewards, weights).tolist(), strict=True))
+    return [scale * by_rollout.get(rollout, 0.0) for rollout in rollouts]
 
 
 def credit(groups: Sequence[Group], objective: Objective, mask_truncated: bool = False) -> list[Sample]:

@@ -1,8 +1,9 @@
-"""PAIR's advantages, on tensors."""
+"""The estimator that Etude trains with, for a caller's own tensors, which it checks."""
 
 import torch
 from torch import Tensor
 
+from etude.algorithms.credit import leave_one_out
 from etude.errors import EtudeError
 
 
@@ -37,13 +38,7 @@ def pair_advantages(rewards: Tensor, finished: Tensor, probabilities: Tensor) ->
         if len(places := (finished & ~valid).nonzero()):
             raise BadArgument(f"The finished rollout at {places[0].tolist()} has {fault}.")
 
-    weights = finished / probabilities.where(finished, 1)
-    # Measured from one of them, equal rewards cancel exactly.
-    origin = rewards.gather(-1, weights.argmax(-1, keepdim=True))
-    gaps = (rewards - origin).where(finished, 0)
-    pairs = weights.sum(-1, keepdim=True) * gaps - (weights * gaps).sum(-1, keepdim=True)
-    advantages: Tensor = (weights * pairs).where(finished, 0) / (rewards.shape[-1] - 1)
-    return advantages
+    return leave_one_out(rewards, finished / probabilities.where(finished, 1))
 
 
 class BadArgument(EtudeError, ValueError):

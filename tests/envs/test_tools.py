@@ -17,7 +17,8 @@ from etude.engines import make_engine
 from etude.engines.local import LocalEngine
 from etude.envs.question import with_tools
 from etude.envs.tool_format import CallFormat
-from etude.envs.toolbox import Call, Result, Toolbox
+from etude.envs.tool_result import Result
+from etude.envs.toolbox import Call, Toolbox
 from etude.learner.scoring import Scorer
 from etude.models.prompts import Prompter
 from etude.rollout.episode import Rules

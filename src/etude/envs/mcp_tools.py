@@ -12,7 +12,7 @@ from mcp import ClientSession, StdioServerParameters, stdio_client
 
 from etude.config.agents import Tools, is_url
 from etude.envs import mcp_client
-from etude.envs.toolbox import Result
+from etude.envs.tool_result import Result
 from etude.errors import EtudeError, brief
 from etude.rewards.calling import event_loop
 from etude.secrets.variables import NETWORK, child_variables, split_command

@@ -9,7 +9,8 @@ from functools import partial
 
 from etude.envs.spec import EnvSpec
 from etude.envs.tool_format import tool_message
-from etude.envs.toolbox import Call, Result, Toolbox
+from etude.envs.tool_result import Result
+from etude.envs.toolbox import Call, Toolbox
 from etude.errors import EtudeError
 from etude.protocols import Env, Reply, Step
 from etude.threads import in_thread

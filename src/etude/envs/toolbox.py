@@ -15,6 +15,7 @@ from etude import plugins
 from etude.config import Config
 from etude.config.agents import Tools
 from etude.cores import usable_cores
+from etude.envs.tool_result import Result
 from etude.errors import EtudeError, brief
 from etude.rewards.calling import event_loop
 from etude.rewards.deadline import Deadline, Overdue
@@ -32,14 +33,6 @@ class Call:
     name: str
     arguments: Any
     """A dict, unless the model wrote something else."""
-
-
-@dataclass(frozen=True)
-class Result:
-    text: str
-    failed: bool = False
-    is_fatal: bool = False
-    """Whether no later call can work either. `text` is then the cause, for the user."""
 
 
 class Running:

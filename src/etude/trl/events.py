@@ -5,7 +5,7 @@ import statistics
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from safetensors.torch import save_file
 
@@ -14,13 +14,11 @@ from etude.errors import EtudeError
 from etude.files import discard, replacing
 from etude.learner.schedule import scheduler
 from etude.protocols import Callback, Run
+from etude.trl.members import Members
 from etude.trl.metrics import batch_logs, evaluation_in, evaluation_logs, update_logs
 from etude.trl.steps import StepPlan
 from etude.trl.translation import PLATEAUS, own_settings
 from etude.types import Group, Row, State, rollouts_of
-
-if TYPE_CHECKING:
-    from etude.trl.trainer import OnlineTrainer
 
 BEST_WEIGHTS = "best_weights.safetensors"
 SAVED: tuple[str, ...] = (
@@ -35,7 +33,7 @@ SAVED += ("best_model_checkpoint",)
 
 
 class Events(Callback):
-    def __init__(self, trainer: "OnlineTrainer", plan: StepPlan) -> None:
+    def __init__(self, trainer: Members, plan: StepPlan) -> None:
         self._trainer, self._plan = trainer, plan
         self._unlogged: dict[str, list[float]] = defaultdict(list)
         self._batch: Row = {}

@@ -9,7 +9,7 @@ from concurrent.futures import Future
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from etude import plugins
 from etude.envs.agents.chat import Answer, Body, Refusal, Request
@@ -18,15 +18,20 @@ from etude.rewards.calling import event_loop
 from etude.threads import in_thread
 from etude.types import Problem
 
-if TYPE_CHECKING:
-    from etude.envs.agents.server import ChatServer
-
 RUNNING: ContextVar["Session"] = ContextVar("session")
 """The episode that the calling thread or task belongs to."""
 
 
 def ended() -> Refusal:
     return Refusal("This key belongs to no episode in progress.", 401, "invalid_api_key")
+
+
+class Server(Protocol):
+    """A session needs a server that sends it the requests with its key, from `admit` until `dismiss`."""
+
+    def admit(self, key: str, session: "Session") -> str: ...
+
+    def dismiss(self, key: str) -> None: ...
 
 
 @dataclass
@@ -39,7 +44,7 @@ class _Asked:
 
 
 class Session:
-    def __init__(self, agent: Callable[..., Any], name: str, server: "ChatServer") -> None:
+    def __init__(self, agent: Callable[..., Any], name: str, server: Server) -> None:
         self._agent, self._name, self._server = agent, name, server
         self._key = f"etude-{secrets.token_urlsafe(24)}"
         self._lock = threading.RLock()

@@ -1,5 +1,6 @@
 """Checks of rewards, environments and prompts, which need a tokenizer but no weights."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
@@ -63,9 +64,8 @@ def model_sources(inputs: Inputs) -> dict[str, "ModelSource"]:
     names = inputs.world.spec().roles if config.team.policies == "per-role" else [ACTOR]
     models = config.team.models or [inputs.source("model")] * len(names)
     tokenizer = inputs.source("tokenizer")
-    distinct = {model: ModelSource(model, tokenizer, config, inputs.processes) for model in dict.fromkeys(models)}
-    for model, source in distinct.items():
-        source.policies = models.count(model)
+    counts = Counter(models).items()
+    distinct = {model: ModelSource(model, tokenizer, config, inputs.processes, count) for model, count in counts}
     return {name: distinct[model] for name, model in zip(names, models, strict=True)}
 
 

@@ -31,6 +31,7 @@ class Policy:
         trainable: bool = True,
         processes: ProcessGroup | None = None,
         runs: bool = True,
+        decode: Callable[[list[int]], str] = str,
     ) -> None:
         """A model that is only loaded to be saved never `runs`, so it is not probed."""
         self.processes = processes or ProcessGroup()
@@ -43,8 +44,8 @@ class Policy:
         self.device: torch.device = next(model.parameters()).device
         self.stop_ids = stop_ids
         self.context = context
-        self.decode: Callable[[list[int]], str] = str
-        """Tokens as text, special ones included, for finding stop strings. Whoever has the tokenizer sets it."""
+        self.decode = decode
+        """Turns tokens into text, special ones included, for finding stop strings."""
         self.trained: dict[str, nn.Parameter] = {}
         self.masters: dict[str, Tensor] = {}
         self._originals: dict[str, Tensor] = {}

@@ -225,6 +225,10 @@ class Prompter:
         """All that each one wrote, without special tokens, except that those around a thought become `<think>` tags."""
         return list(map(self._decoded, replies))
 
+    def verbatim(self, tokens: list[int]) -> str:
+        """The tokens' text, special ones included."""
+        return str(self.tokenizer.decode(tokens, clean_up_tokenization_spaces=False))
+
     def _decoded(self, reply: list[int]) -> str:
         is_plain = self._thought_marks.isdisjoint(reply)
         text: str = self.tokenizer.decode(reply, skip_special_tokens=is_plain, clean_up_tokenization_spaces=False)

@@ -4,7 +4,7 @@ import copy
 import json
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import xxhash
@@ -29,10 +29,14 @@ OVERFLOW_IN_FP16 = ("gemma", "glm")
 # Until the data is read, and for an environment's prompts.
 ASSUMED_PROMPT_TOKENS = 512
 
+Kind = TypeVar("Kind", bound=Policy)
+
 
 class ModelSource:
-    def __init__(self, model: Any, tokenizer: Any, config: Config, processes: ProcessGroup | None = None) -> None:
-        """`model` and `tokenizer` are names or loaded objects."""
+    def __init__(
+        self, model: Any, tokenizer: Any, config: Config, processes: ProcessGroup | None = None, policies: int = 1
+    ) -> None:
+        """`model` and `tokenizer` are names or loaded objects. `policies` is how many are made from the model."""
         if model is None:
             raise EtudeError("No model is set. Add model=NAME, with a hub name or a folder.")
         self._model = model
@@ -72,11 +76,8 @@ class ModelSource:
         self.dtype = choose_dtype(config.optim.dtype, self.device, self.fp16_is_safe)
         self.capacity = int(config.optim.memory_gib * 2**30) if config.optim.memory_gib else capacity(self.device)
         self.prompt_tokens = ASSUMED_PROMPT_TOKENS
-        """The longest prompt's."""
-        self.policies = 1
-        """How many are made from it."""
-        self.beside: dict[str, int] = {}
-        """The bytes that the run's other models hold."""
+        """The length of the longest prompt."""
+        self.policies = policies
         self.context = loading.context_length(model_config)
         self.home: str | None = model.name_or_path if self.is_callers else self._base or model
         """The name or folder of the weights that are not an adapter's."""
@@ -152,41 +153,40 @@ class ModelSource:
         model = self._load_model(
             self.dtype, True, dequantize=self.quantized_by == "bitsandbytes" or bool(self._config.optim.quantize)
         )
-        return Policy(model, self.dtype, loading.stop_ids(model, self.prompter.turn_ends), self.context, runs=False)
+        return self._policy(Policy, model, runs=False)
 
     def load(self, trainable: bool = True) -> Policy:
         return self.load_copies(1, trainable)[0]
 
     def load_copies(self, count: int, trainable: bool) -> list[Policy]:
         """Policies that start alike. Each has its own trained weights, and all share the frozen ones."""
-        dtype = self.dtype
         if self._shards and trainable:
-            return [self._load_sharded(dtype) for _ in range(count)]
+            return [self._load_sharded() for _ in range(count)]
         # Weights that will be trained load in fp32, for their masters. So does a saved model on a CPU, where the
         # policy rounds it as its run did.
         was_trained = self.device.type == "cpu" and self._model_config.dtype == torch.float32
         is_exact = not self.will_have_adapter and (trainable or was_trained)
-        model = self._load_model(torch.float32 if is_exact else dtype, trainable)
+        model = self._load_model(torch.float32 if is_exact else self.dtype, trainable)
         self._keep_origin(model)
         frozen_weights = {id(w): w for w in model.parameters() if not (trainable and w.requires_grad)}
         models = [model, *(copy.deepcopy(model, dict(frozen_weights)) for _ in range(count - 1))]
-        stop_ids = loading.stop_ids(model, self.prompter.turn_ends)
-        return [Policy(replica, dtype, stop_ids, self.context, trainable, self.processes) for replica in models]
+        return [self._policy(Policy, replica, trainable=trainable, processes=self.processes) for replica in models]
 
     def load_sampler(self) -> Policy:
         """A whole copy of a sharded policy, to sample from."""
-        dtype = self.dtype
-        model = self._load_model(dtype, trainable=True)
-        return Policy(model, dtype, loading.stop_ids(model, self.prompter.turn_ends), self.context, trainable=False)
+        return self._policy(Policy, self._load_model(self.dtype, trainable=True), trainable=False)
 
-    def _load_sharded(self, dtype: torch.dtype) -> Policy:
+    def _policy(self, kind: type[Kind], model: Any, **options: Any) -> Kind:
+        stop_ids = loading.stop_ids(model, self.prompter.turn_ends)
+        return kind(model, self.dtype, stop_ids, self.context, decode=self.prompter.verbatim, **options)
+
+    def _load_sharded(self) -> Policy:
         from etude.models.sharding import ShardedPolicy
 
         # In the files' own type, a machine's processes can share the pages that the weights are read from.
         model = self._load_model("auto", True, torch.device("cpu"))
         self._keep_origin(model)
-        stop_ids = loading.stop_ids(model, self.prompter.turn_ends)
-        policy = ShardedPolicy(model, dtype, stop_ids, self.context, processes=self.processes)
+        policy = self._policy(ShardedPolicy, model, processes=self.processes)
         policy.shard(self.device)
         return policy
 

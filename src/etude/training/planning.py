@@ -1,7 +1,7 @@
 """A run's settings as a job for the memory plan, and the advice for one that does not fit."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -60,7 +60,6 @@ def job_of(config: Config, source: ModelSource, model: Any, lora_rank: int = 0, 
         shards=size if optim.shards else 1,
         samples_here=not config.engine.is_vllm,
         server_share=config.engine.memory if config.engine.is_vllm and not config.engine.url else None,
-        beside=source.beside,
         trains=trains,
         cache_tokens=rollout.batch_tokens,
         micro_batch_tokens=optim.micro_batch_tokens,
@@ -68,7 +67,12 @@ def job_of(config: Config, source: ModelSource, model: Any, lora_rank: int = 0, 
     )
 
 
-def loaded_job(config: Config, source: ModelSource, policy: Policy) -> Job:
+def loaded_jobs(config: Config, loaded: Mapping[ModelSource, Policy]) -> dict[ModelSource, Job]:
+    """Each source's job, given a policy that has been loaded from it."""
+    return _sharing_a_device({source: _loaded_job(config, source, policy) for source, policy in loaded.items()})
+
+
+def _loaded_job(config: Config, source: ModelSource, policy: Policy) -> Job:
     # A sharded model's own weights are no longer whole.
     counted = source.skeleton() if policy.is_sharded else None
     job = job_of(config, source, counted or policy.network, source.pending_rank if counted else 0, bool(policy.masters))
@@ -78,19 +82,24 @@ def loaded_job(config: Config, source: ModelSource, policy: Policy) -> Job:
 def jobs_of(
     config: Config, sources: Sequence[ModelSource], card: float | None = None
 ) -> list[tuple[ModelSource, Any, Job]]:
-    """Each source that has a skeleton, with that and its job. They share one device, and take turns to work."""
-    found = []
+    """Each source that has a skeleton, with that skeleton and its job."""
+    models, jobs = {}, {}
     for source in sources:
         source.check_trainable()
         if (model := source.skeleton()) is not None:
             check_targets(model, config.optim.lora_targets if source.pending_rank else [])
             job = job_of(config, source, model, source.pending_rank)
-            found.append((source, model, _on_card(job, source, config, card) if card else job))
-    held = [sum(plan(job).always.values()) for *_, job in found]
-    return [
-        (source, model, replace(job, beside={"other roles' models": sum(held) - own} if len(held) > 1 else {}))
-        for (source, model, job), own in zip(found, held, strict=True)
-    ]
+            models[source], jobs[source] = model, _on_card(job, source, config, card) if card else job
+    return [(source, models[source], job) for source, job in _sharing_a_device(jobs).items()]
+
+
+def _sharing_a_device(jobs: dict[ModelSource, Job]) -> dict[ModelSource, Job]:
+    """The models take turns to work, so each job loses only the memory that the others always hold."""
+    if len(jobs) < 2:
+        return jobs
+    held = {source: sum(plan(job).always.values()) for source, job in jobs.items()}
+    total = sum(held.values())
+    return {source: replace(job, beside={"other roles' models": total - held[source]}) for source, job in jobs.items()}
 
 
 def _on_card(job: Job, source: ModelSource, config: Config, gigabytes: float) -> Job:
@@ -135,7 +144,6 @@ def _changes(job: Job, source: ModelSource, model: Any) -> Iterator[tuple[str, J
 def check_memory(config: Config, jobs: Sequence[tuple[ModelSource, Any, Job]]) -> None:
     """Before any weights load. A run that may fit, if its replies stay short, is only warned."""
     for source, model, job in jobs:
-        source.beside = job.beside
         if (planned := plan(job)).fits:
             continue
         message = (

@@ -29,6 +29,7 @@ from etude.runs.one_reply import one_reply_text
 from etude.seeds import derive_seed
 from etude.training import warm_start
 from etude.training.evaluation import CHUNK, CPU_CHUNK, Play, measure, subset
+from etude.training.planning import loaded_jobs
 from etude.training.rescoring import Rescorer
 from etude.training.serving import open_server
 from etude.training.unscored import nothing_scored
@@ -50,13 +51,14 @@ class Policies:
             names = [name for name, other in sources.items() if other is source]
             policies.update(zip(names, source.load_copies(len(names), trainable), strict=True))
         self.processes = next(iter(policies.values())).processes
+        jobs = loaded_jobs(config, {source: policies[name] for name, source in sources.items()})
         self._server = None
         if config.engine.is_vllm:
-            self._server = self.processes.register(
-                open_server(config, next(iter(sources.values())), [*policies.values()])
-            )
+            first = next(iter(sources.values()))
+            self._server = self.processes.register(open_server(config, first, [*policies.values()], jobs[first]))
         self.workers = {
-            name: PolicyWorker(config, name, sources[name], policies[name], self._server) for name in sources
+            name: PolicyWorker(config, name, source, policies[name], jobs[source], self._server)
+            for name, source in sources.items()
         }
         """By the name of their policy."""
         for worker in {worker.source: worker for worker in self.workers.values()}.values():

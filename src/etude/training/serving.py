@@ -18,11 +18,10 @@ from etude.engines.vllm.server import Server
 from etude.errors import EtudeError
 from etude.models.adapters import adapts_experts, largest_rank
 from etude.models.hardware import choose_dtype
-from etude.models.memory import server_bytes
+from etude.models.memory import Job, server_bytes
 from etude.models.policy import Policy
 from etude.models.source import ModelSource
 from etude.seeds import derive_seed
-from etude.training.planning import loaded_job
 
 if TYPE_CHECKING:
     from etude.engines.vllm.client import Client
@@ -52,7 +51,7 @@ def check_engine(config: Config, sources: Sequence[ModelSource]) -> None:
         )
 
 
-def open_server(config: Config, source: ModelSource, policies: Sequence[Policy]) -> Server:
+def open_server(config: Config, source: ModelSource, policies: Sequence[Policy], job: Job) -> Server:
     settings, policy = config.engine, policies[0]
     if reason := why_unservable(policy.model):
         raise EtudeError(f"{reason}. Use a plain LoRA adapter, or sample in process, without engine.use or engine.url.")
@@ -71,7 +70,7 @@ def open_server(config: Config, source: ModelSource, policies: Sequence[Policy])
     if rank and dtype.itemsize > 2 and policy.device.type == "cuda":  # Its LoRA kernels take only 16 bits.
         dtype = choose_dtype("auto", policy.device, fp16_is_safe=True)
     needed += ["--dtype", str(dtype).removeprefix("torch."), "--max-model-len", "auto"]
-    needed += ["--gpu-memory-utilization", f"{_share(config, source, policy):.3f}"]
+    needed += ["--gpu-memory-utilization", f"{_share(job, policy):.3f}"]
     needed += ["--enable-sleep-mode"] * (policy.device.type == "cuda")
     # The user's own flags come last, and so win.
     command = _command(config)
@@ -83,11 +82,11 @@ def open_server(config: Config, source: ModelSource, policies: Sequence[Policy])
     return Server(_client(config, managed), folder, f"See {log}.", managed)
 
 
-def _share(config: Config, source: ModelSource, policy: Policy) -> float:
+def _share(job: Job, policy: Policy) -> float:
     """The memory that the plan gives the server, as vLLM counts it: a share of the whole GPU's, or the machine's."""
     is_gpu = policy.device.type == "cuda"
     total = torch.cuda.get_device_properties(policy.device).total_memory if is_gpu else psutil.virtual_memory().total
-    return float(min(1.0, server_bytes(loaded_job(config, source, policy)) / total))
+    return float(min(1.0, server_bytes(job) / total))
 
 
 def _client(config: Config, managed: ManagedServer | None = None) -> "Client":

@@ -26,12 +26,11 @@ from etude.learner.scoring import Scorer
 from etude.learner.steering import TARGET, SteeredRate
 from etude.models.fit import probe_tokens
 from etude.models.hardware import keep_freed_memory
-from etude.models.memory import plan
+from etude.models.memory import Job, plan
 from etude.models.policy import Policy
 from etude.models.source import ModelSource
 from etude.protocols import Objective
 from etude.training.optimizing import schedule_of
-from etude.training.planning import loaded_job
 from etude.training.warm_start import SupervisedLearner
 from etude.types import Engine, Sample, Sampling, State, Update
 
@@ -43,17 +42,16 @@ class PolicyWorker:
     """Every process has one. The main process calls the public methods, and all take part."""
 
     def __init__(
-        self, config: Config, name: str, source: ModelSource, policy: Policy, server: Server | None = None
+        self, config: Config, name: str, source: ModelSource, policy: Policy, job: Job, server: Server | None = None
     ) -> None:
         self.source, self.policy = source, policy
         self._config, self._processes, self._server = config, policy.processes, server
-        self._plan = plan(loaded_job(config, source, policy))
+        self._plan = plan(job)
         self.micro_batch_tokens = self._plan.micro_batch_tokens
         self._processes.register(self)
         self._reader = Reader(policy, self.micro_batch_tokens)
         # Decoding cannot gather shards for every token, so it gets a whole copy.
         self._sampler = source.load_sampler() if policy.is_sharded and not server else policy
-        self._sampler.decode = partial(source.prompter.tokenizer.decode, clean_up_tokenization_spaces=False)
         sizes = self._plan.cache_tokens, self._plan.taped_tokens, self._plan.taped_logits
         self.engine: Engine = VllmEngine(server, name, policy) if server else make_engine(self._sampler, *sizes)
         self._local = self.engine if isinstance(self.engine, LocalEngine) else None

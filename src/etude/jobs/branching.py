@@ -9,7 +9,7 @@ from etude.config.sources import override
 from etude.errors import EtudeError
 from etude.fingerprints.weights import files_digest
 from etude.jobs.inputs import read_inputs
-from etude.jobs.stored_models import loading_origin, loading_saved, roles_in
+from etude.jobs.stored_models import StoredWeights, roles_in
 from etude.runs.folder import RunFolder
 from etude.runs.stored import Stored
 
@@ -41,15 +41,15 @@ def branch_settings(settings: Settings) -> Settings:
 
 
 def _model_settings(stored: Stored, inherited: Settings, settings: Settings) -> Settings:
-    roles = partial(roles_in, settings)
-    if not stored.has_checkpoint and (saved := stored.saved_model()):
-        return loading_saved(saved, inherited, roles)
+    weights, roles = StoredWeights.of(stored, prefer_checkpoint=True), partial(roles_in, settings)
+    if weights.saved_model:
+        return weights.model_settings(inherited, roles)
     _check_alpha(stored.folder, inherited, settings)
     model, bases = settings.get("model"), stored.folder.manifest().get("fingerprints", {}).get("bases")
     if not isinstance(model, str | Path):
         return {}
     is_lost = str(model).startswith(FROM_PYTHON) or (bases and files_digest(str(model)) not in bases)
-    return loading_origin(stored.folder, inherited, roles) if is_lost else {}
+    return weights.model_settings(inherited, roles) if is_lost else {}
 
 
 def _check_alpha(folder: RunFolder, inherited: Settings, settings: Settings) -> None:
@@ -68,7 +68,7 @@ def starting_checkpoint(path: str | None) -> Stored | None:
     if not path:
         return None
     stored = _stored(path)
-    return stored if stored.has_checkpoint or not stored.saved_model() else None
+    return None if StoredWeights.of(stored, prefer_checkpoint=True).saved_model else stored
 
 
 def _stored(path: str | Path) -> Stored:

@@ -8,7 +8,7 @@ from etude.config.section import FROM_PYTHON
 from etude.console import note
 from etude.errors import EtudeError, explained
 from etude.files import read_record, replacing
-from etude.jobs.stored_models import check_bases, loading_origin, loading_saved
+from etude.jobs.stored_models import StoredWeights, check_bases
 from etude.runs.folder import RunFolder
 from etude.runs.saved_models import RECORD
 from etude.runs.stored import LEARNER, Stored
@@ -30,15 +30,20 @@ def export_job(path: str | Path, out: Path | None, dtype: str, merge: bool, mode
             f"{stored.folder.path} is a search, which has no language model. Its interface.py is the result."
         )
     with explained():
-        saved = None if model and stored.has_checkpoint else stored.saved_model()
+        weights = StoredWeights.of(stored, prefer_checkpoint=bool(model))
+        saved = weights.saved_model
         states = {} if saved else stored.states()
         step = read_record(saved / RECORD)["step"] if saved else states["tally"]["step"]
         target = (out or stored.folder.path / f"export-{step:06d}").expanduser().absolute()
         if target.exists() and (not target.is_dir() or any(target.iterdir())):
             raise EtudeError(f"{target} exists, and what it holds would be lost. Choose another --out.")
         names = _policy_names(saved, states)
-        loading = loading_saved(saved, settings, lambda: names) if saved else _origin(stored, settings, names, model)
-        settings |= loading
+        if model and not saved:
+            settings |= {"model": model, "tokenizer": None, "team.models": []}
+        else:
+            settings |= weights.model_settings(settings, lambda: names)
+        if str(settings.get("model")).startswith(FROM_PYTHON):
+            raise EtudeError("This run's model was a Python object, and it has saved none. Name its base with --model.")
         target.parent.mkdir(parents=True, exist_ok=True)
         with replacing(target) as partial:
             for name, named in zip(names, settings.get("team.models") or [settings["model"]] * len(names), strict=True):
@@ -56,16 +61,6 @@ def _policy_names(saved: Path | None, states: dict[str, Any]) -> list[str]:
     ]
     roles = sorted({Path(file).parent.name for file in written if Path(file).suffix == ".safetensors"})
     return [ACTOR] if "" in roles else roles
-
-
-def _origin(stored: Stored, settings: Settings, names: list[str], model: str | None) -> Settings:
-    """The settings that load the policies' architecture and their frozen weights."""
-    if model:
-        return {"model": model, "tokenizer": None, "team.models": []}
-    loading = loading_origin(stored.folder, settings, lambda: names)
-    if str((settings | loading).get("model")).startswith(FROM_PYTHON):
-        raise EtudeError("This run's model was a Python object, and it has saved none. Name its base with --model.")
-    return loading
 
 
 def _write(run: RunFolder, settings: Settings, state: State | None, folder: Path, dtype: str, merge: bool) -> None:

@@ -16,7 +16,7 @@ from etude.jobs.branching import branch_settings, starting_checkpoint
 from etude.jobs.identity import JUDGING, code_changes, described, judging_code, users_code
 from etude.jobs.inputs import Inputs, read_inputs
 from etude.jobs.preflight import preflight
-from etude.jobs.stored_models import check_bases, loading_origin, loading_saved, roles_in
+from etude.jobs.stored_models import StoredWeights, check_bases, roles_in
 from etude.runs.folder import RunFolder
 from etude.runs.stored import Stored, names_a_checkpoint
 from etude.training.evaluation import subset
@@ -72,43 +72,43 @@ def _frozen(
     gradients = key == "data.train"
     is_stored = source_name and (Path(source_name).is_dir() or names_a_checkpoint(source_name))
     stored = Stored.at(source_name) if source_name and is_stored else None
-    folder = stored.folder if stored else None
-    settings = folder.settings() if folder else read_settings(source_name)
-    other_weights = not changes.keys().isdisjoint(("model", "team.models"))
-    runs_weights = folder is not None and not other_weights
+    names_model = not changes.keys().isdisjoint(("model", "team.models"))
     # A merged model would give the gradient of every weight, and not of the adapter that was trained.
-    exported = stored.saved_model() if stored and runs_weights and not (gradients and stored.has_checkpoint) else None
-    if runs_weights and changes.get("team.policies") not in (None, settings.get("team.policies", "shared")):
+    weights = StoredWeights.of(stored, prefer_checkpoint=gradients) if stored and not names_model else None
+    settings = _settings(stored.folder.settings() if stored else read_settings(source_name), changes, weights)
+    inputs = read_inputs(settings if stored else branch_settings(settings))
+    if check:
+        check(inputs.config)
+    problems = inputs.required(key)
+    at_step_0 = not (stored or names_model)
+    if at_step_0 and (origin := starting_checkpoint(inputs.config.start_from)):
+        weights = StoredWeights(origin, saved_model=None)
+    demonstrations, checks = inputs.warm_start_data(None) if at_step_0 else ([], [])
+    checkpoint = weights.stored if weights and not weights.saved_model else None
+    with explained(), preflight(inputs, demonstrations, problems, checks) as cleared, sharing_cores():
+        problems, checks = cleared.sets
+
+        from etude.training.state import load_checkpoint_weights
+
+        if weights:
+            check_bases(weights.stored.folder, cleared.sources)
+        with closing(cleared.load(bool(gradients or checkpoint or demonstrations))) as policies:
+            if checkpoint:
+                load_checkpoint_weights(policies, checkpoint)
+            if demonstrations:
+                policies.warm_up(demonstrations, checks, judging_code(users_code(inputs)))
+            yield policies, problems, inputs
+
+
+def _settings(settings: Settings, changes: Settings, weights: StoredWeights | None) -> Settings:
+    """The settings with the command's changes, made to load `weights` and to sample in this process."""
+    if weights and changes.get("team.policies") not in (None, settings.get("team.policies", "shared")):
         raise EtudeError("team.policies is how this run was trained, and cannot change here.")
     if asked := [key for key in changes if key.startswith("engine.")]:
         raise EtudeError(f"{asked[0]} is for training. This command samples in its own process.")
     settings = {key: value for key, value in settings.items() if not key.startswith("engine.")}
     if "model" in changes:
         settings |= {"team.models": []}
-    roles = partial(roles_in, override(settings, changes))
-    if folder and runs_weights:
-        settings |= loading_saved(exported, settings, roles) if exported else loading_origin(folder, settings, roles)
-    settings = override(settings, changes)
-    inputs = read_inputs(settings if folder else branch_settings(settings))
-    if check:
-        check(inputs.config)
-    problems = inputs.required(key)
-    origin = None if folder or other_weights else starting_checkpoint(inputs.config.start_from)
-    demonstrations, checks = ([], []) if folder or other_weights else inputs.warm_start_data(None)
-    with explained(), preflight(inputs, demonstrations, problems, checks) as cleared, sharing_cores():
-        problems, checks = cleared.sets
-
-        from etude.training.state import load_checkpoint_weights
-
-        if trained := origin or (runs_weights and stored):
-            check_bases(trained.folder, cleared.sources)
-        from_checkpoint = folder is not None and runs_weights and not exported
-        trainable = gradients or from_checkpoint or bool(demonstrations or origin)
-        with closing(cleared.load(trainable)) as policies:
-            if stored and from_checkpoint:
-                load_checkpoint_weights(policies, stored)
-            elif origin:
-                load_checkpoint_weights(policies, origin)
-            if demonstrations:
-                policies.warm_up(demonstrations, checks, judging_code(users_code(inputs)))
-            yield policies, problems, inputs
+    if weights:
+        settings |= weights.model_settings(settings, partial(roles_in, override(settings, changes)))
+    return override(settings, changes)

@@ -1,7 +1,8 @@
-"""The settings that load a stored run's weights, for evaluating, exporting and branching."""
+"""Finding a stored run's weights, for evaluating, auditing, exporting and branching."""
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -10,6 +11,7 @@ from etude.config.section import FROM_PYTHON
 from etude.errors import EtudeError
 from etude.jobs.inputs import read_inputs
 from etude.runs.folder import RunFolder
+from etude.runs.stored import Stored
 
 if TYPE_CHECKING:
     from etude.models.source import ModelSource
@@ -20,20 +22,31 @@ def roles_in(settings: Settings) -> Sequence[str]:
         return world.spec().roles
 
 
-def loading_saved(model: Path, settings: Settings, roles: Callable[[], Sequence[str]]) -> Settings:
-    """Those that load a model that a run with these `settings` saved."""
-    by_role = [str(model / role) for role in roles()] if settings.get("team.policies") == "per-role" else []
-    return {"model": str(model), "tokenizer": None, "optim.lora_rank": 0, "team.models": by_role}
+@dataclass(frozen=True)
+class StoredWeights:
+    """A run's weights, as a model that it saved, or as a checkpoint to load into the model that it began with."""
 
+    stored: Stored
+    saved_model: Path | None
+    """None if the weights are in a checkpoint."""
 
-def loading_origin(folder: RunFolder, settings: Settings, roles: Callable[[], Sequence[str]]) -> Settings:
-    """Those that load a model into which the run's checkpoints fit, and that has the weights which they lack."""
-    if (folder.origin / "adapter_config.json").is_file():
-        return {"model": str(folder.origin), "tokenizer": None, "team.models": []}
-    if not any(str(settings.get(key)).startswith(FROM_PYTHON) for key in ("model", "tokenizer")):
-        return {}
-    saved = next((model for model in (folder.model, folder.best) if model.is_dir()), None)
-    return loading_saved(saved, settings, roles) if saved else {}
+    @classmethod
+    def of(cls, stored: Stored, prefer_checkpoint: bool) -> "StoredWeights":
+        """A saved model may have its adapter merged, and a checkpoint holds exactly the weights that were trained."""
+        return cls(stored, None if prefer_checkpoint and stored.has_checkpoint else stored.saved_model())
+
+    def model_settings(self, settings: Settings, roles: Callable[[], Sequence[str]]) -> Settings:
+        """The changes to the run's `settings` that load the saved model, or a model that the checkpoint fits."""
+        folder, model = self.stored.folder, self.saved_model
+        if not model and (folder.origin / "adapter_config.json").is_file():
+            return {"model": str(folder.origin), "tokenizer": None, "team.models": []}
+        # No name loads a Python object, so any model that the run saved stands in for it.
+        if not model and any(str(settings.get(key)).startswith(FROM_PYTHON) for key in ("model", "tokenizer")):
+            model = next(filter(Path.is_dir, (folder.model, folder.best)), None)
+        if not model:
+            return {}
+        by_role = [str(model / role) for role in roles()] if settings.get("team.policies") == "per-role" else []
+        return {"model": str(model), "tokenizer": None, "optim.lora_rank": 0, "team.models": by_role}
 
 
 def check_bases(folder: RunFolder, sources: Iterable["ModelSource"]) -> None:

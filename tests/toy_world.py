@@ -35,6 +35,9 @@ class ToyWorld:
     def leaves_thought_open(self, prompt, text):
         return False
 
+    def parsed(self, rollout):
+        return None
+
     def length(self, rollout):
         return 1 + int(self._length * (1 + rollout.prompt[0]) * random.Random(rollout.seed).expovariate(2))
 

@@ -67,7 +67,7 @@ def credit(groups: Sequence[Group], objective: Objective, mask_truncated: bool =
 
 
 def _sequence(rollout: Rollout, trained: bool) -> tuple[list[int], list[bool]]:
-    """All its tokens in order, and which of them are trained on."""
+    """A rollout's tokens in order, with the prompt and any tool results, and the mask of those trained on."""
     mask = rollout.with_inserted([trained] * len(rollout.tokens), lambda _: False)
     return rollout.prompt + rollout.with_inserted(rollout.tokens), [False] * len(rollout.prompt) + mask
 

@@ -145,7 +145,7 @@ class Toolbox:
         return schemas
 
     def start(self, calls: Sequence[Call]) -> list[Result | Running]:
-        """A failure is the model's to read, and is never raised. Async tools go on running, side by side."""
+        """Start the calls. A failure becomes a result for the model to read. Async tools go on running side by side."""
         started = (self._attempt(partial(self._start, call)) for call in calls)
         return [call if isinstance(call, Running) else _as_result(call) for call in started]
 

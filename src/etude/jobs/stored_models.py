@@ -50,7 +50,7 @@ class StoredWeights:
 
 
 def check_bases(folder: RunFolder, sources: Iterable["ModelSource"]) -> None:
-    """An adapter is the trained model only on the base that it was trained on."""
+    """Refuse a base model whose weights are not those that the run's adapter was trained on."""
     recorded = folder.manifest().get("fingerprints", {}).get("bases")
     for source in sources if recorded else ():
         is_kept = Path(source.home or "").is_relative_to(folder.path)

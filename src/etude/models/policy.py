@@ -79,7 +79,7 @@ class Policy:
         self._why_unsupported = "its peft model has a hook" if is_wrapped else why_unsupported(self.network)
 
     def current_code(self) -> object:
-        """It changes when a hook is added or a module replaced, as a callback may do at any step."""
+        """A value that changes when a hook is added or a module replaced, as a callback may do at any step."""
         # A sharded model cannot be probed by one process alone, and FSDP has hooks of its own.
         if not self.is_sharded and (code := code_of(self.model)) != self._code:
             self._code = code
@@ -96,7 +96,7 @@ class Policy:
         return [weight.data_ptr() for weight in self._weights]
 
     def stamp(self) -> object:
-        """It changes with the weights, even if a callback changes them, unless that writes into their `.data`."""
+        """A value that changes with the weights, even at a callback's hands, unless that writes into `.data`."""
         return self._revision, self.addresses(), [weight._version for weight in self._weights]
 
     def run(self, work: Callable[[], Tensor]) -> Tensor:
@@ -170,7 +170,7 @@ class Policy:
                 self._write(folder, None, exact)
 
     def _frozen_in_fp32(self) -> dict[str, Tensor]:
-        """Those saved beside masters. transformers loads a whole checkpoint in the type of its first weight."""
+        """The frozen weights to save beside the masters. transformers loads all in the type of the first weight."""
         frozen = self.model.named_parameters() if self.masters and not self.has_adapter else ()
         return {
             name: self._originals.get(name, weight).float()

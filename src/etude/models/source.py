@@ -149,7 +149,7 @@ class ModelSource:
             return None
 
     def load_dequantized(self) -> Policy:
-        """An adapter that is folded into 4-bit weights would be rounded away."""
+        """Load the model for export, unquantised, since an adapter merged into 4-bit weights would be rounded away."""
         model = self._load_model(
             self.dtype, True, dequantize=self.quantized_by == "bitsandbytes" or bool(self._config.optim.quantize)
         )

@@ -110,7 +110,7 @@ def _on_card(job: Job, source: ModelSource, config: Config, gigabytes: float) ->
 
 
 def advice(job: Job, source: ModelSource, model: Any) -> str:
-    """The smallest change with which it would fit."""
+    """A sentence that names the smallest change with which the job would fit."""
     for change, changed in _changes(job, source, model):
         if (planned := plan(changed)).fits:
             return f"It would fit, in {planned.peak / GIB:.1f} GiB, with {change}."
@@ -118,7 +118,7 @@ def advice(job: Job, source: ModelSource, model: Any) -> str:
 
 
 def _changes(job: Job, source: ModelSource, model: Any) -> Iterator[tuple[str, Job]]:
-    """Those that leave the training as it is come first, and each keeps those before it."""
+    """Changes of settings that save memory, each added to those before. Any that alter the training come last."""
     made = []
     if job.micro_batch_tokens or job.cache_tokens or job.recomputes is False:
         job = replace(job, micro_batch_tokens=None, cache_tokens=None, recomputes=None)
@@ -142,7 +142,7 @@ def _changes(job: Job, source: ModelSource, model: Any) -> Iterator[tuple[str, J
 
 
 def check_memory(config: Config, jobs: Sequence[tuple[ModelSource, Any, Job]]) -> None:
-    """Before any weights load. A run that may fit, if its replies stay short, is only warned."""
+    """Refuse a run that cannot fit, before any weights load. One that may, if its replies stay short, is warned."""
     for source, model, job in jobs:
         if (planned := plan(job)).fits:
             continue

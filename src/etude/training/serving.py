@@ -83,7 +83,7 @@ def open_server(config: Config, source: ModelSource, policies: Sequence[Policy],
 
 
 def _share(job: Job, policy: Policy) -> float:
-    """The memory that the plan gives the server, as vLLM counts it: a share of the whole GPU's, or the machine's."""
+    """The server's planned memory as vLLM's `--gpu-memory-utilization`: a share of the GPU's, or the machine's."""
     is_gpu = policy.device.type == "cuda"
     total = torch.cuda.get_device_properties(policy.device).total_memory if is_gpu else psutil.virtual_memory().total
     return float(min(1.0, server_bytes(job) / total))

@@ -40,7 +40,7 @@ class GymSimulator:
     ) -> None:
         """`reference` is the task's `file.py:name`, and `variables` the environment, for workers.
 
-        Unless `eager`, they start once that would pay.
+        Unless `eager`, the workers start only once stepping has proved slow enough to repay them.
         """
         self._variables = variables or child_variables()
         self._here = Environments(task)

@@ -98,7 +98,7 @@ class Session:
         return waiter
 
     def take_requests(self) -> list[Request]:
-        """Those made since the last call. There are none once the agent has returned or raised."""
+        """The requests made since the last call. There are none once the agent has returned or raised."""
         with self._lock:
             requests, self._requests = self._requests, []
         return [] if self.outcome.done() else requests

@@ -31,7 +31,7 @@ def starting_model(course: Course, folder: Path) -> str:
 
 def common(task: Task) -> dict:
     usual = {"data.eval": task.held_out, "reward": task.reward, "device": "cpu", "optim.dtype": "float32"}
-    return usual | {"rollout.max_tokens": task.max_tokens}
+    return usual | {"rollout.max_tokens": task.max_tokens, "eval.reward": task.reward.__name__}
 
 
 def is_over(course: Course, point: dict) -> bool:

@@ -80,7 +80,7 @@ def test_one_nan_gradient_is_skipped(monkeypatch, capsys):
     ("numbers", "spoil", "message", "step"),
     [
         ({3, 4, 5}, lambda _: math.nan, "not finite 3 times in a row", 4),
-        ({4}, lambda _: torch.empty(1 << 50), "Out of memory. Lower optim.micro_batch_tokens", 3),
+        (range(4, 99), lambda _: torch.empty(1 << 50), "Out of memory. Lower optim.micro_batch_tokens", 3),
         ({4}, lambda _: bytearray(1 << 60), "Out of memory", 3),
     ],
 )

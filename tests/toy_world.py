@@ -29,7 +29,7 @@ class ToyWorld:
     def encode(self, problem):
         return [problem.row["kind"]]
 
-    def decode(self, replies):
+    def transcribe(self, replies):
         return [""] * len(replies)
 
     def leaves_thought_open(self, prompt, text):

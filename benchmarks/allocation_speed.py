@@ -11,6 +11,7 @@ import sys
 import tempfile
 
 import etude
+from etude.config.methods import without_foreign
 from etude.runs.comparison import estimate
 from etude.runs.tables import text_table
 
@@ -19,13 +20,15 @@ TARGET = 0.65
 
 
 def train(allocation: str, seed: int, args: argparse.Namespace) -> dict[str, float]:
+    design = {"allocation.use": allocation, "allocation.budget": args.budget, "allocation.warmup_steps": WARMUP_STEPS}
     with tempfile.TemporaryDirectory() as out:
         rows = etude.train(
             "gsm8k",
             data={"train": args.gsm8k, "eval": None},
             rollout={"problems": args.problems},
             curriculum="uniform",
-            allocation={"use": allocation, "budget": args.budget, "warmup_steps": WARMUP_STEPS},
+            objective="explore" if allocation in ("auto", "full", "dynamic") else "rloo",
+            **without_foreign(design),
             steps=WARMUP_STEPS + args.steps,
             seed=seed,
             out=out,

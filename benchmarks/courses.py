@@ -17,7 +17,8 @@ Choice = tuple[int, int, float]
 
 
 def as_settings(choice: Choice) -> dict:
-    return dict(zip(("rollout.problems", "rollout.group", "optim.lr"), choice, strict=True))
+    """A rate that is set by hand was tuned with plain RLOO."""
+    return dict(zip(("rollout.problems", "rollout.group", "optim.lr"), choice, strict=True)) | {"objective.use": "rloo"}
 
 
 @dataclass(frozen=True)

@@ -192,7 +192,7 @@ def vllm(options: Options) -> dict:
         return {"skipped": "there is no vllm command, and ETUDE_TEST_VLLM names none"}
     # Large updates, so that stale weights would be far from the trainer's.
     engine, optim = {"use": "vllm", "command": f"{command} --enforce-eager"}, {"lora_rank": 16, "lr": 1e-3}
-    gap = max(row["sampler_gap"] for row in random_steps(options, engine=engine, optim=optim))
+    gap = max(row["sampler_gap"] for row in random_steps(options, engine=engine, optim=optim, objective="rloo"))
     return {"sampler_gap": gap, "passed": gap < SAMPLER_GAP}
 
 

@@ -48,6 +48,7 @@ def cost(bank: int, steps: int, group: int) -> tuple[float, float]:
             file.writelines(json.dumps(chain(rng, rng.randint(1, 24))) + "\n" for _ in range(bank))
         settings = ["model=tiny", f"data={data}", f"reward={__file__}:varied", f"out={folder}/run", f"steps={steps}"]
         settings += [f"rollout.group={group}", "rollout.max_tokens=32", "curriculum=curator", "allocation=two-level"]
+        settings += ["objective=rloo"]
         process = subprocess.Popen([sys.executable, "-m", "etude", "train", *settings], stderr=subprocess.DEVNULL)
         _, status, usage = os.wait4(process.pid, 0)
     if status:

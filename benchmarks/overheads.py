@@ -179,6 +179,7 @@ class Bench:
     def step(self, **settings) -> float:
         clock, rollout = StepClock(), {"problems": self.size.problems, "group": GROUP, "max_tokens": MAX_TOKENS}
         usual = {"model": "model", "data": self.rows[:256], "reward": coin, "rollout": rollout, "optim.lr": 1e-6}
+        usual["objective"] = "rloo"
         settings = {name: value for name, value in (usual | settings).items() if value is not None}
         run = etude.train(steps=STEPS + 1, callbacks=[clock], out=tempfile.mkdtemp(dir="."), **settings)
         assert "tools" not in settings or any(row["logged/tool_calls"] for row in run.metrics)

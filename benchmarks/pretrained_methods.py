@@ -35,8 +35,8 @@ def curator_arms(data: Path) -> dict[str, dict]:
 
 
 def allocation_arms(task: dict, budget: float) -> dict[str, dict]:
-    # The adaptive designs turn exploration off, so their controls do too.
-    full = task | {"curriculum.use": "uniform", "safeguards.explore": False, "allocation.use": "full", "steps": 30}
+    # Exploration's weights would bias the adaptive designs.
+    full = task | {"curriculum.use": "uniform", "objective.use": "rloo", "allocation.use": "full", "steps": 30}
     two_level = {"allocation.use": "two-level", "allocation.budget": budget, "allocation.prefix": 0}
     fewer = {"rollout.problems": round(task["rollout.problems"] / 3)}
     return {"full": full, "two-level": full | two_level, "fewer": full | fewer}

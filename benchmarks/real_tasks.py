@@ -15,6 +15,7 @@ import etude
 from etude.runs.comparison import comparison_text, summarise
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
+PLAIN = {"curriculum": "uniform", "objective": "rloo"}
 
 
 def main() -> None:
@@ -30,7 +31,7 @@ def main() -> None:
     seeds, rates = list(map(int, options.seeds.split(","))), list(map(float, options.rates.split(",")))
 
     def train(seed: int, rate: float | None = None) -> list[dict]:
-        by_hand = {"optim.lr": rate, "optim.warmup_steps": 3, "curriculum": "uniform"} if rate else {}
+        by_hand = {"optim.lr": rate, "optim.warmup_steps": 3} | PLAIN if rate else {}
         out = options.out / options.example / f"{rate or 'defaults'}-seed-{seed}"
         return etude.train(**task | by_hand, checkpoint={"keep": 1}, seed=seed, out=out).metrics
 

@@ -26,7 +26,8 @@ def measure_here(example: str, model: str, data: Path, steps: int) -> dict:
 
     task = runpy.run_path(str(ROOT / "examples" / example / "train.py"))["settings"](data)
     task = {key: value for key, value in task.items() if not key.startswith("eval")} | {"model": model or task["model"]}
-    task |= {"curriculum": "uniform", "optim": task.get("optim", {}) | {"lr": 1e-9}, "steps": steps + 1}
+    task |= {"curriculum": "uniform", "objective": "rloo", "steps": steps + 1}
+    task |= {"optim": task.get("optim", {}) | {"lr": 1e-9}}
     with tempfile.TemporaryDirectory() as out:
         first, *rows = etude.train(**task, out=out).metrics
     seconds = {part: sum(row[f"{part}_seconds"] for row in rows) / steps for part in ("sample", "update")}

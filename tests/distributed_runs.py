@@ -26,7 +26,7 @@ RUNS = {
     "team": TEAM | PAIR | {"optim.lora_rank": 4},
     "users": USERS,
     "distilled": {"objective": {"use": "distill", "teacher": "tiny"}, "engine.queue_depth": 1},
-    "steered": {"optim.lr": "auto"},
+    "steered": {"optim.lr": "auto", "objective": "explore"},
     "fsdp-steered": FSDP | {"optim.lr": "auto"},
     "fsdp-passes": FSDP | PASSES | WARM | {"optim.gradient_checkpointing": True},
     "fsdp-one-idle": FSDP | {"reward": "distributed_runs:first_only", "rollout.problems": 6},

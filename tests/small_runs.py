@@ -19,6 +19,8 @@ use = "scoring.py:digits"
 problems = 3
 group = 4
 max_tokens = 6
+[objective]
+use = "rloo"
 [optim]
 lr = 1e-3
 dtype = "float32"

@@ -27,7 +27,6 @@ SMALL = {
     "rollout": {"problems": 2, "group": 4, "max_tokens": 4},
     "eval": {"problems": 2, "max_tokens": 4},
     "warm_start": {"steps": 1, "batch": 1, "until": None, "cache": False},
-    "curriculum": {"warmup_steps": 0},
 }
 
 
@@ -47,6 +46,8 @@ def small(monkeypatch):
 
     def shrunk(given):
         given |= {name: given.get(name, {}) | own for name, own in SMALL.items()}
+        if given.get("curriculum", {}).get("use") in ("curator", "pcl", "guided"):
+            given["curriculum"]["warmup_steps"] = 0
         if given.get("model") == "tiny" and not given.get("team", {}).get("use"):
             given["reward"] = {"use": "test_manual:varied"}  # Untrained, it is never right.
         if given.get("model") not in (None, "tiny") and not Path(given["model"]).exists():

@@ -91,7 +91,7 @@ def settings(folder: Path, method: str = "at-grpo") -> dict[str, Any]:
     if method == "single":
         return task | {part: [row | {"prompt": alone(row["question"])} for row in task[part]] for part in SPLITS}
     team = {"use": Relay, "method": method, "turns": 1}
-    return task | {"team": team, "reward": None, "safeguards": {"explore": True}}
+    return task | {"team": team, "reward": None, "objective": "explore"}
 
 
 if __name__ == "__main__":

@@ -24,10 +24,11 @@ def train(config: str | Path | None = None, **settings: Any) -> Result:
     `datasets.Dataset` or a list of dicts, and `reward` a function or a list of them. `curriculum`, `allocation`,
     `objective`, `environment` and each of `callbacks` may be a class or an object: see docs/extending.md.
     """
-    from etude.config.sources import flatten, override, read_settings
+    from etude.config.sources import flatten, override
     from etude.jobs.training import train_job
+    from etude.runs.upgrade import settings_in
 
-    folder = train_job(override(read_settings(config), flatten(settings)))
+    folder = train_job(override(settings_in(config), flatten(settings)))
     return Result(folder.path, folder.model, folder.read_metrics())
 
 
@@ -37,11 +38,12 @@ def discover(config: str | Path | None = None, **settings: Any) -> dict[str, Any
     The arguments are as for `train`, and `task` may be an `etude.discovery.GymTask` or `JaxTask`. Returns
     what result.json holds, such as `success`, and the folder's `path`.
     """
-    from etude.config.sources import flatten, override, read_settings
+    from etude.config.sources import flatten, override
     from etude.discovery.job import discover_job
+    from etude.runs.upgrade import settings_in
 
     changes = {key: os.fspath(value) if isinstance(value, Path) else value for key, value in flatten(settings).items()}
-    return discover_job(override(read_settings(config), changes))
+    return discover_job(override(settings_in(config), changes))
 
 
 def evaluate(config: str | Path | None = None, **settings: Any) -> dict[str, Any]:

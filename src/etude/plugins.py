@@ -132,7 +132,8 @@ def construct(kind: Callable[..., Any], arguments: Mapping[str, Any], setting: s
 
 def class_of(found: Any) -> type:
     """Of a class, an instance, or a wrapper around one."""
-    found = getattr(found, "__dict__", {}).get("__wrapped__", found)
+    while "__wrapped__" in getattr(found, "__dict__", {}):
+        found = found.__wrapped__
     return found if inspect.isclass(found) else type(found)
 
 

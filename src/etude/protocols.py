@@ -213,6 +213,10 @@ class Objective(Component):
         """Optional: for each sample, an advantage for each trained token, in place of its one `advantage`."""
         return None
 
+    def weigh_samples(self, groups: Sequence[Group], samples: list[Sample]) -> list[Sample]:
+        """Optional: the batch's samples as they are to be learned from, with a copy in place of any that changes."""
+        return samples
+
     def loss(self, tokens: Tokens) -> "Tensor":
         """Each token's loss."""
         return -tokens.ratio * tokens.advantages

@@ -12,6 +12,7 @@ import numpy as np
 from etude import plugins
 from etude.algorithms.built_in import ALLOCATORS, CURRICULA
 from etude.algorithms.objectives import OBJECTIVES
+from etude.algorithms.objectives.exploring import Exploring
 from etude.errors import EtudeError
 from etude.guarded import Guarded
 from etude.protocols import Allocator, Callback, Component, Curriculum, Objective, Run
@@ -29,6 +30,7 @@ class Registry:
 
     def curriculum(self, entry: Any, run: Run) -> Curriculum:
         curriculum = self._open(Curriculum, CURRICULA, entry, run.config.curriculum.args, "curriculum", run)
+        curriculum.setup(run)
         plugins.require(curriculum, Curriculum, "draw")
         return curriculum
 
@@ -36,6 +38,7 @@ class Registry:
         if run.config.team.use and not isinstance(entry, str | type):
             entry = plugins.guarded("Copying the allocator for a role", None, copy.deepcopy, entry)
         allocator = self._open(Allocator, ALLOCATORS, entry, run.config.allocation.args, "allocation", run)
+        allocator.setup(run)
         prefix, oversampling = allocator.prefix, allocator.oversampling
         if not (prefix is None or _is_count(prefix, 0)) or not _is_count(oversampling, 1):
             raise EtudeError(
@@ -47,6 +50,9 @@ class Registry:
     def objective(self, entry: Any, run: Run) -> Objective:
         built_in = {name: partial(_with_arguments, make) for name, make in OBJECTIVES.items()}
         objective = self._open(Objective, built_in, entry, run.config.objective.args, "objective", run)
+        if run.config.safeguards.explore:
+            objective = Exploring(objective)
+        objective.setup(run)
         if objective.average not in AVERAGES:
             raise EtudeError(
                 f"{plugins.place_of(objective)} has average={objective.average!r:.40}. It must be one of: "
@@ -66,6 +72,7 @@ class Registry:
             if callable(found) and not inspect.isclass(found) and not plugins.methods_of(found, Callback):
                 found, arguments = EachStep(found, arguments), {}
             callback = self._open(Callback, {}, found, arguments, "callbacks", run)
+            callback.setup(run)
             name = plugins.name_of(callback)
             callbacks[f"{name}.{sum(key.startswith(f'{name}.') for key in callbacks)}"] = callback
         return callbacks
@@ -85,16 +92,13 @@ class Registry:
         run: Run,
     ) -> Kind:
         if isinstance(entry, str) and entry in built_in:
-            component = built_in[entry](run)
-        else:
-            found = self._find(entry, section)
-            if inspect.isclass(found):
-                found = plugins.construct(found, copy.deepcopy(arguments), section + ".args" * bool(built_in))
-            elif arguments:
-                raise EtudeError(f"{section} has arguments, which are for a class, and an object that is already made.")
-            component = found if isinstance(found, EachStep) else Guarded(found, protocol, arguments)  # type: ignore[assignment]
-        component.setup(run)
-        return component
+            return built_in[entry](run)
+        found = self._find(entry, section)
+        if inspect.isclass(found):
+            found = plugins.construct(found, copy.deepcopy(arguments), section + ".args" * bool(built_in))
+        elif arguments:
+            raise EtudeError(f"{section} has arguments, which are for a class, and an object that is already made.")
+        return found if isinstance(found, EachStep) else Guarded(found, protocol, arguments)  # type: ignore[return-value]
 
 
 def _with_arguments(make: Any, run: Run) -> Any:

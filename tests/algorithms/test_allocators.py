@@ -109,14 +109,6 @@ def test_of_two_groups_that_vary_alike_the_cheaper_is_kept_more_unless_length_co
     assert short / long == pytest.approx(ratio, rel=0.01)
 
 
-def test_a_predictor_that_was_stored_uncentred_stays_so():
-    first, stored = Pair(Plan(prefix=0), seed=0), Pair(Plan(prefix=0), seed=0)
-    stored.restore({key: value for key, value in first.state().items() if key != "centred"})
-    assert history(rare_successes(), stored, 2)[1][1]["predictor/reward"] > 0.3
-    first.restore(stored.state())
-    assert history(rare_successes(), first, 1)[0][1]["predictor/reward"] > 0.2
-
-
 def test_auto_saves_with_a_good_predictor_and_finishes_everything_with_a_poor_one():
     good, poor = (history(ToyWorld(informative=i), Pair(Plan("auto", two_level=True), 0), 30) for i in (1, 0))
     assert np.mean([metrics["allocation/spent"] for _, metrics in good[15:]]) < 0.65
@@ -223,10 +215,8 @@ def test_a_biased_objective_is_pointed_out(capsys):
     assert "pair's gradient is biased" in capsys.readouterr().err
 
 
-def test_a_budget_without_an_allocator_and_one_that_starves_the_batch_are_pointed_out(capsys):
-    etude.train(lay_out(), steps=0, out="idle", allocation={"budget": 0.3})
-    assert "allocation.budget has no effect" in capsys.readouterr().err
-    etude.train("job.toml", allocation={"use": "pair", "budget": 0.06, "prefix": 0})
+def test_a_budget_that_starves_the_batch_is_pointed_out(capsys):
+    etude.train(lay_out(), allocation={"use": "pair", "budget": 0.06, "prefix": 0})
     assert "of rollouts that allocation.budget let finish" in capsys.readouterr().err
 
 

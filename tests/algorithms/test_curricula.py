@@ -126,7 +126,8 @@ def test_an_extended_run_equals_an_unbroken_one(curriculum, others):
         BertConfig(vocab_size=len(VOCABULARY), hidden_size=24, num_hidden_layers=1, intermediate_size=8)
     ).save_pretrained("encoder")
     tiny_tokenizer().save_pretrained("encoder")
-    job, settings = lay_out(), {"curriculum": curriculum | {"warmup_steps": 1}, "eval": {"every": 1}} | others
+    waits = {} if curriculum["use"] in ("sec", "shortest") else {"warmup_steps": 1}
+    job, settings = lay_out(), {"curriculum": curriculum | waits, "eval": {"every": 1}} | others
     etude.train(job, out="whole", **settings)
     for steps in (0, 1, 4, 6):
         etude.train(job, steps=steps, **settings)
@@ -188,8 +189,7 @@ def test_bad_settings_are_named_before_a_run_begins(curriculum, message):
 @pytest.mark.parametrize(
     ("curriculum", "message"),
     [
-        ({"use": "uniform", "model": "tiny"}, "curriculum.model has no effect"),
-        ({"use": "curator"}, "The first 5 steps are drawn uniformly"),
+        ({"dormant_steps": 2}, "The first 7 steps are drawn uniformly"),
         ({"use": "shortest", "candidates": 3}, "nothing to choose"),
     ],
 )

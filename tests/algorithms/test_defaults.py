@@ -1,28 +1,22 @@
 """What a user gets who names no method: the curator, and an allocator that shares its predictor."""
 
-import json
 import random
-from pathlib import Path
 
 import numpy as np
 import pytest
 from helpers import RLOO
 from scipy.optimize import minimize
-from small_runs import lay_out, outcome
 from toy_world import CHANCES, ToyWorld
 
 import etude
-from etude import EtudeError
 from etude.algorithms.allocation.skipping import Skipping, chances_of_keeping
 from etude.algorithms.credit import credit
-from etude.config import load_config, read_settings
-from etude.jobs.comparing import compare_job
+from etude.config import load_config
 from etude.protocols import Run
 from etude.registry import Registry
 from etude.types import Problem, Update, rollouts_of
 
 UPDATE = Update({}, lambda rollouts: [0.01 * (rollout.reward - 0.5) for rollout in rollouts])
-PLAIN = {"curriculum": "uniform", "allocation": "full"}
 
 
 def methods(telling=True, size=5000, **settings):
@@ -97,7 +91,7 @@ def test_the_chances_of_keeping_are_those_that_a_general_solver_finds(seed):
 )
 def test_where_choosing_is_risky_or_needless_it_is_plain_training(size, reward):
     ours, plain = (
-        play(*methods(size=size, **settings), 15, reward)[1] for settings in ({}, {"allocation.use": "full"})
+        play(*methods(size=size, **settings), 15, reward)[1] for settings in ({}, {"curriculum.use": "uniform"})
     )
     assert [[(own.problem, own.weight) for own in batch] for batch in ours] == [
         [(own.problem, 1) for own in batch] for batch in plain
@@ -126,41 +120,6 @@ def test_auto_is_full_where_it_would_be_biased_or_has_no_predictor(settings):
     assert isinstance(methods(**settings)[1], etude.Allocator)
 
 
-@pytest.mark.parametrize("settings", [{"team.use": "plan-path"}, {"allocation.use": "two-level"}])
-def test_a_team_or_a_named_allocator_draws_evenly_unless_told_otherwise(settings):
-    assert load_config(settings).curriculum.use == "uniform"
-    assert load_config(settings | {"curriculum.use": "guided"}).curriculum.use == "guided"
-    assert load_config({}).curriculum.use == "curator"
-
-
-@pytest.mark.parametrize("recorded", [True, False], ids=["recorded", "from before they were settings"])
-def test_a_run_that_began_with_the_plain_methods_goes_on_with_them(recorded):
-    job = lay_out()
-    etude.train(job, out="whole", **PLAIN)
-    etude.train(job, steps=2, **PLAIN)
-    if not recorded:
-        manifest = json.loads(Path("run/manifest.json").read_text())
-        del manifest["settings"]["curriculum.use"], manifest["settings"]["allocation.use"]
-        Path("run/manifest.json").write_text(json.dumps(manifest))
-    with pytest.raises(EtudeError, match=r"curriculum\.use was 'uniform' and is now 'guided'"):
-        etude.train(job, curriculum="guided")
-    etude.train(job)
-    assert outcome("run") == outcome("whole")
-
-
-def test_with_minibatches_the_default_takes_no_second_pass_unless_the_curator_is_named():
-    assert load_config({}).curriculum.needs_log_ratios
-    assert not load_config({"optim.minibatches": 2}).curriculum.needs_log_ratios
-    assert load_config({"optim.minibatches": 2, "curriculum.use": "curator"}).curriculum.needs_log_ratios
-
-
-def test_a_run_that_began_with_guided_goes_on_with_it():
-    job = lay_out()
-    etude.train(job, steps=2, curriculum="guided")
-    etude.train(job)
-    assert read_settings(Path("run/config.toml"))["curriculum.use"] == "guided"
-
-
 @pytest.mark.parametrize("size", [60, 5000])
 def test_until_the_default_chooses_it_draws_as_uniform_does_and_a_small_bank_is_never_chosen_from(size):
     ours, even = (
@@ -169,19 +128,3 @@ def test_until_the_default_chooses_it_draws_as_uniform_does_and_a_small_bank_is_
     )
     assert ours[:5] == even[:5]
     assert (ours == even) == (size == 60)
-
-
-def test_a_run_keeps_the_batch_that_it_began_with():
-    job = Path(lay_out())
-    etude.train(job, steps=1, rollout={"problems": 16})
-    job.write_text(job.read_text().replace("problems = 3\n", ""))
-    assert load_config(read_settings(job)).rollout.problems == 8
-    run = etude.train(job, steps=2)
-    assert [json.loads(line)["step"] for line in (run.path / "choices.jsonl").open()] == [1] * 16 + [2] * 16
-
-
-def test_a_comparison_that_was_made_with_the_plain_methods_still_counts_as_finished(capsys):
-    job = lay_out()
-    etude.train(job, out="both/base/seed-0", **PLAIN)
-    compare_job(job, {"out": "both"}, {"base": {}}, [0], 1)
-    assert "0 of 1 runs to train" in capsys.readouterr().err

@@ -4,7 +4,6 @@ import json
 from pathlib import Path
 
 import pytest
-from small_runs import ROWS, lay_out
 
 import etude
 from etude.config.data import Data
@@ -92,15 +91,6 @@ def test_a_row_is_skipped_only_if_the_reward_cannot_score_its_answer(capsys):
 def test_exact_takes_a_heading_whole():
     rows = [{"prompt": "?", "answer": "#### Été", "completion": text} for text in ("#### Été", "Été", "#### E\u0301té")]
     assert [row["reward"] for row in inspected(rows, **{"reward.use": "exact"})] == [1, 0, 1]
-
-
-def test_a_run_that_began_with_placeholders_keeps_them():
-    rows = [*ROWS, {"prompt": "9?", "answer": "proof"}]
-    etude.train(lay_out(), data=rows, steps=1, **{"data.placeholders": []})
-    manifest = json.loads(Path("run/manifest.json").read_text())
-    del manifest["settings"]["data.placeholders"]
-    Path("run/manifest.json").write_text(json.dumps(manifest))
-    assert etude.train("job.toml", data=rows, steps=2).metrics[-1]["step"] == 2
 
 
 @pytest.mark.parametrize(

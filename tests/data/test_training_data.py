@@ -19,6 +19,7 @@ import torch
 from etude.data.digests import encoded
 from etude.jobs.inputs import read_inputs
 from etude.jobs.training_data import read_training_data
+from etude.runs.upgrade import upgraded_manifest, with_data
 
 ROWS = [{"prompt": f"{n}+1?", "answer": str(n + 1), "id": n} for n in range(4)]
 
@@ -34,13 +35,12 @@ def test_held_out_rows_are_not_trained_on_or_imitated():
     assert [reply for _, reply in data.demonstrations] == ["3"]
     assert data.warnings[0].startswith("Leaving out 1 of the 4 rows of data.train")
     assert data.warnings[1].startswith("Leaving out 1 of the 2 rows of warm_start.data")
-    assert data.left_out == 1
     assert data.fingerprints["data.train"] == read(ROWS).fingerprints["data.train"]
 
 
 def test_where_all_are_held_out_all_are_trained_on_and_the_run_says_so():
     data = read(ROWS, ROWS)
-    assert (len(data.bank), data.left_out) == (4, 0)
+    assert len(data.bank) == 4
     assert "figures are of training problems" in data.warnings[0]
     sources = [{"name": "a", "use": ROWS[:2], "weight": 1}, {"name": "b", "use": ROWS[2:], "weight": 1}]
     assert [problem.row["id"] for problem in read(sources, ROWS[:3]).bank] == [0, 1, 3]
@@ -101,17 +101,20 @@ def test_a_fingerprint_does_not_depend_on_the_format():
     assert len({read(source).fingerprints["data.train"] for source in sources}) == 1
 
 
-def stored_digest(rows):
-    return hashlib.sha256("".join(map(json.dumps, rows)).encode()).hexdigest()
+def upgraded(data, rows):
+    """Whether a run that stored a digest of these rows knows `data` as its own, and whether its bank has changed."""
+    digest = hashlib.sha256("".join(map(json.dumps, rows)).encode()).hexdigest()
+    manifest = with_data(upgraded_manifest({"settings": {}, "data": {"data.train": digest}}), data, 3)
+    return manifest["data"]["data.train"] == data.fingerprints["data.train"], manifest["upgraded"]["has_other_bank"]
 
 
 def test_a_run_without_fingerprints_knows_its_data_though_it_is_read_better():
     Path("a.csv").write_text("prompt;answer;context\na?;1,5;One.\nb?;n/a;\nTotal;1,5;\n")
     then = [{"prompt": "a?", "answer": "1,5", "context": "One."}, {"prompt": "Total", "answer": "1,5", "context": ""}]
     data = read("a.csv")
-    assert data.has_digest("data.train", stored_digest(then))
-    assert not data.has_digest("data.train", stored_digest(then[:1]))
-    assert data.left_out == 2
+    assert upgraded(data, then) == (True, True)
+    assert upgraded(data, then[:1]) == (False, True)
+    assert upgraded(read(ROWS, ROWS[:1]), ROWS) == (True, True)
     padded = datasets.Dataset.from_list([{"prompt": "?", "slots": {name: 1}} for name in "ab"])
-    assert read(padded).has_digest("data.train", stored_digest(padded))
-    assert read(iter(ROWS)).has_digest("data.train", stored_digest(ROWS))
+    assert upgraded(read(padded), padded) == (True, False)
+    assert upgraded(read(iter(ROWS)), ROWS) == (True, False)

@@ -180,7 +180,7 @@ def test_a_stored_search_goes_on_under_the_rules_that_it_began_with(isolated, sc
     assert "cannot win" not in Path("search/proposals/0004-1.prompt.md").read_text()
     with pytest.raises(etude.EtudeError, match="halving was False"):
         etude.discover("search.toml", out="search", search={"halving": True})
-    from_recipe = SearchFolder(Path("search")).continuing(etude.config.read_settings("grid-hard") | {"ppo.lr": 0.5})
+    from_recipe = SearchFolder(Path("search")).as_begun(etude.config.read_settings("grid-hard") | {"ppo.lr": 0.5})
     assert [from_recipe[f"ppo.{key}"] for key in ("steps", "hidden", "lr")] == [4096, 16, 0.5]
 
 
@@ -188,9 +188,9 @@ def test_a_stored_search_goes_on_under_the_rules_that_it_began_with(isolated, sc
     ("env", "given", "expected"),
     [
         ("CartPole-v1", {}, (131_072, 24_576, 4, 4, 3e-3)),
-        ("Pendulum-v1", {}, (131_072, 24_576, 8, 8, 1e-3)),
+        ("Pendulum-v1", {"steps": "auto", "epochs": "auto", "lr": "auto"}, (131_072, 24_576, 8, 8, 1e-3)),
         ("Pusher-v5", {}, (786_432, 147_456, 8, 8, 1e-3)),
-        ("Pusher-v5", {"steps": 999, "lr": 3e-3, "envs": 3, "horizon": 4}, (999, 24_576, 8, 4, 3e-3)),
+        ("Pusher-v5", {"steps": 999, "lr": 3e-3, "envs": 3, "horizon": 4}, (999, 147_456, 8, 4, 3e-3)),
     ],
 )
 def test_continuous_actions_have_their_own_defaults_and_given_settings_stand(isolated, env, given, expected):

@@ -48,7 +48,7 @@ def test_a_run_from_before_the_instructions_goes_on_without_them(task):
     usual = {"model": "tiny", "rollout": {"problems": 1, "group": 2, "max_tokens": 1}, "out": "run"}
     etude.train(environment=environment | {"instructions": False}, steps=1, **usual)
     manifest = json.loads(Path("run/manifest.json").read_text())
-    del manifest["settings"]["environment.instructions"]
+    del manifest["revision"], manifest["settings"]["environment.instructions"]
     Path("run/manifest.json").write_text(json.dumps(manifest))
     assert etude.train(environment=environment, steps=2, **usual).metrics[-1]["step"] == 2
     assert "<answer>" not in Path("run/samples.jsonl").read_text()

@@ -2,11 +2,10 @@
 
 import errno
 import traceback
-from pathlib import Path
 
 import pytest
 
-from etude.config import load_config, read_settings
+from etude.config import load_config
 from etude.config.sources import override, parse_overrides
 from etude.console import note
 from etude.errors import EtudeError, brief, explained
@@ -169,13 +168,6 @@ def test_a_key_named_in_a_file_does_not_follow_the_url_to_another_host():
     moved = {"judge.url": "http://b:1/v1", "proposer.url": "http://b/v1"}
     assert override(stored, moved) == moved
     assert override(stored, moved | {"judge.key_variable": "A"})["judge.key_variable"] == "A"
-
-
-def test_an_older_search_did_not_choose_the_key_that_it_stored():
-    Path("manifest.json").write_text('{"settings": {"out": "."}}')
-    for newer, variable in (("", None), ("variables = []", "OPENAI_API_KEY")):
-        Path("config.toml").write_text(f'[proposer]\nkey_variable = "OPENAI_API_KEY"\n{newer}')
-        assert load_config(read_settings("config.toml")).proposer.key_variable == variable
 
 
 def test_a_child_gets_a_secret_only_by_its_full_name(monkeypatch):

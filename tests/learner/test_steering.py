@@ -82,12 +82,10 @@ def test_an_unsure_policy_moves_further_until_it_has_once_been_sure():
     def moves(steering, surprisals):
         return [steering.steer(1.0, Slopes(1.0, 1.0), each) / (STEP_SHARE * TARGET) for each in surprisals]
 
-    steering, resumed, stored = (SteeredRate(TARGET) for _ in range(3))
+    steering, resumed = SteeredRate(TARGET), SteeredRate(TARGET)
     assert moves(steering, [9.0, 1.0, 1.4]) == pytest.approx([3, 2, 2])
     resumed.restore(steering.state())
     assert moves(resumed, [9.0, 0.1, 9.0]) == pytest.approx([2, 1, 1])
-    stored.restore({"steering": steering.state()["steering"]})
-    assert moves(stored, [9.0]) == pytest.approx([1])
 
 
 def test_equal_replies_with_noisy_rewards_cancel_and_long_ones_may_move_further():

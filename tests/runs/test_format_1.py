@@ -13,11 +13,16 @@ import pytest
 import torch
 from helpers import TESTS
 from safetensors.torch import load_file
+from small_runs import contents
 from transformers import AutoModelForCausalLM
 
 import etude
+from etude.config import load_config
 from etude.jobs.reporting import report_job
+from etude.jobs.training import job_inputs
+from etude.runs import checkpoints
 from etude.runs.folder import RunFolder
+from etude.runs.upgrade import as_begun, settings_in, upgraded_manifest, upgraded_states
 
 
 @pytest.fixture(autouse=True)
@@ -25,25 +30,89 @@ def project(scratch):
     shutil.copytree(TESTS / "format-1", ".", dirs_exist_ok=True)
 
 
-@pytest.mark.parametrize("name", ["agent", "team", "default", "curator", "roles"])
-def test_a_run_resumes_as_the_version_that_wrote_it_would_have(name):
-    before = RunFolder(Path(name)).read_metrics()
-    assert "3 steps" in report_job([Path(name)], None).read_text()
+CHOICES = {
+    "agent": ("rloo", "curator", "two-level", 0.02),
+    "curator": ("rloo", "curator", "two-level", 0.02),
+    "default": ("rloo", "guided", "auto", 1e-6),
+    "roles": ("rloo", "uniform", "auto", 0.02),
+    "steered": ("explore", "curator", "auto", "auto"),
+    "team": ("rloo", "uniform", "full", 0.02),
+}
+
+
+def choices(config):
+    return config.objective.use, config.curriculum.use, config.allocation.use, config.optim.lr
+
+
+def manifest_of(name, **settings):
+    manifest = json.loads(Path(name, "manifest.json").read_text())
+    return manifest | {"settings": manifest["settings"] | settings}
+
+
+@pytest.mark.parametrize("name", CHOICES)
+def test_a_run_opens_whole_and_goes_on_with_its_choices_under_its_first_command(name):
+    folder, command = RunFolder(Path(name)), settings_in(f"{name}.toml") | {"out": name}
+    before, files = folder.read_metrics(), contents(name)
+    assert folder.status()["state"] == "finished"
+    assert choices(load_config(folder.settings())) == choices(job_inputs(command).config) == CHOICES[name]
+    assert contents(name) == files
+    assert "Finished: 3 of 3 steps" in report_job([Path(name)], None).read_text()
     rows = etude.train(f"{name}.toml", out=name, steps=4).metrics
     assert rows[:-1] == before
-    expected = json.loads(Path(f"{name}-step-4.json").read_text())
-    assert {key: rows[-1][key] for key in expected} == pytest.approx(expected, rel=1e-3)
     assert etude.evaluate(name)["length"] == rows[-1]["eval_length"]
+    assert choices(load_config(folder.settings())) == choices(job_inputs(command).config) == CHOICES[name]
+
+
+@pytest.mark.parametrize(("name", "curriculum_steps"), [("curator", 4), ("default", 4), ("steered", 1)])
+def test_every_part_takes_up_what_its_checkpoint_holds(name, curriculum_steps):
+    """`steered` trained on held-out rows, which are now left out, so its curriculum starts afresh."""
+    folder = RunFolder(Path(name))
+    stored = checkpoints.load_latest(folder.checkpoints)
+    etude.train(f"{name}.toml", out=name, steps=4)
+    now = checkpoints.load_latest(folder.checkpoints)
+    assert now["curriculum"]["steps"] == curriculum_steps
+    assert {int(count) for key, count in now["learner.actor"].items() if key.startswith("step/")} == {4}
+    assert now["allocator"]["lottery.draws"] == now["learner.actor"]["version"] == 4
+    assert now["allocator"]["ledger"]["spent"] > stored["allocator"]["ledger"]["spent"]
+    assert upgraded_states(folder.manifest(), now, {"curriculum": {"new": 0}}) is now
 
 
 def test_a_run_on_the_earlier_defaults_takes_up_no_new_one():
-    etude.train("default.toml", out="default", steps=4)
-    settings = RunFolder(Path("default")).settings()
-    wanted = {"optim.lr": 1e-6, "curriculum.use": "guided", "safeguards.explore": False, "safeguards.recover": False}
-    wanted["allocation.length_power"] = 1
-    assert settings.items() >= wanted.items()
+    etude.train("default/config.toml", steps=4)
+    wanted = {"optim.lr": 1e-6, "safeguards.recover": False, "data.placeholders": [], "data.context": []}
+    assert RunFolder(Path("default")).settings().items() >= wanted.items()
     with pytest.raises(etude.EtudeError, match=r"optim\.lr was 1e-06 and is now 'auto'"):
         etude.train("default.toml", out="default", steps=5, optim={"lr": "auto"})
+    with pytest.raises(etude.EtudeError, match=r"objective\.use was 'rloo' and is now 'explore'"):
+        etude.train("default.toml", out="default", steps=5, safeguards={"explore": True})
+
+
+def test_a_command_may_go_on_giving_a_setting_that_its_run_ignored():
+    Path("steered/manifest.json").write_text(json.dumps(manifest_of("steered", **{"allocation.budget": 0.3})))
+    for steps in (4, 5):
+        etude.train("steered.toml", out="steered", steps=steps, allocation={"budget": 0.3})
+    with pytest.raises(etude.EtudeError, match=r"allocation\.prefix is for pair"):
+        etude.train("steered.toml", out="steered", allocation={"prefix": 1})
+
+
+def test_a_recipe_that_now_names_its_objective_does_not_change_a_runs():
+    manifest, command = upgraded_manifest(manifest_of("steered")), settings_in("chains") | {"optim.lr": "auto"}
+    assert as_begun(manifest, command)["objective.use"] == "explore"
+    assert as_begun(manifest, settings_in("steered.toml") | {"objective.use": "rloo"})["objective.use"] == "rloo"
+
+
+def test_a_curriculum_starts_afresh_once_if_its_bank_is_now_other_rows():
+    manifest = upgraded_manifest(manifest_of("roles")) | {"upgraded": {"step": 3, "has_other_bank": True}}
+    for step, position in ((3, 0), (4, 5)):
+        states = {"tally": {"step": step}, "curriculum": {"position": 5}}
+        assert upgraded_states(manifest, states, {"curriculum": {"position": 0}})["curriculum"]["position"] == position
+
+
+def test_a_search_did_not_choose_the_key_that_it_stored():
+    assert "OPENAI_API_KEY" in Path("search/config.toml").read_text()
+    assert load_config(settings_in("search/config.toml")).proposer.key_variable is None
+    named = settings_in("search.toml") | {"proposer.key_variable": "OPENAI_API_KEY"}
+    assert as_begun(RunFolder(Path("search")).manifest(), named)["proposer.key_variable"] == "OPENAI_API_KEY"
 
 
 @pytest.mark.parametrize("name", ["default", "steered"])

@@ -11,9 +11,15 @@ from helpers import DR_GRPO
 from small_runs import outcome
 
 import etude
-from etude.algorithms.credit import credit
-from etude.algorithms.exploration import DOUBT, MAX_ODDS, doubt_wrong_habits, favour_rare_successes, rarity
-from etude.config import load_config
+from etude.algorithms.credit import credit, weighed
+from etude.algorithms.objectives.exploring import (
+    DOUBT,
+    MAX_ODDS,
+    Exploring,
+    doubt_wrong_habits,
+    favour_rare_successes,
+    rarity,
+)
 from etude.learner.optimizer import Optimizer
 from etude.training.loop import Trainer
 from etude.training.recovery import Recovery
@@ -29,8 +35,8 @@ def test_the_expected_gradient_is_that_of_a_truncated_log_of_success(chance):
     """Against MaxRL's series, by enumerating the groups of a policy with one logit."""
     size, expected = 5, 0.0
     for rewards in itertools.product([0.0, 1.0], repeat=size):
-        samples = credit(groups := [group_of(rewards)], DR_GRPO)
-        favour_rare_successes(groups, samples)
+        groups = [group_of(rewards)]
+        samples, _ = favour_rare_successes(groups, credit(groups, DR_GRPO))
         gradient = sum(sample.advantage * (sample.rollout.reward - chance) for sample in samples) / size
         expected += gradient * math.prod(chance if reward else 1 - chance for reward in rewards)
     series = sum((1 - chance) ** power for power in range(size - 1))
@@ -44,7 +50,7 @@ def doubted(chance, rewards, correct=False, others=(0.0, 1.0)):
         rollout.logprobs, rollout.correct = [math.log(chance)], correct
     for rollout in groups[1].rollouts:
         rollout.correct = rollout.reward == 1
-    doubt_wrong_habits(groups, samples := credit(groups, DR_GRPO))
+    samples, _ = doubt_wrong_habits(groups, credit(groups, DR_GRPO))
     return [sample.advantage for sample in samples[: len(rewards)]]
 
 
@@ -67,13 +73,21 @@ def test_rarity_ignores_scale_and_offset_and_is_at_most_the_groups_size():
     assert rarity(group_of([0.7] * 8)) == rarity(group_of([None, None])) == 1
 
 
-@pytest.mark.parametrize(
-    "named", [{"optim.lr": 1e-5}, {"objective.use": "rloo"}, {"allocation.use": "pair"}, {"team.use": "plan-path"}]
-)
-def test_whoever_names_a_method_gets_it_unweighted(named):
-    assert load_config({}).safeguards.explore
-    assert not load_config(named).safeguards.explore
-    assert load_config(named | {"safeguards.explore": True}).safeguards.explore
+def test_the_weights_go_on_copies_of_the_samples():
+    samples = credit(groups := [group_of([0, 0, 0, 1])], DR_GRPO)
+    assert [sample.advantage for sample in weighed(groups, samples, Exploring(DR_GRPO))] == [-1, -1, -1, 3]
+    assert [sample.advantage for sample in samples] == [-0.25, -0.25, -0.25, 0.75]
+
+
+def test_any_objective_may_explore_and_a_fault_in_its_weights_names_it():
+    class Forgetful(etude.Objective):
+        def weigh_samples(self, groups, samples):
+            return samples[1:]
+
+    explores = {"safeguards.explore": True, "steps": 1}
+    assert train("dapo", objective="dapo", **explores).metrics[-1]["safeguard/rarity"] > 1
+    with pytest.raises(etude.EtudeError, match=r"Forgetful\.weigh_samples .* a list of 72 samples"):
+        train("own", objective=Forgetful, **explores)
 
 
 ROWS = [{"prompt": f"{number}?"} for number in range(40)]

@@ -20,8 +20,8 @@ from etude.algorithms.curricula.sec import Sec
 from etude.algorithms.curricula.shortest import Shortest
 from etude.algorithms.curricula.success import RareSuccessPredictor
 from etude.algorithms.curricula.uniform import Uniform
+from etude.algorithms.objectives.exploring import Exploring
 from etude.config import Config
-from etude.config.schema import Allocation
 from etude.config.sources import TINY_MODEL
 from etude.console import note
 from etude.errors import EtudeError
@@ -56,14 +56,15 @@ def make_plan(config: Config) -> Plan:
 
 def _auto(run: Run) -> Allocator:
     """Skips the groups that the curriculum expects to be flat, where it can foresee them and that adds no bias."""
-    # A team's moves have other prompts than the problem's text.
-    if isinstance(run.curriculum, Guided | Curator) and run.objective.unbiased and not run.config.team.use:
+    # A team's moves have other prompts than the problem's text, and each role's policy has its own successes.
+    is_alone = not run.config.team.use and run.config.team.policies == "shared"
+    if isinstance(run.curriculum, Guided | Curator) and run.objective.unbiased and is_alone:
         return Skipping(run.curriculum.variances, run.config.allocation.floor)
     return Allocator()
 
 
 def _pair(run: Run) -> Allocator:
-    return Pair(make_plan(run.config), run.seed, run.config.rollout.problems * run.config.rollout.group)
+    return Pair(make_plan(run.config), run.seed)
 
 
 def _vip(run: Run) -> Allocator:
@@ -118,25 +119,23 @@ CURRICULA: dict[str, Callable[[Run], Curriculum]] = {
 
 
 def point_out_odd_settings(config: Config, objective: Objective) -> None:
-    """Those that have no effect, or that bias the gradient."""
+    """Note the settings that leave a method nothing to do, or that bias the gradient."""
     settings, allocation, waits = config.curriculum, config.allocation, _waits(config)
-    if settings.model and not settings.has_network:
-        note(f"curriculum.model has no effect with curriculum.use={settings.use}. Try curriculum.use=curator.")
-    if settings.use in ("curator", "pcl") and "use" in settings.model_fields_set and 0 < config.steps <= waits:
+    waits_were_set = waits > type(settings)().warmup_steps
+    if waits_were_set and 0 < config.steps <= waits:
         note(f"The first {waits} steps are drawn uniformly (curriculum.dormant_steps, warmup_steps): all of this run.")
     if settings.use in CANDIDATES and settings.candidates == config.rollout.problems:
         note("curriculum.candidates equals rollout.problems, so there is nothing to choose.")
-    if allocation.use in ("auto", "full", "dynamic") and allocation.budget != Allocation().budget:
-        note(f"allocation.budget has no effect with allocation.use={allocation.use}. Try allocation.use=two-level.")
-    if allocation.use in ("pair", "two-level") and not objective.unbiased:
+    is_biased = not objective.unbiased or isinstance(objective, Exploring)
+    if allocation.use in ("pair", "two-level") and is_biased:
         note(
             f"With objective.use={config.objective.use}, {allocation.use}'s gradient is biased: that objective's "
-            "advantages depend on which rewards happened to be seen. rloo, the default, and dr-grpo are unbiased."
+            "advantages depend on which rewards happened to be seen. rloo and dr-grpo are unbiased."
         )
-    if allocation.is_custom and not objective.unbiased:
+    if allocation.is_custom and is_biased:
         note(
             f"With objective.use={config.objective.use}, an allocator that finishes only some of a group's rollouts "
-            "biases the gradient. rloo, the default, and dr-grpo are unbiased."
+            "biases the gradient. rloo and dr-grpo are unbiased."
         )
 
 

@@ -66,6 +66,14 @@ def credit(groups: Sequence[Group], objective: Objective, mask_truncated: bool =
     return samples
 
 
+def weighed(groups: Sequence[Group], samples: list[Sample], objective: Objective) -> list[Sample]:
+    given: Any = objective.weigh_samples(groups, samples)
+    if not (isinstance(given, list) and list(map(type, given)) == [Sample] * len(samples)):
+        source = plugins.place_of(objective, "weigh_samples")
+        raise EtudeError(f"{source} returned {given!r:.80}. It must give a list of {len(samples)} samples.")
+    return given
+
+
 def _sequence(rollout: Rollout, trained: bool) -> tuple[list[int], list[bool]]:
     """A rollout's tokens in order, with the prompt and any tool results, and the mask of those trained on."""
     mask = rollout.with_inserted([trained] * len(rollout.tokens), lambda _: False)

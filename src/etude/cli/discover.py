@@ -18,11 +18,12 @@ def command(words: Annotated[list[str] | None, Words] = None, program: Annotated
     etude discover grid-hard proposer.model=NAME proposer.url=http://localhost:8080/v1
     etude discover panda --try mine.py
     """
-    from etude.config.sources import override, read_settings
+    from etude.config.sources import override
     from etude.discovery.job import discover_job, try_job
+    from etude.runs.upgrade import settings_in
 
     source, changes = split_arguments(words)
-    settings = override(read_settings(source), changes)
+    settings = override(settings_in(source), changes)
     with data_output() as output:
         result = try_job(settings, program) if program else discover_job(settings)
         if program:

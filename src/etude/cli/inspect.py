@@ -16,11 +16,12 @@ def command(
 
     With model=NAME, also print the text that the model would see, and its length in tokens.
     """
-    from etude.config.sources import override, parse_overrides, read_settings
+    from etude.config.sources import override, parse_overrides
     from etude.jobs.inspection import inspect_rows
+    from etude.runs.upgrade import settings_in
 
     given = parse_overrides(words or [])
-    settings = override(read_settings(file), given) if file.endswith(".toml") else given | {"data.train": file}
+    settings = override(settings_in(file), given) if file.endswith(".toml") else given | {"data.train": file}
     with data_output() as output:
         for row in inspect_rows(settings):
             print(json.dumps(row, default=str), file=output)

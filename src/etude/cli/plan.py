@@ -19,12 +19,13 @@ def command(
 
     If it would not fit, say the smallest change that would, and exit with 1.
     """
-    from etude.config.sources import override, read_settings
+    from etude.config.sources import override
     from etude.jobs.planning import plan_job, plan_text
+    from etude.runs.upgrade import settings_in
 
     source, changes = split_arguments(words)
     with data_output() as output:
-        result = plan_job(override(read_settings(source), changes), card)
+        result = plan_job(override(settings_in(source), changes), card)
         print(json.dumps(result) if as_json else plan_text(result), file=output)
     if not result["fits"]:
         sys.exit(1)

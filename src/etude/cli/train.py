@@ -15,8 +15,9 @@ def command(words: Annotated[list[str] | None, Words] = None) -> None:
     etude train model=NAME data.train=train.jsonl data.eval=test.jsonl reward.use=math
     etude train grpo.yaml     as `trl grpo --config` takes it
     """
-    from etude.config.sources import override, read_settings
+    from etude.config.sources import override
     from etude.jobs.training import train_job
+    from etude.runs.upgrade import settings_in
 
     words = words or []
     if words and (words[0] == "--config" or words[0].lower().endswith((".yaml", ".yml"))):
@@ -25,4 +26,4 @@ def command(words: Annotated[list[str] | None, Words] = None) -> None:
         train_from_yaml(words[words[0] == "--config" :])
     else:
         source, changes = split_arguments(words)
-        train_job(override(read_settings(source), changes))
+        train_job(override(settings_in(source), changes))

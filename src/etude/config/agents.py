@@ -35,7 +35,7 @@ class Environment(Section):
 
     @model_validator(mode="after")
     def _is_named(self) -> Self:
-        if self.use is None and (changed := self.model_dump(exclude_defaults=True, exclude={"instructions"})):
+        if self.use is None and (changed := self.model_dump(exclude_defaults=True)):
             raise ValueError(f"environment.{next(iter(changed))} needs a class in environment.use")
         if self.use and not (is_reference(self.use) or self.use.startswith(FROM_PYTHON) or self.use in ADAPTERS):
             raise ValueError(

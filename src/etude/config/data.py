@@ -5,9 +5,7 @@ from typing import Any, Literal, Self
 from pydantic import field_validator, model_validator
 
 from etude.config.data_sources import Source, Sources, check_sources
-from etude.config.section import Positive, Section
-
-AUTO = "auto"
+from etude.config.section import AUTO, Positive, Section
 
 
 class Data(Section):

@@ -2,14 +2,25 @@
 
 import math
 import re
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import Field, model_validator
+from pydantic import Field, PlainSerializer, WrapValidator, model_validator
 
 from etude.config.engine import check_url
-from etude.config.section import Amount, Count, Positive, Seconds, Section, Share, Variables
+from etude.config.section import AUTO, Amount, Count, Positive, Seconds, Section, Share, Variables
+from etude.errors import EtudeError
 
 Seeds = Annotated[int, Field(ge=1, le=64)]
+Number = TypeVar("Number")
+ByActions = Annotated[
+    Number,
+    WrapValidator(lambda given, check: given if given == AUTO else check(given)),
+    PlainSerializer(lambda given: given),
+]
+"""A number, or `auto` until `Ppo.for_actions` has chosen one."""
+BY_ACTIONS: Any = AUTO
+DISCRETE = {"horizon": 16, "epochs": 4, "minibatches": 4, "hidden": 64, "lr": 3e-3}
+CONTINUOUS = {"horizon": 32, "epochs": 8, "minibatches": 8, "hidden": 128, "lr": 1e-3}
 OPENAI_URL, OPENAI_KEY = "https://api.openai.com/v1", "OPENAI_API_KEY"
 
 
@@ -38,33 +49,30 @@ class Search(Section):
 
 
 class Ppo(Section):
-    steps: Positive = 131_072
-    short_steps: Count = 24_576
+    steps: ByActions[Positive] = BY_ACTIONS
+    short_steps: ByActions[Count] = BY_ACTIONS
     envs: Annotated[int, Field(ge=1, le=16_384)] = 64
-    horizon: Annotated[int, Field(ge=1, le=4096)] = 16
-    epochs: Annotated[int, Field(ge=1, le=100)] = 4
-    minibatches: Positive = 4
-    hidden: Annotated[int, Field(ge=1, le=4096)] = 64
-    lr: Share = 3e-3
+    horizon: ByActions[Annotated[int, Field(ge=1, le=4096)]] = BY_ACTIONS
+    epochs: ByActions[Annotated[int, Field(ge=1, le=100)]] = BY_ACTIONS
+    minibatches: ByActions[Positive] = BY_ACTIONS
+    hidden: ByActions[Annotated[int, Field(ge=1, le=4096)]] = BY_ACTIONS
+    lr: ByActions[Share] = BY_ACTIONS
     gamma: Annotated[float, Field(gt=0, lt=1)] = 0.97
     gae_lambda: Annotated[float, Field(ge=0, le=1)] = 0.9
     clip: Share = 0.2
     entropy: Amount = 0.01
 
-    @model_validator(mode="after")
-    def _batch_divides(self) -> Self:
-        if self.envs * self.horizon % self.minibatches:
-            raise ValueError("ppo.minibatches must divide ppo.envs × ppo.horizon")
-        return self
-
-    def for_continuous(self, actions: int) -> Self:
-        """These settings, with the defaults for that many continuous actions where none was given."""
-        batch = self.envs * (self.horizon if "horizon" in self.model_fields_set else 32)
-        defaults = {"horizon": 32, "epochs": 8, "minibatches": math.gcd(8, batch), "hidden": 128, "lr": 1e-3}
-        if "steps" not in self.model_fields_set:
-            times = max(1, actions - 1)
-            defaults |= {"steps": times * self.steps, "short_steps": times * self.short_steps}
-        return self.model_copy(update={key: defaults[key] for key in defaults.keys() - self.model_fields_set})
+    def for_actions(self, count: int, discrete: bool) -> Self:
+        """These settings, with a number in place of each `auto`, for a task with so many actions."""
+        times = 1 if discrete else max(1, count - 1)
+        chosen = {"steps": times * 131_072, "short_steps": times * 24_576} | (DISCRETE if discrete else CONTINUOUS)
+        ppo = self.model_copy(update={key: value for key, value in chosen.items() if getattr(self, key) == AUTO})
+        batch = ppo.envs * ppo.horizon
+        if self.minibatches == BY_ACTIONS:
+            ppo.minibatches = math.gcd(ppo.minibatches, batch)
+        if batch % ppo.minibatches:
+            raise EtudeError("Bad settings: ppo.minibatches must divide ppo.envs × ppo.horizon.")
+        return ppo
 
 
 class Proposer(Section):

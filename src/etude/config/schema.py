@@ -11,8 +11,8 @@ from etude.config.data import Data
 from etude.config.discovery import Ppo, Proposer, Search, Task
 from etude.config.engine import Engine
 from etude.config.judge import Judge
-from etude.config.section import FROM_PYTHON, Amount, Count, Positive, Replaceable, Seconds, Section, Share
-from etude.errors import EtudeError
+from etude.config.methods import METHODS, Allocation, Curriculum, Objective
+from etude.config.section import AUTO, FROM_PYTHON, Amount, Count, Positive, Seconds, Section, Share
 from etude.plugins import is_reference
 
 Decay = Annotated[float, Field(ge=0, lt=1)]
@@ -76,45 +76,6 @@ class Rollout(Section):
         if size < 2:
             raise ValueError("a group needs at least 2 rollouts, since each is judged against the others")
         return size
-
-
-class Objective(Replaceable):
-    BUILT_IN = ("rloo", "grpo", "dr-grpo", "dapo", "gspo", "cispo", "sapo", "vespo", "maxrl", "distill")
-    WITH_ARGUMENTS = ("sapo", "vespo")
-    use: str = "rloo"
-    scale_rewards: Literal["none", "group", "batch", "advantages"] | None = None
-    ratio: Literal["token", "sequence", "geometric-mean"] | None = None
-    average: Literal["sequence-sum", "sequence-mean", "token-mean", "fixed-length"] | None = None
-    reward_clip: Annotated[list[float], Field(min_length=2, max_length=2)] | None = None
-    entropy: Amount = 0.0
-    entropy_target: Amount | None = None
-    entropy_step: Amount = 0.005
-    entropy_range: Annotated[list[Amount], Field(min_length=2, max_length=2)] = [0.0, 1.0]
-    router_loss: Amount = 0.0
-    kl: Amount = 0.0
-    kl_form: Literal["loss", "weighted", "reward"] = "loss"
-    reference_every: Count = 0
-    reference_mix: Share = 0.6
-    max_ratio: Annotated[float, Field(gt=1)] | None = None
-    clip_low: Annotated[float, Field(ge=0, le=1)] | None = None
-    clip_high: Amount | None = None
-    mask_truncated: bool = False
-    teacher: str | None = None
-    reward_weight: Amount = 0.0
-
-    @model_validator(mode="after")
-    def _parts_fit(self) -> Self:
-        if self.reward_clip and self.reward_clip[0] >= self.reward_clip[1]:
-            raise ValueError("objective.reward_clip must be the least reward and then the greatest")
-        if self.entropy_range[0] > self.entropy_range[1]:
-            raise ValueError("objective.entropy_range must be the least weight and then the greatest")
-        if self.reference_every and not self.kl:
-            raise ValueError("objective.reference_every moves the KL term's reference, so it needs objective.kl")
-        if self.use == "distill" and not self.teacher:
-            raise ValueError("objective.use=distill needs a model in objective.teacher")
-        if (self.teacher or self.reward_weight) and self.use != "distill" and not self.is_custom:
-            raise ValueError(f"objective.{'teacher' if self.teacher else 'reward_weight'} needs objective.use=distill")
-        return self
 
 
 class Optim(Section):
@@ -224,81 +185,6 @@ class WarmStart(Section):
     cache: bool = False
 
 
-class Curriculum(Replaceable):
-    BUILT_IN = ("uniform", "guided", "curator", "pcl", "sec", "shortest")
-    use: str = "curator"
-    candidates: Annotated[int, Field(ge=1, le=1_000_000)] | None = None
-    network: Literal["head", "whole"] = "head"
-    model: str | None = None
-    lr: Annotated[float, Field(gt=0, le=1)] | None = None
-    epochs: Annotated[int, Field(ge=1, le=100)] | None = None
-    dormant_steps: Count = 0
-    warmup_steps: Count = 5
-    floor: Annotated[float, Field(ge=0.001, le=1)] = 0.1
-    clip: Annotated[float, Field(gt=0)] = 0.2
-    entropy: Amount = 0.03
-    prior: Annotated[float, Field(ge=0, le=100)] = 8.0
-    payoff: Literal["improvement", "advantage"] = "improvement"
-    ratio: Literal["sequence", "geometric-mean"] = "sequence"
-    update: Literal["osmd", "regression"] = "osmd"
-    rescore: Share = 0.04
-    temperature: Annotated[float, Field(ge=1e-6)] = 0.2
-    column: str = "level"
-    rate: Share = 0.5
-    ramp_steps: Positive | None = None
-
-    @property
-    def has_network(self) -> bool:
-        return self.use in ("guided", "curator", "pcl")
-
-    @property
-    def needs_log_ratios(self) -> bool:
-        return self.is_custom or (self.use == "curator" and self.payoff == "improvement")
-
-    @model_validator(mode="after")
-    def _has_its_model(self) -> Self:
-        if self.network == "whole" and self.has_network and not self.model:
-            raise ValueError("curriculum.network = 'whole' trains a language model. Name one in curriculum.model")
-        return self
-
-
-class Allocation(Replaceable):
-    BUILT_IN = ("auto", "full", "pair", "two-level", "dynamic", "vip")
-    use: str = "auto"
-    budget: Share | Literal["auto"] = 0.5
-    floor: Annotated[float, Field(ge=0.001, le=1)] = 0.05
-    prefix: Annotated[int, Field(ge=0, le=1_000_000)] | None = None
-    warmup_steps: Positive = 2
-    length_power: Annotated[float, Field(ge=0, le=1)] = 0.0
-    max_batches: Annotated[int, Field(ge=1, le=100)] = 8
-
-    @field_validator("budget", mode="before")
-    @classmethod
-    def _share_or_auto(cls, given: Any) -> Any:
-        if given != "auto" and not (type(given) in (int, float) and 0 < given <= 1):
-            raise ValueError('it must be a share of the tokens, above 0 and at most 1, or "auto"')
-        return given
-
-    @field_validator("prefix", mode="before")
-    @classmethod
-    def _counts_tokens(cls, given: Any) -> Any:
-        if isinstance(given, float):
-            raise ValueError("it is a whole number of tokens, not a share")
-        return given
-
-    def check_budget(self, rollout: Rollout) -> None:
-        """Even if every reply is as long as it may be, prefixes and the floor must leave something to choose."""
-        prefix = min(1.0, (self.prefix or 0) / rollout.max_tokens)
-        least = prefix + self.floor * (1 - prefix)
-        if self.budget != "auto" and self.budget < least:
-            causes = f"allocation.floor = {self.floor:g}"
-            causes += f" with allocation.prefix = {self.prefix}" if prefix else ""
-            raise EtudeError(
-                f"allocation.budget = {self.budget:g} is impossible, since {causes} takes at least {least:.1%} of "
-                f"the tokens. Raise the budget, or lower the floor{' or the prefix' if prefix else ''}."
-            )
-
-
 class Config(Section):
     model: str | None = None
     tokenizer: str | None = None
@@ -335,9 +221,10 @@ class Config(Section):
     proposer: Proposer = Proposer()
 
     def recorded(self) -> dict[str, Any]:
-        """The settings that bear on this kind of run."""
+        """The settings that bear on this kind of run and on its methods."""
         relevant = DISCOVERY if self.task.use else type(self).model_fields.keys() - DISCOVERY
-        return self.model_dump(include={*relevant, *COMMON}, exclude_none=True)
+        foreign = {name: method.foreign_to(getattr(self, name).use) for name, method in METHODS.items()}
+        return self.model_dump(include={*relevant, *COMMON}, exclude=foreign, exclude_none=True)
 
     @property
     def has_environment(self) -> bool:
@@ -362,43 +249,35 @@ class Config(Section):
         return entries
 
     @model_validator(mode="after")
-    def _draws_evenly(self) -> Self:
-        """The curator has not been measured on teams, and would leave another allocator no flat groups to save on.
-
-        It reads a problem's text, which a seed does not have.
-        """
-        evenly = self.team.use or self.has_seeds or self.allocation.use != "auto"
-        if evenly and "use" not in self.curriculum.model_fields_set:
-            self.curriculum = self.curriculum.model_copy(update={"use": "uniform"})
+    def _chooses_for_the_job(self) -> Self:
+        """The curator and exploration have not been measured on teams, and a seed has no text for a curator to read."""
+        if self.curriculum.use == AUTO:
+            self.curriculum.use = "uniform" if self.team.use or self.has_seeds else "curator"
+        if self.objective.use == AUTO:
+            self.objective.use = "rloo" if self.team.use else "explore"
         return self
 
     @model_validator(mode="after")
-    def _spares_a_pass(self) -> Self:
-        """With minibatches, measuring the improvement costs a pass over every batch, which nobody asked for."""
-        curriculum = self.curriculum
-        is_default = curriculum.use == "curator" and not curriculum.model_fields_set & {"use", "payoff"}
-        if is_default and self.optim.minibatches > 1:
-            self.curriculum = curriculum.model_copy(update={"payoff": "advantage"})
-        return self
-
-    @model_validator(mode="after")
-    def _explores(self) -> Self:
-        """Its weights change the objective, so whoever names an objective, a rate or a design gets just that."""
-        if self.safeguards.explore is None:
-            named = bool(self.objective.model_fields_set & {"use", "scale_rewards"}) or self.optim.lr != "auto"
-            explores = not (named or self.team.use) and self.allocation.use in ("auto", "full", "dynamic")
-            self.safeguards = self.safeguards.model_copy(update={"explore": explores})
+    def _names_exploration_once(self) -> Self:
+        """`explore` is `rloo` with safeguards.explore, so that setting remains only where it adds to another."""
+        asked = self.safeguards.explore
+        if asked is not None and self.objective.use in ("explore", "rloo"):
+            self.objective.use = "explore" if asked else "rloo"
+        if not asked or self.objective.use == "explore":
+            self.safeguards.explore = None
         return self
 
     @model_validator(mode="after")
     def _parts_fit(self) -> Self:
+        for method in (self.objective, self.curriculum, self.allocation):
+            method.refuse_foreign()
         if self.optim.minibatches > self.rollout.problems * self.rollout.group:
             raise ValueError("optim.minibatches is more than the rollouts in a step (rollout.problems × rollout.group)")
-        if self.curriculum.use != "uniform" and (self.curriculum.candidates or math.inf) < self.rollout.problems:
+        if (self.curriculum.candidates or math.inf) < self.rollout.problems:
             raise ValueError("curriculum.candidates is fewer than rollout.problems, which are drawn from them")
         allocation = self.allocation
         if allocation.use in ("pair", "two-level"):
-            allocation.check_budget(self.rollout)
+            allocation.check_budget(self.rollout.max_tokens)
         if allocation.use == "vip" and allocation.budget == "auto":
             raise ValueError("vip needs a share in allocation.budget. Only pair and two-level take 'auto'")
         if allocation.use == "vip" and float(allocation.budget) * self.rollout.group < 2:
@@ -420,13 +299,8 @@ class Config(Section):
             raise ValueError(f"{named[0]}.use and {named[1]}.use each say what answers the model. Set one of them")
         if self.team.policies != "shared" and not (self.team.use or self.agent.roles):
             raise ValueError("team.policies needs an environment in team.use, or agent.roles")
-        if self.agent.use and self.team.policies != "shared":
-            if allocation.use not in ("auto", "full", "dynamic"):
-                raise ValueError(
-                    f"allocation.use={allocation.use} reads one policy's state, so an agent's must be shared"
-                )
-            if allocation.use == "auto":
-                self.allocation = allocation.model_copy(update={"use": "full"})
+        if self.agent.use and self.team.policies != "shared" and allocation.use not in (AUTO, "full", "dynamic"):
+            raise ValueError(f"allocation.use={allocation.use} reads one policy's state, so an agent's must be shared")
         if (self.team.use or self.agent.use) and (self.eval.reward or self.eval.threshold != 1):
             whose = "a team's" if self.team.use else "an agent's"
             raise ValueError(

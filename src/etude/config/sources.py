@@ -15,8 +15,10 @@ from etude import recipes
 from etude.config.agents import ADAPTERS
 from etude.config.data_sources import ONE, SEVERAL, SOURCE_KEYS, source_tables
 from etude.config.discovery import OPENAI_KEY, OPENAI_URL
+from etude.config.methods import foreign_keys
 from etude.config.other_names import OTHER_NAMES, UNITS
 from etude.config.schema import KEYS, SECTIONS, SHORTHANDS, Config
+from etude.config.section import AUTO
 from etude.errors import EtudeError, suggestion
 from etude.files import read_text
 from etude.secrets import HIDDEN, redacted
@@ -119,8 +121,6 @@ def _following_its_run(settings: Settings, file: Path) -> Settings:
         return beside if _found(beside, Path()) else value
 
     changes = {key: moved(settings[key]) for key in PATH_KEYS if key in settings}
-    if "proposer.variables" not in settings and settings.get("proposer.key_variable") == OPENAI_KEY:
-        changes["proposer.key_variable"] = None  # An older search stored this default, whatever its server.
     # An `out` that has been edited names another run.
     return settings | changes | ({"out": folder} if settings.get("out") == recorded else {})
 
@@ -138,7 +138,16 @@ def override(settings: Settings, changes: Settings) -> Settings:
     outdated += [key.replace(".use", ".args") for key in replaced if _is_built_in(changes[key])]
     outdated += [f"{name}.key_variable" for name in ("judge", "proposer") if _changes_host(name, settings, changes)]
     outdated += ["tools.headers"] * (changes.get("tools.mcp", settings.get("tools.mcp")) != settings.get("tools.mcp"))
-    return {key: value for key, value in settings.items() if not key.startswith(tuple(outdated))} | changes
+    left = _left_by_replaced_methods(settings, changes)
+    kept = {key: value for key, value in settings.items() if not (key.startswith(tuple(outdated)) or key in left)}
+    return kept | changes
+
+
+def _left_by_replaced_methods(settings: Settings, changes: Settings) -> list[str]:
+    """The keys of `settings` that belong to a method which `changes` replaces, and not to the new one."""
+    merged = settings | changes
+    kept = [key for key in CLASS_KEYS if (merged.get(key) or AUTO) == (settings.get(key) or AUTO)]
+    return [key for key in foreign_keys(merged) if f"{key.partition('.')[0]}.use" not in kept]
 
 
 def _changes_host(section: str, settings: Settings, changes: Settings) -> bool:

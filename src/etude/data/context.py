@@ -7,7 +7,8 @@ from dataclasses import replace
 from functools import cache
 from typing import Any
 
-from etude.config.data import AUTO, Data
+from etude.config.data import Data
+from etude.config.section import AUTO
 from etude.console import note
 from etude.data.multiple_choice import choices_of
 from etude.data.problems import completion_of, lowered_columns, prompt_column

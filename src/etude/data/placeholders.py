@@ -4,7 +4,8 @@ import re
 from collections import Counter
 from collections.abc import Collection
 
-from etude.config.data import AUTO, Data
+from etude.config.data import Data
+from etude.config.section import AUTO
 from etude.console import note
 from etude.data.multiple_choice import choices_of
 from etude.data.problems import lowered_columns

@@ -5,12 +5,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
-from etude.config import Config, Settings, read_settings
+from etude.config import Config
 from etude.discovery.candidates import Candidate
 from etude.discovery.proposers.types import Reply, Request
-from etude.discovery.simulators.bundled import PAPER_BUDGETS
 from etude.errors import EtudeError
 from etude.files import write_text
 from etude.fingerprints.code import Parts, changed_names
@@ -28,10 +26,7 @@ FREE = (
     "search.compile_",
     "search.program_",
 )
-TRAINING = ("ppo.", "search.seeds", "search.episodes")
 PLACES = ("search.worker", "search.ray", "task.processes")
-# The rules of a search that was stored before these settings existed.
-FIRST_RULES = {"search.halving": False, "search.finalists": 1, "search.controllers": "allow"}
 
 
 class SearchFolder(RunFolder):
@@ -44,23 +39,6 @@ class SearchFolder(RunFolder):
         self.policy = self.path / "policy.npz"
         self.picture = self.path / "episode.png"
         self.animation = self.path / "episode.gif"
-
-    def manifest(self) -> dict[str, Any]:
-        manifest = super().manifest()
-        is_search = "task.use" in manifest.get("settings", {})
-        return manifest | {"settings": FIRST_RULES | manifest["settings"]} if is_search else manifest
-
-    def continuing(self, settings: Settings) -> Settings:
-        """The settings, with the rules and training of the search in this folder where they name none.
-
-        A bundled recipe's own values count as none, since they may have changed.
-        """
-        if not (self._manifest.exists() and self._has_begun()) or "task.use" not in self.manifest().get("settings", {}):
-            return settings
-        before, task = self.manifest()["settings"], settings.get("task.use")
-        recipe = read_settings(task) if isinstance(task, str) and task in PAPER_BUDGETS else {}
-        kept = [key for key in before if key in FIRST_RULES or key.startswith(TRAINING)]
-        return settings | {key: before[key] for key in kept if settings.get(key) in (None, recipe.get(key))}
 
     def _has_begun(self) -> bool:
         return any(self.candidates.rows()) or any(self.exchanges.glob("*.reply.*")) or self.result.exists()
@@ -91,7 +69,8 @@ class SearchFolder(RunFolder):
     def claimed(self, config: Config, digests: dict[str, str], code: Parts) -> Iterator[None]:
         with self.locked():
             self.check_can_continue(config, digests, code)
-            self.record(config, digests, {"fingerprints": {"code": code}})
+            stored = self.manifest() if self.has_begun() else {}
+            self.record(config, digests, {"fingerprints": {"code": code}, "upgraded": stored.get("upgraded", [])})
             yield
 
     def history(self) -> list[Candidate]:

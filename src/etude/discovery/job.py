@@ -10,7 +10,7 @@ from etude.config import Settings
 from etude.config.hidden import require_secrets
 from etude.console import note
 from etude.discovery.folder import SearchFolder
-from etude.discovery.opening import assessing, continuing
+from etude.discovery.opening import as_begun, assessing
 from etude.discovery.programs import HELPERS_HEADING, MAX_PROGRAM_CHARS, source_in
 from etude.discovery.simulators.bundled import PAPER_BUDGETS
 from etude.files import read_text
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 def discover_job(settings: Settings) -> Row:
     """Returns result.json's contents, and the folder's `path`."""
-    with interruptible(), assessing(settings := continuing(settings)) as assessor:
+    with interruptible(), assessing(settings := as_begun(settings)) as assessor:
         from etude.discovery.report import conclusion, write_search_report
         from etude.discovery.search import Search
         from etude.discovery.winner import pick_winner, shifted_arena

@@ -26,9 +26,9 @@ FROM_PYTHON = "<python> task"
 EXTRA = ("cloudpickle", "flax", "gymnasium", "jax", "jaxlib", "mujoco", "optax", "PIL", "ribs", "xminigrid")
 
 
-def continuing(settings: Settings) -> Settings:
-    """The settings, with what the search that they resume began with."""
-    return SearchFolder(Path(_config(settings)[0].out)).continuing(settings)
+def as_begun(settings: Settings) -> Settings:
+    """What the settings mean to the search in their `out`, if one has begun."""
+    return SearchFolder(Path(_config(settings)[0].out)).as_begun(settings)
 
 
 def _config(settings: Settings) -> tuple[Config, Any]:
@@ -84,8 +84,7 @@ def _assessing(config: Config, task: Any) -> Iterator["Assessor"]:
             variables=task_variables(config),
             **sharing,
         )
-        if not arena.actions.discrete:
-            config.ppo = config.ppo.for_continuous(arena.actions.size)
+        config.ppo = config.ppo.for_actions(arena.actions.size, arena.actions.discrete)
         yield Assessor(arena, config)
     except ModuleNotFoundError as error:
         if (error.name or "").partition(".")[0] not in EXTRA:

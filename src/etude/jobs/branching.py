@@ -14,13 +14,17 @@ from etude.runs.folder import RunFolder
 from etude.runs.stored import Stored
 
 
+def own_folder(settings: Settings) -> RunFolder:
+    """The folder that `out` names. The other settings may make sense only beside those of a stored run."""
+    return RunFolder(Path(read_inputs({"out": settings.get("out")}).config.out))
+
+
 def branch_settings(settings: Settings) -> Settings:
     """A branch that names no model takes all that it does not set from the run that it starts from."""
     path = settings.get("start_from")
     if not isinstance(path, str | Path):
         return settings
-    # The other settings may make sense only beside those that are inherited.
-    own = RunFolder(Path(read_inputs({"out": settings.get("out")}).config.out))
+    own = own_folder(settings)
     names_model = settings.get("model") or settings.get("team.models")
     if own.has_begun() and own.settings().get("start_from"):  # It no longer needs the other run.
         kept = own.settings()

@@ -10,7 +10,8 @@ from itertools import product
 from pathlib import Path
 
 from etude import plugins
-from etude.config import Settings, read_settings
+from etude.config import Settings
+from etude.config.methods import foreign_keys
 from etude.config.sources import override, parse_overrides
 from etude.console import note
 from etude.errors import EtudeError, explained
@@ -25,6 +26,7 @@ from etude.runs.changes import Changed
 from etude.runs.comparison import summarise
 from etude.runs.folder import RunFolder
 from etude.runs.report import write_comparison
+from etude.runs.upgrade import settings_in
 from etude.secrets import HIDDEN, redacted, scrubbed
 from etude.types import Row
 
@@ -81,13 +83,14 @@ def compare_job(
         raise EtudeError("Give a comparison's seeds with --seeds, as in --seeds 0,1,2.")
     if len(arms) * len(seeds) > MAX_RUNS:
         raise EtudeError(f"That is {len(arms) * len(seeds)} runs, and the limit is {MAX_RUNS}.")
-    base = override(read_settings(source), changes)
+    base = override(settings_in(source), changes)
     out = Path(changes.get("out") or f"{base.get('out') or 'runs/etude'}-compare").expanduser().absolute()
+    whole = arm_settings(base, changes, arms)
     # Seed by seed, so that a comparison that is stopped early has every arm.
     runs: dict[tuple[str, int], Settings] = {
-        (name, seed): override(base, arm) | {"seed": seed, "out": str(out / _folder_name(name) / f"seed-{seed}")}
+        (name, seed): arm | {"seed": seed, "out": str(out / _folder_name(name) / f"seed-{seed}")}
         for seed in seeds
-        for name, arm in arms.items()
+        for name, arm in whole.items()
     }
     with explained(), plugins.loading_once():
         data: dict[str, TrainingData] = {}
@@ -104,6 +107,20 @@ def compare_job(
         write_comparison(out / "report.html", result, curves)
     note(f"The plots are in {out / 'report.html'}.")
     return result
+
+
+def arm_settings(base: Settings, changes: Settings, arms: dict[str, Settings]) -> dict[str, Settings]:
+    """Each arm's whole settings. A method's own go to the arms that use it, and are refused if no arm does."""
+    whole = {name: override(base, arm) for name, arm in arms.items()}
+    used = {key for settings in whole.values() for key in settings.keys() - foreign_keys(settings)}
+    for name, settings in whole.items():
+        given = changes | arms[name]
+        for key in foreign_keys(settings | given):
+            if key in used:
+                settings.pop(key, None)
+            elif key in given:
+                settings[key] = given[key]
+    return whole
 
 
 def _is_finished(name: str, settings: Settings, data: dict[str, TrainingData]) -> bool:

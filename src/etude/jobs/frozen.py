@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from etude import plugins
-from etude.config import Config, Settings, read_settings
+from etude.config import Config, Settings
 from etude.config.sources import override
 from etude.console import note
 from etude.cores import sharing_cores
@@ -19,6 +19,7 @@ from etude.jobs.preflight import preflight
 from etude.jobs.stored_models import StoredWeights, check_bases, roles_in
 from etude.runs.folder import RunFolder
 from etude.runs.stored import Stored, names_a_checkpoint
+from etude.runs.upgrade import settings_in
 from etude.training.evaluation import subset
 from etude.types import Problem
 
@@ -51,7 +52,7 @@ def audit_job(source_name: str | None, changes: Settings, practice: int, batches
                 "An audit takes questions, with or without tools, so it does not take team.use or environment.use, "
                 "or an agent."
             )
-        config.allocation.check_budget(config.rollout)
+        config.allocation.check_budget(config.rollout.max_tokens)
         if config.rollout.problems < 2:
             raise EtudeError("An audit compares the groups of a batch, so rollout.problems must be at least 2.")
 
@@ -75,7 +76,10 @@ def _frozen(
     names_model = not changes.keys().isdisjoint(("model", "team.models"))
     # A merged model would give the gradient of every weight, and not of the adapter that was trained.
     weights = StoredWeights.of(stored, prefer_checkpoint=gradients) if stored and not names_model else None
-    settings = _settings(stored.folder.settings() if stored else read_settings(source_name), changes, weights)
+    settings = stored.folder.settings() if stored else settings_in(source_name)
+    if gradients and (settings | changes).get("allocation.use") in (None, "auto", "full", "dynamic", "vip"):
+        changes = changes | {"allocation.use": "pair"}  # An audit takes PAIR's settings, whichever allocator trains.
+    settings = _settings(settings, changes, weights)
     inputs = read_inputs(settings if stored else branch_settings(settings))
     if check:
         check(inputs.config)

@@ -7,11 +7,10 @@ from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
 from etude.config import Config, Settings, load_config
-from etude.config.data import AUTO
 from etude.config.data_sources import SOURCE_KEYS, source_tables
 from etude.config.hidden import require_secrets
 from etude.config.schema import DISCOVERY, KEYS
-from etude.config.section import FROM_PYTHON
+from etude.config.section import AUTO, FROM_PYTHON
 from etude.config.sources import INNER_PATHS, PATH_KEYS
 from etude.console import note
 from etude.data.context import with_context

@@ -13,7 +13,7 @@ from etude.fingerprints.code import Parts, changed_parts
 from etude.jobs.identity import Code, code_changes, described, mended, model_fingerprints, without_state
 from etude.jobs.inputs import Inputs
 from etude.jobs.training_data import TrainingData
-from etude.runs import checkpoints
+from etude.runs import checkpoints, upgrade
 from etude.runs.changes import Changed, setting_changes
 from etude.runs.folder import RunFolder
 from etude.types import Row
@@ -43,9 +43,14 @@ class Continuation:
     def _models(self) -> Row:
         return model_fingerprints(self.inputs, self.sources)
 
+    @property
+    def _resumes(self) -> bool:
+        """False too if the run stopped before its first step, perhaps because of a setting."""
+        return self.folder.has_begun() and not self.afresh
+
     def _stored(self) -> Row:
-        """The manifest, or nothing if the run stopped before its first step, perhaps because of a setting."""
-        return self.folder.manifest() if self.folder.has_begun() and not self.afresh else {}
+        """The manifest of the run that is resumed, or nothing."""
+        return upgrade.with_data(self.folder.manifest(), self.data, self._last_saved) if self._resumes else {}
 
     def check(self) -> None:
         """Refuse to write over anything but this same run."""
@@ -55,9 +60,8 @@ class Continuation:
             return
         stored = manifest.get("fingerprints", {})
         changes = setting_changes(manifest["settings"], config, self.data.fingerprints.keys())
-        changes += [
-            f"{key} has other rows" for key, digest in manifest["data"].items() if not self._read(key, digest, stored)
-        ]
+        digests = self.data.fingerprints
+        changes += [f"{key} has other rows" for key, digest in manifest["data"].items() if digests.get(key) != digest]
         edited = code_changes(self.code, stored.get("code", {}))
         repairs = self._repairs(edited)
         changes += [described(self.code[place], parts) for place, parts in edited.items() if place not in repairs]
@@ -74,10 +78,6 @@ class Continuation:
         bases = stored.get("bases")
         return not (bases and self.sources) or bases == self._models["bases"] or self.folder.origin.exists()
 
-    def _read(self, key: str, digest: str, has_fingerprints: object) -> bool:
-        """Whether the run read the rows that this job has."""
-        return self.data.fingerprints.get(key) == digest if has_fingerprints else self.data.has_digest(key, digest)
-
     def _repairs(self, edited: Mapping[str, list[str]]) -> list[str]:
         status = self.folder.status()
         return mended(self.code, edited, status["message"]) if status["state"] == "failed" else []
@@ -88,8 +88,8 @@ class Continuation:
         return max(saved, default=0) if self.from_step is None else self.from_step
 
     @contextmanager
-    def claimed(self) -> Iterator[None]:
-        """Hold the folder. Nothing in it is altered until every check has passed."""
+    def claimed(self, allocation: str) -> Iterator[None]:
+        """Hold the folder. Nothing in it is altered until every check has passed. `allocation` is recorded."""
         folder = self.folder
         if self.afresh:
             folder.set_aside()
@@ -100,7 +100,7 @@ class Continuation:
                 discard(folder.origin)  # It may be of a start with another model.
             for number, source in enumerate(self.sources):
                 source.origin = folder.origin / str(number) if len(self.sources) > 1 else folder.origin
-            code = self._record()
+            code = self._record(allocation)
             if self.from_step is not None:
                 folder.go_back_to(self.from_step)
             try:
@@ -112,11 +112,11 @@ class Continuation:
                     if self.sources[0].is_callers:
                         folder.accept_weights(self.sources[0].fingerprints()["weights"])
 
-    def _record(self) -> dict[str, Parts]:
+    def _record(self, allocation: str) -> dict[str, Parts]:
         """Write the manifest, and return its fingerprints of code."""
         manifest = self._stored()
         stored = manifest.get("fingerprints", {})
-        record: Row = {key: manifest.get(key, []) for key in ("mended", "older_bank_until")}
+        record: Row = {key: manifest.get(key, []) for key in ("mended", "upgraded")} | {"allocation": allocation}
         code = {place: piece.parts for place, piece in self.code.items()}
         code.update(stored.get("code", {}))
         for place, parts in code_changes(self.code, code).items():
@@ -124,9 +124,6 @@ class Continuation:
             change = described(self.code[place], parts)
             record["mended"].append({"step": self._last_saved, "change": change, "failure": failure})
             note(_mending(record["mended"][-1]))
-        if manifest and not stored and self.data.left_out:
-            note("Etude now takes other rows from this run's data than it began with, so its curriculum starts afresh.")
-            record["older_bank_until"] = self._last_saved
         record["warnings"] = [*self.data.warnings, *map(_mending, record["mended"])]
         fingerprints = self._models | {"code": code, "weights": self._models["weights"] | stored.get("weights", {})}
         self.folder.record(self.inputs.config, self.data.fingerprints, record | {"fingerprints": fingerprints})
@@ -135,7 +132,7 @@ class Continuation:
     def is_finished(self) -> bool:
         """Whether the run's saved model is what these settings ask for. A run never goes back to an earlier end."""
         folder, config = self.folder, self.inputs.config
-        if not self._stored():
+        if not self._resumes:
             return False
         saved, rows = self._last_saved, folder.read_metrics()
         written = folder.model_step() if self.from_step is None else None

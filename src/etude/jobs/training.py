@@ -13,7 +13,7 @@ from etude.console import hushed, note
 from etude.cores import sharing_cores
 from etude.errors import EtudeError, explained
 from etude.interrupts import interruptible
-from etude.jobs.branching import branch_settings, starting_checkpoint
+from etude.jobs.branching import branch_settings, own_folder, starting_checkpoint
 from etude.jobs.identity import judging_code, users_code
 from etude.jobs.inputs import Inputs, read_inputs
 from etude.jobs.preflight import Cleared, preflight
@@ -49,8 +49,8 @@ def train_job(settings: Settings, afresh: bool = False, from_step: int | None = 
 
 def job_inputs(settings: Settings, afresh: bool = False) -> Inputs:
     """With what a branch inherits, and what a resumed run keeps."""
-    inputs = read_inputs(settings := branch_settings(settings))
-    inputs = inputs if afresh else read_inputs(RunFolder(Path(inputs.config.out)).continuing(settings))
+    settings = branch_settings(settings)
+    inputs = read_inputs(settings if afresh else own_folder(settings).as_begun(settings))
     require_secrets(inputs.config)
     if inputs.config.team.swap:
         raise EtudeError("team.swap is for `etude eval RUN team.swap=true`, not for training.")
@@ -84,7 +84,7 @@ def _train(run: Continuation, cleared: Cleared) -> None:
     is_new = run.afresh or not checkpoints.steps(folder.checkpoints)
     if origin := starting_checkpoint(config.start_from) if is_new else None:
         check_bases(origin.folder, (source for source in cleared.sources if not source.is_callers))
-    with run.claimed(), closing(cleared.load(True)) as policies:
+    with run.claimed(methods.allocation), closing(cleared.load(True)) as policies:
         policies.add_learners(methods.objective)
         policies.begin()
         trainer = Trainer(policies, folder, methods, bank, subset(held_out, config.eval.problems))

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from etude.data.digests import digest
-from etude.jobs.former_data import former_digest, former_problems
 from etude.jobs.inputs import Inputs
 from etude.types import Demonstrations, Problem
 
@@ -25,17 +24,6 @@ class TrainingData:
         keys = ["data.train", "data.eval", "warm_start.data"]
         keys += ["warm_start.check_data"] if self.inputs.config.warm_start.check_data else []
         return {key: digest(self.inputs.as_read(key)) for key in keys}
-
-    def has_digest(self, key: str, stored: str) -> bool:
-        """Whether a run that was stored without fingerprints read this same data."""
-        return former_digest(former_problems(self.inputs, key)) == stored
-
-    @cached_property
-    def left_out(self) -> int:
-        """How many rows are in the bank or in that of a run stored without fingerprints, but not in both."""
-        banks = self.bank, former_problems(self.inputs, "data.train")
-        now, then = ({(problem.source, problem.place) for problem in bank} for bank in banks)
-        return len(now ^ then)
 
 
 def read_training_data(inputs: Inputs) -> TrainingData:

@@ -73,4 +73,4 @@ class SteeredRate:
 
     def restore(self, state: State) -> None:
         self.target, self.rate, self._slope, self._pull = state["steering"]
-        self._boldness = state.get("boldness", 1.0)
+        self._boldness = state["boldness"]

@@ -72,6 +72,5 @@ class Lottery:
         return self.allocator.state() | {"lottery.draws": self._draws}
 
     def restore(self, state: State) -> None:
-        # Format 1's first checkpoints hold this count only as the allocator's `steps`.
-        self._draws = state["lottery.draws"] if "lottery.draws" in state else state.get("steps", 0)
+        self._draws = state["lottery.draws"]
         self.allocator.restore({key: value for key, value in state.items() if key != "lottery.draws"})

@@ -229,4 +229,4 @@ class Runner:
 
     def restore(self, state: State) -> None:
         self.opened = state["opened"]
-        vars(self.traits).update({name: state[name] for name in asdict(self.traits) if name in state})
+        vars(self.traits).update({name: state[name] for name in asdict(self.traits)})

@@ -50,20 +50,6 @@ MAY_CHANGE = {
     "sandbox.memory_mb",
     "sandbox.allow_unisolated",
 }
-# What a run did that was stored before these settings existed. It keeps these values unless told otherwise.
-PLAIN = {
-    "curriculum.use": "uniform",
-    "curriculum.prior": 0.0,
-    "allocation.use": "full",
-    "allocation.length_power": 1.0,
-    "safeguards.explore": False,
-    "safeguards.recover": False,
-    "data.placeholders": [],
-    "data.context": [],
-    "data.decimal": ".",
-    "optim.freeze_vision": False,
-    "environment.instructions": False,
-}
 
 
 class Changed(EtudeError):
@@ -79,8 +65,7 @@ class Changed(EtudeError):
 
 def setting_changes(stored: Settings, config: Config, data_keys: Collection[str] = ()) -> list[str]:
     """`stored` is the manifest's copy, since config.toml may be what was edited. Data is compared by its rows."""
-    unrecorded = {} if config.task.use else PLAIN  # A search has no such methods.
-    before = redacted(flatten(load_config(unrecorded | stored).model_dump()))
+    before = redacted(flatten(load_config(stored).model_dump()))
     after = redacted(flatten(config.model_dump()))
     changes = []
     for key in SOURCE_KEYS:

@@ -15,28 +15,19 @@ from typing import Any, Literal
 import tomli_w
 from filelock import FileLock, Timeout
 
-from etude.config import Config, Settings, read_settings
+from etude.config import Config, Settings
 from etude.config.sources import TABLE_KEYS, flatten
 from etude.console import note
 from etude.errors import EtudeError
 from etude.files import link_tree, read_record, replacing, unused_name, write_text
-from etude.runs import checkpoints, saved_models
+from etude.runs import checkpoints, saved_models, upgrade
 from etude.runs.best import is_better
-from etude.runs.changes import PLAIN
 from etude.runs.choices import Choices
 from etude.secrets import redacted, scrubbed
 from etude.types import Row, State
 
 FORMAT = 1
 LIBRARIES = ("etude-rl", "torch", "transformers", "peft", "datasets", "math-verify", "jax", "mujoco", "xminigrid")
-# Defaults that have changed. A run that began with one keeps it too.
-FORMER_DEFAULTS = (
-    *PLAIN.items(),
-    ("curriculum.use", "guided"),
-    ("data.placeholders", ["proof", "notfound", "not found", "n/a", "tbd", "todo"]),
-)
-# A run keeps its own values of these unless told otherwise, since their defaults or its recipe may have changed.
-KEPT = ("optim.lr", "optim.schedule", "optim.warmup_steps", "rollout.problems")
 
 
 def _jsonable(value: Any) -> Any:
@@ -117,21 +108,15 @@ class RunFolder:
             raise EtudeError(f"{self._manifest} is damaged, or is not Etude's.") from None
         if newer:
             raise EtudeError(f"{self.path} has format {manifest['format']}, and this Etude reads {FORMAT}. Upgrade it.")
-        if "settings" in manifest:  # An older run stored its secrets.
-            manifest["settings"] = redacted(manifest["settings"])
-        return manifest
+        return upgrade.upgraded_manifest(manifest)
 
     def settings(self) -> Settings:
         self.manifest()
-        return PLAIN | read_settings(self._config)
+        return upgrade.settings_in(self._config)
 
-    def continuing(self, settings: Settings) -> Settings:
-        """The settings, with the rate, batch and former defaults of the run in this folder where they name none."""
-        if not self.has_begun():
-            return settings
-        before = PLAIN | self.manifest().get("settings", {})
-        kept = [*KEPT, *(key for key, former in FORMER_DEFAULTS if before[key] == former)]
-        return settings | {key: before[key] for key in kept if key in before and settings.get(key) is None}
+    def as_begun(self, settings: Settings) -> Settings:
+        """What a command's settings mean to the run in this folder, if one has begun."""
+        return upgrade.as_begun(self.manifest(), settings) if self.has_begun() else settings
 
     def has_begun(self) -> bool:
         return self._manifest.exists() and self._has_begun()
@@ -139,6 +124,10 @@ class RunFolder:
     def _has_begun(self) -> bool:
         has_weights = bool(checkpoints.steps(self.checkpoints)) or self.model_step() is not None
         return has_weights or any(row["step"] for row in self.metrics.rows())
+
+    def _has_final_model(self) -> bool:
+        step = self.model_step()
+        return step is not None and step >= max(checkpoints.steps(self.checkpoints), default=0)
 
     def read_metrics(self) -> list[Row]:
         return list(self.metrics.rows())
@@ -185,7 +174,8 @@ class RunFolder:
     def record(self, config: Config, digests: dict[str, str], more: Row) -> None:
         """Write the settings, and the manifest with those entries of `more` that hold anything."""
         settings = redacted(config.recorded())
-        manifest = {"format": FORMAT, "versions": _versions(), "data": digests, "settings": flatten(settings)}
+        manifest: Row = {"format": FORMAT, "revision": upgrade.REVISION, "versions": _versions()}
+        manifest |= {"data": digests, "settings": flatten(settings)}
         self._write_manifest(manifest | {key: _jsonable(value) for key, value in more.items() if value != []})
         write_text(self._config, tomli_w.dumps(settings))
 
@@ -220,8 +210,8 @@ class RunFolder:
         write_text(self._status, json.dumps({"state": state, "message": scrubbed(message)}))
 
     def status(self) -> Row:
-        """`state` is as last written, or 'killed' if no process holds a running run, or 'unknown' for an older run."""
-        status = read_record(self._status) or {"state": "unknown", "message": ""}
+        """`state` is as last written, or 'killed' if no process holds a running run."""
+        status = read_record(self._status) or upgrade.unrecorded_status(self._has_final_model())
         if status["state"] == "running":
             with suppress(Timeout, OSError), FileLock(self.path / ".lock").acquire(blocking=False):
                 return status | {"state": "killed"}

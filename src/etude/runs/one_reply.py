@@ -76,7 +76,7 @@ class OneReplyWatch:
         return {"usual_replies": self._latest}
 
     def restore(self, state: State) -> None:
-        self._latest = [Usual(*usual) for usual in state.get("usual_replies", [])]
+        self._latest = [Usual(*usual) for usual in state["usual_replies"]]
 
 
 def one_reply_text(figures: Row, prefix: str = "", which: str = "held-out") -> str | None:

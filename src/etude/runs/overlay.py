@@ -9,7 +9,6 @@ from etude.config import Settings, load_config
 from etude.config.sources import flatten
 from etude.errors import EtudeError
 from etude.runs.accuracy import figure_text, judged_by, standing
-from etude.runs.changes import PLAIN
 from etude.runs.folder import RunFolder
 from etude.runs.one_reply import one_reply_finding
 from etude.runs.pages import Chart, write_page
@@ -148,7 +147,7 @@ def _differences(folders: Mapping[str, RunFolder]) -> dict[str, str]:
 
 def _settings(folder: RunFolder) -> Settings:
     """With defaults filled in, so that a setting that is newer than one of the runs is no difference."""
-    settings: Settings = PLAIN | folder.manifest().get("settings", {})
+    settings: Settings = folder.manifest().get("settings", {})
     with suppress(EtudeError):
         return flatten(load_config(settings).model_dump())
     return settings

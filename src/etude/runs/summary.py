@@ -22,7 +22,6 @@ STATES = {
     "stopped": "Stopped",
     "failed": "Failed",
     "killed": "Killed",
-    "unknown": "Unknown state",
 }
 
 
@@ -33,8 +32,6 @@ def run_state(folder: RunFolder, rows: list[Row]) -> Row:
     step, tokens = max([last.get("step", 0), *checkpoints.steps(folder.checkpoints)]), last.get("tokens", 0)
     state, steps, limit = status["state"], settings.get("steps", step), settings.get("token_limit")
     done = min(1, max(step / steps if steps else 1, tokens / limit if limit else 0))
-    if state == "unknown" and folder.model_step() == step and (done == 1 or last.get("stopped")):
-        state = "finished"
     if state == "finished" and last.get("stopped"):
         state = "ended"
     headline = f"{STATES.get(state, state)}: {step} of {_steps(steps)}"

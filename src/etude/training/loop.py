@@ -10,8 +10,7 @@ from pathlib import Path
 
 from accelerate.utils import set_seed
 
-from etude.algorithms.credit import credit
-from etude.algorithms.exploration import explore
+from etude.algorithms.credit import credit, weighed
 from etude.algorithms.shaping import shaped
 from etude.console import note
 from etude.errors import EtudeError, brief
@@ -118,12 +117,12 @@ class Trainer:
             batch.metrics["kl"] = sum(gaps.values()) / tokens if tokens else None
         with shaped(batch.groups, settings.reward_clip, {rollout: settings.kl * gap for rollout, gap in gaps.items()}):
             samples = credit(batch.groups, self._objective, settings.mask_truncated)
-        exploration = explore(batch.groups, samples) if self._config.safeguards.explore else {}
+        samples = weighed(batch.groups, samples, self._objective)
         share = self._callbacks.rate_share()
         for learner in self._policies.learners.values():
             learner.scale_rate(share)
         update = self._policies.update(samples)
-        return replace(update, metrics=update.metrics | exploration | dict(self._objective.metrics))
+        return replace(update, metrics=update.metrics | dict(self._objective.metrics))
 
     def _sync(self) -> None:
         if self._config.engine.url:

@@ -5,9 +5,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from etude.algorithms.allocation.skipping import Skipping
 from etude.algorithms.built_in import point_out_odd_settings
 from etude.algorithms.curricula.mixture import Mixture
 from etude.config import Config
+from etude.config.section import AUTO
 from etude.errors import EtudeError
 from etude.models.source import ModelSource
 from etude.protocols import Allocator, Callback, Curriculum, Objective, Run
@@ -26,6 +28,8 @@ class Methods:
     """By role."""
     objective: Objective
     callbacks: Mapping[str, Callback]
+    allocation: str
+    """The allocator's name. For `auto` it is what that became: `skipping` or `full`."""
 
 
 def make_objective(
@@ -65,4 +69,7 @@ def make_methods(config: Config, source: Source, bank: list[Problem], students: 
     def allocator_for(role: str) -> Allocator:
         return unused.pop() if unused else registry.allocator(source("allocation.use"), run)
 
-    return Methods(curriculum, allocator_for, objective, registry.callbacks(source("callbacks"), run))
+    allocation = config.allocation.use
+    if allocation == AUTO:
+        allocation = "skipping" if isinstance(unused[0], Skipping) else "full"
+    return Methods(curriculum, allocator_for, objective, registry.callbacks(source("callbacks"), run), allocation)

@@ -14,7 +14,7 @@ from etude.files import discard
 from etude.interrupts import uninterrupted
 from etude.learner.learner import saved_weights
 from etude.models.policy import Policy
-from etude.runs import checkpoints, fallbacks, saved_models
+from etude.runs import checkpoints, fallbacks, saved_models, upgrade
 from etude.runs.folder import RunFolder
 from etude.runs.stored import LEARNER, Stored
 from etude.training.policies import Policies
@@ -137,12 +137,9 @@ class RunState:
             self._folder.fallback.unlink(missing_ok=True)  # It may be of a start with other settings.
             saved_models.withdraw(self._folder.best)
             return False
-        # A curriculum knows problems by their places in the bank.
-        is_stale = states["tally"]["step"] <= self._folder.manifest().get("older_bank_until", -1)
-        afresh = ["curriculum"] * is_stale
+        states = upgrade.upgraded_states(self._folder.manifest(), states, self._snapshot or {})
         for name, part in {**self._parts, **self._learners}.items():
-            # A callback may be new to the run, and format 1's first checkpoints have no objective.
-            if name not in afresh and (name in states or not name.startswith((CALLBACK, "objective"))):
+            if name in states or not name.startswith(CALLBACK):  # A callback may be new to the run.
                 part.restore(states[name])
         self._policies.sync()
         self.tally = Tally(**states["tally"])

@@ -66,5 +66,5 @@ class UnscoredWatch:
         return {"scored": counts, "asked": dict(self._asked), "answered": sorted(self._answered)}
 
     def restore(self, state: State) -> None:
-        self._problems, self._scored, self._steps_since, self._problems_since = state.get("scored", [0] * 4)
-        self._asked, self._answered = Counter(state.get("asked", {})), set(state.get("answered", ()))
+        self._problems, self._scored, self._steps_since, self._problems_since = state["scored"]
+        self._asked, self._answered = Counter(state["asked"]), set(state["answered"])

@@ -216,7 +216,7 @@ class OnlineTrainer(Members):
         left = ["data.max_prompt_tokens"] * (settings.get("data.max_prompt_tokens") == UNLIMITED_TOKENS)
         if self.args.router_aux_loss_coef is None and "objective.router_loss" not in own_settings(self.args):
             left.append("objective.router_loss")
-        stored = {"objective.router_loss": 0.0} | RunFolder(out).manifest()["settings"]
+        stored = RunFolder(out).manifest()["settings"]
         return {key: stored[key] for key in left if key in stored}
 
     def _rows(self) -> Any:

@@ -7,6 +7,7 @@ import torch
 from transformers import SchedulerType
 
 from etude.config import Settings
+from etude.config.methods import without_foreign
 from etude.config.sources import flatten
 from etude.console import note
 from etude.engines.vllm.adapters import why_unservable
@@ -194,7 +195,7 @@ def objective_settings(args: OnlineConfig) -> Settings:
         settings |= {"use": "rloo", "kl_form": "reward", "scale_rewards": scale, "reward_clip": args.reward_clip_range}
     else:
         settings |= _grpo_objective(args)
-    return {f"objective.{key}": value for key, value in settings.items()}
+    return without_foreign({f"objective.{key}": value for key, value in settings.items()})
 
 
 def _grpo_objective(args: Any) -> Settings:

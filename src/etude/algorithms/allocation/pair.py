@@ -46,9 +46,8 @@ class Plan:
 class Pair(Allocator):
     prefix: int
 
-    def __init__(self, plan: Plan, seed: int, batch_rollouts: int = 0) -> None:
-        """`batch_rollouts` is for checkpoints that did not count their rollouts."""
-        self._plan, self._batch_rollouts = plan, batch_rollouts
+    def __init__(self, plan: Plan, seed: int) -> None:
+        self._plan = plan
         self._ledger = Ledger()
         self._steps = self._rollouts = 0
         self.prefix = FIRST_PREFIX if plan.prefix is None else plan.prefix
@@ -125,4 +124,4 @@ class Pair(Allocator):
         self.predictor.restore(state)
         self._ledger.restore(state)
         self._steps, self.prefix = state["steps"], state["prefix"]
-        self._rollouts = state.get("rollouts", self._steps * self._batch_rollouts)
+        self._rollouts = state["rollouts"]

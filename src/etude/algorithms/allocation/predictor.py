@@ -57,8 +57,6 @@ class Predictor:
         """The predictions' recent squared distance from that average."""
         self._credit = 1.0
         self._fits = 0
-        self._centred = True
-        """Whether the head predicts departures from the mean reward. A checkpoint's may have been trained not to."""
 
     @property
     def ready(self) -> bool:
@@ -74,7 +72,7 @@ class Predictor:
         """Skill alone will not do: a young head that ranks problems well is overconfident, and so shows none."""
         own, plain = self._errors
         scale = 2 * math.sqrt(self._boldness * plain)
-        correlation = (self._boldness + plain - own) / scale if scale > 1e-20 and self._centred else 0.0
+        correlation = (self._boldness + plain - own) / scale if scale > 1e-20 else 0.0
         earned = self._credit + (1 - self._credit) * correlation / TRUSTED_CORRELATION
         return min(1 - DOUBT, max(0.0, earned, self.skill / TRUSTED_SKILL))
 
@@ -132,7 +130,7 @@ class Predictor:
 
     def _outputs(self, features: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         mean, share, log_cost = self._head(features).unbind(1)
-        mean = (mean + (self._mean_logit() if self._centred else 0.0)).sigmoid()
+        mean = (mean + self._mean_logit()).sigmoid()
         variance = (mean * (1 - mean)).detach() * share.sigmoid() + 1e-8
         return mean, variance, log_cost + float(self._outcomes[:, 2].mean())
 
@@ -172,14 +170,13 @@ class Predictor:
     def state(self) -> State:
         memory = {"features": self._features, "outcomes": self._outcomes}
         record = {"errors": self._errors, "boldness": self._boldness, "credit": self._credit}
-        return self._head.state() | memory | record | {"lessons": self._fits, "centred": self._centred}
+        return self._head.state() | memory | record | {"lessons": self._fits}
 
     def restore(self, state: State) -> None:
         self._head.restore(state)
         self._features, self._outcomes = state["features"].clone(), state["outcomes"].clone()
         self._errors, self._fits = state["errors"], state["lessons"]
-        self._centred = state.get("centred", False)
-        self._boldness, self._credit = state.get("boldness", 0.0), state.get("credit", 0.0)
+        self._boldness, self._credit = state["boldness"], state["credit"]
 
 
 def _features(rollout: Rollout) -> Floats:

@@ -146,5 +146,5 @@ class Contrasts:
         return {"recent": self._recent.tolist(), "length_votes": self._length_votes.tolist()}
 
     def restore(self, state: State) -> None:
-        self._recent = np.array(state.get("recent", []), dtype=np.float64).reshape(-1, 3)
-        self._length_votes = np.array(state.get("length_votes", [0.0, 0.0]))
+        self._recent = np.array(state["recent"], dtype=np.float64).reshape(-1, 3)
+        self._length_votes = np.array(state["length_votes"])

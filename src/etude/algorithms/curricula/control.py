@@ -119,5 +119,5 @@ class Control:
 
     def restore(self, state: State) -> None:
         self._even.restore(state)
-        self._record = Record(**state.get("sums", {}))
-        self._next_trial, self._choosing_since = state.get("next_trial", 0), state.get("choosing_since")
+        self._record = Record(**state["sums"])
+        self._next_trial, self._choosing_since = state["next_trial"], state["choosing_since"]

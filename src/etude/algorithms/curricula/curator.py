@@ -218,5 +218,5 @@ class Curator(Curriculum):
             self._improvement.restore(state)
         if self.success:
             self.success.restore(state_under(state, "prior"))
-        if self._control and (control := state_under(state, "control")):
-            self._control.restore(control)
+        if self._control:
+            self._control.restore(state_under(state, "control"))

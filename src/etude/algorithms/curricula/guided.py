@@ -75,7 +75,5 @@ class Guided(Curriculum):
     def restore(self, state: State) -> None:
         self._control.restore(state)
         self._steps, self._draws = state["steps"], state["draws"]
-        if "sums" not in state:
-            return  # In such a checkpoint the network predicts the mean reward, so it is not restored.
         self._network.restore(state)
         self._contrasts.restore(state)

@@ -110,4 +110,4 @@ class RareSuccessPredictor(SuccessPredictor):
 
     def restore(self, state: State) -> None:
         super().restore(state)
-        self._tally = state.get("tally", [0.0, 0.0])
+        self._tally = state["tally"]

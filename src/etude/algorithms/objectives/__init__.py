@@ -6,11 +6,13 @@ from functools import partial
 from etude.algorithms.objectives.cispo import Cispo
 from etude.algorithms.objectives.clipped import Clipped
 from etude.algorithms.objectives.distillation import Distillation
+from etude.algorithms.objectives.exploring import Exploring
 from etude.algorithms.objectives.maxrl import MaxRl
 from etude.algorithms.objectives.soft import Sapo, Vespo
 from etude.protocols import Objective
 
 OBJECTIVES: dict[str, Callable[..., Objective]] = {
+    "explore": lambda: Exploring(OBJECTIVES["rloo"]()),
     "rloo": partial(Clipped, "leave-one-out", "none", "sequence", "sequence-sum"),
     "grpo": partial(Clipped, "mean", "group", "token", "sequence-mean"),
     "dr-grpo": partial(Clipped, "mean", "none", "token", "fixed-length"),

@@ -1,0 +1,109 @@
+"""The default objective keeps rare good replies alive, so that the policy does not settle on its commonest guess.
+
+The gradient of expected reward raises a reply in proportion to its probability, so the likely grow and the unlikely
+die out, right or not. Weighting a group by one over its success rate follows the gradient of log success instead, as
+imitation does. This is MaxRL's weight (Tajwar et al. 2026, arXiv 2602.02710), here within each group's own range.
+
+A group that gives one wrong reply every time has no advantages, and nothing would ever move it. But if that reply has
+probability p, log success is at most log(1 - p), so that bound is raised: unlikelihood (Welleck et al. 2020).
+"""
+
+import math
+import statistics
+from collections.abc import Sequence
+from dataclasses import replace
+
+from torch import Tensor
+
+from etude.protocols import Objective, Run, Tokens
+from etude.types import Group, Rollout, Sample, State, rollouts_of
+
+# The weight of the unlikelihood term, where the log-success term has 1.
+DOUBT = 0.5
+# The cap on a reply's odds p / (1 - p). Above it, they are decided by the sampler's rounding.
+MAX_ODDS = 50.0
+
+Weighed = tuple[list[Sample], dict[str, float]]
+"""New samples, and the metrics of what was done to them."""
+
+
+class Exploring(Objective):
+    """Another objective, with its groups weighted by rarity and its likely wrong replies pushed down."""
+
+    def __init__(self, base: Objective) -> None:
+        self.__wrapped__ = base
+        self._metrics: dict[str, float] = {}
+
+    def setup(self, run: Run) -> None:
+        base = self.__wrapped__
+        base.setup(run)
+        self.average, self.unbiased, self.needs_rewards = base.average, base.unbiased, base.needs_rewards
+
+    def weigh_samples(self, groups: Sequence[Group], samples: list[Sample]) -> list[Sample]:
+        samples, of_rarity = favour_rare_successes(groups, self.__wrapped__.weigh_samples(groups, samples))
+        samples, of_doubt = doubt_wrong_habits(groups, samples)
+        self._metrics = of_rarity | of_doubt
+        return samples
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        return self._metrics | self.__wrapped__.metrics
+
+    def begin_batch(self, groups: Sequence[Group]) -> None:
+        self.__wrapped__.begin_batch(groups)
+
+    def advantages(self, group: Group) -> Sequence[float]:
+        return self.__wrapped__.advantages(group)
+
+    def token_advantages(self, samples: Sequence[Sample]) -> Sequence[Sequence[float]] | None:
+        return self.__wrapped__.token_advantages(samples)
+
+    def loss(self, tokens: Tokens) -> Tensor:
+        return self.__wrapped__.loss(tokens)
+
+    def state(self) -> State:
+        return self.__wrapped__.state()
+
+    def restore(self, state: State) -> None:
+        self.__wrapped__.restore(state)
+
+
+def rarity(group: Group) -> float:
+    """The rewards' range over their mean's height in it: from 1 up to the group's size, for one success in it."""
+    rewards = [rollout.reward for rollout in group.rollouts if rollout.reward is not None]
+    lowest = min(rewards, default=0.0)
+    heights = [reward - lowest for reward in rewards]
+    return max(heights) / statistics.fmean(heights) if any(heights) else 1.0
+
+
+def favour_rare_successes(groups: Sequence[Group], samples: list[Sample]) -> Weighed:
+    """Scale each sample's advantage by its group's rarity, and report the mean weight of those that have one."""
+    weights: dict[Rollout | None, float] = {}
+    for group in groups:
+        weights |= dict.fromkeys(group.rollouts, rarity(group))
+    samples = [replace(sample, advantage=sample.advantage * weights[sample.rollout]) for sample in samples]
+    applied = [weights[sample.rollout] for sample in samples if sample.advantage]
+    return samples, {"safeguard/rarity": statistics.fmean(applied)} if applied else {}
+
+
+def doubt_wrong_habits(groups: Sequence[Group], samples: list[Sample]) -> Weighed:
+    """In flat groups, push down a reply that is likelier than not and earns less than the batch's right ones."""
+    right = [r.reward for r in rollouts_of(groups) if r.correct and r.reward is not None]
+    if not right:
+        return samples, {}
+    best = statistics.median(right)
+    stuck = [g for g in groups if len({r.reward for r in g.rollouts}) == 1 and _all_wrong(g)]
+    gaps: dict[Rollout | None, float] = {r: best - r.reward for r in rollouts_of(stuck) if r.reward is not None}
+    doubted: dict[int, Sample] = {}
+    for index, sample in enumerate(samples):
+        gap, chance = gaps.get(sample.rollout, 0.0), math.exp(sum(sample.logprobs))
+        if gap > 0 and sample.logprobs and chance > 0.5:
+            # The gradient of log(1 - p) is that of log p, times minus the odds.
+            odds = chance / max(1 - chance, chance / MAX_ODDS)
+            doubted[index] = replace(sample, advantage=-DOUBT * gap * sample.weight * odds, odds=odds)
+    samples = [doubted.get(index, sample) for index, sample in enumerate(samples)]
+    return samples, {"safeguard/doubted": len(doubted) / len(samples)} if samples else {}
+
+
+def _all_wrong(group: Group) -> bool:
+    return all(rollout.correct is False for rollout in group.rollouts)

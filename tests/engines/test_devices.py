@@ -89,6 +89,13 @@ def test_four_bit_weights_get_graphs():
     assert_agree(policy, rollouts, 1, 0.05)
 
 
+def test_eight_bit_weights_get_no_graphs():
+    layers, model = pytest.importorskip("bitsandbytes.nn"), make_model()
+    assert graphs.can_capture(model)
+    model.model.layers[0].mlp.up_proj = layers.Linear8bitLt(8, 8, threshold=6.0)
+    assert not graphs.can_capture(model)
+
+
 def test_fused_attention_reads_shared_pages_and_the_host_looks_once_a_burst():
     rollouts = rollouts_of(opening=250)
     with stand_in(H100) as device:

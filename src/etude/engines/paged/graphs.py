@@ -28,7 +28,9 @@ Use = Callable[..., Tensor]
 def can_capture(model: Any) -> bool:
     """A graph would skip the Python in a user's hooks."""
     is_stock = not (has_global_hooks() or any(map(is_customised, model.modules())))
-    return model.config.get_text_config().model_type in FAMILIES and is_stock
+    # bitsandbytes' 8-bit layers ask the device for each input's outliers.
+    reads_values = any(type(module).__name__ == "Linear8bitLt" for module in model.modules())
+    return model.config.get_text_config().model_type in FAMILIES and is_stock and not reads_values
 
 
 def graph_rows(rows: int) -> int:

@@ -6,6 +6,7 @@ was baked into it gives a wrong result, as on a GPU. It knows nothing of speed, 
 checks nothing inside a backward pass.
 """
 
+import gc
 import re
 import sys
 from collections import Counter
@@ -198,6 +199,8 @@ class Graph(TorchDispatchMode):
     def capture_begin(self, pool=None, capture_error_mode="global", **_):
         if capture_error_mode == "global":
             self.device.fail("a capture that another thread can break")
+        if gc.isenabled():
+            self.device.fail("a capture that the collector can break")
         self.device.in_capture = True
         self.__enter__()
 
@@ -253,7 +256,7 @@ def pretending(kind, capability, gib):
     cuda = {"is_available": kind == "cuda", "device_count": 1, "current_device": 0, "set_device": None}
     cuda |= {"get_device_capability": capability, "is_bf16_supported": kind == "cuda" and capability >= (8, 0)}
     cuda |= {"mem_get_info": (size, size), "get_per_process_memory_fraction": 1.0}
-    cuda |= {"memory_reserved": 0, "memory_allocated": 0}
+    cuda |= {"memory_reserved": 0}
 
     class EtudesTorch:
         def __getattr__(self, name):
@@ -262,6 +265,7 @@ def pretending(kind, capability, gib):
     own = EtudesTorch()
     own.cuda = SimpleNamespace(**{name: lambda *_, value=value, **__: value for name, value in cuda.items()})
     own.mps = SimpleNamespace(recommended_max_memory=lambda: size)
+    own.cuda.empty_cache = own.mps.empty_cache = lambda: device.counts.update(["emptied"])
     replaced = {
         "etude.models.hardware.torch": own,
         "torch.backends.mps.is_available": lambda: kind == "mps",

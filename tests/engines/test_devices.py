@@ -1,6 +1,7 @@
 """The paths for CUDA and MPS, on a stand-in device."""
 
 import copy
+import gc
 import random
 
 import pytest
@@ -18,6 +19,7 @@ from etude.config import load_config
 from etude.engines import make_engine
 from etude.engines.paged import graphs
 from etude.engines.paged.layouts import Decode
+from etude.models import hardware
 from etude.models.hardware import capacity
 from etude.models.policy import Policy
 from etude.models.source import ModelSource
@@ -125,6 +127,20 @@ def test_the_stand_in_finds_planted_faults(fault, message, monkeypatch):
         monkeypatch.setattr(graphs.DecodeGraphs, "__call__", lambda self, step: self._steps.clear() or call(self, step))
     with pytest.raises(AssertionError, match=message), stand_in(T4):
         make_engine(on_device(make_model(), torch.float32)[0], 1000).generate([Rollout([5], 0)], Sampling(3))
+
+
+def test_kept_blocks_go_back_to_the_card_before_the_cache_a_capture_and_the_update():
+    with stand_in(T4) as device:
+        engine = make_engine(on_device(make_model(), torch.float32)[0], 10_000)
+        hardware.torch.cuda.mem_get_info = lambda _: (0, 1 << 30)
+        hardware.torch.cuda.memory_reserved = lambda _: 1 << 29
+        for seed in range(2):
+            engine.generate([Rollout([5], seed)], Sampling(3))
+        assert device.counts["emptied"] == 2
+        assert engine.scheduler.backend.capacity == 3 * engine.scheduler.backend.page  # The least that serves.
+        engine.release()
+        assert device.counts["emptied"] == 3
+    assert gc.isenabled()
 
 
 def test_a_mac_is_planned_within_what_its_gpu_may_have():

@@ -66,8 +66,15 @@ def capacity(device: torch.device) -> int:
 
 
 def unused_memory(device: torch.device) -> float:
-    """The bytes of a GPU that this process may still take."""
-    return capacity(device) - torch.cuda.memory_allocated(device) if device.type == "cuda" else math.inf
+    """The bytes of a GPU that large tensors may still take. The gaps in the blocks that torch holds are too small."""
+    empty_cache(device)
+    return capacity(device) - torch.cuda.memory_reserved(device) if device.type == "cuda" else math.inf
+
+
+def empty_cache(device: torch.device) -> None:
+    """Give the device back the blocks that torch keeps for reuse."""
+    if device.type != "cpu":
+        getattr(torch, device.type).empty_cache()
 
 
 def host_memory() -> int:

@@ -20,7 +20,7 @@ from etude.engines.prefix_tree import ROOT, PrefixTree
 from etude.models.attention import Layout, has_paged_flash, hidden_states
 from etude.models.customisation import using_forwards
 from etude.models.footprint import footprint
-from etude.models.hardware import to_device, unused_memory
+from etude.models.hardware import empty_cache, to_device, unused_memory
 from etude.models.memory import FLASH_PAGE, IDLE_CACHE_BYTES, MAX_ROWS, PAGE, PREFILL_TOKENS, share_cache
 from etude.models.packing import SHARED_TOKEN_COST, Indices
 from etude.models.policy import Policy
@@ -75,6 +75,8 @@ class PagedBackend:
         if self._states:
             self._states.clear()
             self._states.working.clear()
+        if not self._is_released:  # Adam's moments would be cut from the cache's blocks, and pin them for good.
+            empty_cache(self.device)
         self._is_released = True
         return True
 

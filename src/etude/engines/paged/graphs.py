@@ -4,7 +4,9 @@ A step is cut into pieces at each use of the cache, which runs between them with
 cache's address or a sequence's length: the cache can grow, or be freed for the update, and each size is captured once.
 """
 
-from collections.abc import Callable, Sequence
+import gc
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -16,6 +18,7 @@ from etude.engines.paged.layouts import Decode
 from etude.models import recurrence
 from etude.models.attention import Layout
 from etude.models.customisation import has_global_hooks, is_customised
+from etude.models.hardware import empty_cache
 
 # These decode without reading a value on the host. A mixture of experts does read its routing there.
 FAMILIES = {"llama", "mistral", "ministral3", "qwen2", "qwen3", "qwen3_vl_text", "qwen3_5_text"}
@@ -36,6 +39,18 @@ def can_capture(model: Any) -> bool:
 def graph_rows(rows: int) -> int:
     """The batch size of the graphs that serve `rows`: a few sizes serve all."""
     return max(8, 1 << (rows - 1).bit_length()) if rows <= 64 else -(-rows // 64) * 64
+
+
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """The collector may destroy an earlier engine's graphs, and that breaks a capture."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 @dataclass(frozen=True)
@@ -80,11 +95,13 @@ class DecodeGraphs:
         self._stream.wait_stream(torch.cuda.current_stream(self._device))
         with torch.cuda.stream(self._stream):
             self._forward(self)  # Libraries set themselves up on first use, which cannot be captured.
-            self._begin_piece()
-            try:
-                hidden = self._forward(self)
-            finally:
-                self._pieces[-1].capture_end()
+            empty_cache(self._device)  # A capture can neither use the blocks that torch keeps, nor free them.
+            with _no_collection():
+                self._begin_piece()
+                try:
+                    hidden = self._forward(self)
+                finally:
+                    self._pieces[-1].capture_end()
         torch.cuda.current_stream(self._device).wait_stream(self._stream)
         self._steps[size] = self._pieces, self._breaks, hidden
 

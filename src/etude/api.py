@@ -26,9 +26,11 @@ def train(config: str | Path | None = None, **settings: Any) -> Result:
     """
     from etude.config.sources import flatten, override
     from etude.jobs.training import train_job
+    from etude.models.hardware import drop_finished_runs
     from etude.runs.upgrade import settings_in
 
     folder = train_job(override(settings_in(config), flatten(settings)))
+    drop_finished_runs()
     return Result(folder.path, folder.model, folder.read_metrics())
 
 

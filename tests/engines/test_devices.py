@@ -8,7 +8,7 @@ import pytest
 import torch
 from families import FAMILIES, load, save
 from small_runs import ROWS, save_model
-from stand_in import H100, MAC, T4, stand_in
+from stand_in import H100, MAC, T4, is_on_device, stand_in
 from test_engine import assert_agree
 from test_rotary import FORMS, SWITCH
 from tiny_models import DEVICE, make_model, random_tokens
@@ -183,5 +183,8 @@ def test_a_whole_run_from_bf16_weights(card, settings):
     }
     with stand_in(card) as device:
         run = etude.train(**usual, **settings, reward=lambda completion: len(set(completion)))
+    assert not [
+        held for held in gc.get_objects() if type(held) is Policy and is_on_device(next(held.model.parameters()))
+    ]
     assert device.counts["steps"] > 0
     assert all(row["sampler_gap"] < 0.05 and row["grad_norm"] > 0 for row in run.metrics if row["step"])

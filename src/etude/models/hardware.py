@@ -1,6 +1,7 @@
 """Which device and number type to use, and how much memory there is."""
 
 import ctypes
+import gc
 import math
 import os
 import platform
@@ -75,6 +76,13 @@ def empty_cache(device: torch.device) -> None:
     """Give the device back the blocks that torch keeps for reuse."""
     if device.type != "cpu":
         getattr(torch, device.type).empty_cache()
+
+
+def drop_finished_runs() -> None:
+    """A run's weights and moments are held in cycles, and a full GPU does not start Python's collector."""
+    if torch.cuda.is_available() or torch.backends.mps.is_available():
+        gc.collect()
+        empty_cache(torch.device("cuda" if torch.cuda.is_available() else "mps"))
 
 
 def host_memory() -> int:

@@ -14,6 +14,7 @@ from etude.data.digests import digest
 from etude.engines.vllm.cuts import is_cut
 from etude.envs.world import World
 from etude.learner.learner import Learner, joined
+from etude.models.hardware import drop_finished_runs
 from etude.models.policy import Policy
 from etude.models.source import ModelSource
 from etude.protocols import Objective
@@ -46,6 +47,7 @@ class Policies:
         self.verdicts = self._make_verdicts(config.eval.reward, config.eval.threshold)
         """What accuracy counts."""
         self._explanation: str | None = None
+        drop_finished_runs()
         policies: dict[str, Policy] = {}
         for source in dict.fromkeys(sources.values()):
             names = [name for name, other in sources.items() if other is source]

@@ -18,6 +18,7 @@ import etude
 from etude.config import load_config
 from etude.engines import make_engine
 from etude.engines.paged import graphs
+from etude.engines.paged.hybrid import RecurrentStates
 from etude.engines.paged.layouts import Decode
 from etude.models import hardware
 from etude.models.hardware import capacity
@@ -141,6 +142,22 @@ def test_kept_blocks_go_back_to_the_card_before_the_cache_a_capture_and_the_upda
         engine.release()
         assert device.counts["emptied"] == 3
     assert gc.isenabled()
+
+
+def test_a_hybrids_short_prompts_do_not_hold_every_rows_state_twice(monkeypatch):
+    put, held = RecurrentStates.put, []
+    monkeypatch.setattr("etude.engines.paged.backend.MAX_ROWS", 16)
+    monkeypatch.setattr(
+        RecurrentStates,
+        "put",
+        lambda self, states, *rest: (held.extend(map(len, states.values())), put(self, states, *rest)),
+    )
+    rollouts = [Rollout([5 + seed, 6], seed) for seed in range(6)]
+    with stand_in(MAC):
+        policy, plain = on_device(make_model("qwen3_5_text"), torch.float32, "mps")
+        make_engine(policy, 10_000).generate(rollouts, Sampling(2))
+    assert max(held) == 2
+    assert_agree(plain, rollouts, 1, 2e-4)
 
 
 def test_a_mac_is_planned_within_what_its_gpu_may_have():

@@ -1,5 +1,6 @@
 """Runs the scheduler's nodes in torch, on CUDA, MPS or any CPU."""
 
+import math
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import pairwise
@@ -28,6 +29,8 @@ from etude.models.policy import Policy
 MAX_BURST = 64
 # The cache leaves this share of what is free to the passes, and to a reward model's.
 LEFT_FREE = 0.1
+# A hybrid model's prompts for a full batch of rows take at least so many passes.
+STATE_PASSES = 8
 
 
 class PagedBackend:
@@ -43,6 +46,8 @@ class PagedBackend:
         self.page = FLASH_PAGE if has_paged_flash(self.device, policy.dtype) else PAGE
         self.max_burst, self._pass_tokens = MAX_BURST if is_gpu else 1, PREFILL_TOKENS[is_gpu]
         self._planned, self.max_rows, snapshots = share_cache(batch_tokens, shape, policy.dtype.itemsize, MAX_ROWS)
+        # A pass makes a second copy of each of its chains' recurrent states, and a GPU has no memory to spare.
+        self._pass_chains = max(1, self.max_rows // STATE_PASSES) if is_gpu and shape.state else math.inf
         self.capacity, self._token_bytes = self._planned, max(1, shape.cached * policy.dtype.itemsize)
         self._cache, self._pages = KVCache(), Pages(self.page)
         self._states = RecurrentStates(snapshots, self.device) if shape.state else None
@@ -187,7 +192,7 @@ class PagedBackend:
         for chain in chains:
             # Without paged attention, each chain's earlier keys are gathered.
             cost = len(chain) + SHARED_TOKEN_COST * (self.page != FLASH_PAGE) * tree.positions[chain.start]
-            if batch and cost > room:
+            if batch and (cost > room or len(batch) >= self._pass_chains):
                 yield batch
                 batch, room = [], self._pass_tokens
             batch.append(chain)

@@ -64,6 +64,7 @@ def test_inspect_reads_a_settings_file_as_training_does():
 
 def test_a_recipe_prints_as_it_is():
     assert etude("recipes", "chains").stdout == recipes.text("chains")
+    assert [line.split()[0] for line in etude("recipes").stdout.splitlines()] == list(recipes.names())
 
 
 @pytest.mark.parametrize(

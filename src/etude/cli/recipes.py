@@ -10,5 +10,6 @@ def command(name: Annotated[str | None, typer.Argument(metavar="[NAME]", help="T
     if name is not None:
         print(recipes.text(name), end="")
         return
+    width = max(map(len, recipes.names()))
     for known in recipes.names():
-        print(f"{known:<14}{recipes.summary(known)}")
+        print(f"{known:<{width}}  {recipes.summary(known)}")

@@ -16,13 +16,13 @@ from etude.models.packing import Indices
 TAPE_BLOCK_BYTES = 32 << 20
 
 
-def untouched(*shape: int, in_order: bool = False) -> Tensor:
+def untouched(*shape: int) -> Tensor:
     """Floats that take memory only once they are written, and give it back when freed, whatever the allocator does."""
     size = math.prod(shape)
     pages = mmap.mmap(-1, 4 * max(1, size), access=mmap.ACCESS_COPY)
-    if in_order:  # Large pages then waste nothing, and small ones' faults would add a third to the first sampling.
-        with suppress(AttributeError, OSError):
-            pages.madvise(mmap.MADV_HUGEPAGE)
+    # Small pages' faults would add a third to the first sampling, and attention would miss the TLB for every key.
+    with suppress(AttributeError, OSError):
+        pages.madvise(mmap.MADV_HUGEPAGE)
     return torch.frombuffer(pages, dtype=torch.float32)[:size].view(shape)
 
 
@@ -68,7 +68,7 @@ class Tape:
         self._rows.update(zip(new, count(self._taken)))
         self._taken += len(new)
         while self._taken > len(self._blocks) * self._block_rows:
-            self._blocks.append(block := untouched(self._block_rows, self._width, in_order=True).numpy())
+            self._blocks.append(block := untouched(self._block_rows, self._width).numpy())
             self._starts = np.insert(self._starts, -1, block.ctypes.data)
 
     def rows(self, nodes: Iterable[int]) -> Indices:

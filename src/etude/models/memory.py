@@ -10,7 +10,7 @@ USABLE = 0.92
 # On a CPU, larger ones are no faster.
 CPU_CACHE_BYTES, CPU_UPDATE_BYTES = 2 * GIB, GIB
 # What a compiled model keeps from sampling: activations and logits for the update, and finished rollouts' keys.
-TAPE_BYTES, IDLE_CACHE_BYTES = 7 * GIB // 4, GIB // 4
+TAPE_BYTES, IDLE_CACHE_BYTES = 9 * GIB // 8, GIB // 4
 TAPE = "activations kept from sampling"
 MAX_MICRO_BATCH = 16_384
 # A GPU idles on a smaller micro-batch than this, so computing each block twice is then the better way.
@@ -146,12 +146,14 @@ def _with_tape(job: Job, planned: Plan) -> Plan:
     room = max(0, min(TAPE_BYTES, (USABLE * job.capacity - planned.peak) / 2)) / job.policies
     record, logits, step = job.itemsize * job.footprint.recorded, 4 * job.footprint.vocabulary, _step_tokens(job)
     replies = job.problems * job.group * job.reply_tokens / step
-    tokens = int(room / (record + replies * logits))
-    kept = {TAPE: int(min(tokens, step) * (record + replies * logits)) * job.policies}
+    # A byte of a record spares several times as much work as a byte of logits, so those take only what is left.
+    tokens = max(int(room / (record + replies * logits)), min(step, int(room / record)))
+    outputs = int((room - tokens * record) / logits)
+    kept = {TAPE: int(min(tokens, step) * record + min(outputs, replies * step) * logits) * job.policies}
     spared = min(max(planned.micro_batch_tokens, job.length), step) * min(1, tokens / step) * record
     update = planned.update | kept | {"activations": int(planned.update["activations"] - spared)}
     sampling = planned.sampling | kept
-    return replace(planned, sampling=sampling, update=update, taped_tokens=tokens, taped_logits=int(tokens * replies))
+    return replace(planned, sampling=sampling, update=update, taped_tokens=tokens, taped_logits=outputs)
 
 
 def could_fit(job: Job) -> bool:

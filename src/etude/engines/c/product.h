@@ -8,8 +8,8 @@
 
 #define PER_WORD (4 / (int64_t)sizeof(stored))
 #define WORDS(k) (((k) + 4 * PER_WORD - 1) / (4 * PER_WORD) * 4) /* Of a packed row. */
-#define TILE_WEIGHTS 12 /* With more, rows that lie 4 KiB apart would evict each other from the first-level cache. */
-#define TILE_VECTORS (WIDE / 8) /* With the weights' sums, they fill the registers. */
+#define TILE_WEIGHTS (WIDE == 16 ? 12 : 6) /* Their sums fill the registers. */
+#define TILE_VECTORS 2
 #define TILE_ROWS (TILE_VECTORS * WIDE)
 #define BLOCK_WORDS (80 * 1024) /* Rows that stay in the second-level cache while the weights go by. */
 
@@ -58,19 +58,19 @@ INLINE void tile(const float *x, const stored *w, int64_t stride, int64_t k, flo
 {
     wide own[TILE_WEIGHTS][TILE_VECTORS];
     UNROLLED for (int t = 0; t < TILE_WEIGHTS; t++) UNROLLED for (int v = 0; v < vectors; v++) own[t][v] = (wide){0};
-    const stored *starts[TILE_WEIGHTS / 4], *end = w + k - k % PER_WORD;
-    UNROLLED for (int s = 0; s < TILE_WEIGHTS / 4; s++) starts[s] = w + 4 * s * stride;
+    const stored *starts[TILE_WEIGHTS / 3], *end = w + k - k % PER_WORD;
+    UNROLLED for (int s = 0; s < TILE_WEIGHTS / 3; s++) starts[s] = w + 3 * s * stride;
 #define ADD_WORD(bytes)                                                                      \
     UNROLLED for (int t = 0; t < TILE_WEIGHTS; t++) {                                        \
         uint32_t word = 0;                                                                   \
-        memcpy(&word, starts[t / 4] + t % 4 * stride, bytes);                                \
+        memcpy(&word, starts[t / 3] + t % 3 * stride, bytes);                                \
         UNROLLED for (int v = 0; v < vectors; v++)                                           \
             own[t][v] = add_product(own[t][v], *(const words *)(x + v * WIDE * WORDS(k)), word); \
     }
     for (; starts[0] < end; x += WIDE, ahead += pace) {
         __builtin_prefetch(ahead, 0, 2);
         ADD_WORD(4)
-        UNROLLED for (int s = 0; s < TILE_WEIGHTS / 4; s++) {
+        UNROLLED for (int s = 0; s < TILE_WEIGHTS / 3; s++) {
             starts[s] += PER_WORD;
             __asm__("" : "+r"(starts[s])); /* Or gcc keeps an offset for each weight, and runs out of registers. */
         }

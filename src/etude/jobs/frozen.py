@@ -16,7 +16,7 @@ from etude.jobs.branching import branch_settings, starting_checkpoint
 from etude.jobs.identity import JUDGING, code_changes, described, judging_code, users_code
 from etude.jobs.inputs import Inputs, read_inputs
 from etude.jobs.preflight import preflight
-from etude.jobs.stored_models import StoredWeights, check_bases, roles_in
+from etude.jobs.stored_models import StoredWeights, check_bases, keep_dtypes, roles_in
 from etude.runs.folder import RunFolder
 from etude.runs.stored import Stored, names_a_checkpoint
 from etude.runs.upgrade import settings_in
@@ -96,6 +96,8 @@ def _frozen(
 
         if weights:
             check_bases(weights.stored.folder, cleared.sources)
+        if weights and stored:
+            keep_dtypes(stored.folder, cleared.sources)
         with closing(cleared.load(bool(gradients or checkpoint or demonstrations))) as policies:
             if checkpoint:
                 load_checkpoint_weights(policies, checkpoint)

@@ -117,6 +117,7 @@ class Continuation:
         manifest = self._stored()
         stored = manifest.get("fingerprints", {})
         record: Row = {key: manifest.get(key, []) for key in ("mended", "upgraded")} | {"allocation": allocation}
+        record["dtypes"] = [source.dtype_name for source in self.sources]
         code = {place: piece.parts for place, piece in self.code.items()}
         code.update(stored.get("code", {}))
         for place, parts in code_changes(self.code, code).items():

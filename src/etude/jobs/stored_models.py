@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing
 from dataclasses import dataclass
+from itertools import cycle
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -47,6 +48,12 @@ class StoredWeights:
             return {}
         by_role = [str(model / role) for role in roles()] if settings.get("team.policies") == "per-role" else []
         return {"model": str(model), "tokenizer": None, "optim.lora_rank": 0, "team.models": by_role}
+
+
+def keep_dtypes(folder: RunFolder, sources: Iterable["ModelSource"]) -> None:
+    """The models compute in the types that the run began with. An older run recorded none."""
+    for source, name in zip(sources, cycle(folder.manifest().get("dtypes", ["auto"]))):
+        source.keep_dtype(name)
 
 
 def check_bases(folder: RunFolder, sources: Iterable["ModelSource"]) -> None:

@@ -18,7 +18,7 @@ from etude.jobs.identity import judging_code, users_code
 from etude.jobs.inputs import Inputs, read_inputs
 from etude.jobs.preflight import Cleared, preflight
 from etude.jobs.resuming import Continuation
-from etude.jobs.stored_models import check_bases
+from etude.jobs.stored_models import check_bases, keep_dtypes
 from etude.jobs.training_data import read_training_data
 from etude.runs import checkpoints
 from etude.runs.folder import RunFolder
@@ -71,6 +71,8 @@ def _train(run: Continuation, cleared: Cleared) -> None:
     if run.is_finished() and not Stored(folder).has_checkpoint:
         run.check()
         return note(f"This run has finished, at step {folder.model_step()}. The model is in {folder.model}.")
+    if folder.has_begun() and not run.afresh:
+        keep_dtypes(folder, cleared.sources)
     check_optimizer(config, cleared.sources[0].device)
     check_memory(config, jobs := jobs_of(config, cleared.sources))
     if not is_main:

@@ -17,6 +17,8 @@ from etude.errors import EtudeError
 
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MMAP_MAX = -1, -3, -4  # From glibc's malloc.h.
 ACCELERATE_DTYPES = {"bf16": "bfloat16", "fp16": "float16"}
+# A narrower model spends little of a step on products, which are all that a CPU's bf16 instructions speed up.
+LEAST_BF16_WIDTH = 512
 CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
@@ -31,15 +33,18 @@ def choose_device(name: str) -> torch.device:
     return device
 
 
-def choose_dtype(name: str, device: torch.device, fp16_is_safe: bool = False) -> torch.dtype:
-    """The dtype of this name. 'auto' has 16 bits only where the hardware multiplies them faster."""
+def choose_dtype(name: str, device: torch.device, fp16_is_safe: bool = False, width: int = 0) -> torch.dtype:
+    """The dtype of this name. 'auto' has 16 bits only where the hardware multiplies a model of this width faster."""
     if name == "auto" and (asked := ACCELERATE_DTYPES.get(os.environ.get("ACCELERATE_MIXED_PRECISION", ""))):
         name = asked if asked == "bfloat16" or fp16_is_safe else "float32"
     if name == "auto" and device.type == "cuda":
         has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
         name = "bfloat16" if has_bf16 else "float16" if fp16_is_safe else "float32"
     elif name == "auto":
-        name = "bfloat16" if device.type == "cpu" and torch.cpu._is_amx_tile_supported() else "float32"
+        gains = torch.cpu._is_amx_tile_supported() or (
+            width >= LEAST_BF16_WIDTH and torch.cpu._is_avx512_bf16_supported()
+        )
+        name = "bfloat16" if device.type == "cpu" and gains else "float32"
     dtype: torch.dtype = getattr(torch, name)
     return dtype
 

@@ -73,7 +73,10 @@ class ModelSource:
         self.prompter = Prompter(tokenizer, data.system, data.chat, data.chat_args, data.ignore)
         self._model_config, self.quantized_by = model_config, quantization.stored_method(model_config)
         self.fp16_is_safe = not model_config.model_type.startswith(OVERFLOW_IN_FP16)
-        self.dtype = choose_dtype(config.optim.dtype, self.device, self.fp16_is_safe)
+        # FSDP, vLLM and 4-bit weights have products and rounding of their own.
+        is_plain = not (self._shards or config.engine.is_vllm or config.optim.quantize or self.quantized_by)
+        width = getattr(model_config.get_text_config(), "hidden_size", 0) if is_plain else 0
+        self.dtype = choose_dtype(config.optim.dtype, self.device, self.fp16_is_safe, width)
         self.capacity = int(config.optim.memory_gib * 2**30) if config.optim.memory_gib else capacity(self.device)
         self.prompt_tokens = ASSUMED_PROMPT_TOKENS
         """The length of the longest prompt."""
@@ -87,6 +90,15 @@ class ModelSource:
         """Where to keep what the model's name does not load. A job that will save the model sets it."""
         self._form = Form.PLAIN
         self._check_options()
+
+    def keep_dtype(self, name: str) -> None:
+        """On a CPU, `auto` becomes the type that a run began with. If that is 'auto', the width plays no part."""
+        if self._config.optim.dtype == "auto" and self.device.type == "cpu" and name != "float16":
+            self.dtype = choose_dtype(name, self.device, self.fp16_is_safe)
+
+    @property
+    def dtype_name(self) -> str:
+        return str(self.dtype).removeprefix("torch.")
 
     def fingerprints(self) -> dict[str, str]:
         tokenizer = self.prompter.tokenizer

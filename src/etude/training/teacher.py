@@ -22,6 +22,7 @@ class Teacher:
         self._name = model if isinstance(model, str) else type(model).__name__
         has_tokenizer = isinstance(model, str) or bool(getattr(model, "name_or_path", ""))
         self._source = ModelSource(model, None if has_tokenizer else students[0].prompter.tokenizer, self._config)
+        self._source.keep_dtype(students[0].dtype_name)
         for student in students:
             self._check_vocabulary(student.prompter.tokenizer.get_vocab())
 

@@ -7,6 +7,7 @@ bf16's mean accuracy is more than MARGIN points behind, or the 95% interval of i
 """
 
 import argparse
+import gc
 import json
 import runpy
 import statistics
@@ -26,6 +27,7 @@ T_FOR_THREE = 4.303
 
 def train(task: dict, dtype: str, seed: int, out: Path) -> dict:
     if not (kept := out.with_suffix(".json")).exists():
+        gc.collect()  # The last run's model.
         marks: list[float] = []
         settings = {"steps": STEPS, "eval.problems": HELD_OUT, "eval.at_start": False, "optim.dtype": dtype}
         with etude_side.unsaved():

@@ -64,7 +64,7 @@ class Policy:
             if trainable and weight.requires_grad:
                 self.trained[name] = weight
                 is_fp32 = self.dtype == torch.float32
-                self.masters[name] = weight if is_fp32 else weight.detach().to(torch.float32, copy=True)
+                self.masters[name] = weight if is_fp32 else weight.detach().float()
             # Buffers keep their type: rotary frequencies need fp32. So do 4-bit weights that are packed into floats.
             if weight.is_floating_point() and not hasattr(weight, "quant_state") and weight.dtype != self.dtype:
                 if name not in self.trained:

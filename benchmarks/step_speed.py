@@ -45,7 +45,7 @@ def measure_here(args: argparse.Namespace) -> dict:
     run, tokenizer = importlib.import_module(f"{args.side}_side").run, AutoTokenizer.from_pretrained(name)
     with tempfile.TemporaryDirectory() as out:
         result = run(model, tokenizer, workload, rows, workload.problems, steps, args.dtype, out, settings)
-    return {clock: seconds[1:] or seconds for clock, seconds in result.items()} | {"gib": peak_gib()}
+    return {clock: seconds[1:] for clock, seconds in result.items()} | {"gib": peak_gib()}
 
 
 def peak_gib() -> float:

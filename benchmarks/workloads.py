@@ -23,7 +23,7 @@ class Workload:
     """A random model's, with random prompts. Without one, it is the pretrained model on GSM8K."""
     problems: int = 2
     steps: int = 1
-    """Those that are timed, after one to warm up. With 0, that one is timed."""
+    """Those that are timed, after one to warm up."""
     trl_micro_batch: int = 4
     compiles: bool = True
 
@@ -33,9 +33,7 @@ WORKLOADS = {
     "half-flat": Workload("The same, half the groups with equal rewards", half_flat=True, steps=3),
     "360M": Workload("SmolLM2-360M's shape", 5, shape="SmolLM2-360M"),
     "1.7B": Workload("SmolLM2-1.7B's shape, LoRA", 5, lora_rank=16, shape="SmolLM2-1.7B"),
-    "long": Workload(
-        "SmolLM2-135M, replies of 1,024 tokens", 5, new_tokens=1024, problems=1, steps=0, trl_micro_batch=1
-    ),
+    "long": Workload("SmolLM2-135M, replies of 1,024 tokens", 5, new_tokens=1024, problems=1, trl_micro_batch=1),
     "gemma": Workload("Gemma 3 270M's shape", 4, shape="Gemma-3-270M"),
     "hybrid": Workload("Qwen3.5-0.8B's shape, LoRA", 3, lora_rank=16, shape="Qwen3.5-0.8B"),
     "no-compiler": Workload("SmolLM2-135M, with no compiler", 3, steps=3, compiles=False),

@@ -14,12 +14,17 @@
 INLINE vector halves(const float *low, const float *high) { return _mm256_loadu2_m128(high, low); }
 
 /* Each query's product with each of LANES keys. Their columns are transposed four at a time, to put a key in each lane. */
-INLINE void score_keys(const float *query, const float *table, const int32_t *nodes, int64_t dim, vector *sums,
-                       const int queries)
+INLINE void score_keys(const float *query, const float *table, const float *values, const int32_t *nodes, int64_t dim,
+                       vector *sums, const int queries)
 {
     const integers low = {0, 8, 1, 9, 4, 12, 5, 13}, left = {0, 1, 8, 9, 4, 5, 12, 13};
     EACH_QUERY sums[q] = (vector){0};
     for (int64_t i = 0; i < dim; i += 4) {
+        /* Later keys and these values are fetched a few lines a turn. All at once, they would stall the arithmetic. */
+        UNROLLED for (int64_t turn = 0, key = i % 16 / 2, line = i / 16 * 16; turn < 2; turn++, key++) {
+            __builtin_prefetch(table + nodes[key + FETCH_AHEAD] * dim + line, 0, 2);
+            __builtin_prefetch(values + nodes[key] * dim + line, 0, 2);
+        }
         vector rows[4];
         UNROLLED for (int key = 0; key < 4; key++) rows[key] = halves(table + nodes[key] * dim + i, table + nodes[key + 4] * dim + i);
         UNROLLED for (int c = 0; c < 4; c++) {
@@ -51,12 +56,7 @@ INLINE void attend_alone(const float *query, const float *keys, const float *val
     float totals[QUERIES] = {0};
     EACH_QUERY tops[q] = (vector){0} - INFINITY;
     for (int64_t first = 0; first < count; first += LANES) {
-        for (int64_t key = first; key < first + LANES; key++)
-            for (int64_t i = 0; i < dim; i += 16) {
-                __builtin_prefetch(keys + nodes[key + FETCH_AHEAD] * dim + i);
-                __builtin_prefetch(values + nodes[key] * dim + i, 0, 2);
-            }
-        score_keys(query, keys, nodes + first, dim, scores, queries);
+        score_keys(query, keys, values, nodes + first, dim, scores, queries);
         EACH_QUERY AT(weights + q * span + first) = scores[q], tops[q] = pick(scores[q] > tops[q], scores[q], tops[q]);
     }
     EACH_QUERY {

@@ -11,6 +11,8 @@ USABLE = 0.92
 CPU_CACHE_BYTES, CPU_UPDATE_BYTES = 2 * GIB, GIB
 # What a compiled model keeps from sampling: activations and logits for the update, and finished rollouts' keys.
 TAPE_BYTES, IDLE_CACHE_BYTES = 9 * GIB // 8, GIB // 4
+# For a large compiled model, those limits give way to a small step of so many tokens, kept whole and run as one pass.
+COMPILED_TOKENS = 1536
 TAPE = "activations kept from sampling"
 MAX_MICRO_BATCH = 16_384
 # A GPU idles on a smaller micro-batch than this, so computing each block twice is then the better way.
@@ -143,8 +145,9 @@ def server_bytes(job: Job) -> int:
 
 def _with_tape(job: Job, planned: Plan) -> Plan:
     """It takes up to half of what is left over, so it never decides whether a run fits."""
-    room = max(0, min(TAPE_BYTES, (USABLE * job.capacity - planned.peak) / 2)) / job.policies
     record, logits, step = job.itemsize * job.footprint.recorded, 4 * job.footprint.vocabulary, _step_tokens(job)
+    most = max(TAPE_BYTES, COMPILED_TOKENS * record)
+    room = max(0, min(most, (USABLE * job.capacity - planned.peak) / 2)) / job.policies
     replies = job.problems * job.group * job.reply_tokens / step
     # A byte of a record spares several times as much work as a byte of logits, so those take only what is left.
     tokens = max(int(room / (record + replies * logits)), min(step, int(room / record)))
@@ -242,7 +245,9 @@ def _largest_micro_batch(job: Job, room: float, recomputes: bool) -> int:
     def fits(tokens: int) -> bool:
         parts = _for_tokens(replace(job, problems=MAX_MICRO_BATCH), tokens, recomputes)
         is_useful = (
-            job.is_gpu or tokens <= 512 or parts["activations"] + parts["logits"] * job.is_general <= CPU_UPDATE_BYTES
+            job.is_gpu
+            or tokens <= (COMPILED_TOKENS if job.is_compiled else 512)
+            or parts["activations"] + parts["logits"] * job.is_general <= CPU_UPDATE_BYTES
         )
         return is_useful and sum(_for_tokens(job, tokens, recomputes).values()) <= room
 

@@ -179,7 +179,7 @@ class Bench:
     def step(self, **settings) -> float:
         clock, rollout = StepClock(), {"problems": self.size.problems, "group": GROUP, "max_tokens": MAX_TOKENS}
         usual = {"model": "model", "data": self.rows[:256], "reward": coin, "rollout": rollout, "optim.lr": 1e-6}
-        usual["objective"] = "rloo"
+        usual |= {"objective": "rloo", "optim.dtype": "float32"}
         settings = {name: value for name, value in (usual | settings).items() if value is not None}
         run = etude.train(steps=STEPS + 1, callbacks=[clock], out=tempfile.mkdtemp(dir="."), **settings)
         assert "tools" not in settings or any(row["logged/tool_calls"] for row in run.metrics)
@@ -192,7 +192,7 @@ class Bench:
         """A whole command that has next to nothing to do, with the default reward."""
         rows = ({"prompt": row["prompt"], "answer": row["working"]} for row in self.rows[:256])
         Path("rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-        words = ["model=model", "rollout.max_tokens=1"]
+        words = ["model=model", "rollout.max_tokens=1", "optim.dtype=float32"]
         if command == "train":
             words += ["data.train=rows.jsonl", "steps=1", "rollout.problems=1"]
         else:
@@ -205,6 +205,7 @@ class Bench:
     def evaluation(self, samples: int) -> float:
         rows = self.held_out[: len(self.held_out) // samples]
         settings = {"data.eval": rows, "eval.samples": samples, "rollout.max_tokens": MAX_TOKENS}
+        settings["optim.dtype"] = "float32"  # As the baseline has.
 
         def plain() -> None:
             model = AutoModelForCausalLM.from_pretrained("model")
@@ -270,7 +271,7 @@ class Bench:
             reward=coin,
             steps=1,
             rollout=rollout,
-            optim={"lora_rank": 16},
+            optim={"lora_rank": 16, "dtype": "float32"},
             out="lora",
         )
 

@@ -98,7 +98,8 @@ def titles(document):
 
 def test_a_runs_page_draws_its_charts_offline_and_shows_text_as_text():
     rows = [row | {"level": HOSTILE[:70] + str(place % 2), "answer": HOSTILE} for place, row in enumerate(ROWS)]
-    run = etude.train(lay_out(), data=rows, curriculum="curator", allocation="two-level", steps=4).path
+    methods = {"curriculum": "curator", "allocation": "two-level", "eval.reward": "digits"}
+    run = etude.train(lay_out(), data=rows, steps=4, **methods).path
     with (run / "samples.jsonl").open("a") as file:
         for reward in (9, -9):
             sample = {"step": 4, "prompt": HOSTILE, "completion": f"{reward}{HOSTILE}", "reward": reward}
@@ -150,7 +151,7 @@ def test_the_pages_of_finished_stopped_crashed_and_killed_runs_say_so_and_fit_a_
         return reward
 
     rows = [{"prompt": f"{place}+1?", "wanted": f"{'x' * 90}{place % 3}"} for place in range(6)]
-    settings = {"data": {"train": rows, "eval": rows}, "steps": 2}
+    settings = {"data": {"train": rows, "eval": rows}, "steps": 2, "eval.reward": "reward"}
     etude.train(lay_out(), reward=ending(None), out="finished", **settings)
     for out, error in (("stopped", KeyboardInterrupt()), ("crashed", ValueError(HOSTILE))):
         with pytest.raises((KeyboardInterrupt, ValueError, etude.EtudeError)):
@@ -196,7 +197,7 @@ def test_each_set_and_source_is_shown_and_an_overlay_compares_like_with_like():
     assert "Ended by a callback: 25 of 30 steps" in run["text"]
     assert "at step 20. The model has trained for 5 steps since." in run["text"]
     assert "The first evaluation gave 5.0% (0.0% to 10.0%) at step 0." in run["text"]
-    [held_out] = run["tables"]["Accuracy of each held-out set, with 95% intervals"]
+    [held_out] = run["tables"]["Each held-out set: accuracy with its 95% interval, or else reward"]
     assert (held_out["Set"], held_out["Latest"]) == (HOSTILE, "50.0% (45.0% to 55.0%) at step 20")
     sources = run["tables"]["Training sources, over the last 10 steps"]
     assert [(row["Share"], row["Accuracy"]) for row in sources] == [("75.0%", "60.0%"), ("25.0%", "20.0%")]

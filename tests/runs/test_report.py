@@ -99,7 +99,7 @@ def titles(document):
 def test_a_runs_page_draws_its_charts_offline_and_shows_text_as_text():
     rows = [row | {"level": HOSTILE[:70] + str(place % 2), "answer": HOSTILE} for place, row in enumerate(ROWS)]
     methods = {"curriculum": "curator", "allocation": "two-level", "eval.reward": "digits"}
-    run = etude.train(lay_out(), data=rows, steps=4, **methods).path
+    run = etude.train(lay_out(), data={"train": rows, "eval": rows}, steps=4, **methods).path
     with (run / "samples.jsonl").open("a") as file:
         for reward in (9, -9):
             sample = {"step": 4, "prompt": HOSTILE, "completion": f"{reward}{HOSTILE}", "reward": reward}

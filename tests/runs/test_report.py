@@ -103,7 +103,7 @@ def test_a_runs_page_draws_its_charts_offline_and_shows_text_as_text():
     with (run / "samples.jsonl").open("a") as file:
         for reward in (9, -9):
             sample = {"step": 4, "prompt": HOSTILE, "completion": f"{reward}{HOSTILE}", "reward": reward}
-            print(json.dumps(sample), file=file)
+            print(json.dumps(sample | {"correct": reward > 0}), file=file)
     document = shown(report_job([run], None))
     wanted = {f"Accuracy by {axis}" for axis in ("steps", "generated tokens", "seconds of training")}
     assert wanted | {"Problems drawn, by level"} < set(titles(document))

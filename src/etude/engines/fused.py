@@ -10,7 +10,7 @@ from transformers.activations import ACT2FN
 
 from etude.engines.kernels import matmul, project
 from etude.models.attention import Layout, hidden_states, rms_norm
-from etude.models.customisation import has_global_hooks, is_customised
+from etude.models.customisation import has_custom_code
 from etude.models.fit import disagree, probe_tokens
 from etude.models.packing import Packing
 from etude.models.rotary import Rotary
@@ -244,7 +244,7 @@ def may_fuse(model: Any) -> bool:
         and not getattr(config, "attn_logit_softcapping", None)
         # A CUDA graph cannot read the longest position, and the kernels have one table of angles.
         and not Rotary(model).depends_on_length
-        and not (has_global_hooks() or any(map(is_customised, model.modules())))
+        and not has_custom_code(model.modules())
         and all(_is_stock(layer, model.base_model) for layer in model.base_model.layers)
         and _is_named(model.base_model.norm, "RMSNorm", model.base_model)
         and not any(hasattr(module, "modules_to_save") for module in model.base_model.modules())

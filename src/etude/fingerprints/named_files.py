@@ -2,23 +2,19 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from types import CodeType
 from typing import Any
 
 from etude.files import checksum
+from etude.fingerprints.bytecode import nested
 
 FILE_NAME = re.compile(r"[^\n\0]{1,250}\.\w{1,8}")
 # A key may be rotated, and code has a fingerprint that ignores its layout.
 NO_CONTENT = re.compile(r"(?i)(\b|_)(key|token|secret|password|cred)[^/]*$|\.(env|pem|pyc?|log|db|sqlite3?)$")
 WRITES = {"write", "write_text", "write_bytes", "writelines", "dump", "save", "savez", "to_csv", "writer", "connect"}
 WRITES |= {"touch", "unlink", "remove", "w", "wb", "a", "ab", "a+", "w+", "r+"}
-
-
-def _constants(code: CodeType) -> Iterator[Any]:
-    for constant in code.co_consts:
-        yield from _constants(constant) if isinstance(constant, CodeType) else [constant]
 
 
 class NamedFiles:
@@ -28,7 +24,8 @@ class NamedFiles:
 
     def note(self, code: CodeType, names: set[str], values: Iterable[Any]) -> None:
         """A function uses these names and values. What it names beside a way of writing is its output."""
-        texts = {os.fspath(value) for value in (*_constants(code), *values) if isinstance(value, str | Path)}
+        constants = [constant for inner in nested(code) for constant in inner.co_consts]
+        texts = {os.fspath(value) for value in (*constants, *values) if isinstance(value, str | Path)}
         for text in filter(FILE_NAME.fullmatch, texts):
             file = next(filter(os.path.isfile, [Path(text), Path(code.co_filename).parent / text]), None)
             if file and not NO_CONTENT.search(text):

@@ -68,7 +68,8 @@ def _train(run: Continuation, cleared: Cleared) -> None:
     inputs, folder, config, demonstrations = run.inputs, run.folder, run.inputs.config, run.data.demonstrations
     (bank, held_out, checks), run.sources = cleared.sets, cleared.sources
     is_main = inputs.processes is None or inputs.processes.is_main
-    if run.is_finished() and not Stored(folder).has_checkpoint:
+    is_finished = run.is_finished()
+    if is_finished and not Stored(folder).has_checkpoint:
         run.check()
         return note(f"This run has finished, at step {folder.model_step()}. The model is in {folder.model}.")
     if folder.has_begun() and not run.afresh:
@@ -80,7 +81,7 @@ def _train(run: Continuation, cleared: Cleared) -> None:
         with closing(cleared.load(True)) as policies:
             policies.add_learners(objective)
             return policies.processes.serve()
-    if not run.is_finished():
+    if not is_finished:
         check_storage(config, jobs, folder, bool(held_out), run.afresh)
     methods = make_methods(config, inputs.source, bank, cleared.sources)
     is_new = run.afresh or not checkpoints.steps(folder.checkpoints)

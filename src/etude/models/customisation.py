@@ -1,6 +1,6 @@
 """Finds a user's changes to a model's code: hooks, patched `forward` methods, and modules of the user's own classes."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -36,10 +36,6 @@ def _global_hooks() -> list[Any]:
     return [hook for kind in HOOK_KINDS for hook in getattr(torch_module, f"_global{kind}").values()]
 
 
-def has_global_hooks() -> bool:
-    return bool(_global_hooks())
-
-
 def has_stock_forward(module: nn.Module) -> bool:
     """Whether its class and its `forward` are a library's. accelerate's wrappers, which place or cast, count as so."""
     wrapper = vars(module).get("_hf_hook")
@@ -51,6 +47,11 @@ def has_stock_forward(module: nn.Module) -> bool:
 def is_customised(module: nn.Module) -> bool:
     """Of this module alone, and not of those inside it."""
     return bool(_hooks(module)) or not has_stock_forward(module)
+
+
+def has_custom_code(modules: Iterable[nn.Module]) -> bool:
+    """Whether one of them is customised, or a hook is set on all modules."""
+    return bool(_global_hooks()) or any(map(is_customised, modules))
 
 
 def code_of(model: nn.Module) -> object:

@@ -9,7 +9,7 @@ from transformers.modeling_layers import GenericForSequenceClassification
 
 from etude.errors import brief
 from etude.models.attention import hidden_states
-from etude.models.customisation import has_global_hooks, is_customised
+from etude.models.customisation import has_custom_code
 from etude.models.image_text import decoder_of
 from etude.models.packing import Packing
 from etude.models.recurrence import DELTA_LAYERS
@@ -69,7 +69,7 @@ def plainly_unsupported(model: Any, head: Any = None) -> str | None:
         return f"it has {min(unknown)} layers"
     if type(head) is not nn.Linear or getattr(config, "final_logit_softcapping", None):
         return "its output layer is not a plain linear one"
-    if has_global_hooks() or any(map(is_customised, [head, *_around_decoder(model)])):
+    if has_custom_code([head, *_around_decoder(model)]):
         return "it has a hook or a changed forward method on its output layer, or around the whole model"
     if any(getattr(config, name, 1) not in (1, None) for name in ("logit_scale", "logits_scaling")):
         return "it scales its logits"

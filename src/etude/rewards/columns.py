@@ -6,6 +6,8 @@ from functools import partial
 from types import CodeType, FunctionType, MethodType
 from typing import Any
 
+from etude.fingerprints.bytecode import nested
+
 MAX_ENTRIES = 100
 
 
@@ -44,15 +46,9 @@ def _parts(value: Any, modules: set[str], is_first: bool) -> Iterator[Any]:
             for cell in value.__closure__ or ():
                 with suppress(ValueError):  # A variable that is not yet set.
                     yield cell.cell_contents
-            yield from (value.__globals__[name] for name in _global_names(value.__code__) if name in value.__globals__)
+            used = (name for code in nested(value.__code__) for name in code.co_names)
+            yield from (value.__globals__[name] for name in used if name in value.__globals__)
         case _ if hasattr(value, "__dict__") and (is_first or type(value).__module__ in modules):
             modules.add(type(value).__module__)
             yield from vars(value).values()
             yield from (entry for kind in type(value).__mro__[:-1] for entry in vars(kind).values())
-
-
-def _global_names(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for inner in code.co_consts:
-        if isinstance(inner, CodeType):
-            yield from _global_names(inner)

@@ -17,7 +17,7 @@ from torch import Tensor
 from etude.engines.paged.layouts import Decode
 from etude.models import recurrence
 from etude.models.attention import Layout
-from etude.models.customisation import has_global_hooks, is_customised
+from etude.models.customisation import has_custom_code
 from etude.models.hardware import empty_cache
 
 # These decode without reading a value on the host. A mixture of experts does read its routing there.
@@ -30,7 +30,7 @@ Use = Callable[..., Tensor]
 
 def can_capture(model: Any) -> bool:
     """A graph would skip the Python in a user's hooks."""
-    is_stock = not (has_global_hooks() or any(map(is_customised, model.modules())))
+    is_stock = not has_custom_code(model.modules())
     # bitsandbytes' 8-bit layers ask the device for each input's outliers.
     reads_values = any(type(module).__name__ == "Linear8bitLt" for module in model.modules())
     return model.config.get_text_config().model_type in FAMILIES and is_stock and not reads_values

@@ -135,8 +135,8 @@ def test_trls_environments_and_teams_share_their_problem_and_resume_alike():
 
 
 def test_an_environment_that_is_random_only_later_stops_before_that_update():
-    numbers = count()
-    env = gym(lambda: str(next(numbers)) if Path("run/checkpoints/step-000001").exists() else "?")
+    numbers, logged = count(), []
+    env = gym(lambda: str(next(numbers)) if any(row["step"] for row in logged) else "?")
     with pytest.raises(etude.EtudeError, match="gave different first prompts on seed"):
-        etude.train(**USUAL, environment={"use": env, "eval_seeds": 0}, checkpoint={"every": 1})
+        etude.train(**USUAL, environment={"use": env, "eval_seeds": 0}, callbacks=[logged.append])
     assert len(Path("run/metrics.jsonl").read_text().splitlines()) == 1

@@ -11,7 +11,7 @@ import sys
 
 from step_speed import measure
 
-from etude.cores import allowed_cores
+from etude.utils.cores import allowed_cores
 
 LIMIT = 3
 

@@ -39,7 +39,6 @@ from transformers import (
 
 import etude
 from etude.config import load_config
-from etude.console import hushed
 from etude.data import load_problems
 from etude.rewards.code import read_program
 from etude.rewards.grader import Grader
@@ -47,6 +46,7 @@ from etude.rewards.types import Attempt
 from etude.runs.tables import text_table
 from etude.teams import Environment, Outcome
 from etude.trl import GRPOConfig, GRPOTrainer
+from etude.utils.console import hushed
 
 GROUP, MAX_TOKENS, STEPS, PLAIN_BATCH = 8, 64, 4, 64
 PR_SET_CHILD_SUBREAPER = 36

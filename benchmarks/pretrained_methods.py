@@ -20,8 +20,8 @@ import torch
 
 import etude
 from etude.config.sources import flatten, parse_overrides
-from etude.files import write_text
 from etude.runs.comparison import Curves, comparison_text, estimate, summarise
+from etude.utils.files import write_text
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 sys.path.insert(0, str(EXAMPLES / "word_problems"))  # The team imports the one agent's script.

@@ -14,10 +14,10 @@ import torch
 
 import etude
 from etude.config.sources import parse_overrides
-from etude.console import hushed
 from etude.runs.comparison import estimate
 from etude.runs.tables import text_table
 from etude.tasks import TASKS
+from etude.utils.console import hushed
 
 Shape = Callable[[str, str], float]
 

@@ -17,9 +17,9 @@ os.environ.update(OMP_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false", TRANSFORM
 from courses import COURSES, Choice, Course, as_settings
 from racers import run_etude, run_trl, starting_model
 
-from etude.files import write_text
 from etude.runs.comparison import estimate
 from etude.runs.tables import text_table
+from etude.utils.files import write_text
 
 PLAIN = {"curriculum.use": "uniform", "allocation.use": "full"}
 # Each arm changes one thing. `engine` is TRL's algorithm in Etude, `tuning` takes Etude's objective, batch and rate,

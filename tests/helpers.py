@@ -6,8 +6,8 @@ import sys
 from pathlib import Path
 
 from etude.algorithms.objectives import OBJECTIVES
+from etude.algorithms.registry import Registry
 from etude.protocols import Run
-from etude.registry import Registry
 from etude.teams import Environment, Outcome
 
 TESTS = Path(__file__).parent

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
 
-from etude.secrets.scrubbing import scrub_error, scrubbed
+from etude.utils.secrets.scrubbing import scrub_error, scrubbed
 
 OUT_OF_MEMORY = (
     "Out of memory. Lower optim.micro_batch_tokens or rollout.batch_tokens and run again, "

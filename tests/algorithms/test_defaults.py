@@ -11,9 +11,9 @@ from toy_world import CHANCES, ToyWorld
 import etude
 from etude.algorithms.allocation.skipping import Skipping, chances_of_keeping
 from etude.algorithms.credit import credit
+from etude.algorithms.registry import Registry
 from etude.config import load_config
 from etude.protocols import Run
-from etude.registry import Registry
 from etude.types import Problem, Update, rollouts_of
 
 UPDATE = Update({}, lambda rollouts: [0.01 * (rollout.reward - 0.5) for rollout in rollouts])

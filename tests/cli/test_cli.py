@@ -8,7 +8,7 @@ import pytest
 from helpers import TESTS, etude
 from small_runs import lay_out
 
-from etude import recipes
+from etude.config import recipes
 
 IMPORT_TIMES = ["-X", "importtime"]
 

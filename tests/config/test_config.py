@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 from helpers import ROOT
 
-from etude import EtudeError, recipes
-from etude.config import load_config, read_settings
+from etude import EtudeError
+from etude.config import load_config, read_settings, recipes
 from etude.config.schema import KEYS
 from etude.config.sources import flatten, override, parse_overrides
 

@@ -23,18 +23,18 @@ from tiny_models import make_learner, make_policy, make_samples, plain_logprobs,
 from transformers import AutoModelForCausalLM
 
 import etude
+from etude.clients.hosts import is_local
 from etude.engines import make_engine
 from etude.engines.vllm import client
 from etude.engines.vllm.cuts import log_kept
 from etude.engines.vllm.process import flags, variables
-from etude.hosts import is_local
 from etude.learner.correction import Correction
 from etude.learner.reading import Reader
 from etude.models.memory import GIB, SERVER_BYTES
-from etude.secrets import HIDDEN
 from etude.trl import GRPOConfig
 from etude.trl.translation import engine_settings
 from etude.types import Rollout, Sampling
+from etude.utils.secrets import HIDDEN
 
 REAL = os.environ.get("ETUDE_TEST_VLLM")
 COMMAND = REAL or shlex.join([sys.executable, str(TESTS / "small_vllm.py")])

@@ -17,7 +17,7 @@ from etude.envs.question import QuestionWithTools
 from etude.envs.tool_format import tool_message
 from etude.envs.toolbox import Call, Toolbox
 from etude.protocols import Reply
-from etude.secrets import HIDDEN, redacted
+from etude.utils.secrets import HIDDEN, redacted
 
 mcp_server = pytest.importorskip("mcp_server")
 COMMAND = f"{sys.executable} {mcp_server.__file__}"

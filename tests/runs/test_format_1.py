@@ -22,7 +22,8 @@ from etude.jobs.reporting import report_job
 from etude.jobs.training import job_inputs
 from etude.runs import checkpoints
 from etude.runs.folder import RunFolder
-from etude.runs.upgrade import as_begun, settings_in, upgraded_manifest, upgraded_states
+from etude.runs.upgrade import as_begun, settings_in, upgraded_manifest
+from etude.runs.upgrade.states import upgraded_states
 
 
 @pytest.fixture(autouse=True)

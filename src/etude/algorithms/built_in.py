@@ -23,14 +23,14 @@ from etude.algorithms.curricula.uniform import Uniform
 from etude.algorithms.objectives.exploring import Exploring
 from etude.config import Config
 from etude.config.sources import TINY_MODEL
-from etude.console import note
 from etude.errors import EtudeError
 from etude.models import loading, tiny
 from etude.models.hardware import choose_device
 from etude.protocols import Allocator, Curriculum, Objective, Run
 from etude.runs.choices import labels
-from etude.seeds import derive_seed
 from etude.types import Problem
+from etude.utils.console import note
+from etude.utils.seeds import derive_seed
 
 # Candidates for each problem of the batch, as in each method's paper.
 CANDIDATES = {"guided": 8, "curator": 8, "shortest": 8, "pcl": 4}

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from etude import plugins
 from etude.errors import EtudeError
 from etude.protocols import Objective
 from etude.types import Group, Rollout, Sample
+from etude.utils import plugins
 
 # As in TRL, so that a tuned learning rate carries over.
 STD_EPSILON = 1e-4

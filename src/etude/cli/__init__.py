@@ -22,8 +22,8 @@ from etude.cli import (
     train,
     transcript,
 )
-from etude.console import note
 from etude.errors import EtudeError, scrubbing_errors
+from etude.utils.console import note
 
 app = typer.Typer(
     help="Reinforcement learning for language models. Start with `etude train quickstart`.",

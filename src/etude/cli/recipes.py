@@ -2,7 +2,7 @@ from typing import Annotated
 
 import typer
 
-from etude import recipes
+from etude.config import recipes
 
 
 def command(name: Annotated[str | None, typer.Argument(metavar="[NAME]", help="The recipe to print.")] = None) -> None:

@@ -3,7 +3,7 @@ from typing import Annotated
 
 import typer
 
-from etude.console import note
+from etude.utils.console import note
 
 Runs = typer.Argument(metavar="RUN...", help="Folders of runs, searches or comparisons. They may still be running.")
 Out = typer.Option(

@@ -3,8 +3,8 @@ from typing import Annotated
 
 import typer
 
-from etude.console import printable
 from etude.errors import EtudeError
+from etude.utils.console import printable
 
 Run = typer.Argument(metavar="RUN", help="The folder of a team's run.")
 Step = typer.Option(min=1, help="The step to show. [default: the last]")

@@ -11,8 +11,8 @@ from typing import Any, TypeVar
 from etude.clients.connections import Connections
 from etude.clients.retries import Outage, Refusal, retrying
 from etude.errors import EtudeError
-from etude.open_files import raise_file_limit
-from etude.threads import in_thread
+from etude.utils.open_files import raise_file_limit
+from etude.utils.threads import in_thread
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")

@@ -11,10 +11,10 @@ from typing import Any
 import httpx2
 import openai
 
+from etude.clients.hosts import is_local
 from etude.clients.retries import Outage, Refusal, retry_after
 from etude.errors import EtudeError, brief
-from etude.hosts import is_local
-from etude.secrets import remember, scrubbed
+from etude.utils.secrets import remember, scrubbed
 
 MAX_REPLY_BYTES = 64 << 20
 # Under the 5 s after which vLLM and llama.cpp close an idle connection, so that no request crosses with that.

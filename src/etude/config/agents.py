@@ -6,8 +6,8 @@ from urllib.parse import urlsplit
 from pydantic import Field, field_validator, model_validator
 
 from etude.config.section import FROM_PYTHON, Amount, Count, Seconds, Section, Share, Variables
-from etude.plugins import is_reference
 from etude.sandbox import Sandbox
+from etude.utils.plugins import is_reference
 
 VERIFIERS = "verifiers"
 ADAPTERS = ("textarena", "reasoning-gym", "openenv", VERIFIERS)

@@ -6,7 +6,7 @@ from typing import Any
 from etude.config.schema import Config
 from etude.config.sources import TABLE_KEYS, flatten
 from etude.errors import EtudeError
-from etude.secrets import HIDDEN
+from etude.utils.secrets import HIDDEN
 
 # What else is used together with a setting, besides the section that a `use` heads.
 USED_WITH = {"reward.use": ("judge.",), "model": ("data.chat_args.", "data.system")}

@@ -7,7 +7,7 @@ from pydantic import Field, field_validator, model_validator
 
 from etude.config.section import AUTO, FROM_PYTHON, Amount, Count, Positive, Section, Share
 from etude.errors import EtudeError, suggestion
-from etude.plugins import is_reference
+from etude.utils.plugins import is_reference
 
 CLIPPING = ("ratio", "clip_low", "clip_high", "max_ratio")
 NETWORK = ("candidates", "network", "model", "lr", "epochs", "dormant_steps", "warmup_steps")

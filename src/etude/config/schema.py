@@ -13,7 +13,7 @@ from etude.config.engine import Engine
 from etude.config.judge import Judge
 from etude.config.methods import METHODS, Allocation, Curriculum, Objective
 from etude.config.section import AUTO, FROM_PYTHON, Amount, Count, Positive, Seconds, Section, Share
-from etude.plugins import is_reference
+from etude.utils.plugins import is_reference
 
 Decay = Annotated[float, Field(ge=0, lt=1)]
 Length = Annotated[int, Field(ge=1, le=1_000_000)]

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
-from etude.secrets import redacted
+from etude.utils.secrets import redacted
 
 AUTO = "auto"
 """The value of a setting whose best choice depends on the job."""

@@ -11,7 +11,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from etude import recipes
+from etude.config import recipes
 from etude.config.agents import ADAPTERS
 from etude.config.data_sources import ONE, SEVERAL, SOURCE_KEYS, source_tables
 from etude.config.discovery import OPENAI_KEY, OPENAI_URL
@@ -20,9 +20,9 @@ from etude.config.other_names import OTHER_NAMES, UNITS
 from etude.config.schema import KEYS, SECTIONS, SHORTHANDS, Config
 from etude.config.section import AUTO
 from etude.errors import EtudeError, suggestion
-from etude.files import read_text
-from etude.secrets import HIDDEN, redacted
-from etude.secrets.variables import remember_variables
+from etude.utils.files import read_text
+from etude.utils.secrets import HIDDEN, redacted
+from etude.utils.secrets.variables import remember_variables
 
 Settings = dict[str, Any]
 """Values by dotted key."""

@@ -9,11 +9,11 @@ from typing import Any
 
 from etude.config.data import Data
 from etude.config.section import AUTO
-from etude.console import note
 from etude.data.multiple_choice import choices_of
 from etude.data.problems import completion_of, lowered_columns, prompt_column
 from etude.errors import EtudeError, suggestion
 from etude.types import Problem, Row
+from etude.utils.console import note
 
 NUMBERED = r"s?([_ ]?\d+|[_ ][a-j]|_text)?"
 # These are what a question is about, whatever else the row has.

@@ -6,11 +6,11 @@ from collections.abc import Collection
 
 from etude.config.data import Data
 from etude.config.section import AUTO
-from etude.console import note
 from etude.data.multiple_choice import choices_of
 from etude.data.problems import lowered_columns
 from etude.errors import EtudeError
 from etude.types import Problem
+from etude.utils.console import note
 
 # What sets of mathematics write for a problem that has no short answer.
 UNSOLVED = ("proof", "notfound", "tbd", "todo")

@@ -1,7 +1,7 @@
 """Seeds as problems, for an environment that needs no data."""
 
-from etude.seeds import derive_seed
 from etude.types import Problem, Row
+from etude.utils.seeds import derive_seed
 
 FIRST_HELD_OUT = 1_000_000_000
 

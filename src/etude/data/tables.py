@@ -9,12 +9,12 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from etude.console import note
 from etude.data.cells import Uncomputed
 from etude.data.numerals import read_numbers, type_plain_numbers
 from etude.data.totals import without_totals
 from etude.errors import EtudeError
 from etude.types import Row
+from etude.utils.console import note
 
 Placed = tuple[str, Any]
 

@@ -15,7 +15,7 @@ from typing import Any
 from etude.data.cells import TypedFloat
 from etude.data.tables import HEADER_LINES, Grid, Layout, Placed, find_header
 from etude.errors import EtudeError
-from etude.files import read_text, reading
+from etude.utils.files import read_text, reading
 
 MAX_ROW_CHARS = 1 << 24
 MAX_JSON_BYTES = 1 << 31

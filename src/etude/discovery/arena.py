@@ -11,7 +11,7 @@ from etude.discovery.simulators.jax_worlds import JaxSimulator
 from etude.discovery.simulators.worlds import Array, Fields, Simulator, Step, Worlds, blamed_on_the_task
 from etude.discovery.tasks import GymTask, JaxTask, Task
 from etude.errors import EtudeError, suggestion
-from etude.fingerprints.code import Fingerprinter
+from etude.utils.fingerprints.code import Fingerprinter
 
 # A field with one of these words in its name would give the answer away, or means nothing to a policy.
 ALWAYS_HIDDEN = {"reward", "rewards", "success", "done", "terminated", "truncated", "discount", "metrics", "info"}

@@ -19,8 +19,8 @@ from etude.discovery.policy import Policies
 from etude.discovery.programs import OBSERVE, REWARD, Program, Rejected, parts_for, raw_observation
 from etude.discovery.simulators.worlds import Step
 from etude.discovery.training import Acting, Curves, Played, play, train, training
-from etude.seeds import derive_seed
 from etude.types import Row
+from etude.utils.seeds import derive_seed
 
 BASELINE_EPISODES = 512
 SHORT_EPISODES = 128

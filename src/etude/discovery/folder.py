@@ -10,11 +10,11 @@ from etude.config import Config
 from etude.discovery.candidates import Candidate
 from etude.discovery.proposers.types import Reply, Request
 from etude.errors import EtudeError
-from etude.files import write_text
-from etude.fingerprints.code import Parts, changed_names
 from etude.runs.changes import setting_changes
 from etude.runs.folder import Log, RunFolder
 from etude.types import Row
+from etude.utils.files import write_text
+from etude.utils.fingerprints.code import Parts, changed_names
 
 # Who proposes, when the search ends, and how the winner is measured change nothing that is recorded.
 FREE = (

@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING
 
 from etude.config import Settings
 from etude.config.hidden import require_secrets
-from etude.console import note
 from etude.discovery.folder import SearchFolder
 from etude.discovery.opening import as_begun, assessing
 from etude.discovery.programs import HELPERS_HEADING, MAX_PROGRAM_CHARS, source_in
 from etude.discovery.simulators.bundled import PAPER_BUDGETS
-from etude.files import read_text
-from etude.interrupts import interruptible
 from etude.runs.trackers import check_installed
 from etude.types import Row
+from etude.utils.console import note
+from etude.utils.files import read_text
+from etude.utils.interrupts import interruptible
 
 if TYPE_CHECKING:
     from etude.discovery.arena import Arena

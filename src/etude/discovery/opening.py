@@ -6,16 +6,16 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from etude import plugins
 from etude.config import Config, Settings, load_config
 from etude.config.discovery import OPENAI_KEY
 from etude.config.schema import COMMON, DISCOVERY, KEYS
-from etude.cores import usable_cores
 from etude.discovery.folder import SearchFolder
 from etude.discovery.simulators.bundled import PAPER_BUDGETS, bundled_task
 from etude.errors import EtudeError, brief, scrubbing_errors, unusable
-from etude.files import cache_folder
-from etude.secrets import child_variables
+from etude.utils import plugins
+from etude.utils.cores import usable_cores
+from etude.utils.files import cache_folder
+from etude.utils.secrets import child_variables
 
 if TYPE_CHECKING:
     from etude.discovery.assessment import Assessor

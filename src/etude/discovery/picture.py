@@ -5,13 +5,13 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageDraw
 
-from etude import plugins
-from etude.console import note
 from etude.discovery.arena import Arena
 from etude.discovery.simulators.worlds import Array, Fields
 from etude.errors import brief
-from etude.files import replacing
 from etude.sandbox.inside.state_view import StateView
+from etude.utils import plugins
+from etude.utils.console import note
+from etude.utils.files import replacing
 
 PANELS, COLUMNS = 12, 4
 CAPTION, GAP = 16, 6

@@ -9,7 +9,6 @@ from pathlib import Path
 
 import numpy as np
 
-from etude.console import note
 from etude.discovery.archive import Archive
 from etude.discovery.assessment import Assessor, Judge, Verdict
 from etude.discovery.candidates import REFUSED, Candidate
@@ -21,7 +20,8 @@ from etude.discovery.proposers.types import MAX_REPLY_BYTES, Proposer, Reply, Re
 from etude.discovery.report import write_search_report
 from etude.runs.pages import Refresher
 from etude.runs.trackers import Trackers
-from etude.seeds import derive_seed
+from etude.utils.console import note
+from etude.utils.seeds import derive_seed
 
 ATTEMPTS = 2
 CUT_OFF = "\nThe reply was cut off, by proposer.max_tokens or the server's own limit."

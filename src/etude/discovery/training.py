@@ -14,7 +14,7 @@ from etude.discovery.policy import Moments, Policies, first_weights
 from etude.discovery.ppo import OPTIMISER, Experience, Rates, update
 from etude.discovery.programs import Rejected
 from etude.discovery.simulators.worlds import Array, Fields, Step
-from etude.seeds import derive_seed
+from etude.utils.seeds import derive_seed
 
 PERIODS = 5
 """Training curves have this many points."""

@@ -5,7 +5,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from etude.console import note
 from etude.discovery.arena import Arena
 from etude.discovery.assessment import Assessor, summary
 from etude.discovery.candidates import Candidate
@@ -19,10 +18,11 @@ from etude.discovery.rates import compared, rate_interval
 from etude.discovery.simulators.worlds import Fields
 from etude.discovery.training import Acting, Curves, play, train
 from etude.errors import EtudeError
-from etude.files import replacing, write_text
 from etude.runs.comparison import estimate
-from etude.seeds import derive_seed
 from etude.types import Row
+from etude.utils.console import note
+from etude.utils.files import replacing, write_text
+from etude.utils.seeds import derive_seed
 
 
 def shifted_arena(arena: Arena, physics: str) -> Arena | None:

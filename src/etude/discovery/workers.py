@@ -10,11 +10,11 @@ from typing import Any
 import cloudpickle
 
 from etude.config import Settings
-from etude.console import note
 from etude.discovery.assessment import Assessor, Verdict
 from etude.discovery.opening import assessing, task_variables
 from etude.errors import EtudeError, brief
-from etude.workers import Worker, WorkerDied
+from etude.utils.console import note
+from etude.utils.workers import Worker, WorkerDied
 
 Work = tuple[str, bool, Sequence[float]]
 """The arguments of `Assessor.judge`."""

@@ -17,9 +17,9 @@ from filelock import FileLock
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
-from etude.files import cache_folder, replacing
 from etude.models.customisation import has_stock_forward
-from etude.secrets import child_variables
+from etude.utils.files import cache_folder, replacing
+from etude.utils.secrets import child_variables
 
 # Past this many rows, or under this many weights, the library's product is as fast.
 MAX_ROWS = 128

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from itertools import groupby
 from typing import Any
 
-from etude.distributed import ProcessGroup
 from etude.types import Engine, Rollout, Sampling
+from etude.utils.distributed import ProcessGroup
 
 FILLED = ("tokens", "logprobs", "finish", "stopped_by_text", "version", "hidden", "refusal")
 # The cost of a prompt's token, where sampling a token costs 1.

@@ -8,8 +8,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from etude import plugins
-from etude.conformance import check_methods
 from etude.envs.gym_style import GymEnv, is_gym_style
 from etude.envs.hosting import close_all
 from etude.envs.spec import EnvSpec, checked_prompt, has_async, overdue
@@ -18,6 +16,8 @@ from etude.protocols import Env, Prompt
 from etude.rewards.calling import event_loop
 from etude.rewards.deadline import Deadline, Overdue
 from etude.types import ACTOR, Problem
+from etude.utils import plugins
+from etude.utils.conformance import check_methods
 
 MAX_ROLES = 32
 TRIED_RESETS = 16

@@ -4,13 +4,13 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from etude import plugins
 from etude.data.seeded import options_of, seed_of
 from etude.envs.hosting import Hosted
 from etude.envs.spec import as_reward, checked_prompt, has_async
 from etude.errors import EtudeError
 from etude.protocols import Env, Prompt, Reply, Step
 from etude.types import Problem
+from etude.utils import plugins
 
 SUCCESS_KEYS = ("success", "is_success")
 MAX_DETAILS = 20

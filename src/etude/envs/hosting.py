@@ -7,11 +7,11 @@ from concurrent.futures import wait
 from functools import partial
 from typing import Any
 
-from etude import plugins
-from etude.console import note
 from etude.errors import EtudeError
 from etude.rewards.calling import event_loop
-from etude.threads import SerialThread, in_thread
+from etude.utils import plugins
+from etude.utils.console import note
+from etude.utils.threads import SerialThread, in_thread
 
 # How long a call in progress may delay `close`, and how long a batch waits for all its episodes to close.
 GRACE_SECONDS, CLOSE_SECONDS = 1.0, 15.0

@@ -12,7 +12,7 @@ from mcp import ClientSession
 from mcp.client.streamable_http import streamable_http_client
 from mcp.types import PaginatedRequestParams
 
-from etude.hosts import is_local
+from etude.clients.hosts import is_local
 from etude.types import Row
 
 CONNECT_SECONDS = 30

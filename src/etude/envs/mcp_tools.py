@@ -15,9 +15,9 @@ from etude.envs import mcp_client
 from etude.envs.tool_result import Result
 from etude.errors import EtudeError, brief
 from etude.rewards.calling import event_loop
-from etude.secrets.variables import NETWORK, child_variables, split_command
-from etude.threads import in_thread
 from etude.types import Row
+from etude.utils.secrets.variables import NETWORK, child_variables, split_command
+from etude.utils.threads import in_thread
 
 STOP_SECONDS = 10
 LAST_LINES, LAST_CHARS = 5, 600

@@ -4,7 +4,6 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from etude import plugins
 from etude.config import Config
 from etude.envs.adapters import adapter, with_run_settings
 from etude.envs.custom import kind_of
@@ -14,6 +13,7 @@ from etude.envs.trl_style import Pool, TrlWorld, is_trl_style, reward_of
 from etude.envs.world import CustomWorld, TeamWorld, World
 from etude.errors import EtudeError
 from etude.rewards.grader import Grader
+from etude.utils import plugins
 
 MakeGrader = Callable[[Sequence[Any]], Grader]
 

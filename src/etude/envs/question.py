@@ -13,7 +13,7 @@ from etude.envs.tool_result import Result
 from etude.envs.toolbox import Call, Toolbox
 from etude.errors import EtudeError
 from etude.protocols import Env, Reply, Step
-from etude.threads import in_thread
+from etude.utils.threads import in_thread
 
 ENDED = Step(done=True)
 

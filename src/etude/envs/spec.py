@@ -6,11 +6,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from etude import plugins
 from etude.errors import EtudeError
 from etude.protocols import Env, Prompt, Step
 from etude.rewards.types import MAX_REWARD
 from etude.types import ACTOR, Problem, Row
+from etude.utils import plugins
 
 Resets = Literal["together", "seeded by episode", "seeded by group"]
 

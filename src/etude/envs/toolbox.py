@@ -11,10 +11,8 @@ from functools import partial
 from types import ModuleType
 from typing import Any
 
-from etude import plugins
 from etude.config import Config
 from etude.config.agents import Tools
-from etude.cores import usable_cores
 from etude.envs.tool_result import Result
 from etude.errors import EtudeError, brief
 from etude.rewards.calling import event_loop
@@ -22,6 +20,8 @@ from etude.rewards.deadline import Deadline, Overdue
 from etude.rewards.functions import function_name
 from etude.sandbox.process import Sandbox
 from etude.types import Row
+from etude.utils import plugins
+from etude.utils.cores import usable_cores
 
 PYTHON = "python"
 # Longer results could not fit any reply, and would take long to tokenise.

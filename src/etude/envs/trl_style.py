@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from etude import plugins
 from etude.config import Config
 from etude.data.seeded import options_of
 from etude.envs.custom import with_first_prompts
@@ -20,6 +19,7 @@ from etude.protocols import Prompt
 from etude.rewards.calling import CALL_SECONDS
 from etude.rewards.grader import Grader
 from etude.types import Problem, Row
+from etude.utils import plugins
 
 NOT_TOOLS = ("reset", "get_reward", "close")
 ROUTE = "environment"

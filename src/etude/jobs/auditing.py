@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from etude import plugins
 from etude.algorithms.allocation.audit import Frozen, audit, audit_design
 from etude.algorithms.allocation.design import Design
 from etude.algorithms.allocation.pair import Pair
@@ -14,18 +13,19 @@ from etude.algorithms.built_in import make_plan
 from etude.algorithms.credit import credit
 from etude.algorithms.curricula.uniform import Uniform
 from etude.algorithms.objectives import OBJECTIVES
+from etude.algorithms.registry import Registry
 from etude.config import Config
 from etude.errors import EtudeError
 from etude.learner.scoring import Scorer
 from etude.learner.sketch import Sketcher
 from etude.protocols import Allocator, Run
-from etude.registry import Registry
 from etude.rollout.lots import Lottery, design_of
 from etude.rollout.scheduler import finish
 from etude.runs.progress import Progress
-from etude.seeds import derive_seed
 from etude.training.policies import Policies
 from etude.types import ACTOR, Group, Problem, Row
+from etude.utils import plugins
+from etude.utils.seeds import derive_seed
 
 # A design pays if it is at least this much more efficient, and more than 1 by two standard errors.
 WORTHWHILE = 1.1

@@ -7,11 +7,11 @@ from etude.config import Settings
 from etude.config.section import FROM_PYTHON
 from etude.config.sources import override
 from etude.errors import EtudeError
-from etude.fingerprints.weights import files_digest
 from etude.jobs.inputs import read_inputs
 from etude.jobs.stored_models import StoredWeights, roles_in
 from etude.runs.folder import RunFolder
 from etude.runs.stored import Stored
+from etude.utils.fingerprints.weights import files_digest
 
 
 def own_folder(settings: Settings) -> RunFolder:

@@ -9,13 +9,10 @@ from contextlib import closing
 from itertools import product
 from pathlib import Path
 
-from etude import plugins
 from etude.config import Settings
 from etude.config.methods import foreign_keys
 from etude.config.sources import override, parse_overrides
-from etude.console import note
 from etude.errors import EtudeError, explained
-from etude.files import write_text
 from etude.jobs.identity import users_code
 from etude.jobs.parallel import train_all
 from etude.jobs.preflight import model_sources
@@ -27,8 +24,11 @@ from etude.runs.comparison import summarise
 from etude.runs.folder import RunFolder
 from etude.runs.report import write_comparison
 from etude.runs.upgrade import settings_in
-from etude.secrets import HIDDEN, redacted, scrubbed
 from etude.types import Row
+from etude.utils import plugins
+from etude.utils.console import note
+from etude.utils.files import write_text
+from etude.utils.secrets import HIDDEN, redacted, scrubbed
 
 MAX_RUNS = 10_000
 

@@ -5,14 +5,14 @@ from typing import TYPE_CHECKING, Any
 
 from etude.config import Settings, load_config
 from etude.config.section import FROM_PYTHON
-from etude.console import note
 from etude.errors import EtudeError, explained
-from etude.files import read_record, replacing
 from etude.jobs.stored_models import StoredWeights, check_bases
 from etude.runs.folder import RunFolder
 from etude.runs.saved_models import RECORD
 from etude.runs.stored import LEARNER, Stored
 from etude.types import ACTOR, State
+from etude.utils.console import note
+from etude.utils.files import read_record, replacing
 
 if TYPE_CHECKING:
     from etude.models.source import ModelSource

@@ -6,11 +6,8 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from etude import plugins
 from etude.config import Config, Settings
 from etude.config.sources import override
-from etude.console import note
-from etude.cores import sharing_cores
 from etude.errors import EtudeError, explained
 from etude.jobs.branching import branch_settings, starting_checkpoint
 from etude.jobs.identity import JUDGING, code_changes, described, judging_code, users_code
@@ -22,6 +19,9 @@ from etude.runs.stored import Stored, names_a_checkpoint
 from etude.runs.upgrade import settings_in
 from etude.training.evaluation import subset
 from etude.types import Problem
+from etude.utils import plugins
+from etude.utils.console import note
+from etude.utils.cores import sharing_cores
 
 if TYPE_CHECKING:
     from etude.training.policies import Policies

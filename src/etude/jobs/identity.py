@@ -6,12 +6,12 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from etude import plugins
-from etude.fingerprints.code import Fingerprinter, Parts, changed_names, changed_parts
-from etude.fingerprints.source import Source
 from etude.jobs.inputs import Inputs
 from etude.rewards.functions import function_name
 from etude.types import Row
+from etude.utils import plugins
+from etude.utils.fingerprints.code import Fingerprinter, Parts, changed_names, changed_parts
+from etude.utils.fingerprints.source import Source
 
 if TYPE_CHECKING:
     from etude.models.source import ModelSource
@@ -114,7 +114,7 @@ def without_state(code: Mapping[str, Code], stored: Mapping[str, Parts]) -> dict
 
 def model_fingerprints(inputs: Inputs, sources: Sequence["ModelSource"]) -> Row:
     """`weights` has a digest by what each is of, and `bases` those of the files that the run's adapters need."""
-    from etude.fingerprints.weights import files_digest, weights_digest
+    from etude.utils.fingerprints.weights import files_digest, weights_digest
 
     weights: dict[str, str] = {}
     for number, source in enumerate(sources, 1):

@@ -12,7 +12,6 @@ from etude.config.hidden import require_secrets
 from etude.config.schema import DISCOVERY, KEYS
 from etude.config.section import AUTO, FROM_PYTHON
 from etude.config.sources import INNER_PATHS, PATH_KEYS
-from etude.console import note
 from etude.data.context import with_context
 from etude.data.digests import encoded
 from etude.data.overlap import HeldOut
@@ -30,9 +29,10 @@ from etude.tasks import Split
 from etude.tasks.cases import extra_test_columns
 from etude.tasks.programs import CODE_COLUMNS
 from etude.types import Demonstrations, Problem
+from etude.utils.console import note
 
 if TYPE_CHECKING:
-    from etude.distributed import ProcessGroup
+    from etude.utils.distributed import ProcessGroup
 
 TRIAL_REPLY = "The answer is 1."
 SPLITS: dict[str, Split] = {"data.eval": "eval", "warm_start.data": "demonstrations"}

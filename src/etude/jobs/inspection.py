@@ -10,8 +10,9 @@ from etude.data.problems import completion_of
 from etude.errors import EtudeError
 from etude.jobs.inputs import read_inputs
 from etude.rewards.types import Attempt
-from etude.runs import checkpoints, upgrade
+from etude.runs import checkpoints
 from etude.runs.folder import RunFolder
+from etude.runs.upgrade.states import upgraded_states
 from etude.types import Problem, Row
 
 if TYPE_CHECKING:
@@ -89,7 +90,7 @@ def score_rows(run: Path, changes: Settings) -> Iterator[Row]:
     from etude.algorithms.curricula.curator import mixed
 
     curator = make_curator(config, problems)
-    curator.restore(upgrade.upgraded_states(folder.manifest(), states, {"curriculum": curator.state()})["curriculum"])
+    curator.restore(upgraded_states(folder.manifest(), states, {"curriculum": curator.state()})["curriculum"])
     logits: list[float] = []
     successes: list[float | None] = []
     for start in range(0, len(problems), BATCH):

@@ -13,12 +13,12 @@ from pathlib import Path
 from typing import Any
 
 from etude.config import Settings
-from etude.console import note
-from etude.cores import usable_cores
 from etude.errors import EtudeError
-from etude.interrupts import interruptible
 from etude.jobs.training import train_job
-from etude.secrets.scrubbing import copy_scrubbed
+from etude.utils.console import note
+from etude.utils.cores import usable_cores
+from etude.utils.interrupts import interruptible
+from etude.utils.secrets.scrubbing import copy_scrubbed
 
 LOG = "log.txt"
 # The default limit on runs at a time. Each holds its own copy of the model, so more must be asked for.

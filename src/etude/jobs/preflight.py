@@ -8,10 +8,10 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from etude.config import Config
-from etude.console import note
 from etude.errors import EtudeError
 from etude.jobs.inputs import Inputs, try_rewards
 from etude.types import ACTOR, Demonstrations, Problem
+from etude.utils.console import note
 
 if TYPE_CHECKING:
     from etude.models.source import ModelSource

@@ -6,10 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from etude.console import note
 from etude.errors import EtudeError
-from etude.files import discard
-from etude.fingerprints.code import Parts, changed_parts
 from etude.jobs.identity import Code, code_changes, described, mended, model_fingerprints, without_state
 from etude.jobs.inputs import Inputs
 from etude.jobs.training_data import TrainingData
@@ -17,6 +14,9 @@ from etude.runs import checkpoints, upgrade
 from etude.runs.changes import Changed, setting_changes
 from etude.runs.folder import RunFolder
 from etude.types import Row
+from etude.utils.console import note
+from etude.utils.files import discard
+from etude.utils.fingerprints.code import Parts, changed_parts
 
 if TYPE_CHECKING:
     from etude.models.source import ModelSource

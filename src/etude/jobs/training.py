@@ -6,13 +6,9 @@ from contextlib import closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from etude import plugins
 from etude.config import Settings
 from etude.config.hidden import require_secrets
-from etude.console import hushed, note
-from etude.cores import sharing_cores
 from etude.errors import EtudeError, explained
-from etude.interrupts import interruptible
 from etude.jobs.branching import branch_settings, own_folder, starting_checkpoint
 from etude.jobs.identity import judging_code, users_code
 from etude.jobs.inputs import Inputs, read_inputs
@@ -25,6 +21,10 @@ from etude.runs.folder import RunFolder
 from etude.runs.stored import Stored
 from etude.runs.trackers import check_installed
 from etude.training.evaluation import subset
+from etude.utils import plugins
+from etude.utils.console import hushed, note
+from etude.utils.cores import sharing_cores
+from etude.utils.interrupts import interruptible
 
 
 def train_job(settings: Settings, afresh: bool = False, from_step: int | None = None) -> RunFolder:
@@ -115,7 +115,7 @@ def _launched(inputs: Inputs) -> Iterator[Inputs]:
     if "LOCAL_RANK" not in os.environ or int(os.environ.get("WORLD_SIZE", 1)) == 1:
         yield inputs
         return
-    from etude.distributed import joined_process_group
+    from etude.utils.distributed import joined_process_group
 
     with joined_process_group(inputs.config.device) as processes, hushed(not processes.is_main):
         yield replace(inputs, processes=processes)

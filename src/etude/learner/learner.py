@@ -12,7 +12,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from etude import plugins
 from etude.errors import EtudeError
 from etude.learner.correction import Correction, EntropyBonus, Regularisers, kl_estimate
 from etude.learner.optimizer import Optimizer, Overflow
@@ -23,6 +22,7 @@ from etude.models.hardware import to_device
 from etude.models.policy import Policy
 from etude.protocols import Average, Objective, Tokens, ratio_of
 from etude.types import Rollout, Sample, State, Update, state_under
+from etude.utils import plugins
 
 Key = TypeVar("Key")
 

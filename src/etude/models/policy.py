@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from etude.distributed import ProcessGroup
 from etude.errors import EtudeError
 from etude.models.customisation import code_of, is_customised
 from etude.models.fit import looks_ahead, why_unsupported
@@ -15,6 +14,7 @@ from etude.models.loading import no_bars
 from etude.models.rotary import Rotary
 from etude.models.rounding import round_into
 from etude.types import State
+from etude.utils.distributed import ProcessGroup
 
 
 class Policy:

@@ -10,10 +10,10 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
-from etude.distributed import ProcessGroup
 from etude.models.policy import Policy
 from etude.models.recomputing import blocks_of
 from etude.types import State
+from etude.utils.distributed import ProcessGroup
 
 
 class _Root(nn.Module):

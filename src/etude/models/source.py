@@ -12,17 +12,17 @@ from transformers import PretrainedConfig
 
 from etude.config import Config
 from etude.config.sources import TINY_MODEL
-from etude.console import note
-from etude.distributed import ProcessGroup
 from etude.errors import EtudeError
-from etude.files import link_tree, replacing
-from etude.fingerprints.weights import ADAPTER_FILES, files_digest, object_digest
 from etude.models import adapters, image_text, loading, quantization, saving, tiny
 from etude.models.hardware import capacity, choose_device, choose_dtype
 from etude.models.policy import Policy
 from etude.models.prompts import Prompter
 from etude.models.saving import Form
-from etude.seeds import derive_seed
+from etude.utils.console import note
+from etude.utils.distributed import ProcessGroup
+from etude.utils.files import link_tree, replacing
+from etude.utils.fingerprints.weights import ADAPTER_FILES, files_digest, object_digest
+from etude.utils.seeds import derive_seed
 
 # Their activations pass fp16's largest number.
 OVERFLOW_IN_FP16 = ("gemma", "glm")

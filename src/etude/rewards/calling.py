@@ -10,11 +10,11 @@ from functools import cache
 from typing import Any
 
 from etude.clients.retries import Outage, retry_after, retrying
-from etude.console import note
 from etude.errors import EtudeError, brief
-from etude.plugins import where
 from etude.rewards.deadline import Deadline, Overdue
 from etude.rewards.types import RETRIES, Context
+from etude.utils.console import note
+from etude.utils.plugins import where
 
 CALL_SECONDS = 60
 CONCURRENT_CALLS = 64

@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 
-from etude.console import note
 from etude.models.attention import hidden_states
 from etude.models.fit import can_pack_classifier
 from etude.models.loading import context_length
 from etude.models.packing import Packing, packed_batches
 from etude.models.rotary import Rotary
 from etude.rewards.types import REWARD_MODEL_CUT
+from etude.utils.console import note
 
 BATCH_TOKENS = 4096
 # A padded batch holds no text that is shorter than this share of its longest.

@@ -6,7 +6,6 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from importlib.machinery import PathFinder
 
-from etude.cores import usable_cores
 from etude.errors import EtudeError
 from etude.rewards.types import Attempt, Context, Reward, Score
 from etude.sandbox.exams import Faults, FunctionExam
@@ -16,6 +15,7 @@ from etude.tasks.programs import Program, program_of
 from etude.tasks.scopes import imported_packages
 from etude.tasks.snippets import code_with_helpers, parse
 from etude.types import Problem
+from etude.utils.cores import usable_cores
 
 
 def read_program(problem: Problem) -> Program:

@@ -6,7 +6,7 @@ from functools import partial
 from types import CodeType, FunctionType, MethodType
 from typing import Any
 
-from etude.fingerprints.bytecode import nested
+from etude.utils.fingerprints.bytecode import nested
 
 MAX_ENTRIES = 100
 

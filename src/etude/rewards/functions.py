@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from etude.console import note
 from etude.errors import EtudeError
 from etude.rewards.calling import CALL_SECONDS, Caller
 from etude.rewards.columns import spelled_names
 from etude.rewards.types import Attempt, Context, Reward, Score
 from etude.types import Problem, Row, copied
+from etude.utils.console import note
 
 BATCH_SECONDS_EACH = 2
 # Sums of larger values overflow.

@@ -6,7 +6,6 @@ from types import ModuleType
 from typing import Any
 
 from etude.config import Config
-from etude.console import note
 from etude.errors import EtudeError
 from etude.rewards.resolve import resolve
 from etude.rewards.types import COUNTS, MAX_REWARD, Attempt, Context, Reward, Score
@@ -14,6 +13,7 @@ from etude.rewards.verdicts import Panel, Verdicts
 from etude.rewards.verifiers import NoReward
 from etude.tasks import TASKS
 from etude.types import Problem
+from etude.utils.console import note
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 
 from etude.clients.retries import Refusal
 from etude.config import Config
-from etude.console import note
 from etude.errors import EtudeError
 from etude.rewards.rubric import Question, Rubric
 from etude.rewards.types import (
@@ -23,6 +22,7 @@ from etude.rewards.types import (
     Score,
 )
 from etude.types import Problem, Row
+from etude.utils.console import note
 
 if TYPE_CHECKING:
     from etude.clients.chat import Completion

@@ -6,8 +6,8 @@ from etude.clients.chat import Chat
 from etude.clients.connections import key_in
 from etude.clients.retries import Outage, Refusal
 from etude.config.judge import Judge
-from etude.console import note
 from etude.errors import EtudeError
+from etude.utils.console import note
 
 
 class JudgeClient(Chat):

@@ -4,7 +4,6 @@ import os
 from types import ModuleType
 from typing import Any
 
-from etude import plugins
 from etude.config import Config
 from etude.errors import EtudeError, suggestion
 from etude.rewards.code import Code
@@ -13,6 +12,7 @@ from etude.rewards.judge import Judge
 from etude.rewards.puzzles import Arc, Countdown, Zebra
 from etude.rewards.types import Reward
 from etude.rewards.verifiers import Exact, Math, NoReward
+from etude.utils import plugins
 
 PUZZLES = {"arc": Arc, "countdown": Countdown, "zebra": Zebra}
 BUILT_IN = ("exact", "math", "code", "judge", "none", *PUZZLES)

@@ -8,10 +8,10 @@ from accelerate.utils import set_seed
 
 from etude.rewards.grader import Grade, Grader
 from etude.rewards.types import Attempt
-from etude.seeds import derive_seed
+from etude.utils.seeds import derive_seed
 
 if TYPE_CHECKING:
-    from etude.distributed import ProcessGroup
+    from etude.utils.distributed import ProcessGroup
 
 
 class SharedGrader:

@@ -5,12 +5,12 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from unicodedata import normalize
 
-from etude.cores import usable_cores
 from etude.errors import EtudeError
 from etude.rewards.types import Attempt, Context, Reward, Score
-from etude.secrets import child_variables
 from etude.types import Problem
-from etude.workers import Worker, WorkerDied
+from etude.utils.cores import usable_cores
+from etude.utils.secrets import child_variables
+from etude.utils.workers import Worker, WorkerDied
 
 MATH_SECONDS = 5
 MAX_WORKERS = 8

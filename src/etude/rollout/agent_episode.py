@@ -17,8 +17,8 @@ from etude.rollout import conversation
 from etude.rollout.episode import Episode
 from etude.rollout.failures import EpisodeFailure
 from etude.rollout.scheduler import EnvCall, Generate, Play, Sampler, together
-from etude.seeds import derive_seed
 from etude.types import Group, Messages, Rollout, Row
+from etude.utils.seeds import derive_seed
 
 
 @dataclass(eq=False)

@@ -5,7 +5,6 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from etude import plugins
 from etude.config import Config
 from etude.errors import EtudeError
 from etude.protocols import Allocator, Curriculum
@@ -16,6 +15,7 @@ from etude.rollout.runner import Played, Runner
 from etude.rollout.scheduler import Work
 from etude.runs.metrics import Timed, batch_metrics
 from etude.types import Group, Problem, Row, Stateful, rollouts_of
+from etude.utils import plugins
 
 ROLE_METRICS = {"reward": "reward", "reward/team": "team", "reward/local": "local"} | {
     name: name for name in ("length", "truncated", "entropy", "informative")

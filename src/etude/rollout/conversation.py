@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from etude.envs.tool_format import assistant_message
 from etude.protocols import Prompt, Reply
 from etude.rollout.scheduler import Sampler
-from etude.seeds import derive_seed
 from etude.types import Rollout
+from etude.utils.seeds import derive_seed
 
 
 def reply_of(rollout: Rollout, sampler: Sampler) -> Reply:

@@ -8,8 +8,6 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Literal
 
-from etude import plugins
-from etude.console import note
 from etude.envs.spec import EnvSpec, HoldsSession, Invalid, as_reward, checked_prompt, checked_step
 from etude.envs.tool_format import CallFormat, Offered
 from etude.errors import EtudeError
@@ -18,8 +16,10 @@ from etude.rewards.calling import event_loop
 from etude.rollout import conversation
 from etude.rollout.failures import EpisodeFailure
 from etude.rollout.scheduler import EnvCall, Generate, Play, Sampler, together
-from etude.seeds import derive_seed
 from etude.types import ACTOR, Group, Problem, Rollout, Row
+from etude.utils import plugins
+from etude.utils.console import note
+from etude.utils.seeds import derive_seed
 
 Limit = Literal["context", "calls"]
 

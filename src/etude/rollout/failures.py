@@ -4,9 +4,9 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Literal
 
-from etude.console import note
 from etude.errors import EtudeError
 from etude.types import Row
+from etude.utils.console import note
 
 Kind = Literal["raised", "hung", "context", "refused"]
 KINDS: tuple[Kind, ...] = ("raised", "hung", "context")

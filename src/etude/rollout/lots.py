@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from etude import plugins
 from etude.algorithms.allocation.design import Design
 from etude.errors import EtudeError
 from etude.protocols import Allocator
-from etude.seeds import derive_seed
 from etude.types import Group, State
+from etude.utils import plugins
+from etude.utils.seeds import derive_seed
 
 
 def design_of(allocator: Allocator, groups: Sequence[Group]) -> Design | None:

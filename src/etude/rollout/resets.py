@@ -12,13 +12,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from etude import plugins
 from etude.envs.hosting import close_all
 from etude.envs.spec import EnvSpec, Resets, Traits
 from etude.errors import EtudeError
 from etude.rollout.episode import Episode
 from etude.rollout.scheduler import Play, Work, finish
-from etude.seeds import derive_seed
+from etude.utils import plugins
+from etude.utils.seeds import derive_seed
 
 Groups = list[list[Episode]]
 

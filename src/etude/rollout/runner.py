@@ -17,8 +17,8 @@ from etude.rollout.lots import Lottery
 from etude.rollout.resets import Resetter, check_one_problem
 from etude.rollout.scheduler import Play, Scheduler, Work
 from etude.rollout.verdicts import EpisodeVerdicts
-from etude.seeds import derive_seed
 from etude.types import Group, Problem, Rollout, Row, Sampling, State, rollouts_of
+from etude.utils.seeds import derive_seed
 
 Numbered = list[tuple[int, Problem]]
 

@@ -13,14 +13,14 @@ from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from etude import plugins
 from etude.envs.spec import overdue
 from etude.errors import EtudeError
 from etude.rewards.calling import event_loop
 from etude.rewards.deadline import Deadline, Overdue
 from etude.rollout.failures import EpisodeFailure
-from etude.threads import in_thread
 from etude.types import Engine, Rollout, Sampling
+from etude.utils import plugins
+from etude.utils.threads import in_thread
 
 if TYPE_CHECKING:
     from etude.envs.tool_format import CallFormat

@@ -10,7 +10,7 @@ from etude.config.data_sources import SOURCE_KEYS
 from etude.config.engine import Engine
 from etude.config.sources import PATH_KEYS, flatten
 from etude.errors import EtudeError
-from etude.secrets import redacted
+from etude.utils.secrets import redacted
 
 # Where a run ends, how often it is judged and saved, and limits of the machine.
 MAY_CHANGE = {

@@ -6,11 +6,11 @@ from pathlib import Path
 
 import xxhash
 
-from etude.console import note
 from etude.errors import EtudeError, brief
-from etude.files import checksum, discard, replacing, unused_name
 from etude.runs import saved_models
 from etude.types import State
+from etude.utils.console import note
+from etude.utils.files import checksum, discard, replacing, unused_name
 
 TENSORS, VALUES = "tensors.safetensors", "state.json"
 CHECKSUMS = "checksums"

@@ -7,9 +7,9 @@ from pathlib import Path
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from etude.files import replacing
 from etude.runs.checkpoints import write_tensors
 from etude.runs.stored import LEARNER
+from etude.utils.files import replacing
 
 Weights = dict[str, Tensor]
 """By policy and name, as 'actor/lm_head.weight'."""

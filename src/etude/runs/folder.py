@@ -17,14 +17,14 @@ from filelock import FileLock, Timeout
 
 from etude.config import Config, Settings
 from etude.config.sources import TABLE_KEYS, flatten
-from etude.console import note
 from etude.errors import EtudeError
-from etude.files import link_tree, read_record, replacing, unused_name, write_text
 from etude.runs import checkpoints, saved_models, upgrade
 from etude.runs.best import is_better
 from etude.runs.choices import Choices
-from etude.secrets import redacted, scrubbed
 from etude.types import Row, State
+from etude.utils.console import note
+from etude.utils.files import link_tree, read_record, replacing, unused_name, write_text
+from etude.utils.secrets import redacted, scrubbed
 
 FORMAT = 1
 LIBRARIES = ("etude-rl", "torch", "transformers", "peft", "datasets", "math-verify", "jax", "mujoco", "xminigrid")

@@ -14,8 +14,8 @@ from etude.runs.one_reply import one_reply_finding
 from etude.runs.pages import Chart, write_page
 from etude.runs.pages.traces import AXIS_NAMES, colour, lines
 from etude.runs.summary import RECENT_STEPS, evaluations, measurement, run_state, set_names, setting_text
-from etude.secrets import redacted
 from etude.types import Row
+from etude.utils.secrets import redacted
 
 Metrics = Mapping[str, list[Row]]
 """For each run's name, the rows of its metrics.jsonl."""

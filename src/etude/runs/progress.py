@@ -11,9 +11,9 @@ from typing import Any, Self
 from rich.progress import BarColumn, TextColumn
 from rich.progress import Progress as Bar
 
-from etude.console import console, note
 from etude.runs.accuracy import accuracy_text, judged_by, reward_means, reward_text
 from etude.types import Row
+from etude.utils.console import console, note
 
 SECONDS_BETWEEN_LINES = 10
 SECONDS_BEFORE_HEARTBEAT = 3

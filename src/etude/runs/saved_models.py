@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from etude.console import note
-from etude.files import checksum, read_record, replacing, unused_name
 from etude.types import Row
+from etude.utils.console import note
+from etude.utils.files import checksum, read_record, replacing, unused_name
 
 RECORD = "etude.json"
 """It has the model's step, and the checksum of each file that Etude wrote."""

@@ -1,7 +1,7 @@
 """What is said when steps teach nothing."""
 
-from etude.console import note
 from etude.types import Row, State
+from etude.utils.console import note
 
 # Steps in a row without signal before the hint, and between repeats of it.
 HINT_AFTER = 5

@@ -9,8 +9,8 @@ from etude.runs import checkpoints
 from etude.runs.accuracy import accuracy_text, figure_text, judged_by, reward_text
 from etude.runs.best import best_figure
 from etude.runs.folder import RunFolder
-from etude.secrets import redacted
 from etude.types import Row
+from etude.utils.secrets import redacted
 
 # One batch is too few problems to quote, so training figures are means over so many steps.
 RECENT_STEPS = 10

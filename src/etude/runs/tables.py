@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from etude.console import printable
+from etude.utils.console import printable
 
 
 def text_table(rows: Sequence[Mapping[str, str]]) -> str:

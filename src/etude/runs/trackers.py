@@ -15,12 +15,12 @@ from typing import Any, Protocol
 
 from etude.config import Config
 from etude.config.sources import flatten
-from etude.console import note
 from etude.errors import EtudeError, brief
-from etude.files import write_text
 from etude.protocols import Callback
-from etude.secrets import redacted, scrubbed
 from etude.types import Row
+from etude.utils.console import note
+from etude.utils.files import write_text
+from etude.utils.secrets import redacted, scrubbed
 
 IDS = "trackers.json"
 

@@ -19,10 +19,10 @@ from importlib.util import MAGIC_NUMBER
 from pathlib import Path
 from typing import IO
 
-from etude.console import note
-from etude.cores import allowed_cores
 from etude.errors import EtudeError
 from etude.sandbox import isolation
+from etude.utils.console import note
+from etude.utils.cores import allowed_cores
 
 OUTPUT_BYTES = 8 << 20
 ERROR_CHARS = 2000

@@ -6,9 +6,7 @@ from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from pathlib import Path
 
-from etude import plugins
 from etude.config import Config
-from etude.console import note
 from etude.errors import EtudeError
 from etude.protocols import Callback
 from etude.runs.diagnosis import Diagnosis
@@ -20,6 +18,8 @@ from etude.runs.progress import Progress
 from etude.runs.report import write_report
 from etude.runs.trackers import Trackers
 from etude.types import Group, Row, copied
+from etude.utils import plugins
+from etude.utils.console import note
 
 
 class OneReply(Callback):

@@ -12,9 +12,7 @@ from accelerate.utils import set_seed
 
 from etude.algorithms.credit import credit, weighed
 from etude.algorithms.shaping import shaped
-from etude.console import note
 from etude.errors import EtudeError, brief
-from etude.interrupts import uninterrupted
 from etude.protocols import Objective
 from etude.rollout.batches import Batch, Collector
 from etude.rollout.queue import BatchQueue
@@ -25,7 +23,6 @@ from etude.runs.folder import RunFolder
 from etude.runs.metrics import batch_metrics, sample_rows, source_metrics
 from etude.runs.one_reply import one_reply_finding
 from etude.runs.report import write_report
-from etude.seeds import derive_seed
 from etude.training.callbacks import Callbacks
 from etude.training.methods import Methods
 from etude.training.policies import Policies
@@ -34,6 +31,9 @@ from etude.training.state import CALLBACK, RunState
 from etude.training.watch import Watch
 from etude.training.writing import BackgroundWriter
 from etude.types import Group, Problem, Row, Stateful, Update, rollouts_of
+from etude.utils.console import note
+from etude.utils.interrupts import uninterrupted
+from etude.utils.seeds import derive_seed
 
 UNLOGGED_RESULTS = ("problems", "samples", "temperature", "pass@1", "judge", "graded", "gives_acc")
 

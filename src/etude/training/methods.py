@@ -8,12 +8,12 @@ from typing import Any
 from etude.algorithms.allocation.skipping import Skipping
 from etude.algorithms.built_in import point_out_odd_settings
 from etude.algorithms.curricula.mixture import Mixture
+from etude.algorithms.registry import Registry
 from etude.config import Config
 from etude.config.section import AUTO
 from etude.errors import EtudeError
 from etude.models.source import ModelSource
 from etude.protocols import Allocator, Callback, Curriculum, Objective, Run
-from etude.registry import Registry
 from etude.training.teacher import Teacher
 from etude.types import Problem
 

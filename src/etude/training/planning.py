@@ -8,7 +8,6 @@ from typing import Any
 import torch
 
 from etude.config import Config
-from etude.console import note
 from etude.engines.compiled import can_compile
 from etude.errors import EtudeError
 from etude.models import quantization
@@ -20,6 +19,7 @@ from etude.models.memory import GIB, Job, could_fit, plan
 from etude.models.policy import Policy
 from etude.models.source import ModelSource
 from etude.types import Problem
+from etude.utils.console import note
 
 ADVISED_RANK = 16
 NF4_BYTES = 0.52

@@ -9,7 +9,6 @@ from typing import Any
 
 from etude.algorithms.credit import credit
 from etude.config import Config
-from etude.console import note
 from etude.data.digests import digest
 from etude.engines.vllm.cuts import is_cut
 from etude.envs.world import World
@@ -27,7 +26,6 @@ from etude.rollout.runner import Grading, Runner
 from etude.rollout.scheduler import Sampler, finish
 from etude.rollout.verdicts import EpisodeVerdicts
 from etude.runs.one_reply import one_reply_text
-from etude.seeds import derive_seed
 from etude.training import warm_start
 from etude.training.evaluation import CHUNK, CPU_CHUNK, Play, measure, subset
 from etude.training.planning import loaded_jobs
@@ -36,6 +34,8 @@ from etude.training.serving import open_server
 from etude.training.unscored import nothing_scored
 from etude.training.worker import PolicyWorker
 from etude.types import ACTOR, Demonstrations, Group, Problem, Rollout, Row, Sample, Sampling, Update, rollouts_of
+from etude.utils.console import note
+from etude.utils.seeds import derive_seed
 
 
 class Policies:

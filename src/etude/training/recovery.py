@@ -19,10 +19,10 @@ from etude.protocols import Objective
 from etude.runs import fallbacks
 from etude.runs.events import TRIAL_TOKENS, WENT_BACK
 from etude.runs.fallbacks import Weights
-from etude.seeds import derive_seed
 from etude.training.policies import Policies
 from etude.training.writing import BackgroundWriter
 from etude.types import Group, Problem, Row, State, rollouts_of
+from etude.utils.seeds import derive_seed
 
 # The latest groups whose mean rewards stand for the weights as they are, and the few in which a sudden fall shows.
 WINDOW, SUDDEN = 48, 12

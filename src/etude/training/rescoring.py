@@ -9,7 +9,7 @@ from etude.training.worker import PolicyWorker
 from etude.types import Sample
 
 if TYPE_CHECKING:
-    from etude.distributed import ProcessGroup
+    from etude.utils.distributed import ProcessGroup
 
 
 class Rescorer:

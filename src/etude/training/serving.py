@@ -11,7 +11,6 @@ import psutil
 import torch
 
 from etude.config import Config
-from etude.console import note
 from etude.engines.vllm.adapters import why_unservable
 from etude.engines.vllm.process import ManagedServer, flags, variables
 from etude.engines.vllm.server import Server
@@ -21,7 +20,8 @@ from etude.models.hardware import choose_dtype
 from etude.models.memory import Job, server_bytes
 from etude.models.policy import Policy
 from etude.models.source import ModelSource
-from etude.seeds import derive_seed
+from etude.utils.console import note
+from etude.utils.seeds import derive_seed
 
 if TYPE_CHECKING:
     from etude.engines.vllm.client import Client

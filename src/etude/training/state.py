@@ -8,18 +8,19 @@ from pathlib import Path
 
 from torch import Tensor
 
-from etude.console import note
 from etude.errors import EtudeError
-from etude.files import discard
-from etude.interrupts import uninterrupted
 from etude.learner.learner import saved_weights
 from etude.models.policy import Policy
-from etude.runs import checkpoints, fallbacks, saved_models, upgrade
+from etude.runs import checkpoints, fallbacks, saved_models
 from etude.runs.folder import RunFolder
 from etude.runs.stored import LEARNER, Stored
+from etude.runs.upgrade.states import upgraded_states
 from etude.training.policies import Policies
 from etude.training.writing import BackgroundWriter
 from etude.types import ACTOR, Row, State, Stateful
+from etude.utils.console import note
+from etude.utils.files import discard
+from etude.utils.interrupts import uninterrupted
 
 CALLBACK = "callback."
 
@@ -137,7 +138,7 @@ class RunState:
             self._folder.fallback.unlink(missing_ok=True)  # It may be of a start with other settings.
             saved_models.withdraw(self._folder.best)
             return False
-        states = upgrade.upgraded_states(self._folder.manifest(), states, self._snapshot or {})
+        states = upgraded_states(self._folder.manifest(), states, self._snapshot or {})
         for name, part in {**self._parts, **self._learners}.items():
             if name in states or not name.startswith(CALLBACK):  # A callback may be new to the run.
                 part.restore(states[name])

@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from etude.config import Config
-from etude.console import note
 from etude.errors import EtudeError
 from etude.models.hardware import host_memory
 from etude.models.memory import GIB, Job, adam_bytes
 from etude.models.source import ModelSource
 from etude.runs.folder import RunFolder
+from etude.utils.console import note
 
 Jobs = Sequence[tuple[ModelSource, Any, Job]]
 

@@ -10,9 +10,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
 from etude.config.schema import WarmStart
-from etude.console import note
 from etude.errors import EtudeError
-from etude.files import cache_folder, checksum, replacing, write_text
 from etude.learner.optimizer import Optimizer, Overflow
 from etude.learner.schedule import Schedule
 from etude.learner.scoring import Scorer
@@ -20,6 +18,8 @@ from etude.models.policy import Policy
 from etude.models.prompts import Prompter
 from etude.runs.progress import Progress
 from etude.types import Problem, Row, Sample, State
+from etude.utils.console import note
+from etude.utils.files import cache_folder, checksum, replacing, write_text
 
 WARMUP_SHARE = 0.02
 REACHED = {"accuracy": "{:.0%} of sampled answers are right", "reward": "the mean reward of sampled answers is {:.3g}"}

@@ -10,7 +10,6 @@ from pathlib import Path
 from torch import Tensor
 
 from etude.config import Config
-from etude.console import note
 from etude.engines import kernels, make_engine
 from etude.engines.local import LocalEngine
 from etude.engines.shared import SharedEngine
@@ -33,6 +32,7 @@ from etude.protocols import Objective
 from etude.training.optimizing import schedule_of
 from etude.training.warm_start import SupervisedLearner
 from etude.types import Engine, Sample, Sampling, State, Update
+from etude.utils.console import note
 
 # The mean distance between two programs' log-probabilities that rounding explains, and that 4-bit weights do.
 ROUNDING_GAP, QUANTIZED_GAP = 0.25, 1.5

@@ -6,8 +6,8 @@ from concurrent.futures import Future, wait
 from torch import Tensor
 
 from etude.models.policy import Policy
-from etude.threads import in_thread
 from etude.types import State
+from etude.utils.threads import in_thread
 
 
 class BackgroundWriter:

@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any
 from transformers import TrainingArguments
 from transformers.utils import is_torch_tf32_available
 
-from etude.console import note
-from etude.secrets import redacted
 from etude.trl.fields import BadConfig as BadConfig
 from etude.trl.fields import check_fields
 from etude.trl.machine import leave_unsharded
 from etude.trl.older import as_today
+from etude.utils.console import note
+from etude.utils.secrets import redacted
 
 if TYPE_CHECKING:
     Options = dict[str, Any] | None

@@ -9,9 +9,7 @@ from typing import Any
 
 from safetensors.torch import save_file
 
-from etude.console import note
 from etude.errors import EtudeError
-from etude.files import discard, replacing
 from etude.learner.schedule import scheduler
 from etude.protocols import Callback, Run
 from etude.trl.members import Members
@@ -19,6 +17,8 @@ from etude.trl.metrics import batch_logs, evaluation_in, evaluation_logs, update
 from etude.trl.steps import StepPlan
 from etude.trl.translation import PLATEAUS, own_settings
 from etude.types import Group, Row, State, rollouts_of
+from etude.utils.console import note
+from etude.utils.files import discard, replacing
 
 BEST_WEIGHTS = "best_weights.safetensors"
 SAVED: tuple[str, ...] = (

@@ -8,8 +8,8 @@ from typing import Any
 from huggingface_hub import HfApi, ModelCard, ModelCardData
 
 from etude.errors import EtudeError, brief
-from etude.files import read_record, write_text
 from etude.runs.saved_models import CARD, RECORD
+from etude.utils.files import read_record, write_text
 
 NO_TOKEN = "There is no token for the hub, so the model is only saved, in {}. `hf auth login` gives one."
 

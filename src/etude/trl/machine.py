@@ -9,8 +9,8 @@ from urllib.parse import urlsplit
 
 from transformers.integrations import get_reporting_integration_callbacks
 
-from etude.console import note
 from etude.errors import brief
+from etude.utils.console import note
 
 SHARDING_VARIABLES = ("ACCELERATE_USE_DEEPSPEED", "ACCELERATE_USE_FSDP")
 UNSHARDED = "Each process holds the whole model. To shard it, use `etude.train` with optim.parallel=fsdp."

@@ -7,13 +7,13 @@ from typing import Any
 
 from huggingface_hub import get_token
 
-from etude.console import note
 from etude.errors import EtudeError, explained
-from etude.files import read_record, write_text
 from etude.models.saving import save_alone
 from etude.runs.saved_models import saving
 from etude.trl import hub
 from etude.types import Row
+from etude.utils.console import note
+from etude.utils.files import read_record, write_text
 
 
 class Members:

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from etude.console import note
 from etude.errors import suggestion
 from etude.trl.fields import BadConfig, names
+from etude.utils.console import note
 
 UNLIMITED_TOKENS = 1_000_000
 

@@ -9,14 +9,14 @@ from typing import Any
 
 import yaml
 
-from etude import plugins
 from etude.config.sources import MAX_FILE_BYTES, parse_overrides
 from etude.errors import EtudeError, brief, suggestion
-from etude.files import read_text
-from etude.secrets import redacted
 from etude.trl.config import GRPOConfig
 from etude.trl.older import OLDER
 from etude.trl.trainer import GRPOTrainer
+from etude.utils import plugins
+from etude.utils.files import read_text
+from etude.utils.secrets import redacted
 
 # The keys that TRL's script reads itself, with its defaults.
 SCRIPT: dict[str, Any] = {

@@ -18,9 +18,7 @@ from transformers.trainer_utils import TrainOutput
 from etude import api
 from etude.config import Settings
 from etude.config.sources import override
-from etude.console import note
 from etude.errors import EtudeError
-from etude.fingerprints.weights import object_digest
 from etude.jobs.training import train_job
 from etude.models.hardware import choose_device, choose_dtype
 from etude.rewards.functions import function_name
@@ -49,6 +47,8 @@ from etude.trl.translation import (
     training_settings,
 )
 from etude.types import Row
+from etude.utils.console import note
+from etude.utils.fingerprints.weights import object_digest
 
 RUN = "etude-run"
 """Etude's run folder, inside `output_dir`."""

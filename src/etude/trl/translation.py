@@ -9,7 +9,6 @@ from transformers import SchedulerType
 from etude.config import Settings
 from etude.config.methods import without_foreign
 from etude.config.sources import flatten
-from etude.console import note
 from etude.engines.vllm.adapters import why_unservable
 from etude.learner.routing import has_routers
 from etude.models.hardware import choose_device
@@ -23,6 +22,7 @@ from etude.trl.objective import Extended
 from etude.trl.older import UNLIMITED_TOKENS
 from etude.trl.steps import StepPlan
 from etude.types import Problem, State
+from etude.utils.console import note
 
 LOSSES = {
     "grpo": ("grpo", "sequence-mean"),

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from etude.algorithms.allocation.design import Floats, Forecast
 from etude.models.heads import Head
-from etude.seeds import derive_seed
 from etude.types import Group, Rollout, State
+from etude.utils.seeds import derive_seed
 
 # The predictor trains on this many of the latest rollouts, since older policies tell little about this one.
 REMEMBERED = 2048

@@ -10,8 +10,8 @@ from etude.algorithms.allocation.design import Floats
 from etude.algorithms.allocation.ledger import Ledger
 from etude.algorithms.allocation.predictor import Prediction, Predictor
 from etude.protocols import Allocator
-from etude.seeds import derive_seed
 from etude.types import Group, State
+from etude.utils.seeds import derive_seed
 
 FEWEST = 2
 

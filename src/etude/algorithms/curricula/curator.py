@@ -17,8 +17,8 @@ from etude.algorithms.curricula.payoff import Improvement, mean_absolute_advanta
 from etude.algorithms.curricula.selection import Floats, Indices, draw_candidates, draw_exactly, inclusion
 from etude.algorithms.curricula.success import SuccessPredictor
 from etude.protocols import Curriculum
-from etude.seeds import derive_seed
 from etude.types import Group, Problem, State, Update, first_groups, state_under
+from etude.utils.seeds import derive_seed
 
 # The share of the payoffs' running magnitude that is kept at each step.
 RECALL = 0.9

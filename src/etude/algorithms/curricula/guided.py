@@ -11,8 +11,8 @@ from etude.algorithms.curricula.control import Control
 from etude.algorithms.curricula.networks import Network
 from etude.algorithms.curricula.selection import Floats, draw_candidates, draw_exactly, inclusion
 from etude.protocols import Curriculum
-from etude.seeds import derive_seed
 from etude.types import Group, Problem, State, Update
+from etude.utils.seeds import derive_seed
 
 # A group's value is its contrast's rank to this power, so that the many with a trace of contrast count for little.
 RANK_POWER = 3

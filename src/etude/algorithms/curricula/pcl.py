@@ -8,8 +8,8 @@ from etude.algorithms.curricula.networks import Network
 from etude.algorithms.curricula.selection import draw_candidates
 from etude.algorithms.curricula.success import SuccessPredictor
 from etude.protocols import Curriculum
-from etude.seeds import derive_seed
 from etude.types import Group, Problem, State, Update
+from etude.utils.seeds import derive_seed
 
 
 class Pcl(Curriculum):

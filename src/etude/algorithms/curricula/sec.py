@@ -8,8 +8,8 @@ import numpy as np
 
 from etude.algorithms.curricula.payoff import mean_absolute_advantages
 from etude.protocols import Curriculum
-from etude.seeds import derive_seed
 from etude.types import Group, Problem, State, Update
+from etude.utils.seeds import derive_seed
 
 
 class Sec(Curriculum):

@@ -6,8 +6,8 @@ import numpy as np
 
 from etude.algorithms.curricula.selection import draw_candidates
 from etude.protocols import Curriculum
-from etude.seeds import derive_seed
 from etude.types import Group, Problem, State, Update
+from etude.utils.seeds import derive_seed
 
 
 class Shortest(Curriculum):

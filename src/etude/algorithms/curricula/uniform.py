@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from etude.protocols import Curriculum
-from etude.seeds import derive_seed
 from etude.types import Problem, State
+from etude.utils.seeds import derive_seed
 
 
 class Uniform(Curriculum):

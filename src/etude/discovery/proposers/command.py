@@ -10,11 +10,11 @@ from contextlib import suppress
 
 from etude.clients.retries import Outage, retrying
 from etude.config.discovery import Proposer
-from etude.console import note
 from etude.discovery.proposers.types import MAX_REPLY_BYTES, RESUMES, Reply, Request
 from etude.errors import EtudeError
-from etude.secrets import scrubbed
-from etude.secrets.variables import NETWORK, child_variables, split_command
+from etude.utils.console import note
+from etude.utils.secrets import scrubbed
+from etude.utils.secrets.variables import NETWORK, child_variables, split_command
 
 
 class Command:

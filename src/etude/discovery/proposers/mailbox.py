@@ -3,10 +3,10 @@
 import time
 from pathlib import Path
 
-from etude.console import note
 from etude.discovery.proposers.types import MAX_REPLY_BYTES, Reply, Request
 from etude.errors import EtudeError
-from etude.files import read_text, write_text
+from etude.utils.console import note
+from etude.utils.files import read_text, write_text
 
 POLL_SECONDS = 0.5
 

@@ -12,7 +12,7 @@ from etude.discovery.assessment import Assessor
 from etude.discovery.programs import OBSERVE, REWARD, Program, accessor, parts_for
 from etude.discovery.proposers.grammar import HELPERS, Grammar
 from etude.discovery.proposers.types import Reply, Request
-from etude.seeds import derive_seed
+from etude.utils.seeds import derive_seed
 
 HEADER = "# Composed at random from the state's fields. No language model was used."
 OBSERVATION = f"""def {OBSERVE}(s):

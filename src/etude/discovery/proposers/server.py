@@ -8,9 +8,9 @@ from etude.clients.chat import Chat
 from etude.clients.connections import key_in
 from etude.clients.retries import Outage, Refusal
 from etude.config.discovery import OPENAI_KEY, OPENAI_URL, Proposer
-from etude.console import note
 from etude.discovery.proposers.types import RESUMES, Reply, Request
 from etude.errors import EtudeError
+from etude.utils.console import note
 
 PROBE = "Answer with the word OK."
 MAX_WORKERS = 256

@@ -7,12 +7,12 @@ from typing import Any
 
 import cloudpickle
 
-from etude import plugins
 from etude.discovery.simulators.gym_share import Environments
 from etude.discovery.simulators.worlds import blamed_on_the_task
 from etude.discovery.tasks import GymTask
 from etude.errors import EtudeError, brief
-from etude.workers import Worker, WorkerDied
+from etude.utils import plugins
+from etude.utils.workers import Worker, WorkerDied
 
 
 class RemoteEnvironments:

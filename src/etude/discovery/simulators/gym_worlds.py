@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from etude.console import note
 from etude.discovery.simulators.gym_processes import RemoteEnvironments
 from etude.discovery.simulators.gym_share import Environments, Stepped
 from etude.discovery.simulators.worlds import Array, Fields, Step
 from etude.discovery.tasks import GymTask
 from etude.errors import EtudeError
-from etude.secrets import child_variables
+from etude.utils.console import note
+from etude.utils.secrets import child_variables
 
 # Workers take seconds to start, so they do only once stepping has taken this long, at this much for a batch.
 WORTH_STARTING, WORTH_SHARING = 2.0, 0.002

@@ -9,8 +9,8 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from etude import plugins
 from etude.errors import EtudeError, brief
+from etude.utils import plugins
 
 Array = NDArray[Any]
 Fields = dict[str, Array]

@@ -7,8 +7,8 @@ from etude.engines.jobs import Job, open_jobs
 from etude.engines.vllm.server import Server
 from etude.errors import EtudeError
 from etude.models.policy import Policy
-from etude.seeds import derive_seed
 from etude.types import Rollout, Row, Sampling
+from etude.utils.seeds import derive_seed
 
 # vLLM refuses more. A job ends at any of its own, whatever the server goes on to sample.
 MAX_STOP_TEXTS = 4

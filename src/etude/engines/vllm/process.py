@@ -16,9 +16,9 @@ import torch
 
 from etude.clients.retries import Outage, Refusal
 from etude.errors import EtudeError
-from etude.secrets.scrubbing import copy_scrubbed, remember, scrubbed
-from etude.secrets.variables import NETWORK, child_variables
-from etude.threads import in_thread
+from etude.utils.secrets.scrubbing import copy_scrubbed, remember, scrubbed
+from etude.utils.secrets.variables import NETWORK, child_variables
+from etude.utils.threads import in_thread
 
 if TYPE_CHECKING:
     from etude.engines.vllm.client import Client

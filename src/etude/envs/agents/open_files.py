@@ -4,7 +4,7 @@ import gc
 
 import psutil
 
-from etude.open_files import raise_file_limit
+from etude.utils.open_files import raise_file_limit
 
 # Both ends of a connection, the three files of an event loop, and one to spare.
 FILES_AN_EPISODE = 6

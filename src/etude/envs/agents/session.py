@@ -11,12 +11,12 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Protocol
 
-from etude import plugins
 from etude.envs.agents.chat import Answer, Body, Refusal, Request
 from etude.envs.agents.responses import Response, answered, refused
 from etude.rewards.calling import event_loop
-from etude.threads import in_thread
 from etude.types import Problem
+from etude.utils import plugins
+from etude.utils.threads import in_thread
 
 RUNNING: ContextVar["Session"] = ContextVar("session")
 """The episode that the calling thread or task belongs to."""

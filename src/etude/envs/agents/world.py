@@ -4,7 +4,6 @@ import inspect
 from functools import partial
 from typing import Any
 
-from etude import plugins
 from etude.config import Config
 from etude.envs.agents.open_files import FileBudget
 from etude.envs.agents.server import ChatServer
@@ -17,6 +16,7 @@ from etude.rewards.calling import CALL_SECONDS
 from etude.rewards.functions import function_name
 from etude.rewards.grader import Grader
 from etude.types import ACTOR
+from etude.utils import plugins
 
 
 class AgentWorld(World):

@@ -9,9 +9,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, Self
 
-from etude import plugins
 from etude.config import Config
-from etude.cores import usable_cores
 from etude.envs.custom import check_models, check_roles
 from etude.envs.spec import EnvSpec, Traits, as_reward, as_success, checked_prompt, overdue
 from etude.envs.teams import coding, mathematics, planning
@@ -23,6 +21,8 @@ from etude.rewards.calling import CALL_SECONDS
 from etude.rewards.deadline import Deadline, Overdue
 from etude.rewards.types import MAX_REWARD
 from etude.types import Problem
+from etude.utils import plugins
+from etude.utils.cores import usable_cores
 
 BUILT_IN: dict[str, type[Environment]] = {
     "plan-path": planning.PlanPath,

@@ -10,9 +10,9 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader
 
-from etude.files import write_text
-from etude.secrets import scrubbed
 from etude.types import Row
+from etude.utils.files import write_text
+from etude.utils.secrets import scrubbed
 
 # A page is written again after so many seconds, or less often if that would take over this share of the time.
 REFRESH_SECONDS = 20

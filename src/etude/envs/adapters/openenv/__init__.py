@@ -8,17 +8,17 @@ from typing import Any
 
 import httpx2
 
-from etude import plugins
+from etude.clients.hosts import is_local
 from etude.data.seeded import options_of, seed_of
 from etude.envs.adapters.openenv.sessions import Session, Sessions
 from etude.envs.gym_style import as_step
 from etude.envs.spec import HoldsSession, Invalid
 from etude.errors import EtudeError
-from etude.hosts import is_local
 from etude.models.thoughts import after_thought
 from etude.protocols import Reply, Step
 from etude.rewards.calling import CALL_SECONDS, event_loop
 from etude.types import Problem, Row
+from etude.utils import plugins
 
 _sessions_of = cache(lambda url, headers, limit, seconds: Sessions(url, dict(headers), limit, seconds))
 

@@ -8,7 +8,6 @@ from typing import Any
 
 import verifiers  # noqa: F401  # So that a missing package is told before a missing environment.
 
-from etude import plugins
 from etude.config import Config
 from etude.config.agents import Agent
 from etude.envs.adapters.verifiers.library import Library, Sets
@@ -17,6 +16,7 @@ from etude.envs.spec import EnvSpec
 from etude.errors import EtudeError, brief
 from etude.rewards.grader import Grader
 from etude.types import Problem
+from etude.utils import plugins
 
 # The environment ends its own episodes at `environment.turns`, so that its rubric scores them.
 CALLS = 10_000

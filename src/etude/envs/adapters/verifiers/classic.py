@@ -8,16 +8,16 @@ from typing import Any
 import openai
 import verifiers as vf
 
-from etude import plugins
 from etude.config import Config
 from etude.envs.adapters.verifiers.library import Sets, divided, last_step, problem_of
 from etude.envs.hosting import close_all
 from etude.envs.spec import overdue
 from etude.errors import EtudeError, brief
-from etude.interrupts import interruptible
 from etude.protocols import Step
 from etude.rewards.calling import CALL_SECONDS, event_loop
 from etude.types import Problem, Row
+from etude.utils import plugins
+from etude.utils.interrupts import interruptible
 
 if not hasattr(vf, "Environment"):
     raise EtudeError("An environment that has a `load_environment` needs: pip install 'verifiers<0.4'")

@@ -1,4 +1,4 @@
-"""A run that an earlier Etude stored, in today's form. No other module knows what earlier runs hold.
+"""A run that an earlier Etude stored, in today's form. No other package knows what earlier runs hold.
 
 Reading a run changes none of its files. Once it goes on, it is stored in today's form, and the manifest's `upgraded`
 entry keeps what its first command and its earlier checkpoints still need.
@@ -8,23 +8,21 @@ After a change to what a run stores, or to a default, raise `REVISION`, and say 
 
 import hashlib
 import json
-import math
 import tomllib
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from etude import recipes
-from etude.config import Settings, read_settings
+from etude.config import Settings, read_settings, recipes
 from etude.config.discovery import OPENAI_KEY
 from etude.config.methods import foreign_keys, without_foreign
 from etude.config.schema import KEYS
 from etude.config.sources import flatten, override
-from etude.console import hushed, note
 from etude.errors import EtudeError
-from etude.files import read_record
-from etude.secrets import redacted
-from etude.types import Problem, Row, State
+from etude.types import Problem, Row
+from etude.utils.console import hushed
+from etude.utils.files import read_record
+from etude.utils.secrets import redacted
 
 if TYPE_CHECKING:
     from etude.jobs.inputs import Inputs
@@ -51,7 +49,6 @@ IN_RECIPES = ("objective.use", "ppo.", "search.seeds", "search.episodes")
 # and all those that a run's first command may have left to a default which has changed.
 DEFAULTED = (*TRAINING_WITHOUT, *SEARCH_WITHOUT, *IN_RECIPES, "environment.instructions", "curriculum.payoff")
 DEFAULTED += ("optim.lr", "optim.schedule", "optim.warmup_steps", "rollout.problems")
-COUNTERS = ("steps", "draws", "drawn", "passes", "position")
 PLACEHOLDERS = ("proof", "notfound", "not found", "n/a", "tbd", "todo")
 
 
@@ -149,30 +146,3 @@ def _row_digest(problems: Sequence[Problem]) -> str:
 
 def _places(problems: Sequence[Problem]) -> set[tuple[str | None, str]]:
     return {(problem.source, problem.place) for problem in problems}
-
-
-def upgraded_states(manifest: Row, states: dict[str, State], fresh: Mapping[str, State]) -> dict[str, State]:
-    """A checkpoint's states. What an earlier one lacks comes from `fresh`, the parts' states at step 0."""
-    if "upgraded" not in manifest or states["tally"]["step"] > manifest["upgraded"].get("step", math.inf):
-        return states
-    states = {name: _upgraded_state(name, state, manifest["settings"]) for name, state in states.items()}
-    if manifest["upgraded"].get("has_other_bank"):  # A curriculum knows problems by their places in the bank.
-        note("Etude now takes other rows from this run's data than it began with, so its curriculum starts afresh.")
-        del states["curriculum"]
-    parts = [name for name in fresh if not name.startswith("callback.")]
-    return states | {name: fresh[name] | states.get(name, {}) for name in parts}
-
-
-def _upgraded_state(name: str, state: State, settings: Settings) -> State:
-    kind = name.partition(".")[0]
-    if kind == "learner" and "steering" in state:
-        return {"boldness": 1.0} | state
-    if kind == "allocator" and "lottery.draws" not in state:
-        state = state | {"lottery.draws": state.get("steps", 0)}
-    if kind == "allocator" and "lessons" in state:
-        rollouts = state["steps"] * settings["rollout.problems"] * settings["rollout.group"]
-        return {"credit": 0.0, "rollouts": rollouts} | state
-    is_guided = kind == "curriculum" and settings["curriculum.use"] == "guided"
-    if is_guided and not any(key.endswith("sums") for key in state):  # Its network predicted the mean reward.
-        return {key: value for key, value in state.items() if key.rpartition("/")[2] in COUNTERS}
-    return state

@@ -3,8 +3,8 @@
 import pytest
 
 from etude.errors import EtudeError
-from etude.secrets import child_variables
-from etude.workers import Worker, WorkerDied
+from etude.utils.secrets import child_variables
+from etude.utils.workers import Worker, WorkerDied
 
 SERVED = """
 import os

@@ -5,8 +5,8 @@ import re
 import shlex
 from fnmatch import fnmatchcase
 
-from etude.secrets.names import is_secret, looks_random, suspicion
-from etude.secrets.scrubbing import ISSUED_KEY, URL_PASSWORD, remember
+from etude.utils.secrets.names import is_secret, looks_random, suspicion
+from etude.utils.secrets.scrubbing import ISSUED_KEY, URL_PASSWORD, remember
 
 # What any program needs to start, to find its libraries and to keep to its share of the cores.
 BASIC = """

@@ -15,7 +15,7 @@ from typing import Any
 
 from etude.errors import EtudeError, brief
 
-PACKAGE = str(Path(__file__).parent)
+PACKAGE = str(Path(__file__).parents[1])
 
 
 _JOBS_MODULES: ContextVar[dict[str, ModuleType]] = ContextVar("modules")

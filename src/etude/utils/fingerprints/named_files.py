@@ -7,8 +7,8 @@ from pathlib import Path
 from types import CodeType
 from typing import Any
 
-from etude.files import checksum
-from etude.fingerprints.bytecode import nested
+from etude.utils.files import checksum
+from etude.utils.fingerprints.bytecode import nested
 
 FILE_NAME = re.compile(r"[^\n\0]{1,250}\.\w{1,8}")
 # A key may be rotated, and code has a fingerprint that ignores its layout.

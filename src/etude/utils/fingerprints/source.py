@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from types import CodeType
 from typing import Any
 
-from etude.fingerprints import bytecode
-from etude.secrets import redacted
+from etude.utils.fingerprints import bytecode
+from etude.utils.secrets import redacted
 
 FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 # Calls whose results differ in every process, as the order of a set of texts does too.

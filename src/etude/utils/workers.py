@@ -18,7 +18,7 @@ from typing import IO, Any
 
 from etude.errors import EtudeError
 
-SERVE = "import sys; sys.path[:] = sys.argv[1:] or sys.path; from etude.workers import serve; serve()"
+SERVE = "import sys; sys.path[:] = sys.argv[1:] or sys.path; from etude.utils.workers import serve; serve()"
 EXIT_SECONDS = 5
 PIPE_CLOSED = (EOFError, OSError, pickle.UnpicklingError)
 

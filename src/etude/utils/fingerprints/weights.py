@@ -9,7 +9,7 @@ from typing import Any
 
 import xxhash
 
-from etude.files import checksum
+from etude.utils.files import checksum
 
 # In the order in which transformers and peft look for them.
 WEIGHT_FILES = (

@@ -9,7 +9,7 @@ import psutil
 import pytest
 import torch
 
-from etude import cores
+from etude.utils import cores
 
 on_linux = pytest.mark.skipif(not os.path.exists("/proc/self/schedstat"), reason="needs Linux's scheduler statistics")
 
@@ -80,7 +80,7 @@ def test_spins_are_short_from_a_wait_for_a_core_until_the_machine_is_calm(contai
 
 @on_linux
 def test_short_spins_hold_more_threads_than_cores_and_give_them_back():
-    script = "import torch; from etude.cores import *\nprint(flush=True); input()\n"
+    script = "import torch; from etude.utils.cores import *\nprint(flush=True); input()\n"
     script += "with short_spins(): print(flush=True); input()\nprint(flush=True); input()"
     with subprocess.Popen([sys.executable, "-c", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as child:
         child.stdout.readline()

@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from etude.secrets.names import Suspicion, is_numeric_secret, is_secret, listed, looks_random, suspicion, words_of
-from etude.secrets.scrubbing import HIDDEN, ISSUED_KEY, PREFIXES, distinctive_secrets, remember
+from etude.utils.secrets.names import Suspicion, is_numeric_secret, is_secret, listed, looks_random, suspicion, words_of
+from etude.utils.secrets.scrubbing import HIDDEN, ISSUED_KEY, PREFIXES, distinctive_secrets, remember
 
 Span = tuple[int, int]
 

@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from etude import plugins
-from etude.conformance import check_methods
-from etude.console import note
 from etude.errors import EtudeError
 from etude.protocols import Callback, Component
-from etude.secrets.references import References
 from etude.types import State
+from etude.utils import plugins
+from etude.utils.conformance import check_methods
+from etude.utils.console import note
+from etude.utils.secrets.references import References
 
 # The end of a state's key, for a tensor that was a NumPy array.
 ARRAY = ".numpy"

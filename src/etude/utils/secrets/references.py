@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from etude.secrets.scrubbing import HIDDEN, SHORTEST
-from etude.secrets.settings import redacted
+from etude.utils.secrets.scrubbing import HIDDEN, SHORTEST
+from etude.utils.secrets.settings import redacted
 
 
 class References:

@@ -14,7 +14,7 @@ from etude.jobs.comparing import make_arms
 from etude.jobs.parallel import _output_to
 from etude.jobs.reporting import report_job
 from etude.runs import trackers
-from etude.secrets import HIDDEN
+from etude.utils.secrets import HIDDEN
 
 CODE = """
 class Env:
@@ -86,7 +86,7 @@ def test_keys_are_stored_nowhere_may_be_rotated_and_are_asked_for_again(capfd, m
     for file in Path("run").glob("*.*"):
         if file.suffix in (".toml", ".json", ".jsonl"):
             file.write_text(file.read_text().replace(HIDDEN, "FAKE-stored-5"))
-    monkeypatch.setattr("etude.secrets.scrubbing._known", ())
+    monkeypatch.setattr("etude.utils.secrets.scrubbing._known", ())
     assert "FAKE" not in report_job([Path("run")], None).read_text()
     assert train("FAKE-third-6", 3).metrics[-1]["step"] == 3
     assert "FAKE" not in Path("run/config.toml").read_text() + Path("run/report.html").read_text()

@@ -4,9 +4,9 @@ import inspect
 from difflib import get_close_matches
 from typing import Any
 
-from etude.console import note
 from etude.errors import EtudeError
-from etude.plugins import class_of, overrides, place_of
+from etude.utils.console import note
+from etude.utils.plugins import class_of, overrides, place_of
 
 
 def check_methods(found: Any, protocol: type, may_be_async: bool = False) -> None:

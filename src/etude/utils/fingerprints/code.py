@@ -24,12 +24,12 @@ from typing import Any
 
 import xxhash
 
-from etude.fingerprints import bytecode
-from etude.fingerprints.named_files import NamedFiles
-from etude.fingerprints.source import Source, outline
-from etude.fingerprints.weights import weights_digest
-from etude.plugins import PACKAGE
-from etude.secrets import redacted, scrubbed
+from etude.utils.fingerprints import bytecode
+from etude.utils.fingerprints.named_files import NamedFiles
+from etude.utils.fingerprints.source import Source, outline
+from etude.utils.fingerprints.weights import weights_digest
+from etude.utils.plugins import PACKAGE
+from etude.utils.secrets import redacted, scrubbed
 
 Parts = dict[str, str]
 """Hashes by the path to each part, as 'score > helper > LIMIT'. A function has two, of which either may match."""

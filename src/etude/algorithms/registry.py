@@ -9,14 +9,14 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from etude import plugins
 from etude.algorithms.built_in import ALLOCATORS, CURRICULA
+from etude.algorithms.guarded import Guarded
 from etude.algorithms.objectives import OBJECTIVES
 from etude.algorithms.objectives.exploring import Exploring
 from etude.errors import EtudeError
-from etude.guarded import Guarded
 from etude.protocols import Allocator, Callback, Component, Curriculum, Objective, Run
 from etude.types import Row
+from etude.utils import plugins
 
 Kind = TypeVar("Kind", bound=Component)
 

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 from rich.console import Console
 
-from etude.secrets import scrubbed
+from etude.utils.secrets import scrubbed
 
 console = Console(stderr=True, highlight=False, markup=False, emoji=False, soft_wrap=True)
 

@@ -16,7 +16,7 @@ from small_runs import lay_out, save_model
 from small_vllm import serving
 
 import etude
-from etude.distributed import ProcessGroup
+from etude.utils.distributed import ProcessGroup
 
 TORCHRUN = [
     sys.executable,

@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from etude import plugins
-from etude.fingerprints.code import Fingerprinter, changed_parts
-from etude.fingerprints.weights import weights_digest
+from etude.utils import plugins
+from etude.utils.fingerprints.code import Fingerprinter, changed_parts
+from etude.utils.fingerprints.weights import weights_digest
 
 FILES = {
     "marks.py": '''

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from etude.errors import EtudeError
-from etude.interrupts import SIGNALS, uninterrupted
+from etude.utils.interrupts import SIGNALS, uninterrupted
 
 Item = TypeVar("Item")
 

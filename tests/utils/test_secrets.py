@@ -7,9 +7,9 @@ import pytest
 
 from etude.config import load_config
 from etude.config.sources import override, parse_overrides
-from etude.console import note
 from etude.errors import EtudeError, brief, explained
-from etude.secrets import HIDDEN, child_variables, redacted, remember, scrubbed
+from etude.utils.console import note
+from etude.utils.secrets import HIDDEN, child_variables, redacted, remember, scrubbed
 
 NAMES = """
     key api_key apiKey APIKEY X-Api-Key token hf_token access_token use_auth_token auth password db_pass PGPASSWORD
@@ -88,7 +88,7 @@ ORDINARY = {
 
 @pytest.fixture(autouse=True)
 def forgetful(monkeypatch):
-    monkeypatch.setattr("etude.secrets.scrubbing._known", ())
+    monkeypatch.setattr("etude.utils.secrets.scrubbing._known", ())
 
 
 @pytest.mark.parametrize("place", PLACES, ids=str)

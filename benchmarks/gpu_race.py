@@ -128,21 +128,32 @@ def etude_steps(race: Race, folder: str, file: Path) -> None:
 
 def trl_step(race: Race, folder: str, settings: dict) -> dict:
     import trl_side
+    from trl import GRPOTrainer
 
-    lengths, has_bf16 = [], IS_GPU and torch.cuda.is_bf16_supported(including_emulation=False)
+    lengths, sampling, has_bf16 = [], [], IS_GPU and torch.cuda.is_bf16_supported(including_emulation=False)
 
     def counting(completion_ids, **columns):
         lengths.append(sum(map(len, completion_ids)))
         return reward(**columns)
+
+    def timed(*arguments, generate=GRPOTrainer._generate):
+        started, replies = time.perf_counter(), generate(*arguments)
+        sampling.append(time.perf_counter() - started)
+        print(f"TRL sampled for {sampling[-1]:.1f} seconds", flush=True)
+        return replies
 
     # Trained weights are in fp32, as Etude's masters are.
     dtype = "bfloat16" if has_bf16 else "float32"
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype if race.lora_rank else "float32")
     workload = Workload(race.shape, lora_rank=race.lora_rank, new_tokens=race.limit)
     given = model, AutoTokenizer.from_pretrained(folder), workload, rows_of(race, 2), race.problems, 2, dtype
-    with tempfile.TemporaryDirectory() as out, patch.object(trl_side, "reward", counting):
+    with (
+        tempfile.TemporaryDirectory() as out,
+        patch.object(trl_side, "reward", counting),
+        patch.object(GRPOTrainer, "_generate", timed),
+    ):
         seconds = trl_side.run(*given, out, settings | {"generation_kwargs": None})["seconds"]
-    return {"seconds": seconds[-1], "tokens": lengths[-1]}
+    return {"seconds": seconds[-1], "sample_seconds": sampling[-1], "first_seconds": seconds[0], "tokens": lengths[-1]}
 
 
 def with_peak(function, *arguments) -> tuple:

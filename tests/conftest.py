@@ -6,6 +6,8 @@ from pathlib import Path
 os.environ.update(OMP_NUM_THREADS="1", HF_HUB_OFFLINE="1", TRANSFORMERS_VERBOSITY="error")
 # JAX's programs here take longer to optimise than to run.
 os.environ.update(JAX_DISABLE_MOST_OPTIMIZATIONS="1")
+# Without a GPU, Triton's kernels run in its interpreter.
+os.environ.update(TRITON_INTERPRET=str(int(os.environ.get("ETUDE_TEST_DEVICE", "cpu") == "cpu")))
 
 import pytest
 from hypothesis import settings

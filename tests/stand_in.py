@@ -6,7 +6,9 @@ was baked into it gives a wrong result, as on a GPU. It knows nothing of speed, 
 checks nothing inside a backward pass.
 """
 
+import ctypes
 import gc
+import math
 import re
 import sys
 from collections import Counter
@@ -14,6 +16,7 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from types import SimpleNamespace
 from unittest.mock import patch
 
+import pytest
 import torch
 import torch.utils.checkpoint
 from torch import Tensor
@@ -48,28 +51,54 @@ def caller():
     return "outside Etude"
 
 
+def attend_plainly(queries, keys, values, causal, window, scale):
+    """One row, as [tokens, heads, dim]. Its last query stands at its last key, and sees `window` earlier keys."""
+    count = len(keys)
+    gaps = torch.arange(count - len(queries), count)[:, None] - torch.arange(count)
+    seen = ((gaps >= 0) | (not causal)) & (gaps <= (count if window is None else window))
+    by_head = (part.transpose(0, 1).float() for part in (queries, keys, values))
+    return scaled_dot_product_attention(*by_head, seen, scale=scale, enable_gqa=True).transpose(0, 1).to(queries.dtype)
+
+
 def flash(query, key, value, query_starts, key_starts, most_queries, most_keys, _, causal, __, *, scale, **options):
     """What `_flash_attention_forward` computes, with its checks."""
-    lengths, table = options.get("seqused_k"), options.get("block_table")
-    indices = tensors_in(query_starts, key_starts, lengths, table)
-    assert all(part.dtype == torch.int32 and part.is_contiguous() for part in indices)
+    assert all(part.dtype == torch.int32 and part.is_contiguous() for part in (query_starts, key_starts))
     assert all(p.dtype == query.dtype and p.itemsize == 2 and p.stride(-1) == 1 for p in (query, key, value))
-    assert table is None or (key.shape[1] % 256 == 0 and len(table) == len(lengths) == len(query_starts) - 1)
-    window, outputs = options["window_size_left"], []
-    for row, (queries, start, stop) in enumerate(
-        zip(query.tensor_split(query_starts[1:-1].tolist()), key_starts[:-1], key_starts[1:], strict=True)
-    ):
-        count = int(stop - start if lengths is None else lengths[row])
-        assert len(queries) <= most_queries
-        assert count <= most_keys
-        held = [
-            (part[start:stop] if table is None else part[table[row]].flatten(0, 1))[:count] for part in (key, value)
-        ]
-        gaps = torch.arange(count - len(queries), count)[:, None] - torch.arange(count)
-        seen = ((gaps >= 0) | (not causal)) & (gaps <= (count if window is None else window))
-        by_head = (part.transpose(0, 1).float() for part in (queries, *held))
-        outputs.append(scaled_dot_product_attention(*by_head, seen, scale=scale, enable_gqa=True).transpose(0, 1))
-    return [torch.cat(outputs).to(query.dtype)]
+    assert query_starts.diff().max() <= most_queries
+    assert key_starts.diff().max() <= most_keys
+    parts = (query, query_starts), (key, key_starts), (value, key_starts)
+    rows = zip(*(part.split(starts.diff().tolist()) for part, starts in parts), strict=True)
+    return [torch.cat([attend_plainly(*row, causal, options["window_size_left"], scale) for row in rows])]
+
+
+def tensor_at(address, dtype, *shape):
+    memory = (ctypes.c_byte * (math.prod(shape) * dtype.itemsize)).from_address(address)
+    return torch.frombuffer(memory, dtype=dtype).view(shape)
+
+
+@torch.library.custom_op("stand_in::paged_attention", mutates_args=())
+def paged_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    positions: Tensor,
+    directory: Tensor,
+    layer: int,
+    page: int,
+    scale: float,
+    window: int | None,
+) -> Tensor:
+    """What the Triton kernel computes, through the same addresses. It is one operation, so a graph replays it."""
+    rows, tables, width, *stores = directory.tolist()
+    output = query.new_full((*query.shape[:2], value.shape[2]), torch.nan)
+    for row, table in enumerate(tensor_at(tables, torch.long, rows, width)):
+        slots, held = (table[:, None] * page + torch.arange(page)).flatten()[: positions[row] + 1], []
+        for address, new in zip(stores[2 * layer :], (key[row], value[row]), strict=False):
+            store = tensor_at(address, new.dtype, int(slots.max()) + 1, *new.shape)
+            store[slots[-1]] = new
+            held.append(store[slots])
+        output[row] = attend_plainly(query[row, None], *held, True, window and window - 1, scale)
+    return output
 
 
 class Device(TorchFunctionMode):
@@ -244,7 +273,7 @@ class Stream:
 
 
 def clear_probes():
-    for module in (hardware, sys.modules.get("etude.models.attention")):
+    for module in (hardware, sys.modules.get("etude.engines.paged.attention")):
         for member in vars(module).values() if module else ():
             getattr(member, "cache_clear", lambda: None)()
 
@@ -281,6 +310,8 @@ def pretending(kind, capability, gib):
     with ExitStack() as stack:
         for name, value in replaced.items():
             stack.enter_context(patch(name, value))
+        kernels = stack.enter_context(pytest.MonkeyPatch.context())
+        kernels.setitem(sys.modules, "etude.engines.paged.triton_kernels", SimpleNamespace(attend=paged_attention))
         stack.enter_context(patch.dict(checks, default=lambda tensor: {"shape": tensor.shape}))
         stack.callback(clear_probes)
         clear_probes()

@@ -64,7 +64,8 @@ def test_graphs_outlive_the_cache_and_give_the_models_own_logprobs(card, name, c
         engine.release()
         later = [Rollout([*r.prompt, *r.tokens, 9], r.seed, history=r.history) for r in rollouts]
         engine.generate(later, Sampling(3))
-    pieces = 0 if card is MAC else 4 if name == "qwen3_5_text" else 3
+    # A step is cut twice in a recurrent layer, and without the kernel at each attention.
+    pieces = 0 if card is MAC else 3 if card is T4 or name == "qwen3_5_text" else 1
     assert (device.counts["replays"], device.counts["captures"]) == (pieces * device.counts["steps"], pieces)
     assert_agree(plain, rollouts + later, 1, tolerance)
 
@@ -99,7 +100,7 @@ def test_eight_bit_weights_get_no_graphs():
     assert not graphs.can_capture(model)
 
 
-def test_fused_attention_reads_shared_pages_and_the_host_looks_once_a_burst():
+def test_paged_attention_reads_shared_pages_and_the_host_looks_once_a_burst():
     rollouts = rollouts_of(opening=250)
     with stand_in(H100) as device:
         policy, plain = on_device(make_model(max_position_embeddings=512), torch.bfloat16)
@@ -107,7 +108,7 @@ def test_fused_attention_reads_shared_pages_and_the_host_looks_once_a_burst():
         device.syncs.clear()
         engine.generate(rollouts[:3], SAMPLING, pause_at=9)
         engine.generate(rollouts, Sampling(25))
-    assert (engine.scheduler.backend.page, engine.scheduler.backend.used) == (256, 256 * 12)
+    assert engine.scheduler.backend.used <= 256 + 6 * 64  # The opening once, and two pages a rollout.
     assert device.syncs.total() < device.counts["steps"]
     assert_agree(plain, rollouts, 1, 0.2)
 
@@ -165,17 +166,15 @@ def test_a_mac_is_planned_within_what_its_gpu_may_have():
         assert capacity(torch.device("mps")) == 1 << 30
 
 
-def test_paged_attention_that_is_refused_gives_way_to_gathering(monkeypatch):
-    """As with torch 2.11."""
-    import stand_in as module
+@pytest.mark.parametrize("fault", ["Failed to find C compiler", "its result is wrong"])
+def test_a_kernel_that_does_not_work_gives_way_to_gathering(fault, monkeypatch):
+    def attend(query, *_):
+        if "compiler" in fault:
+            raise RuntimeError(fault)
+        return query
 
-    def refusing(*given, flash=module.flash, **options):
-        if "block_table" in options:
-            raise RuntimeError("unknown keyword argument 'block_table'")
-        return flash(*given, **options)
-
-    monkeypatch.setattr(module, "flash", refusing)
-    with stand_in(H100):
+    monkeypatch.setattr("stand_in.paged_attention", attend)
+    with stand_in(H100), pytest.warns(UserWarning, match=f"Sampling will be slower.*{fault}"):  # noqa: PT031
         policy, plain = on_device(make_model(), torch.bfloat16)
         make_engine(policy, 1000).generate(rollouts := rollouts_of(), Sampling(3))
     assert_agree(plain, rollouts, 1, 0.2)

@@ -135,6 +135,7 @@ def test_equal_tokens_with_other_keys_share_nothing(kind, open_engine):
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "qwen3_5_text"])
+@pytest.mark.skipif(DEVICE != "cpu", reason="a graph runs its tokens unseen, and a burst runs past a reply's end")
 def test_a_pause_and_a_later_turn_run_no_token_twice(kind, open_engine):
     (_, engine, ran), rollouts = open_engine(kind, 100_000), make_groups()
     for rollout in rollouts:

@@ -27,7 +27,7 @@ def descend(policy, optimizer, steps):
     """Returns how the matrix moved, and the slopes that steering was given."""
     before, slopes = policy.masters[MATRIX].detach().clone(), []
     for step in steps:
-        tokens = torch.arange(step, step + 24)[None]
+        tokens = torch.arange(step, step + 24, device=policy.device)[None]
         optimizer.backward(policy.model(tokens, labels=tokens).loss)
         optimizer.step(lambda given: slopes.extend(given) or 1e-3)
     return policy.masters[MATRIX].detach() - before, slopes
@@ -98,7 +98,7 @@ def test_the_routers_loss_is_the_models_own(general):
         model.lm_head.register_forward_hook(lambda *_: None)
     policy = Policy(model, torch.float32, frozenset())
     assert bool(policy.why_unsupported) == general
-    tokens = torch.tensor([row + [0] * (5 - len(row)) for row in rows])
+    tokens = torch.tensor([row + [0] * (5 - len(row)) for row in rows], device=policy.device)
     theirs = model(tokens, attention_mask=tokens > 0, output_router_logits=True).aux_loss
     samples = [Sample(row, [False] + [True] * (len(row) - 1), 0.0) for row in rows]
     ours = Scorer(policy, 1.0, 100, recomputes=True).router_losses(samples).mean()

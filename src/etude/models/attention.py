@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache, partial
+from functools import partial
 from typing import Any, Protocol
 
 import torch
@@ -10,9 +10,8 @@ from torch import Tensor, nn
 from transformers import AttentionInterface
 
 from etude.models.customisation import has_stock_forward, using_forwards
-from etude.models.hardware import has_flash, to_device
+from etude.models.hardware import has_flash
 from etude.models.image_text import decoder_of
-from etude.models.memory import FLASH_PAGE
 from etude.models.recurrence import DELTA_LAYERS, Writes, delta_layer, has_state
 
 IMPLEMENTATION = "etude"
@@ -106,25 +105,6 @@ def fits_flash(query: Tensor, value: Tensor) -> bool:
     return has_flash(query.device, query.dtype) and dim == value.shape[-1] and is_supported
 
 
-@cache
-def has_paged_flash(device: torch.device, dtype: torch.dtype) -> bool:
-    """Whether the fused attention reads a paged cache rightly. torch 2.11's does not, and ROCm's may not."""
-    if not has_flash(device, dtype):
-        return False
-    # Zero keys give the mean of the values: a whole page of ones, and half a page of zeros.
-    values = torch.arange(2, dtype=dtype, device=device)[:, None, None, None].repeat(1, FLASH_PAGE, 1, 8)
-    length = 3 * FLASH_PAGE // 2
-    starts, ends, table = to_device([[0, 1], [0, length], [1, 0]], device, torch.int32)
-    paged = {"seqused_k": ends[1:], "block_table": table[None]}
-    try:
-        mean = flash_attention(
-            values.new_zeros(1, 2, 8), values * 0, values, starts, ends, (1, length), 1, None, **paged
-        )
-    except RuntimeError:
-        return False
-    return bool((mean.float() - 2 / 3).abs().max() < 0.01)
-
-
 def flash_attention(
     query: Tensor,
     key: Tensor,
@@ -134,7 +114,6 @@ def flash_attention(
     longest: tuple[int, int],
     scale: float,
     window: int | None,
-    **paged: Tensor,
 ) -> Tensor:
     """Fused causal attention over ragged rows. A row's last query stands at its last key."""
     # The public wrapper of this operator changes its arguments between the torch versions we support.
@@ -151,6 +130,5 @@ def flash_attention(
         scale=scale,
         window_size_left=None if window is None else window - 1,
         window_size_right=None if window is None else 0,
-        **paged,
     )[0]
     return output

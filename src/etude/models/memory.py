@@ -19,8 +19,8 @@ MAX_MICRO_BATCH = 16_384
 EFFICIENT_MICRO_BATCH = 1024
 # Logits take rows × vocabulary, however short the sequences are.
 MAX_ROWS = 512
-# The tokens in a page of the cache, and the fewest that the fused attention can read from one.
-PAGE, FLASH_PAGE = 32, 256
+# The tokens in a page of the cache.
+PAGE = 32
 # By whether the device is a GPU, which needs large ones to keep busy: tokens in a pass over prompts, logits in a chunk.
 PREFILL_TOKENS = {False: 1024, True: 16_384}
 CHUNK_LOGITS = {False: 1 << 24, True: 1 << 27}
@@ -183,7 +183,7 @@ def _for_cache(job: Job, room: float) -> tuple[int, int]:
     tokens = job.cache_tokens or max(job.length, int(allowed / job.policies / token))
     keys, rows, snapshots = share_cache(tokens, shape, job.itemsize, MAX_ROWS)
     states = 4 * shape.state * (min(rows, rollouts) + min(snapshots, rollouts if job.turns > 1 else job.problems))
-    pages = 0 if job.is_compiled or job.is_general else rollouts * (FLASH_PAGE if job.has_flash else PAGE)
+    pages = 0 if job.is_compiled or job.is_general else rollouts * PAGE
     held = max(job.length, min(keys, _step_tokens(job) + pages)) * token + states
     return tokens, held * job.policies * job.samples_here
 

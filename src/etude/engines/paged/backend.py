@@ -12,17 +12,18 @@ from torch import Tensor
 from etude.engines.backend import Passes, Work
 from etude.engines.fused import FusedStack
 from etude.engines.kernels import linear_forwards, project
+from etude.engines.paged.attention import PagedAttention, has_paged_attention
 from etude.engines.paged.cache import KVCache
 from etude.engines.paged.graphs import DecodeGraphs, can_capture
 from etude.engines.paged.hybrid import HybridPrompts, RecurrentStates
 from etude.engines.paged.layouts import Chains, Decode, Paging, Prefill
 from etude.engines.paged.pages import Copies, Pages
 from etude.engines.prefix_tree import ROOT, PrefixTree
-from etude.models.attention import Layout, has_paged_flash, hidden_states
+from etude.models.attention import Layout, hidden_states
 from etude.models.customisation import using_forwards
 from etude.models.footprint import footprint
 from etude.models.hardware import empty_cache, to_device, unused_memory
-from etude.models.memory import FLASH_PAGE, IDLE_CACHE_BYTES, MAX_ROWS, PAGE, PREFILL_TOKENS, share_cache
+from etude.models.memory import IDLE_CACHE_BYTES, MAX_ROWS, PAGE, PREFILL_TOKENS, share_cache
 from etude.models.packing import SHARED_TOKEN_COST, Indices
 from etude.models.policy import Policy
 
@@ -43,7 +44,8 @@ class PagedBackend:
         self._forwards = policy.rotary.fixed_forwards(length) | ({} if fused else linear_forwards(policy.network))
         self._head = policy.network.get_output_embeddings()
         is_gpu, shape = self.device.type != "cpu", footprint(policy.network)
-        self.page = FLASH_PAGE if has_paged_flash(self.device, policy.dtype) else PAGE
+        self.page = PAGE
+        self._kernel = PagedAttention(shape.layers, PAGE, self.device) if has_paged_attention(self.device) else None
         self.max_burst, self._pass_tokens = MAX_BURST if is_gpu else 1, PREFILL_TOKENS[is_gpu]
         self._planned, self.max_rows, snapshots = share_cache(batch_tokens, shape, policy.dtype.itemsize, MAX_ROWS)
         # A pass makes a second copy of each of its chains' recurrent states, and a GPU has no memory to spare.
@@ -151,11 +153,10 @@ class PagedBackend:
         nodes_sb = nodes_sb[:, order]
         slots_bs, copies = self._pages.extend(self._slots[tree.parents[nodes_sb[0]]], len(nodes_sb))
         self._slots[nodes_sb] = slots_bs.T
-        layout = Decode(
-            self._paging(nodes_sb[-1], tree, copies), slots_bs.T, self._states.working if self._states else {}
-        )
+        paging, states = self._paging(nodes_sb[-1], tree, copies), self._states.working if self._states else {}
+        layout = Decode(paging, slots_bs.T, states, self._kernel)
         if self._captures and not self._graphs:
-            self._graphs = DecodeGraphs(self._forward, self.device, self.max_rows)
+            self._graphs = DecodeGraphs(self._forward, self.device, self.max_rows, self._kernel)
         forward: Callable[[Decode], Tensor] = self._graphs or self._forward
         orders = to_device(np.stack([order, rows]), self.device) if self._states else None
 
@@ -190,8 +191,7 @@ class PagedBackend:
     def _passes(self, tree: PrefixTree, chains: list[range]) -> Iterator[list[range]]:
         batch, room = list[range](), float(self._pass_tokens)
         for chain in chains:
-            # Without paged attention, each chain's earlier keys are gathered.
-            cost = len(chain) + SHARED_TOKEN_COST * (self.page != FLASH_PAGE) * tree.positions[chain.start]
+            cost = len(chain) + SHARED_TOKEN_COST * tree.positions[chain.start]  # Its earlier keys are gathered.
             if batch and (cost > room or len(batch) >= self._pass_chains):
                 yield batch
                 batch, room = [], self._pass_tokens

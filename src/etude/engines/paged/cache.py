@@ -30,12 +30,23 @@ class KVCache:
         """Free the tensors. They come back at the size that they had."""
         self._layers = {}
 
+    def addresses(self, layers: int) -> list[int]:
+        """Those of each layer's keys and values, or zeros for a layer that has none."""
+        stores = (self._layers.get(layer) for layer in range(layers))
+        return [pair[side].data_ptr() if pair else 0 for pair in stores for side in (0, 1)]
+
     def write(self, layer: int, states: Sequence[Tensor], slots: Tensor, copies: Tensor | None) -> list[Tensor]:
-        """Put keys and values in these slots, then copy the first row of `copies` to the second. Returns the layer."""
+        """Put keys and values in these slots, and then make the copies in this layer. Returns the layer's tensors."""
         if layer not in self._layers:
             self._layers[layer] = [like.new_empty(self.slots, *like.shape[1:]) for like in states]
         for store, new in zip(self._layers[layer], states, strict=True):
             store[slots] = new
-            if copies is not None:
-                store[copies[1]] = store.index_select(0, copies[0])
+        self.copy(copies, [layer])
         return self._layers[layer]
+
+    def copy(self, copies: Tensor | None, layers: Sequence[int] = ()) -> None:
+        """Copy the slots in the first row of `copies` to those in the second, in these layers or in all."""
+        if copies is not None:
+            sources, targets = copies
+            for store in (store for layer in layers or self._layers for store in self._layers[layer]):
+                store[targets] = store.index_select(0, sources)

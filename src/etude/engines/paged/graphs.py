@@ -1,7 +1,8 @@
 """Replays a decoding step as CUDA graphs, so that launching kernels costs little.
 
-A step is cut into pieces at each use of the cache, which runs between them without a graph. So no graph holds the
-cache's address or a sequence's length: the cache can grow, or be freed for the update, and each size is captured once.
+No graph holds the cache's address or a sequence's length, so the cache can grow, or be freed for the update, and each
+batch size is captured once. With the paged attention kernel, a step is one graph. It is cut into pieces at each use of
+a recurrent state, and at each attention where there is no kernel, and those run between the pieces without a graph.
 """
 
 import gc
@@ -14,6 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from etude.engines.paged.attention import PagedAttention
 from etude.engines.paged.layouts import Decode
 from etude.models import recurrence
 from etude.models.attention import Layout
@@ -65,7 +67,10 @@ class Break:
 class DecodeGraphs:
     """The graphs hold the addresses of the weights. While they are captured, this is the model's layout."""
 
-    def __init__(self, forward: Callable[[Layout], Tensor], device: torch.device, max_rows: int) -> None:
+    def __init__(
+        self, forward: Callable[[Layout], Tensor], device: torch.device, max_rows: int, kernel: PagedAttention | None
+    ) -> None:
+        self._kernel = kernel
         self._forward, self._device, self._max_rows = forward, device, graph_rows(max_rows)
         self._inputs = torch.zeros(2, self._max_rows, dtype=torch.long, device=device)
         self._buffers: dict[tuple[Any, ...], Tensor] = {}
@@ -128,6 +133,9 @@ class DecodeGraphs:
         return output[: len(inputs[0])]
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
+        if self._kernel:
+            return self._kernel(self.positions, layer, query, key, value, scale, window)
+
         def use(step: Decode, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
             return step.attend(layer, query, key, value, scale, window)
 

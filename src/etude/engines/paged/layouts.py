@@ -10,27 +10,17 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
+from etude.engines.paged.attention import PagedAttention
 from etude.engines.paged.cache import KVCache, State
 from etude.engines.paged.pages import Copies
 from etude.models import recurrence
-from etude.models.attention import fits_flash, flash_attention
 from etude.models.hardware import to_device
-from etude.models.memory import FLASH_PAGE
 from etude.models.packing import Branch, Indices, PackedAttention, gather_heads
 
 # Without paged attention, the keys of at most so many tokens are gathered at once, by whether the device is a GPU.
 GATHERED_TOKENS = {False: 1 << 11, True: 1 << 17}
 # Libraries prepare a kernel for each new shape, so a step's keys are padded to a multiple of this.
 SPAN_MULTIPLE = 16
-
-
-class Ragged(NamedTuple):
-    """A pass's rows, as the fused attention takes them."""
-
-    query_starts: Tensor
-    lengths: Tensor
-    longest: tuple[int, int]
-    """The most queries and the most keys of a row."""
 
 
 @dataclass
@@ -53,22 +43,6 @@ class Paging:
         """Each sequence's slots by position, as [rows, pages × page]."""
         return (self.tables[:, :, None] * self.page + np.arange(self.page)).reshape(len(self.tables), -1)
 
-    def fits_flash(self, query: Tensor, value: Tensor) -> bool:
-        return self.page == FLASH_PAGE and fits_flash(query, value)
-
-    @cached_property
-    def _for_flash(self) -> tuple[Tensor, Tensor]:
-        key_starts = np.concatenate([[0], self.lengths.cumsum()])
-        return to_device(self.tables, self.device, torch.int32), to_device(key_starts, self.device, torch.int32)
-
-    def flash(self, query: Tensor, stores: list[Tensor], ragged: Ragged, scale: float, window: int | None) -> Tensor:
-        keys, values = (store.unflatten(0, (-1, self.page)) for store in stores)
-        (tables, key_starts), longest = self._for_flash, ragged.longest
-        # Only without a window does the kernel split a lone query's keys over the GPU.
-        window = window if window and window < longest[1] else None
-        paged = {"seqused_k": ragged.lengths, "block_table": tables}
-        return flash_attention(query, keys, values, ragged.query_starts, key_starts, longest, scale, window, **paged)
-
 
 class Chains(NamedTuple):
     """Runs of new tokens, end to end. Each continues a cached sequence, or a token of an earlier run."""
@@ -83,23 +57,15 @@ class Chains(NamedTuple):
 
 class Prefill:
     def __init__(self, chains: Chains) -> None:
-        self._paging, self._counts = chains.paging, chains.counts
+        self._paging = chains.paging
         by_token = np.stack([chains.tokens, chains.positions, chains.slots])
         self.tokens, self.positions, self._slots = to_device(by_token, chains.paging.device)
         self._starts = np.concatenate([[0], chains.counts.cumsum()])
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
         paging = self._paging
-        stores = paging.cache.write(layer, (key, value), self._slots, paging.device_copies)
-        if paging.fits_flash(query, value):
-            return paging.flash(query, stores, self._ragged, scale, window)
-        return self._gathering(query, stores[0], stores[1], scale, window)
-
-    @cached_property
-    def _ragged(self) -> Ragged:
-        lengths, device = self._paging.lengths, self._paging.device
-        longest = int(self._counts.max()), int(lengths.max())
-        return Ragged(to_device(self._starts, device, torch.int32), to_device(lengths, device, torch.int32), longest)
+        keys, values = paging.cache.write(layer, (key, value), self._slots, paging.device_copies)
+        return self._gathering(query, keys, values, scale, window)
 
     @cached_property
     def _gathering(self) -> PackedAttention:
@@ -118,8 +84,11 @@ class Prefill:
 class Decode:
     """One new token in each row, for each of a burst's steps. A row's recurrent state is in that row of `states`."""
 
-    def __init__(self, paging: Paging, slots_sb: Indices, states: State) -> None:
-        self._paging, self._states, steps = paging, states, len(slots_sb)
+    def __init__(self, paging: Paging, slots_sb: Indices, states: State, kernel: PagedAttention | None) -> None:
+        self._paging, self._states, self._kernel, steps = paging, states, kernel, len(slots_sb)
+        paging.cache.copy(paging.device_copies)
+        if kernel:
+            kernel.point_to(paging.cache, paging.tables)
         self._lengths = paging.lengths + np.arange(1 - steps, 1)[:, None]
         self._positions_sb, self._slots_sb = to_device(np.stack([self._lengths - 1, slots_sb]), paging.device)
         self._step = -1
@@ -127,17 +96,12 @@ class Decode:
     def advance(self, tokens: Tensor) -> None:
         self._step += 1
         self.tokens, self.positions, self._slots = tokens, self._positions_sb[self._step], self._slots_sb[self._step]
-        self._copies = None if self._step else self._paging.device_copies
-        self._ragged: Ragged | None = None
         self._gathers: dict[int | None, list[tuple[slice, Tensor, Tensor]]] = {}
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
-        paging = self._paging
-        keys, values = stores = paging.cache.write(layer, (key, value), self._slots, self._copies)
-        if paging.fits_flash(query, value):
-            longest = self._ragged.longest if self._ragged else (1, int(self._lengths[self._step].max()))
-            self._ragged = self._ragged or Ragged(self._query_starts, (self.positions + 1).int(), longest)
-            return paging.flash(query, stores, self._ragged, scale, window)
+        if self._kernel:
+            return self._kernel(self.positions, layer, query, key, value, scale, window)
+        keys, values = self._paging.cache.write(layer, (key, value), self._slots, None)
         if window not in self._gathers:
             self._gathers[window] = self._plan_gathers(window, query.dtype)
         # The query heads that share a key head act as its queries, so no key is repeated.
@@ -149,10 +113,6 @@ class Decode:
             for rows, slots, mask in self._gathers[window]
         ]
         return (torch.cat(outputs) if len(outputs) > 1 else outputs[0]).flatten(1, 2)
-
-    @cached_property
-    def _query_starts(self) -> Tensor:
-        return torch.arange(len(self._paging.lengths) + 1, dtype=torch.int32, device=self._paging.device)
 
     @cached_property
     def _slots_by_position(self) -> Tensor:

@@ -56,7 +56,7 @@ def lacking(*packages: str) -> dict | None:
 def device_tests(options: Options) -> dict:
     files = [
         "engines/test_engine.py",
-        "engines/test_paged_attention.py",
+        "engines/test_triton_kernels.py",
         "engines/test_tree.py",
         "learner",
         *["models/test_families.py"] * (not lacking("trl")),

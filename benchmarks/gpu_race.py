@@ -142,9 +142,11 @@ def trl_step(race: Race, folder: str, settings: dict) -> dict:
         print(f"TRL sampled for {sampling[-1]:.1f} seconds", flush=True)
         return replies
 
-    # Trained weights are in fp32, as Etude's masters are.
+    # TRL at its fastest. cuDNN's attention would take minutes to prepare for each length of a reply,
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    # and weights in fp32, such as Etude keeps beside its own, would be cast for every token.
     dtype = "bfloat16" if has_bf16 else "float32"
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype if race.lora_rank else "float32")
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
     workload = Workload(race.shape, lora_rank=race.lora_rank, new_tokens=race.limit)
     given = model, AutoTokenizer.from_pretrained(folder), workload, rows_of(race, 2), race.problems, 2, dtype
     with (

@@ -20,7 +20,7 @@ import pytest
 import torch
 import torch.utils.checkpoint
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import gelu, scaled_dot_product_attention, silu
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -99,6 +99,22 @@ def paged_attention(
             held.append(store[slots])
         output[row] = attend_plainly(query[row, None], *held, True, window and window - 1, scale)
     return output
+
+
+def rotate(states, cos, sin, query_heads, scales, epsilon, offset):
+    """What the Triton kernel of this name computes."""
+    heads = states.float()
+    if scales:
+        own = torch.stack([scales[head >= query_heads] for head in range(states.shape[1])]).float() + offset
+        heads = heads * (heads.square().mean(-1, keepdim=True) + epsilon).rsqrt() * own
+    first, second = heads.chunk(2, -1)
+    return (heads * cos + torch.cat([second, first], -1) * sin).to(states.dtype)
+
+
+def gate(gate_up, is_gelu):
+    """What the Triton kernel of this name computes."""
+    gates, ups = gate_up.chunk(2, -1)
+    return (gelu(gates, approximate="tanh") if is_gelu else silu(gates)) * ups
 
 
 class Device(TorchFunctionMode):
@@ -310,8 +326,8 @@ def pretending(kind, capability, gib):
     with ExitStack() as stack:
         for name, value in replaced.items():
             stack.enter_context(patch(name, value))
-        kernels = stack.enter_context(pytest.MonkeyPatch.context())
-        kernels.setitem(sys.modules, "etude.engines.paged.triton_kernels", SimpleNamespace(attend=paged_attention))
+        kernels = SimpleNamespace(attend=paged_attention, rotate=rotate, gate=gate)
+        stack.enter_context(pytest.MonkeyPatch.context()).setitem(sys.modules, "etude.engines.triton_kernels", kernels)
         stack.enter_context(patch.dict(checks, default=lambda tensor: {"shape": tensor.shape}))
         stack.callback(clear_probes)
         clear_probes()

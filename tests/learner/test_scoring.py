@@ -71,7 +71,7 @@ def test_bf16_stays_near_fp32(name):
     assert relative_error(results[1][1], results[0][1]) < 0.1
 
 
-@pytest.mark.parametrize("name", ["llama", "mistral", "qwen2", "qwen3", "phi3"])
+@pytest.mark.parametrize("name", ["llama", "mistral", "qwen2", "qwen3", "phi3", "gemma3_text", "qwen3_5_text"])
 def test_fused_norms_equal_a_plain_pass_and_are_taken_out_again(name, monkeypatch):
     policy = make_policy(name)
     monkeypatch.setattr("etude.models.attention.FUSED_NORM_DEVICE", policy.device.type)

@@ -1,5 +1,6 @@
 """The forward pass of models shaped as Llama or Gemma 3, in as few operations as eager torch allows."""
 
+from collections.abc import Callable
 from itertools import accumulate
 from typing import Any
 
@@ -9,7 +10,7 @@ from torch.nn.functional import linear
 from transformers.activations import ACT2FN
 
 from etude.engines.kernels import matmul, project
-from etude.models.attention import Layout, hidden_states, rms_norm
+from etude.models.attention import Layout, hidden_states, offset_rms_norm, rms_norm
 from etude.models.customisation import has_custom_code
 from etude.models.fit import disagree, probe_tokens
 from etude.models.packing import Packing
@@ -166,8 +167,8 @@ class FusedStack:
         """The result has the weights' type, whatever the states' is."""
         if norm is None:
             return states
-        if not self.is_gemma and states.dtype == norm.weight.dtype:
-            return rms_norm(norm, states)
+        if states.dtype == norm.weight.dtype:
+            return offset_rms_norm(norm, states) if self.is_gemma else rms_norm(norm, states)
         normed = nn.functional.rms_norm(states.float(), states.shape[-1:], self.scale(norm), self.epsilon(norm))
         return normed.to(norm.weight.dtype)
 
@@ -188,9 +189,8 @@ class FusedStack:
                 projection.rejoin()
                 projection.sync()
 
-    def __call__(self, layout: Layout) -> Tensor:
-        config = self.config
-        heads, key_heads = config.num_attention_heads, config.num_key_value_heads
+    def __call__(self, layout: Layout, use_triton: bool = False) -> Tensor:
+        heads, key_heads = self.config.num_attention_heads, self.config.num_key_value_heads
         hidden: Tensor = self.base.embed_tokens(layout.tokens)
         half = self.base.layers[0].self_attn.head_dim // 2
         angles = [
@@ -201,18 +201,34 @@ class FusedStack:
             attention = layer.self_attn
             first, second, of_query, of_key, attended, fed = self.norms(layer)
             states = qkv(self.normalise(first, hidden)).contiguous().view(len(hidden), -1, 2 * half)
-            rotated, value = states[:, :-key_heads], states[:, -key_heads:]
-            if of_query is not None:
-                query, key = rotated[:, :heads], rotated[:, heads:]
-                rotated = torch.cat([self.normalise(of_query, query), self.normalise(of_key, key)], 1)
-            cos, sin = angles[self.kind(attention)]
-            rotated = torch.addcmul(rotated * cos, rotated.roll(half, -1), sin)
-            window = self.window(attention)
-            mixed = layout.attend(index, rotated[:, :heads], rotated[:, heads:], value, attention.scaling, window)
+            rotated = self._rotate(states[:, :-key_heads], *angles[self.kind(attention)], of_query, of_key, use_triton)
+            query, key, value = rotated[:, :heads], rotated[:, heads:], states[:, -key_heads:]
+            mixed = layout.attend(index, query, key, value, attention.scaling, self.window(attention))
             hidden += self.normalise(attended, out(mixed.flatten(1)))
-            gate, up = gate_up(self.normalise(second, hidden)).chunk(2, -1)
-            hidden += self.normalise(fed, down(layer.mlp.act_fn(gate).mul_(up)))
+            gated = self._gate(gate_up(self.normalise(second, hidden)), layer.mlp.act_fn, use_triton)
+            hidden += self.normalise(fed, down(gated))
         return self.normalise(self.base.norm, hidden)
+
+    def _rotate(self, states: Tensor, cos: Tensor, sin: Tensor, of_query: Any, of_key: Any, use_triton: bool) -> Tensor:
+        """The query and key heads after their norms, if they have any, and the rotary embedding."""
+        heads = self.config.num_attention_heads
+        if use_triton:
+            from etude.engines.triton_kernels import rotate
+
+            scales, epsilon = ((of_query.weight, of_key.weight), self.epsilon(of_key)) if of_key else (None, 0.0)
+            return rotate(states, cos, sin, heads, scales, epsilon, float(self.is_gemma))
+        if of_query is not None:
+            query, key = states[:, :heads], states[:, heads:]
+            states = torch.cat([self.normalise(of_query, query), self.normalise(of_key, key)], 1)
+        return torch.addcmul(states * cos, states.roll(states.shape[-1] // 2, -1), sin)
+
+    def _gate(self, gate_up: Tensor, activation: Callable[[Tensor], Tensor], use_triton: bool) -> Tensor:
+        if use_triton:
+            from etude.engines.triton_kernels import gate
+
+            return gate(gate_up, self.is_gemma)
+        gates, ups = gate_up.chunk(2, -1)
+        return activation(gates).mul_(ups)
 
 
 def _is_named(module: nn.Module, kind: str, base: nn.Module) -> bool:

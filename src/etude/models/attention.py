@@ -17,8 +17,6 @@ from etude.models.recurrence import DELTA_LAYERS, Writes, delta_layer, has_state
 IMPLEMENTATION = "etude"
 # Arguments that change what attention computes, and that no layout implements.
 UNSUPPORTED = ("softcap", "s_aux", "sinks", "position_bias", "alibi", "head_mask", "indices")
-# These compute `rms_norm` in several passes over memory, where CUDA can do it in one.
-PLAIN_NORMS = {"LlamaRMSNorm", "MistralRMSNorm", "Qwen2RMSNorm", "Qwen3RMSNorm", "Phi3RMSNorm"}
 FUSED_NORM_DEVICE = "cuda"
 
 
@@ -42,12 +40,30 @@ def rms_norm(module: Any, states: Tensor) -> Tensor:
     return nn.functional.rms_norm(states, states.shape[-1:], module.weight, module.variance_epsilon)
 
 
+def offset_rms_norm(module: Any, states: Tensor) -> Tensor:
+    """A norm that scales by one plus its weight. That sum is not formed, since 16 bits would round the weight away."""
+    normed = nn.functional.rms_norm(states, states.shape[-1:], None, module.eps)
+    return torch.addcmul(normed, normed, module.weight)
+
+
+def gated_rms_norm(module: Any, states: Tensor, gate: Tensor) -> Tensor:
+    return rms_norm(module, states) * nn.functional.silu(gate)
+
+
+# By class, the norms that transformers computes in many passes over memory, where CUDA needs one to three.
+FUSED_NORMS: dict[str, Callable[..., Tensor]] = {
+    **{f"{family}RMSNorm": rms_norm for family in ("Llama", "Mistral", "Qwen2", "Qwen3", "Phi3")},
+    **{f"{family}RMSNorm": offset_rms_norm for family in ("Gemma3", "Qwen3_5")},
+    "Qwen3_5RMSNormGated": gated_rms_norm,
+}
+
+
 @contextmanager
 def our_attention(config: Any, root: nn.Module, fuse_norms: bool = False) -> Iterator[None]:
     """Within `root`, attention and recurrence are left to the layout, and norms may run as one operation."""
     config, forwards = config.get_text_config(), dict[str, Any]()
     if fuse_norms and next(root.parameters()).device.type == FUSED_NORM_DEVICE:
-        forwards |= dict.fromkeys(PLAIN_NORMS, rms_norm)
+        forwards |= FUSED_NORMS
     if has_state(config):
         forwards |= dict.fromkeys(DELTA_LAYERS, delta_layer)
     modules = root.modules() if forwards else ()

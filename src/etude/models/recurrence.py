@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn.functional import silu, softplus
+from torch.nn.functional import rms_norm, silu, softplus
 
 from etude.models.hardware import to_device
 
@@ -52,12 +52,12 @@ def delta_layer(module: Any, hidden_states: Tensor, etude_layout: Any, **_: Any)
 
 def step(writes: Writes, update: Callable[..., Tensor]) -> Tensor:
     """One token for each row. Returns what each query then reads. `update` is `update_states` with the states bound."""
-    query, key, value, log_decay, strength = (part.float() for part in writes)
-    query, key = (part * (part.square().sum(-1, keepdim=True) + 1e-6).rsqrt() for part in (query, key))
-    decay, strength = log_decay.exp()[..., None, None], strength[..., None, None]
-    by_query, change = update(decay, torch.stack([query, key], 2), value[:, :, None], strength).unbind(2)
+    dim, query_key = writes.key.shape[-1], torch.stack([writes.query, writes.key], 2).float()
+    query_key = rms_norm(query_key, [dim], eps=1e-6 / dim) * dim**-0.5  # Each has a length of one.
+    decay, strength = writes.log_decay.exp()[..., None, None], writes.strength[..., None, None]
+    by_query, change = update(decay, query_key, writes.value[:, :, None], strength).unbind(2)
     # The query read the state before the write, so its reading is corrected for that.
-    read = (by_query + (query * key).sum(-1, keepdim=True) * change) * query.shape[-1] ** -0.5
+    read = torch.addcmul(by_query, torch.mul(*query_key.unbind(2)).sum(-1, keepdim=True), change) * dim**-0.5
     output: Tensor = read.to(writes.value.dtype)
     return output
 

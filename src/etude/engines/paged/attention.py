@@ -34,13 +34,13 @@ class PagedAttention:
         self, positions: Tensor, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None
     ) -> Tensor:
         """Rows beyond those of the tables are ignored, so a graph may have more."""
-        from etude.engines.paged.triton_kernels import attend
+        from etude.engines.triton_kernels import attend
 
         return attend(query, key, value, positions, self._directory, layer, self._page, scale, window)
 
 
 @cache
-def has_paged_attention(device: torch.device) -> bool:
+def has_triton(device: torch.device) -> bool:
     """Triton has the same least GPU as the fused attention. It also needs a C compiler, so it is tried once."""
     if os.environ.get("ETUDE_NO_KERNEL") or not has_flash(device, torch.bfloat16):
         return False

@@ -12,7 +12,7 @@ from torch import Tensor
 from etude.engines.backend import Passes, Work
 from etude.engines.fused import FusedStack
 from etude.engines.kernels import linear_forwards, project
-from etude.engines.paged.attention import PagedAttention, has_paged_attention
+from etude.engines.paged.attention import PagedAttention, has_triton
 from etude.engines.paged.cache import KVCache
 from etude.engines.paged.graphs import DecodeGraphs, can_capture
 from etude.engines.paged.hybrid import HybridPrompts, RecurrentStates
@@ -40,12 +40,13 @@ class PagedBackend:
     def __init__(self, policy: Policy, fused: FusedStack | None, batch_tokens: int, length: int = 1) -> None:
         """It serves sequences in the rotary regime of this `length`."""
         self._policy, self._fused, self.device = policy, fused, policy.device
-        self._model: Callable[[Layout], Tensor] = fused or partial(hidden_states, policy.network, fuse_norms=True)
+        use_triton, plain = has_triton(self.device), partial(hidden_states, policy.network, fuse_norms=True)
+        self._model: Callable[[Layout], Tensor] = partial(fused, use_triton=use_triton) if fused else plain
         self._forwards = policy.rotary.fixed_forwards(length) | ({} if fused else linear_forwards(policy.network))
         self._head = policy.network.get_output_embeddings()
         is_gpu, shape = self.device.type != "cpu", footprint(policy.network)
         self.page = PAGE
-        self._kernel = PagedAttention(shape.layers, PAGE, self.device) if has_paged_attention(self.device) else None
+        self._kernel = PagedAttention(shape.layers, PAGE, self.device) if use_triton else None
         self.max_burst, self._pass_tokens = MAX_BURST if is_gpu else 1, PREFILL_TOKENS[is_gpu]
         self._planned, self.max_rows, snapshots = share_cache(batch_tokens, shape, policy.dtype.itemsize, MAX_ROWS)
         # A pass makes a second copy of each of its chains' recurrent states, and a GPU has no memory to spare.

@@ -1,6 +1,7 @@
-"""Triton kernels for one decoding step's attention over a paged cache, as in Flash-Decoding (Dao et al. 2023).
+"""A GPU's kernels for decoding: attention over the paged cache, and the elementwise work between the products.
 
-Each row's keys are cut into splits, so that a few long rows still fill the GPU, and a second kernel merges the splits.
+A decoding step is short enough that launching a kernel costs as much as running it, so each of these stands for several
+of torch's. The sizes of blocks and programs were tuned on an H100.
 """
 
 import torch
@@ -9,11 +10,11 @@ import triton.language as tl
 from torch import Tensor
 
 # Rows are split until there are about so many programs, which is several for each multiprocessor of a large GPU.
-PROGRAMS, MAX_SPLITS = 1024, 32
+PROGRAMS, MAX_SPLITS = 512, 32
 # A block of keys takes so many bytes of shared memory.
 BLOCK_BYTES = 16_384
 NO_WINDOW = 1 << 30
-WARPS, STAGES = 4, 3
+GATE_BLOCK = 1024
 
 
 def attend(
@@ -30,7 +31,8 @@ def attend(
     """Write each row's key and value into the cache, and attend to them and the row's earlier ones.
 
     `directory` holds the number of rows in use, the address and width of their page tables, and then the addresses
-    of each layer's keys and values.
+    of each layer's keys and values. As in Flash-Decoding (Dao et al. 2023), a row's keys are cut into splits, so that
+    a few long rows still fill the GPU.
     """
     (rows, heads, key_dim), (_, key_heads, value_dim) = query.shape, value.shape
     splits = min(MAX_SPLITS, triton.next_power_of_2(triton.cdiv(PROGRAMS, rows * key_heads)))
@@ -44,9 +46,9 @@ def attend(
         SIZES=(heads // key_heads, key_dim, value_dim),
         PADDED=(group, keys, values),
         PAGE=page,
-        BLOCK=min(128, max(16, BLOCK_BYTES // (keys * query.itemsize))),
-        num_warps=WARPS,
-        num_stages=STAGES,
+        BLOCK=min(64, max(16, BLOCK_BYTES // (keys * query.itemsize))),
+        num_warps=2,
+        num_stages=2,
     )
     _merge_splits[rows * heads,](means, log_sums, output, splits, value_dim, values, num_warps=1 + splits // MAX_SPLITS)
     return output
@@ -144,3 +146,73 @@ def _merge_splits(
     weights = tl.exp(logs - tl.max(logs, 0))
     parts = tl.load(means + results[:, None] * DIM + dims, dims[None] < DIM)
     tl.store(output + head * DIM + dims, tl.sum(parts * weights[:, None], 0) / tl.sum(weights, 0), dims < DIM)
+
+
+def rotate(
+    states: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    query_heads: int,
+    scales: tuple[Tensor, Tensor] | None,
+    epsilon: float,
+    offset: float,
+) -> Tensor:
+    """The rotary embedding of query and key heads, as [tokens, heads, dim]. The first half of `sin` is negated.
+
+    With `scales`, each head first has an RMS norm, which multiplies by `offset` plus the queries' or the keys' scale.
+    """
+    output, (tokens, heads, dim) = states.new_empty(states.shape), states.shape
+    _rotate[tokens, heads](
+        *(states, states.stride(), cos.contiguous(), sin.contiguous(), output, *(scales or (None, None))),
+        *(epsilon, offset, query_heads, dim, triton.next_power_of_2(dim)),
+        num_warps=1,
+    )
+    return output
+
+
+@triton.jit
+def _rotate(
+    states: tl.tensor,
+    strides: tl.tuple,
+    cos: tl.tensor,
+    sin: tl.tensor,
+    output: tl.tensor,
+    query_scale: tl.tensor,
+    key_scale: tl.tensor,
+    epsilon: tl.float32,
+    offset: tl.float32,
+    QUERY_HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    PADDED: tl.constexpr,
+) -> None:
+    token, head, dims = tl.program_id(0), tl.program_id(1), tl.arange(0, PADDED)
+    partners, inside = (dims + DIM // 2) % DIM, dims < DIM
+    own = _load_heads(states, strides, token, head, dims, inside).to(tl.float32)
+    partner = _load_heads(states, strides, token, head, partners, inside).to(tl.float32)
+    if query_scale is not None:
+        scale = query_scale if head < QUERY_HEADS else key_scale
+        shrink = tl.rsqrt(tl.sum(own * own, 0) / DIM + epsilon)
+        own *= shrink * (offset + tl.load(scale + dims, inside).to(tl.float32))
+        partner *= shrink * (offset + tl.load(scale + partners, inside).to(tl.float32))
+    turned = own * tl.load(cos + token * DIM + dims, inside) + partner * tl.load(sin + token * DIM + dims, inside)
+    tl.store(output + (token * tl.num_programs(1) + head) * DIM + dims, turned, inside)
+
+
+def gate(gate_up: Tensor, is_gelu: bool) -> Tensor:
+    """SiLU, or GELU in its tanh form, of each row's first half, times its second half."""
+    output = gate_up.new_empty(len(gate_up), inner := gate_up.shape[1] // 2)
+    _gate[len(output), triton.cdiv(inner, GATE_BLOCK)](gate_up.contiguous(), output, inner, is_gelu, GATE_BLOCK)
+    return output
+
+
+@triton.jit
+def _gate(
+    gate_up: tl.tensor, output: tl.tensor, INNER: tl.constexpr, IS_GELU: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    inside = columns < INNER
+    gates = tl.load(gate_up + 2 * row * INNER + columns, inside).to(tl.float32)
+    ups = tl.load(gate_up + (2 * row + 1) * INNER + columns, inside)
+    # GELU's (1 + tanh(z)) / 2 is sigmoid(2z), and the constant is 2 * sqrt(2 / pi).
+    logits = 1.5957691216057308 * gates * (1 + 0.044715 * gates * gates) if IS_GELU else gates
+    tl.store(output + row * INNER + columns, gates * tl.sigmoid(logits) * ups, inside)

@@ -1,7 +1,8 @@
-"""The Triton kernel against plain attention: on a GPU as it is, and on a CPU in Triton's interpreter."""
+"""The Triton kernels against plain torch: on a GPU as they are, and on a CPU in Triton's interpreter."""
 
 import numpy as np
 import pytest
+import stand_in
 import torch
 from tiny_models import DEVICE
 from torch.nn.functional import scaled_dot_product_attention
@@ -13,9 +14,10 @@ PAGE, PAGES, LENGTHS = 8, 64, [1, 8, 9, 150]
 
 
 @pytest.fixture(autouse=True)
-def few_splits(monkeypatch):
-    pytest.importorskip("triton")
-    monkeypatch.setattr("etude.engines.paged.triton_kernels.MAX_SPLITS", 2 if DEVICE == "cpu" else 32)
+def kernels(monkeypatch):
+    module = pytest.importorskip("etude.engines.triton_kernels", exc_type=ModuleNotFoundError)
+    monkeypatch.setattr(module, "MAX_SPLITS", 2 if DEVICE == "cpu" else 32)  # The interpreter is slow.
+    return module
 
 
 @pytest.mark.parametrize(
@@ -53,3 +55,17 @@ def test_it_writes_the_new_token_and_attends_as_plain_attention_does(
         plain = scaled_dot_product_attention(*by_head, scale=0.2, enable_gqa=True)[:, 0]
         assert (ours[row] - plain).abs().max() < (1e-5 if dtype == torch.float32 else 2e-2)
     assert all(map(torch.equal, stores, held))
+
+
+@pytest.mark.parametrize(("dim", "offset"), [(16, None), (24, 0.0), (128, 1.0)])
+def test_heads_are_normed_and_rotated(kernels, dim, offset):
+    states, (cos, sin) = torch.randn(3, 4, dim, device=DEVICE)[:, :3], torch.randn(2, 3, 1, dim, device=DEVICE)
+    scales = None if offset is None else torch.randn(2, dim, device=DEVICE).unbind()
+    given = states, cos, sin, 2, scales, 0.1, offset or 0.0
+    assert torch.allclose(kernels.rotate(*given), stand_in.rotate(*given), atol=1e-5)
+
+
+@pytest.mark.parametrize("is_gelu", [False, True])
+def test_the_gate(kernels, is_gelu):
+    gate_up = 4 * torch.randn(3, 2 * 1100, device=DEVICE)
+    assert torch.allclose(kernels.gate(gate_up, is_gelu), stand_in.gate(gate_up, is_gelu), atol=1e-4)

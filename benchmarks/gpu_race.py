@@ -31,9 +31,15 @@ IS_GPU = shapes.DEVICE == "cuda"
 # Uncut, replies would average this share of the limit. So a fifth reach it, and they average half of it.
 MEAN_SHARE = 0.6
 # Etude's steps. The first warms up. TRL does the same work whatever the rewards, so it takes only the first two.
-KINDS = ("warm-up", "informative", "half_flat", "informative", "half_flat")
-# By TRL's sampler: the speed to reach on each kind of step.
-TARGETS = {"vllm": {"half_flat": 2.0, "informative": 1.4}, "generate": {"informative": 4.0}}
+KINDS = ("warm-up", "informative", "half_flat")
+# By TRL's sampler: the speed to reach on each kind of step. "batching" is transformers' continuous batching.
+TARGETS = {
+    "vllm": {"half_flat": 2.0, "informative": 1.4},
+    "generate": {"informative": 4.0},
+    "batching": {"informative": 4.0},
+}
+# Without vLLM, TRL warms up on short replies, since a whole step takes it minutes.
+WARM_UP_TOKENS = 32
 
 
 @dataclass(frozen=True)
@@ -136,15 +142,15 @@ def trl_step(race: Race, folder: str, settings: dict) -> dict:
         lengths.append(sum(map(len, completion_ids)))
         return reward(**columns)
 
-    def timed(*arguments, generate=GRPOTrainer._generate):
-        started, replies = time.perf_counter(), generate(*arguments)
+    def timed(trainer, prompts, generate=GRPOTrainer._generate):
+        if not trainer.use_vllm:
+            trainer.generation_config.max_new_tokens = race.limit if sampling else min(race.limit, WARM_UP_TOKENS)
+        started, replies = time.perf_counter(), generate(trainer, prompts)
         sampling.append(time.perf_counter() - started)
-        print(f"TRL sampled for {sampling[-1]:.1f} seconds", flush=True)
         return replies
 
-    # TRL at its fastest. cuDNN's attention would take minutes to prepare for each length of a reply,
+    # TRL is at its fastest with weights in bf16 alone, and without cuDNN's attention, which prepares for each length.
     torch.backends.cuda.enable_cudnn_sdp(False)
-    # and weights in fp32, such as Etude keeps beside its own, would be cast for every token.
     dtype = "bfloat16" if has_bf16 else "float32"
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
     workload = Workload(race.shape, lora_rank=race.lora_rank, new_tokens=race.limit)
@@ -155,7 +161,7 @@ def trl_step(race: Race, folder: str, settings: dict) -> dict:
         patch.object(GRPOTrainer, "_generate", timed),
     ):
         seconds = trl_side.run(*given, out, settings | {"generation_kwargs": None})["seconds"]
-    return {"seconds": seconds[-1], "sample_seconds": sampling[-1], "first_seconds": seconds[0], "tokens": lengths[-1]}
+    return {"seconds": seconds[-1], "sample_seconds": sampling[-1], "tokens": lengths[-1]}
 
 
 def with_peak(function, *arguments) -> tuple:
@@ -196,6 +202,7 @@ def time_etude(race: Race, folder: str, file: Path, gib: float = math.inf) -> di
 def time_trl(race: Race, folder: str, sampler: str) -> dict:
     """Its step and its peak, with the first of its settings that fits."""
     common = {"use_liger_kernel": IS_GPU and bool(find_spec("liger_kernel"))}
+    common |= {"use_transformers_continuous_batching": sampler == "batching"}
     if sampler == "vllm":
         card = min(1.0, race.card_gigabytes * 1e9 / torch.cuda.mem_get_info()[1])
         common |= {"use_vllm": True, "vllm_mode": "colocate", "vllm_enable_sleep_mode": True}

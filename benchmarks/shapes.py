@@ -51,7 +51,8 @@ def save_checkpoint(shape: str, folder: str) -> None:
 
 
 def random_rows(shape: str, count: int, tokens: int) -> list[dict]:
-    rng, words = random.Random(0), range(2, SHAPES[shape][1])
+    """The words are single digits, since transformers gives Qwen's shapes a tokenizer that cuts numbers into those."""
+    rng, words = random.Random(0), range(2, 10)
     texts = (" ".join(map(str, rng.choices(words, k=tokens))) for _ in range(count))
     return [{"prompt": [{"role": "user", "content": text}], "flat": False} for text in texts]
 

@@ -30,7 +30,7 @@ def choose_device(name: str) -> torch.device:
     if device.type == "cuda":
         device = torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
         torch.cuda.set_device(device)  # CUDA graphs are captured on the current device.
-        # cuDNN's attention takes a tenth of a second to prepare for each new length, and `generate` has one a token.
+        # cuDNN's attention takes 45 ms on an H100 to prepare for a new length, and `generate` has one for each token.
         torch.backends.cuda.enable_cudnn_sdp(False)
     return device
 

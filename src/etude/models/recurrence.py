@@ -96,10 +96,12 @@ class Tree:
         is_end[list(wanted)] = True
         ends = np.flatnonzero(is_end).tolist()
         depths, runs = defaultdict[int, int](int), defaultdict[tuple[int, int], list[range]](list)
+        shortest = 0 if device.type == "cpu" else CHUNK - 1  # A GPU pads shorter runs to a whole chunk anyway.
         for start, end in zip([0, *(end + 1 for end in ends)], ends, strict=False):
             depths[end] = depths[parents[start]] + 1
             # Runs that nothing follows can all wait for the end, and go together.
-            runs[depths[end] if children[end] else count + 1, (end - start).bit_length()].append(range(start, end + 1))
+            depth = depths[end] if children[end] else count + 1
+            runs[depth, max(end - start, shortest).bit_length()].append(range(start, end + 1))
         self._rounds, places, done = [], np.empty(count, dtype=np.int64), 0
         for (depth, _), alike in sorted(runs.items()):
             tokens = np.full((len(alike), max(map(len, alike))), count)

@@ -7,7 +7,6 @@ from functools import partial
 from itertools import islice
 from typing import Any, Generic, ParamSpec, TypeVar
 
-from etude.algorithms.credit import advantages
 from etude.types import Group, Rollout, Row, first_groups
 
 Parameters = ParamSpec("Parameters")
@@ -28,7 +27,7 @@ def batch_metrics(groups: Sequence[Group]) -> Row:
     surprise = mean(lambda rollout: -sum(rollout.logprobs) if rollout.tokens else None)
     total = sum(group.weight for group in groups)
     is_scored = any(group.weight and group.scored for group in groups)
-    informative = {group for group in groups if any(advantages(group.rollouts))}
+    informative = {group for group in groups if len({r.reward for r in group.scored}) > 1}
     # With fewer than two rollouts scored, a group shows nothing either way.
     verdicts = {group: [r.correct for r in group.scored if r in weights] for group in groups}
     judged = [group for group in groups if len(verdicts[group]) > 1 and None not in verdicts[group]]

@@ -1,4 +1,4 @@
-"""Each page's commands and programs, in order and as written, on a small model and for a step or two."""
+"""The manual's links lead somewhere, and its examples run as written, on a small model and for a step or two."""
 
 import json
 import re
@@ -16,10 +16,9 @@ from etude.jobs import comparing
 from etude.jobs.training import train_job
 from etude.tasks import chains, mazes
 
+MANUAL = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 # Results takes hours, and test_discovery runs the searches. Servers have their own tests.
-PAGES = [
-    path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if path.stem not in ("results", "discovery")
-]
+PAGES = [page for page in MANUAL if page.stem not in ("results", "discovery")]
 ELSEWHERE = re.compile(r"engine|^etude discover")
 EXAMPLE = re.compile(r"```(sh|python)\n(.*?)```", re.DOTALL)
 SAVED = re.compile(r"Save this as `(.+?)`:\n\n```\w+\n(.*?)```", re.DOTALL)
@@ -28,6 +27,40 @@ SMALL = {
     "eval": {"problems": 2, "max_tokens": 4},
     "warm_start": {"steps": 1, "batch": 1, "until": None, "cache": False},
 }
+
+
+def prose(page):
+    return re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+
+
+def anchors(page):
+    """The anchors that GitHub gives the page's headings."""
+    headings = re.findall(r"^#+ (.+)", re.sub(r"\]\(.*?\)", "", prose(page)), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+def leads_somewhere(link, source, folder):
+    name, _, anchor = link.partition("#")
+    target = folder / name if name else source
+    return target.exists() and (not anchor or anchor in anchors(target / "README.md" if target.is_dir() else target))
+
+
+def test_every_relative_link_leads_to_a_file_and_a_heading():
+    pages = [*MANUAL, ROOT / "CHANGELOG.md", *ROOT.glob("examples/*/README.md")]
+    links = [(page, link) for page in pages for link in re.findall(r"\]\((?!https?:)(.+?)\)", prose(page))]
+    assert links
+    assert [(page.name, link) for page, link in links if not leads_somewhere(link, page, page.parent)] == []
+
+
+def test_every_page_that_the_code_names_exists():
+    files = [ROOT / "Makefile", *ROOT.glob("src/**/*.py")]
+    links = [(file, link) for file in files for link in re.findall(r"docs/[\w-]+\.md(?:#[\w-]+)?", file.read_text())]
+    assert links
+    assert [(file.name, link) for file, link in links if not leads_somewhere(link, file, ROOT)] == []
+
+
+def test_the_readme_links_to_every_page():
+    assert {page.name for page in MANUAL[1:]} <= set(re.findall(r"\(docs/([\w-]+\.md)", prose(MANUAL[0])))
 
 
 def varied(completion, **_):

@@ -64,7 +64,7 @@ def metrics_of(settings: dict, arm: str, out: Path) -> list[dict]:
         shutil.rmtree(out, ignore_errors=True)
         lean = {"eval.at_start": False, "eval.every": 0, "checkpoint.best": False}
         with ARMS[arm], patch("etude.training.loop.Trainer._save"), patch("etude.runs.folder.RunFolder.write_model"):
-            kept.write_text(json.dumps(etude.train(**settings | lean, out=out).metrics))
+            kept.write_text(json.dumps(etude.train(**settings | lean | {"out": out}).metrics))
         shutil.rmtree(out)
     return json.loads(kept.read_text())
 

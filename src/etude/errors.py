@@ -14,7 +14,7 @@ OUT_OF_MEMORY = (
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Only CUDA raises a class of its own. MPS and the CPU's allocator raise a plain RuntimeError."""
+    """Whether an error is for lack of memory. Only CUDA has a class for that; MPS and the CPU raise RuntimeError."""
     return isinstance(error, MemoryError) or any(words in str(error) for words in ("out of memory", "allocate memory"))
 
 
@@ -54,7 +54,7 @@ def scrubbing_errors() -> Iterator[None]:
 
 @contextmanager
 def explained() -> Iterator[None]:
-    """The machine's limits, as messages."""
+    """Turn a full disk, a lack of memory and other errors of the system into an `EtudeError`."""
     try:
         with scrubbing_errors():
             yield

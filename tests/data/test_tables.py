@@ -182,3 +182,29 @@ def test_a_spreadsheets_error_is_no_answer():
     Path("a.csv").write_text("question,answer\nHalf of 8?,#REF!\n")
     with pytest.raises(EtudeError, match="line 2: the answer is #REF!"):
         read_inputs({"data.train": "a.csv"}).required("data.train")
+
+
+@pytest.mark.parametrize("save", [as_csv, as_workbook])
+@pytest.mark.parametrize("column", ["question", "context", "B", "completion"])
+def test_a_spreadsheets_error_is_not_shown_to_the_model(save, column):
+    row = {"question": "Which?", "context": "Pets.", "A": "cat", "B": "dog", "C": "owl", "D": "eel", "answer": "C"}
+    row |= {"completion": "C", "note": "#N/A"}
+
+    def read(row, **settings):
+        inputs = read_inputs({"warm_start.data": save([list(row), list(row.values())])} | settings)
+        return inputs.demonstrated[0]
+
+    assert read(row)
+    with pytest.raises(EtudeError, match=f" 2: '{column}' is #REF!, a spreadsheet's error"):
+        read(row | {column: "#REF!"})
+    assert read(row | {column: "#REF!"}, **{"data.placeholders": []})
+
+
+def test_a_spreadsheets_error_is_no_prompt_unless_its_row_is_skipped():
+    def read(*last, **settings):
+        return read_inputs({"data.train": as_workbook([*TABLE, last])} | settings).required("data.train")
+
+    with pytest.raises(EtudeError, match="row 4: 'question' is #REF!"):
+        read("#REF!", 5, 1)
+    assert len(read("#REF!", "#REF!", 1, **{"data.placeholders": ["auto", "#REF!"]})) == 2
+    assert len(read("What does #REF! mean?", "A lost cell", 1)) == 3

@@ -15,7 +15,7 @@ import pytest
 from code_cases import CHECKS, PROGRAM, SETUP
 
 from etude import EtudeError
-from etude.rewards.code import Code, faults_of
+from etude.rewards.code import CodeReward, faults_of
 from etude.rewards.types import Attempt, Context
 from etude.sandbox import Sandbox, isolation
 from etude.tasks.programs import code_prompt, program_of
@@ -140,7 +140,7 @@ def test_a_layout_pays_the_right_program_only(layout):
 def test_tests_that_need_a_missing_package_are_refused():
     row = {"tests": "import no_such_package\nassert f() == 1"}
     with pytest.raises(EtudeError, match=r"'no_such_package'.*row 7"):
-        Code(Sandbox()).check([Problem("p", None, row, "row 7")])
+        CodeReward(Sandbox()).check([Problem("p", None, row, "row 7")])
 
 
 def test_reported_faults(shared):
@@ -197,7 +197,7 @@ CHECK = "def check(candidate):\n    assert candidate({0}) == {0}\n"
 )
 def test_every_column_of_tests_is_run(row):
     problem = Problem("p", None, row, "row 7")
-    with closing(Code(Sandbox())) as reward:
+    with closing(CodeReward(Sandbox())) as reward:
         scores = reward([Attempt(problem, f"def f(n): return {result}", []) for result in "n1"], Context())
     assert [(score.value, score.details["passed"]) for score in scores] == [(1, 1), (0, 0.5)]
 
@@ -212,7 +212,7 @@ def test_every_column_of_tests_is_run(row):
 )
 def test_tests_that_cannot_be_run_are_refused(columns, message):
     with pytest.raises(EtudeError, match=message):
-        Code(Sandbox()).check([Problem("p", None, {"tests": "assert f()"} | columns, "row 7")])
+        CodeReward(Sandbox()).check([Problem("p", None, {"tests": "assert f()"} | columns, "row 7")])
 
 
 def test_packages_that_are_installed_under_tmp_are_not_taken_for_a_programs_files(monkeypatch):

@@ -13,7 +13,7 @@ from etude.config.data import Data
 from etude.data import load_problems
 from etude.jobs.inspection import inspect_rows
 from etude.rewards.answers import is_right
-from etude.rewards.resolve import PUZZLES
+from etude.rewards.resolve import BUILT_IN
 from etude.rewards.types import Attempt, Context
 from etude.tasks import TASKS, arc, countdown, zebra
 
@@ -26,7 +26,7 @@ def small(monkeypatch):
 
 
 def accepts(reward, problem, text):
-    return PUZZLES[reward]()([Attempt(problem, text, [])], Context())[0].value == 1
+    return BUILT_IN[reward](None)([Attempt(problem, text, [])], Context())[0].value == 1
 
 
 def boxed(answer):
@@ -98,14 +98,14 @@ def test_countdown_rejects_near_misses_and_cheats(text):
     ],
 )
 def test_answers_and_rows_as_they_are_really_written(reward, row, text):
-    PUZZLES[reward]().check([problem(**row)])
+    BUILT_IN[reward](None).check([problem(**row)])
     assert accepts(reward, problem(**row), text)
 
 
 @pytest.mark.parametrize(("reward", "answer"), [("arc", "cat"), ("zebra", ["Ada", "Ben"]), ("zebra", "1, 2")])
 def test_a_gold_answer_of_the_wrong_form_is_named(reward, answer):
     with pytest.raises(EtudeError, match="needs an answer written as one text"):
-        PUZZLES[reward]().check([problem(prompt="?", answer=answer)])
+        BUILT_IN[reward](None).check([problem(prompt="?", answer=answer)])
 
 
 def test_countdown_is_exact_and_reads_verls_rows():
@@ -113,7 +113,7 @@ def test_countdown_is_exact_and_reads_verls_rows():
     row = problem(prompt="?", reward_model={"ground_truth": {"numbers": [2, 5], "target": 10}})
     assert accepts("countdown", row, "5*2")
     with pytest.raises(EtudeError, match="row 1 needs a list of whole numbers in 'nums'"):
-        PUZZLES["countdown"]().check([problem(prompt="?", answer="1")])
+        BUILT_IN["countdown"](None).check([problem(prompt="?", answer="1")])
 
 
 def solutions(prompt):

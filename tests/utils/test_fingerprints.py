@@ -74,7 +74,7 @@ def logged(function):
 
 @functools.cache
 def tidy(text, width=80):
-    return text.strip()[:width]
+    return text.strip()[:width] if {"yes", "no"} & {text} else MAKERS
 
 
 def bounded(limit):
@@ -82,6 +82,7 @@ def bounded(limit):
 
 
 CAP = bounded(9)
+MAKERS = {bounded, logged}
 
 
 def unused():
@@ -149,6 +150,7 @@ def changed(monkeypatch):
         ("return 13", "return 16", "short"),
         ("return 15", "return 16", "is_long"),
         ("> 3", "> 4", "RULES"),
+        ('{"yes", "no"}', '{"yes", "maybe"}', "tidy"),
         ("le=12", "le=13", "Booking"),
         ('"dinner"', '"supper"', "Booking"),
         ("= 0.5", "= 0.6", "PENALTY"),
@@ -180,6 +182,9 @@ def test_an_edit_to_what_the_code_uses_is_named(changed, old, new, part):
         ('"steps": 10', '"steps": 20'),
         ("steps=5", "steps=6"),
         ("8001", "8002"),
+        ('"cat", "dog", "eel"', '"eel", "cat", "dog"'),
+        ('{"yes", "no"}', '{"no", "yes"}'),
+        ("{bounded, logged}", "{logged, bounded}"),
         ("epochs=3", "epochs=4"),
         ("first-key-0001", "other-key-0002"),
         ("inline-key-0001", "inline-key-0002"),
@@ -204,6 +209,23 @@ def test_code_without_source_is_told_apart_by_its_bytecode():
     )
     assert changed_parts(first, parts("LIMIT = 1\ndef score(text):\n    return len(text) < LIMIT")) == [""]
     assert changed_parts(first, parts("LIMIT = 2\ndef score(text):\n    return len(text) > LIMIT")) == [" > LIMIT"]
+    assert not changed_parts(*(parts(f"def score(text):\n    return {{{items}}}") for items in ("1, 'a'", "'a', 1")))
+
+
+def test_the_names_that_code_spells_are_its_strings_and_not_its_data():
+    text = """
+FIELDS, ROWS = {"story": 1}, [{"passage": "Owls."}]
+class Booking:
+    table: int
+def helper(row, name="level"):
+    return [row[key] for key in (*FIELDS, name)], ROWS, Booking
+def score(completion, **row):
+    return row["hint"] in ("a", "b") and helper(row).text
+"""
+    exec(text, scope := {"__name__": "__main__"})
+    names = Fingerprinter(scope["score"], False, {}).spelled_names()
+    assert names >= {"hint", "story", "level", "a"}
+    assert names.isdisjoint({"passage", "table", "text"})
 
 
 def test_weights_count_by_value_and_place_whatever_their_type():

@@ -30,7 +30,7 @@ class Completion:
     input_tokens: int
     output_tokens: int
     total_tokens: int
-    """The counts are the server's, or else estimates."""
+    """The counts of tokens are the server's, or else estimates."""
 
 
 class Chat(Client):
@@ -40,7 +40,7 @@ class Chat(Client):
         self._fields = {name: value for name, value in fields.items() if value is not None}
 
     def complete(self, questions: Sequence[tuple[str, Row]], probe: tuple[str, Row]) -> list[Completion | Refusal]:
-        """Each question is a prompt, and further fields of its request."""
+        """Each question's completion or refusal. A question is a prompt, with further fields for its request."""
         return self.each(self._ask, questions, partial(self._ask, probe))
 
     def _ask(self, question: tuple[str, Row]) -> Completion:

@@ -25,7 +25,7 @@ TELL_EVERY_SECONDS = 300
 
 
 class Client:
-    """A subclass says what the server is called, and what to advise when it fails."""
+    """A client that retries, and explains failures. A subclass names the server, and gives advice for a failure."""
 
     name: str
     section: str
@@ -48,7 +48,7 @@ class Client:
         self.url, self.timeout, self.retries = url, timeout, retries
         self.connections = Connections(url, self.section, key, socket, is_openais)
         self.retried = 0
-        """How many times it has tried a request again."""
+        """The number of times that a request has been tried again."""
         self._tell, self._told_at = tell, -math.inf
         # An agent's episodes may take half of the open files.
         self._slots, self._lock = Semaphore(min(in_flight, raise_file_limit() // 4)), Lock()
@@ -59,11 +59,11 @@ class Client:
         raise NotImplementedError
 
     def request(self, path: str, body: dict[str, Any] | None) -> bytes:
-        """One try, which raises an `Outage` or a `Refusal` if it fails."""
+        """Try a request once, and raise an `Outage` or a `Refusal` if it fails."""
         return self.connections.request(path, body, self.timeout)
 
     def send(self, path: str, body: dict[str, Any] | None) -> bytes:
-        """A request that the run cannot do without."""
+        """Send a request that the run cannot do without. It is retried, and a failure stops the run."""
         try:
             return self._retried(lambda: self.request(path, body))
         except (Outage, Refusal) as failure:

@@ -62,7 +62,7 @@ class _Bounded(httpx2.SyncByteStream):
 
 
 class Connections:
-    """Each connection has a client of its own, since one pool of a thousand polls them all for every request."""
+    """A pool of clients with one connection each. One client with a thousand would poll them all for every request."""
 
     def __init__(self, url: str, section: str, key: str, socket: str | None = None, is_openais: bool = False) -> None:
         """`section` names the settings. With `is_openais`, the server is also sent what OPENAI_* variables hold."""
@@ -98,7 +98,7 @@ class Connections:
             raise Refusal(reason, status) from None
 
     def without_key(self, text: str) -> str:
-        """Some servers repeat the key, and JSON may escape its characters."""
+        """The text with '[key]' for the key, which some servers repeat, perhaps with JSON's escapes."""
         if len(self._key) < SHORTEST_KEY:
             return text
         return re.sub(r"\\?".join(map(re.escape, self._key)), "[key]", text)

@@ -1,4 +1,4 @@
-"""Files, hub sets and Python objects to problems."""
+"""Loads problems from files, hub data sets and Python objects."""
 
 from etude.data.problems import load_demonstrations, load_problems
 

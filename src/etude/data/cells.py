@@ -1,6 +1,15 @@
-"""Values that remember something of how a file held them."""
+"""Values that remember how a file held them, and the errors that a spreadsheet leaves in its cells."""
 
+import re
 from typing import Self
+
+from etude.config.data import Data
+from etude.config.section import AUTO
+from etude.errors import EtudeError
+from etude.types import Problem
+
+CELL_ERRORS = ("#n/a", "#div/0!", "#value!", "#ref!", "#name?", "#num!", "#null!", "#spill!", "#calc!", "#error!")
+IN_TABLE = re.compile(r"(?i)\.(csv|tsv|xlsx), ")
 
 
 class TypedFloat(float):
@@ -24,3 +33,14 @@ class Merged(str):
 
 class Uncomputed(str):
     """The text of a formula whose result the workbook does not hold."""
+
+
+def refuse_cell_errors(problem: Problem, text: str, settings: Data) -> None:
+    """Refuse a table's row if `text`, which the model would read or imitate, takes in a cell that is an error."""
+    if "#" in text and AUTO in settings.placeholders and IN_TABLE.search(problem.place):
+        for name, cell in problem.row.items():
+            if isinstance(cell, str) and cell.strip().casefold() in CELL_ERRORS and cell.strip() in text:
+                raise EtudeError(
+                    f"{problem.place}: '{name}' is {cell.strip()}, a spreadsheet's error. Mend the cell or remove the "
+                    "row, or if that text is meant, set data.placeholders=[]."
+                )

@@ -9,6 +9,7 @@ from typing import Any
 
 from etude.config.data import Data
 from etude.config.section import AUTO
+from etude.data.cells import refuse_cell_errors
 from etude.data.multiple_choice import choices_of
 from etude.data.problems import completion_of, lowered_columns, prompt_column
 from etude.errors import EtudeError, suggestion
@@ -16,14 +17,14 @@ from etude.types import Problem, Row
 from etude.utils.console import note
 
 NUMBERED = r"s?([_ ]?\d+|[_ ][a-j]|_text)?"
-# These are what a question is about, whatever else the row has.
+# A column with one of these names is what a question is about, whatever else the row has.
 CONTEXT = re.compile(rf"((.*[_ ])?context|passage|ctx){NUMBERED}")
-# These are too, unless they are what the model is to write. A row with an answer has that elsewhere.
+# A column with one of these names is too, unless it is what the model must write, as in a row with no answer.
 MATERIAL = re.compile(
     r"(article|background|body|constraint|dialogue|document|hypothesis|input|instruction|paragraph|premise|scenario"
     rf"|schema|story|table){NUMBERED}"
 )
-# Any other of these may as well give the answer away, so only the user can say.
+# A column with one of these names may also give the answer away, so only the user can say whether to show it.
 PART_OF_A_PROBLEM = re.compile(
     r"(.*[_ ])?(abstract|article|background|body|choice|constraint|content|context|description|dialogue|document"
     r"|ending|evidence|fact|hint|hypothesis|input|instruction|option|paragraph|passage|premise|problem|question"
@@ -36,17 +37,15 @@ ABOUT_THE_ANSWER = re.compile(
 )
 CHOICES = re.compile(r"(choice|option)(s|_[a-j])")
 FOLLOWS_THE_QUESTION = re.compile(r"input|hypothesis|constraint|hint|choice|option")
-# A column of these holds a finished prompt. Any other holds a bare question.
+# These columns hold a finished prompt. Any other holds a bare question.
 FINISHED = ("prompt", "messages")
-# So much of a text's start and end, found in the prompt, shows that it is there.
+# A text counts as being in the prompt if this many characters of its start and of its end are.
 SAMPLE_CHARS = 40
 
 
 def with_context(problems: list[Problem], settings: Data, used: Callable[[], Collection[str]]) -> list[Problem]:
-    """`used` gives the columns that a reward reads, in lower case. It is called only if that matters."""
+    """The problems with their context columns in the prompt. `used` lazily gives the columns that a reward reads."""
     listed = [name.lower() for name in settings.context if name != AUTO]
-    if not settings.context:
-        return problems
     used, shown, found, result = cache(used), dict[str, None](), set[str](), []
     own = {name.lower() for name in (*settings.ignore, settings.prompt, settings.answer) if name}
 
@@ -59,7 +58,7 @@ def with_context(problems: list[Problem], settings: Data, used: Callable[[], Col
 
     for problem in problems:
         parts = {}
-        for column, value in _columns(problem.row, listed):
+        for column, value in _columns(problem.row, listed) if settings.context else ():
             if column in listed:
                 found.add(column)
                 is_shown = value not in (None, "", [], {})
@@ -68,6 +67,7 @@ def with_context(problems: list[Problem], settings: Data, used: Callable[[], Col
             if is_shown:
                 parts[column], shown[column] = value, None
         result.append(_showing(problem, parts) if parts else problem)
+        refuse_cell_errors(problem, result[-1].text, settings)
     if missing := [name for name in listed if name not in found]:
         hint = suggestion(missing[0], list(map(str, problems[0].row)))
         raise EtudeError(f"data.context names '{missing[0]}', but {problems[0].place} has no such column.{hint}")
@@ -77,7 +77,7 @@ def with_context(problems: list[Problem], settings: Data, used: Callable[[], Col
 
 
 def _columns(row: Row, listed: Collection[str]) -> Iterator[tuple[str, Any]]:
-    """By names in lower case. Those of the entries of its `metadata`, and of any that is listed, are dotted."""
+    """The row's columns by lower-case name. Entries of `metadata`, and listed entries, come too, as 'column.entry'."""
     for key, value in row.items():
         yield (column := str(key).strip().lower()), value
         if isinstance(value, Mapping):
@@ -88,7 +88,7 @@ def _columns(row: Row, listed: Collection[str]) -> Iterator[tuple[str, Any]]:
 def _must_be_shown(
     problem: Problem, column: str, value: Any, settings: Data, used: Callable[[], Collection[str]]
 ) -> bool:
-    """False if the prompt has it already, or it is for a reward. Raises if it may or may not be for the model."""
+    """Whether to show a column: not if the prompt has it or a reward reads it. Raises if only the user can tell."""
     name, asked_in = column.rpartition(".")[2], prompt_column(problem, settings)
     texts = [] if column == asked_in else list(_texts(value, with_numbers=bool(MATERIAL.fullmatch(name))))
     if CHOICES.fullmatch(name) and (choices := choices_of(lowered_columns(problem.row, settings))):
@@ -136,7 +136,7 @@ def _showing(problem: Problem, parts: Row) -> Problem:
 
 
 def _rendered(value: Any, keeps_all: bool) -> str:
-    """Passages come with marks of which one holds the answer, so only their texts are kept."""
+    """A cell as text for the prompt. Of passages only the texts are kept, since their marks tell the answer."""
     if isinstance(value, str) or not keeps_all:
         return "\n".join(text.strip() for text in _texts(value, with_numbers=False))
     return json.dumps(_without_answers(value), ensure_ascii=False, default=str)
@@ -155,7 +155,7 @@ def _tells(key: Any) -> bool:
 
 
 def _texts(value: Any, with_numbers: bool, is_inner: bool = False) -> Iterator[str]:
-    """A number that is a whole cell is an index or a count, and not a text."""
+    """The texts in a cell, at any depth. A number that is a whole cell is an index or a count, and is left out."""
     if isinstance(value, Mapping):
         value = [inner for key, inner in value.items() if key not in ("role", "type") and not _tells(key)]
     if isinstance(value, list | tuple):

@@ -16,7 +16,7 @@ NUMBERS = (int, float, Decimal)
 
 
 def digest(problems: Sequence[Problem]) -> str:
-    """Depends on what the rows say, and not on where or how they were saved, or on the order of their columns."""
+    """A hash of what the rows say. Where and how they were saved, and the order of their columns, do not count."""
     total = xxhash.xxh3_128()
     for start in range(0, len(problems), CHUNK_ROWS):
         total.update(encoded(list(map(_portable, problems[start : start + CHUNK_ROWS]))).encode())
@@ -24,7 +24,7 @@ def digest(problems: Sequence[Problem]) -> str:
 
 
 def _portable(problem: Problem) -> Row:
-    """What every format keeps of a row. A table cannot leave a column out, and keeps an answer as text."""
+    """The row as every file format would keep it: without null columns, and with a numeric answer as text."""
     return {
         name: problem.answer if isinstance(value, NUMBERS) and _typed(value) == problem.answer else value
         for name, value in problem.row.items()

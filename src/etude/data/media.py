@@ -12,7 +12,7 @@ MEDIA_FILE = re.compile(r"^data:|^https?:|\.(png|jpe?g|gif|webp|bmp|tiff?|svg|mp
 
 
 def refuse_media(row: Row, place: str) -> None:
-    """`row` has its names in lower case."""
+    """Raise if a column holds an image or a recording. The row's names must be in lower case."""
     for name, value in row.items():
         is_imagefolder = name == "file_name" and isinstance(value, str) and MEDIA_FILE.search(value[-9:])
         if is_imagefolder or (MEDIA.fullmatch(name) and _is_media(value)):

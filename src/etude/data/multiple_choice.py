@@ -1,24 +1,17 @@
 """Rows that keep a question's choices in columns of their own."""
 
-import ast
-import json
 import re
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from string import ascii_uppercase as LETTERS
-from typing import Any
 
 from etude.errors import EtudeError
 from etude.types import Problem, Row
+from etude.utils.rows import decoded
 
 LISTS = ("choices", "options")
-# A column for each choice, by its place from 0.
-SPREAD: tuple[Callable[[int], str], ...] = (
-    lambda place: LETTERS[place].lower(),
-    lambda place: f"option_{LETTERS[place].lower()}",
-    lambda place: f"choice_{LETTERS[place].lower()}",
-)
+# A table may have a column for each choice, named by its letter after one of these.
+PREFIXES = ("", "option_", "choice_")
 MAX_CELL_CHARS = 100_000
 
 
@@ -26,19 +19,21 @@ MAX_CELL_CHARS = 100_000
 class Choices:
     texts: list[str]
     labels: list[str]
-    """What the data calls them."""
+    """The labels that the data gives the choices, if it gives any."""
     are_text: bool = True
     are_listed: bool = True
-    """Whether they came as a list, which an answer indexes from 0, and not as a column each."""
+    """Whether the choices came as a list, which an answer indexes from 0, and not as a column each."""
 
 
 def choices_of(row: Row) -> Choices | None:
-    """`row` has its names in lower case."""
-    given = next((_parsed(row[name]) for name in LISTS if row.get(name) is not None), None)
+    """The row's choices, or None if it has none. The row's names must be in lower case."""
+    cell = next((row[name] for name in LISTS if row.get(name) is not None), None)
+    given = decoded(cell) if isinstance(cell, str) and len(cell) < MAX_CELL_CHARS else cell
     are_listed = given is not None
-    for name in SPREAD:
-        if given is None and all(row.get(name(place)) not in (None, "") for place in range(4)):
-            given = [row[name(place)] for place in range(10) if row.get(name(place)) not in (None, "")]
+    for prefix in PREFIXES:
+        cells = [row.get(prefix + letter) for letter in "abcdefghij"]
+        if given is None and all(cell not in (None, "") for cell in cells[:4]):
+            given = [cell for cell in cells if cell not in (None, "")]
     labels = None
     if isinstance(given, Mapping):
         labels, given = (given.get("label"), given["text"]) if "text" in given else (list(given), list(given.values()))
@@ -54,15 +49,6 @@ def choices_of(row: Row) -> Choices | None:
         texts = [text[mark.end() :] for text, mark in zip(texts, marks, strict=True) if mark]
     names = list(map(str, labels)) if isinstance(labels, list) and len(labels) == len(texts) else []
     return Choices(texts, names, all(isinstance(entry, str) for entry in given), are_listed)
-
-
-def _parsed(cell: Any) -> Any:
-    """A table holds a list as JSON, or as Python prints it. NumPy prints no commas, so Python would join its texts."""
-    if isinstance(cell, str) and len(cell) < MAX_CELL_CHARS and cell.startswith(("[", "{")):
-        for parse in (json.loads, ast.literal_eval):
-            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-                return parse(cell)
-    return cell
 
 
 def _by_label(gold: str, choices: Choices) -> int | None:
@@ -84,7 +70,7 @@ def _counting_from(first: int) -> Callable[[str, Choices], int | None]:
 
 
 def with_choices(problems: Sequence[Problem], found: Sequence[Choices], golds_are_numbers: bool) -> list[Problem]:
-    """Each with its choices in the prompt. A gold that points to a choice becomes that choice's letter."""
+    """The problems with their choices in the prompt. A gold answer that points to a choice becomes its letter."""
     places = _places(problems, found, golds_are_numbers and all(choices.are_text for choices in found))
     shown = []
     for problem, choices, place in zip(problems, found, places, strict=True):

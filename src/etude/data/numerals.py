@@ -14,7 +14,7 @@ POINT, COMMA = ".", ","
 PLAIN = re.compile(r"-?(0|[1-9]\d{0,15})(\.\d+)?", re.ASCII)
 SCIENTIFIC = re.compile(r"-?\d(\.\d+)?[eE][-+]\d\d?", re.ASCII)
 SIGNS = {0x2212: "-", 0xA0: " ", 0x202F: " ", 0x2009: " ", 0x2019: "'"} | {0xFF10 + n: str(n) for n in range(10)}
-QUANTITY = re.compile(
+NUMERAL = re.compile(
     r"(?P<before>[-+]?(?:[$€£] ?)?-?)(?P<digits>\d(?:[\d.,' ]{0,40}\d)?)"
     r"(?P<after>(?:[eE][-+]?\d+)?(?: ?(?:[%$€£]|°[CF]?)| [^\W\d][\w/]{0,11})?)"
 )
@@ -30,20 +30,22 @@ ACCOUNTANTS_MINUS = re.compile(r"\((\d[\d.,' ]*)\)|(\d[\d.,' ]*)-")
 
 
 @dataclass(frozen=True, slots=True)
-class Quantity:
+class Numeral:
+    """A number as a cell writes it: its digits, with any sign or currency before them and any unit after."""
+
     before: str
     digits: str
     after: str
     marks: tuple[str, ...]
-    """The decimal marks with which it can be read."""
+    """The decimal marks with which the digits can be read."""
 
     def written(self, mark: str) -> str:
-        """With a decimal point, and nothing between thousands."""
+        """The numeral as Python writes it, given that `mark` is its decimal mark."""
         return self.before + re.sub(rf"[^\d{mark}]", "", self.digits).replace(COMMA, POINT) + self.after
 
 
-Column = dict[str, Quantity | None]
-"""Each distinct text of a column, with the quantity that it is."""
+Column = dict[str, Numeral | None]
+"""Each distinct text of a column, with the numeral that it is."""
 
 
 def read_numbers(
@@ -76,31 +78,31 @@ def type_plain_numbers(rows: Sequence[Row], names: Sequence[str]) -> None:
 
 def _column(cells: list[str]) -> Column:
     texts = {cell for cell in cells if cell.strip() and not isinstance(cell, StoredNumber)}
-    column = {text: _quantity(text) for text in texts}
+    column = {text: _numeral(text) for text in texts}
     # '(3)' and '3-' are negative only in a column of numbers that has no other way to say so.
     others = {text: ACCOUNTANTS_MINUS.fullmatch(text.strip()) for text, found in column.items() if not found}
     numbers = [cell for cell in cells if cell.strip() and cell not in others]
     if numbers and all(others.values()) and not any(cell.lstrip().startswith("-") for cell in numbers):
-        column |= {text: _quantity(f"-{minus[1] or minus[2]}") for text, minus in others.items() if minus}
+        column |= {text: _numeral(f"-{minus[1] or minus[2]}") for text, minus in others.items() if minus}
     return column
 
 
-def _quantity(text: str) -> Quantity | None:
-    parts = QUANTITY.fullmatch(text.translate(SIGNS).strip()) if len(text) < 80 else None
+def _numeral(text: str) -> Numeral | None:
+    parts = NUMERAL.fullmatch(text.translate(SIGNS).strip()) if len(text) < 80 else None
     marks = tuple(mark for mark, form in FORMS.items() if parts and form.fullmatch(parts["digits"]))
-    return Quantity(parts["before"], parts["digits"], parts["after"], marks) if parts and marks else None
+    return Numeral(parts["before"], parts["digits"], parts["after"], marks) if parts and marks else None
 
 
 def _has_lists(column: Column) -> bool:
     return any(LIST.fullmatch(text) for text, found in column.items() if not found)
 
 
-def _may_be_a_pair(quantity: Quantity) -> bool:
-    return quantity.marks == (COMMA,) and not quantity.after and bool(PAIR.fullmatch(quantity.digits))
+def _may_be_a_pair(numeral: Numeral) -> bool:
+    return numeral.marks == (COMMA,) and not numeral.after and bool(PAIR.fullmatch(numeral.digits))
 
 
 def _marks_shown(column: Column, delimiter: str) -> set[str]:
-    """The decimal marks that its cells leave no doubt of. Semicolons are what a decimal comma is saved with."""
+    """The decimal marks that the column leaves no doubt of. A file with decimal commas usually has semicolons."""
     sure = (found for found in column.values() if found and len(found.marks) == 1)
     trusts_pairs = delimiter == ";" and not _has_lists(column)
     return {found.marks[0] for found in sure if trusts_pairs or not _may_be_a_pair(found)}
@@ -128,7 +130,7 @@ def _refuse_ambiguous(
 
 
 def _as_answers(column: Column, mark: str | None) -> dict[str, str]:
-    """With a decimal point, an answer stays as it was typed, unless it has an accountant's minus."""
+    """The new text of each answer that has a decimal comma or an accountant's minus. Others stay as typed."""
     mark = mark or POINT
     return {
         text: found.written(mark)
@@ -138,7 +140,7 @@ def _as_answers(column: Column, mark: str | None) -> dict[str, str]:
 
 
 def _as_numbers(column: Column, mark: str | None, delimiter: str) -> dict[str, str]:
-    """Empty unless every cell is a number. Without a known mark, only a comma-separated file's '1,200' is one."""
+    """Each cell as a plain number, or nothing unless all are. With no known mark, '1,200' needs a comma delimiter."""
     numbers = {}
     for text, found in column.items():
         if not found or (mark or POINT) not in found.marks or (not mark and delimiter != "," and COMMA in text):

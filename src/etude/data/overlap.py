@@ -18,7 +18,7 @@ class Separated:
     kept: list[int]
     """The indices of the problems to train on."""
     sentences: list[str]
-    """For the terminal and the report."""
+    """What to tell the user, in the terminal and the report."""
 
 
 class HeldOut:
@@ -31,7 +31,7 @@ class HeldOut:
             self._by_key[self._key(problem)].append(index)
 
     def separate(self, trained: Sequence[Problem], name: str, required: Collection[str | None] = ()) -> Separated:
-        """Leaves out those that are held out, unless none would be left in all, or in a `required` source."""
+        """Leave out the rows that are held out, unless that would empty `trained` or a `required` source."""
         repeats = {index: same for index, problem in enumerate(trained) if (same := self._same_as(problem))}
         left = {problem.source for index, problem in enumerate(trained) if index not in repeats}
         stay = {i for i in repeats if not left or (trained[i].source in required and trained[i].source not in left)}
@@ -50,7 +50,7 @@ class HeldOut:
         return Separated([index for index in range(len(trained)) if index not in gone], sentences)
 
     def _key(self, problem: Problem) -> str:
-        """Case, spacing and a system prompt are left out: the same question under another is still known."""
+        """What two copies of a problem share. Case, spacing and the system prompt are left out of it."""
         if self._content is None:
             return encoded(problem.row)
         return _folded(" ".join(message["content"] for message in problem.messages if message["role"] != "system"))
@@ -60,7 +60,7 @@ class HeldOut:
         return [index for index in candidates if self._agree(problem, self._problems[index])]
 
     def _agree(self, one: Problem, other: Problem) -> bool:
-        """What only one of the two has is no difference."""
+        """Whether two problems with one key are the same. A value that only one of them has is no difference."""
         if one.answer and other.answer and not _same_answer(one.answer, other.answer):
             return False
         if self._content is None or one.row is other.row:

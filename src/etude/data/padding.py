@@ -8,7 +8,7 @@ TEMPLATE_COLUMNS = ("messages", "conversations", "tools", "chat_template_kwargs"
 
 
 class Sparse(dict[str, Any]):
-    """A mapping without its nulls. Arrow cannot tell padding from a meant null, so each still reads as None."""
+    """A mapping without its nulls. Arrow cannot tell padding from a real null, so a removed key still reads as None."""
 
     nulls: frozenset[str] = frozenset()
 
@@ -29,7 +29,7 @@ def unpadded_rows(dataset: Any, is_prompt: Callable[[str], bool]) -> Iterator[An
 
 
 def _unpadded(value: Any, feature: Any, is_plain: bool) -> Any:
-    """Only a struct is padded. In a feature that holds JSON, a null was written, and stays."""
+    """The value without Arrow's padding, which only structs have. A null in a JSON feature was written, and stays."""
     if isinstance(value, list) and hasattr(feature, "feature"):
         return [_unpadded(entry, feature.feature, is_plain) for entry in value]
     if not (isinstance(value, dict) and isinstance(feature, Mapping)):

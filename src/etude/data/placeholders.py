@@ -6,6 +6,7 @@ from collections.abc import Collection
 
 from etude.config.data import Data
 from etude.config.section import AUTO
+from etude.data.cells import CELL_ERRORS, IN_TABLE
 from etude.data.multiple_choice import choices_of
 from etude.data.problems import lowered_columns
 from etude.errors import EtudeError
@@ -14,13 +15,12 @@ from etude.utils.console import note
 
 # What sets of mathematics write for a problem that has no short answer.
 UNSOLVED = ("proof", "notfound", "tbd", "todo")
-# These are true answers in extraction, but never a puzzle's solution.
+# These can be true answers in extraction, but are never a puzzle's solution.
 ABSENT = ("not found", "n/a")
-CELL_ERRORS = ("#n/a", "#div/0!", "#value!", "#ref!", "#name?", "#num!", "#null!", "#spill!", "#calc!", "#error!")
 
 
 def without_placeholders(problems: list[Problem], settings: Data, rewards: Collection[object]) -> list[Problem]:
-    """`rewards` are those that score these problems, by name where they have one."""
+    """The problems less those whose answer is a placeholder. `rewards` are the rewards that will score them."""
     listed = {text.casefold() for text in settings.placeholders} - {AUTO}
     suspects = {*listed, *((*UNSOLVED, *ABSENT, *CELL_ERRORS) if AUTO in settings.placeholders else ())}
     found = {index: gold for index, p in enumerate(problems) if (gold := (p.answer or "").casefold()) in suspects}
@@ -33,7 +33,7 @@ def without_placeholders(problems: list[Problem], settings: Data, rewards: Colle
     skipped = {}
     for index, gold in found.items():
         problem = problems[index]
-        if gold in CELL_ERRORS and gold not in listed and re.search(r"(?i)\.(csv|tsv|xlsx), ", problem.place):
+        if gold in CELL_ERRORS and gold not in listed and IN_TABLE.search(problem.place):
             raise EtudeError(
                 f"{problem.place}: the answer is {problem.answer}, a spreadsheet's error. Mend the cell, list it in "
                 "data.placeholders to skip such rows, or if it is the true answer, set data.placeholders=[]."

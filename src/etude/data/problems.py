@@ -4,11 +4,13 @@ import json
 import math
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 from etude.config.data import Data
+from etude.data.cells import refuse_cell_errors
 from etude.data.media import refuse_media
 from etude.data.multiple_choice import choices_of, with_choices
 from etude.data.sources import read_rows
@@ -19,8 +21,9 @@ from etude.tasks import Split
 from etude.tasks.layouts import completed
 from etude.tasks.programs import code_prompt
 from etude.types import Messages, Problem, Row
+from etude.utils.rows import lowered
 
-# In order of preference, and in any case.
+# The columns that are looked for, in order of preference. Their case does not matter.
 PROMPT_COLUMNS = ("prompt", "question", "problem", "messages", "query", "instruction", "question_content")
 ANSWER_COLUMNS = (
     "reward_model.ground_truth",
@@ -55,7 +58,7 @@ def read_problems(
     needs_prompt: bool = True,
     verbatim: bool = False,
 ) -> list[Problem]:
-    prompts = {name.lower() for name in ([settings.prompt] if settings.prompt else PROMPT_COLUMNS)}
+    prompts = {name.lower() for name in _prompt_names(settings)}
     named = {name.lower() for name in (settings.answer, completion) if name}
     layout = Layout(prompts, {*prompts, *ANSWER_COLUMNS, *COMPLETION_COLUMNS, *named}, settings.decimal, verbatim)
     read, here = _problem if needs_prompt else _options, os.getcwd() + os.sep
@@ -76,27 +79,35 @@ def showing_choices(problems: list[Problem], settings: Data) -> list[Problem]:
         and isinstance(problem.prompt, str)
     }
     asked = [problems[index] for index in found]
-    golds = (_find(p.row, [settings.answer] if settings.answer else ANSWER_COLUMNS, p.place)[1] for p in asked)
+    golds = (_find_answer(problem.row, settings, problem.place) for problem in asked)
     shown = with_choices(asked, [*found.values()], all(isinstance(gold, int | None) for gold in golds)) if found else []
     replaced = dict(zip(found, shown, strict=True))
     return [replaced.get(index, problem) for index, problem in enumerate(problems)]
 
 
 def prompt_column(problem: Problem, settings: Data) -> str:
-    """The name of the column that its prompt came from, in lower case."""
+    """The name of the column that the problem's prompt came from, in lower case."""
     return _find_prompt(problem.row, settings, problem.place)[0].lower()
 
 
+def _prompt_names(settings: Data) -> Sequence[str]:
+    return [settings.prompt] if settings.prompt else PROMPT_COLUMNS
+
+
+def _find_answer(row: Row, settings: Data, place: str) -> Any:
+    return _find(row, [settings.answer] if settings.answer else ANSWER_COLUMNS, place)
+
+
 def _find_prompt(row: Row, settings: Data, place: str) -> tuple[str, Any]:
-    """A null is passed over: where rows have different columns, Arrow gives each row all of them."""
-    names = [settings.prompt] if settings.prompt else PROMPT_COLUMNS
-    found = (_find(row, [name], place) for name in names)
+    """The prompt's column and value. A null is passed over, since Arrow gives each row every row's columns."""
+    names = _prompt_names(settings)
+    found = ((name, _find(row, [name], place)) for name in names)
     return next(((name, value) for name, value in found if value is not None), (names[0], None))
 
 
 def lowered_columns(row: Row, settings: Data) -> Row:
-    """In lower case, and without those in data.ignore."""
-    columns = {str(name).strip().lower(): value for name, value in row.items()}
+    """The row with its names in lower case, and without the columns in data.ignore."""
+    columns = lowered(row)
     for name in settings.ignore:
         columns.pop(name.lower(), None)
     return columns
@@ -117,12 +128,13 @@ def load_demonstrations(
         names = [column] if column else COMPLETION_COLUMNS
         if (reply := reply or completion_of(problem, names)) is None:
             raise _missing(problem.row, problem.place, "completion", "warm_start.completion", names)
+        refuse_cell_errors(problem, reply, settings)
         pairs.append((problem, reply))
     return pairs
 
 
 def completion_of(problem: Problem, names: Sequence[str] = ("completion",)) -> str | None:
-    value = _find(problem.row, names, problem.place)[1]
+    value = _find(problem.row, names, problem.place)
     if isinstance(value, list):
         return "".join(message["content"] for message in _messages(value, problem.place))
     return None if value is None else _as_text(value)
@@ -140,14 +152,13 @@ def _problem(row: Any, place: str, settings: Data) -> Problem:
         raise EtudeError(f"{place} is nested more than {MAX_NESTING} deep, which is the limit.")
     columns = lowered_columns(row, settings)
     refuse_media(columns, place)
-    names = [settings.prompt] if settings.prompt else PROMPT_COLUMNS
     column, prompt = _find_prompt(row, settings, place)
     if prompt is None and not settings.prompt and (puzzle := completed(row)):
         return replace(_problem(puzzle[0], place, settings), checker=puzzle[1])
     if prompt is None and not settings.prompt and (turns := _from_sharegpt(row, place)):
         return _problem(row | {"messages": turns}, place, settings)
     if prompt is None:
-        raise _missing(row, place, "prompt", "data.prompt", names)
+        raise _missing(row, place, "prompt", "data.prompt", _prompt_names(settings))
     has_input = (given := columns.get("input")) or given == 0
     if column == "instruction" and not settings.prompt and isinstance(prompt, str) and has_input:
         prompt = f"{prompt}\n\n{given}"  # Alpaca's layout.
@@ -165,7 +176,7 @@ def _problem(row: Any, place: str, settings: Data) -> Problem:
         if column.lower() == "question" and isinstance(body, str) and body.strip() not in prompt:
             prompt = f"{body.strip()} {prompt}"
         prompt = code_prompt({name: row[name] for name in row if name not in settings.ignore}, prompt)
-    answer = _find(row, [settings.answer] if settings.answer else ANSWER_COLUMNS, place)[1]
+    answer = _find_answer(row, settings, place)
     if answer is None and not settings.answer:
         answer = _last_reply(row, place)
     problem = Problem(prompt, _final_answer(answer), row, place)
@@ -175,7 +186,7 @@ def _problem(row: Any, place: str, settings: Data) -> Problem:
 
 
 def _options(row: Any, place: str, settings: Data) -> Problem:
-    """For an environment that writes its own prompts. A row without one is its own text, for a curriculum to read."""
+    """A row as a problem for an environment that writes its own prompts. A row with no prompt is shown as JSON."""
     try:
         return _problem(row, place, settings)
     except MissingColumn:
@@ -185,7 +196,7 @@ def _options(row: Any, place: str, settings: Data) -> Problem:
 
 
 def _from_sharegpt(row: Row, place: str) -> list[Row] | None:
-    turns = _find(row, ["conversations"], place)[1]
+    turns = _find(row, ["conversations"], place)
     if not (isinstance(turns, list) and all(isinstance(turn, Mapping) for turn in turns)):
         return None
     return [_with_role(turn, place) for turn in turns]
@@ -200,18 +211,15 @@ def _with_role(turn: Any, place: str) -> Any:
         return {"role": SHAREGPT_ROLES.get(str(speaker), speaker), "content": value}
     try:
         calls = json.loads(value or "")
-        functions = [{"name": c["name"], "arguments": c.get("arguments", {})} for c in _as_list(calls)]
+        calls = calls if isinstance(calls, list) else [calls]
+        functions = [{"name": call["name"], "arguments": call.get("arguments", {})} for call in calls]
     except (ValueError, TypeError, KeyError, RecursionError):
         raise EtudeError(f"{place}: a function_call must be JSON with a 'name', not {value!r:.60}.") from None
     return {"role": "assistant", "content": "", "tool_calls": [{"type": "function", "function": f} for f in functions]}
 
 
-def _as_list(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value]
-
-
-def _find(row: Row, names: Sequence[str], place: str) -> tuple[str, Any]:
-    """The first of these columns that the row has. A dotted name reaches inside a column."""
+def _find(row: Row, names: Sequence[str], place: str) -> Any:
+    """The value in the first of these columns that the row has, or None. A dotted name reaches inside a column."""
     for name in names:
         value: Any = row
         for part in [name] if name in row else name.split("."):
@@ -222,8 +230,8 @@ def _find(row: Row, names: Sequence[str], place: str) -> tuple[str, Any]:
                 break
             value = value[keys[0]]
         else:
-            return name, value
-    return names[0], None
+            return value
+    return None
 
 
 def _matching(value: Any, name: str) -> list[str]:
@@ -247,10 +255,8 @@ def _messages(given: list[Any], place: str) -> Messages:
         if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
             raise EtudeError(f"{place}: message {number} needs a 'role' and a 'content'.")
         content = message.get("content") or ("" if message.get("tool_calls") else message.get("content"))
-        if isinstance(content, list) and all(
-            isinstance(p, Mapping) and isinstance(p.get("text"), str) for p in content
-        ):
-            content = "".join(part["text"] for part in content)
+        with suppress(LookupError, TypeError):  # A part without a text is refused below.
+            content = "".join(part["text"] for part in content) if isinstance(content, list) else content
         if not isinstance(content, str):
             raise EtudeError(f"{place}: the 'content' of message {number} must be text. Etude reads no images.")
         # A chat template would take a key whose value is null for one that is set.
@@ -259,7 +265,7 @@ def _messages(given: list[Any], place: str) -> Messages:
 
 
 def _last_reply(row: Row, place: str) -> str | None:
-    messages = _find(row, ["messages"], place)[1]
+    messages = _find(row, ["messages"], place)
     last = _with_role(messages[-1], place) if isinstance(messages, list) and messages else None
     if isinstance(last, Mapping) and last.get("role") == "assistant" and isinstance(last.get("content"), str | list):
         return str(_messages([last], place)[0]["content"])
@@ -287,5 +293,5 @@ def _final_answer(value: Any) -> str | None:
 
 
 def _too_deep(value: Any, room: int) -> bool:
-    inner: Iterator[Any] = iter(value.values() if isinstance(value, dict) else value)
+    inner = value.values() if isinstance(value, dict) else value
     return room == 0 or any(_too_deep(part, room - 1) for part in inner if isinstance(part, dict | list))

@@ -12,11 +12,11 @@ def seed_problems(count: int, held_out: bool) -> list[Problem]:
 
 
 def seed_of(problem: Problem) -> int:
-    """A row's own `seed`, or else one that only its content decides."""
+    """The row's own `seed`, or else a seed that is derived from the row's content."""
     seed = problem.row.get("seed")
     return seed if type(seed) is int else derive_seed(repr(problem.row)) % 2**31
 
 
 def options_of(problem: Problem) -> Row | None:
-    """The row, if the problem came from data."""
+    """The problem's row, or None if the problem is only a seed."""
     return None if problem.place == f"seed {problem.row.get('seed')}" else problem.row

@@ -1,11 +1,8 @@
 """Rows from a grid of cells, whether a CSV file or a sheet held it."""
 
-import ast
-import json
 import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +12,7 @@ from etude.data.totals import without_totals
 from etude.errors import EtudeError
 from etude.types import Row
 from etude.utils.console import note
+from etude.utils.rows import decoded
 
 Placed = tuple[str, Any]
 
@@ -42,9 +40,9 @@ class Layout:
 @dataclass(frozen=True)
 class Grid:
     records: Iterator[tuple[str, list[str]]]
-    """The header and all below it, each with its place."""
+    """The header and the records below it, each with its place."""
     delimiter: str | None
-    """None for a sheet, whose records end at their last value."""
+    """The CSV file's delimiter. It is None for a sheet, whose records end at their last value."""
 
 
 def find_header(records: Iterable[list[str]], layout: Layout) -> int | None:
@@ -55,7 +53,7 @@ def find_header(records: Iterable[list[str]], layout: Layout) -> int | None:
 
 
 def table_rows(grid: Grid, layout: Layout) -> list[Placed]:
-    """Cells are text, except in columns of numbers that are not among the layout's `texts`."""
+    """The grid's rows. Cells are text, except in columns of numbers that are not among the layout's `texts`."""
     place, header = next(grid.records, ("", []))
     header = [name.strip() for name in header]
     while header and not header[-1]:
@@ -100,11 +98,10 @@ def _row(place: str, header: list[str], cells: list[str], delimiter: str | None)
 
 
 def _messages(cell: str, place: str, verbatim: bool) -> Any:
-    """A table holds a conversation as JSON, or as Python prints it."""
+    """The conversation that a prompt's cell holds as JSON or as Python prints it, or else the cell's text."""
     opens_as_turns = MESSAGES.match(cell) or (not verbatim and SHAREGPT_TURNS.match(cell))
     if not (opens_as_turns and cell.rstrip().endswith("]")):
         return str(cell)
-    for parse in (json.loads, ast.literal_eval):
-        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            return parse(cell)
-    raise EtudeError(f"{place} seems to hold messages, but they cannot be read. Save the data as JSON Lines.")
+    if isinstance(messages := decoded(cell), str):
+        raise EtudeError(f"{place} seems to hold messages, but they cannot be read. Save the data as JSON Lines.")
+    return messages

@@ -51,7 +51,7 @@ def json_lines(path: Path) -> Iterator[Placed]:
 
 
 def json_rows(path: Path) -> Iterator[Placed]:
-    """Either suffix is used for either layout: a row on each line, or one list of rows."""
+    """The rows of a .json or .jsonl file. Either may hold a row on each line, or one list of rows."""
     with reading(path), path.open(encoding="utf-8-sig") as file:
         opening = file.read(4096).lstrip()
     if not opening.startswith("[") and opening.partition("\n")[0].strip() != "{":
@@ -68,7 +68,7 @@ def json_rows(path: Path) -> Iterator[Placed]:
 
 
 def _is_whole_table(row: Any) -> bool:
-    """Columns or a wrapped list, as opposed to one row whose values happen to be messages."""
+    """Whether a lone JSON object is a table's columns or a wrapped list of rows, and not one row of messages."""
     values = list(row.values()) if isinstance(row, dict) else []
     first_entries = [value[0] for value in values if isinstance(value, list) and value]
     has_messages = any(isinstance(entry, dict) and not MESSAGE_KEYS.isdisjoint(entry) for entry in first_entries)

@@ -8,7 +8,7 @@ from itertools import takewhile
 from etude.data.cells import Merged, Uncomputed
 
 Record = tuple[str, list[str]]
-"""A place, and the cells there."""
+"""A line of a table: its place, and its cells."""
 
 TOTAL = r"(?:(?:grand|overall|sub|running)[ -]?)?totals?"
 # Other languages' words are what their spreadsheets write.
@@ -47,7 +47,7 @@ def without_totals(records: list[Record], prompt_at: int | None) -> tuple[list[R
 
 
 def _closing_totals(records: list[Record], labels: list[str], are_words: bool) -> int:
-    """The index at which they begin."""
+    """The index at which the table's closing totals begin, or its length if it has none."""
     end = len(records)
     while end > 1:
         is_plain = CLOSING_LABEL.fullmatch(label := labels[end - 1])
@@ -60,7 +60,7 @@ def _closing_totals(records: list[Record], labels: list[str], are_words: bool) -
 
 
 def _subtotals(records: list[Record], labels: list[str], are_words: bool) -> Iterator[bool]:
-    """Whether each record is one. 'North Total' is if it adds up its group, which may be one row if it is no first."""
+    """Whether each record is a subtotal. 'North Total' is one if it adds up its group. A first group needs 2 rows."""
     start, sums, has_groups = 0, Sums(), any(map(GROUP_LABEL.fullmatch, labels))
     for index, (label, (_, cells)) in enumerate(zip(labels, records, strict=False)):
         is_plain = SUBTOTAL_LABEL.fullmatch(label) and not are_words
@@ -97,7 +97,7 @@ class Sums:
             self._columns[column] = total + value, terms + bool(value)
 
     def are_in(self, cells: list[str], least: int) -> bool:
-        """Whether some cell is its column's sum, of at least so many figures."""
+        """Whether some cell equals its column's sum, and that sum is of at least `least` figures."""
         pairs = ((value, *self._columns[column]) for column, value in enumerate(map(_value, cells)) if value)
         return any(terms >= least and abs(total - value) < 0.005 for value, total, terms in pairs)
 

@@ -26,7 +26,7 @@ Merges = dict[int, dict[int, int]]
 
 
 def workbook_grid(path: Path, sheet_name: str | None, usual_names: Sequence[str], layout: Layout) -> Grid:
-    """Of the named sheet, or else the only one with a prompt's column, or else the one that has a usual name."""
+    """The grid of the named sheet, or else of the only one with a prompt's column, or else of one with a usual name."""
     import openpyxl
 
     try:
@@ -90,7 +90,7 @@ def _cells(sheet: Any) -> Iterator[Sequence[Any]]:
 
 
 def _merges(sheet: Any) -> Merges:
-    """A sheet that openpyxl streams has no `merged_cells`, so they are read from its XML."""
+    """The sheet's merged ranges, read from its XML, since a sheet that openpyxl streams has no `merged_cells`."""
     from openpyxl.utils import range_boundaries
 
     merges: Merges = {}
@@ -102,7 +102,7 @@ def _merges(sheet: Any) -> Merges:
 
 
 def _rows(place: str, results: Any, formulas: Any, merges: Merges) -> Iterator[list[str]]:
-    """A cell that is merged down several rows belongs to each of them that holds anything else."""
+    """The sheet's rows as text. A cell that is merged down several rows is repeated in each that is not empty."""
     cells = characters = 0
     above: dict[int, tuple[int, str]] = {}
     for number, (row, written) in enumerate(zip(_cells(results), _cells(formulas), strict=True), 1):
@@ -148,7 +148,7 @@ def _text(cell: Any, written: Any) -> str:
 
 
 def _number(value: float, number_format: str) -> str:
-    """With the percent sign and the zeros that its format shows, but never rounded past Excel's own 15 digits."""
+    """A number as text, with its format's percent sign and zeros. It is rounded only to Excel's own 15 digits."""
     pattern = re.sub(r'"[^"]*"|\[[^]]*\]|[\\_*].', "", number_format).partition(";")[0]
     number = Decimal(value if isinstance(value, int) else f"{value:.15g}") * (100 if "%" in pattern else 1)
     whole, _, fraction = f"{abs(number):f}".partition(".")

@@ -28,7 +28,7 @@ MAX_GOLD_WORDS = 8  # With more, it is a worked solution.
 
 
 def is_right(completion: str, gold: str, question: str = "") -> bool:
-    """May take for ever on a hostile answer: call it where it can be ended."""
+    """Whether the completion gives the gold answer. A hostile one may take for ever, so call this in a worker."""
     if marked := re.search(r"(?<!#)####([^\n#]+)\Z", gold):
         gold = marked[1].strip()
     worked = MARKED.search(gold) or len(re.findall(r"(?<![\\\w])[A-Za-z]{3,}", gold)) > MAX_GOLD_WORDS
@@ -75,7 +75,7 @@ def is_right(completion: str, gold: str, question: str = "") -> bool:
 
 
 def _date(text: str) -> str | tuple[int, ...]:
-    """The day that it names. Of 05/01/2024 only the numbers are known, since either may be the month."""
+    """The day that a date names. For 05/01/2024 only the numbers are returned, since either may be the month."""
     for layout in ("%Y %m %d", "%d %b %Y", "%b %d %Y"):
         with suppress(ValueError):
             return str(datetime.strptime(" ".join(re.findall(r"\d+|[A-Z][a-z]{2}", text)), layout))
@@ -109,7 +109,7 @@ def _equal(expected: Any, found: Any) -> bool:
 
 
 def _equal_wholes(expected: Any, found: Any) -> bool:
-    """For tuples, sets, matrices and formulas. The numbers in them are held to the rules for a number on its own."""
+    """Whether two tuples, sets, matrices or formulas are equal. Their numbers are compared as lone numbers are."""
     if isinstance(expected, str) or isinstance(found, str):
         return bool(verify(expected, found, timeout_seconds=None))
     golds, givens = _numbers_in(expected), _numbers_in(found)
@@ -126,7 +126,7 @@ def _equal_wholes(expected: Any, found: Any) -> bool:
 
 
 def _numbers_in(whole: Any) -> list[Any]:
-    """Every part that is a finite number, but for percentages, whose own digits are parts too."""
+    """The finite numbers in an expression. A percentage is left out, since its own digits are a part too."""
     entries = list(whole) if isinstance(whole, sympy.MatrixBase) else [whole]
     parts = (part for entry in entries for part in sympy.preorder_traversal(entry))
     numbers = (part for part in parts if isinstance(part, sympy.Expr) and part.is_number and part.is_finite)
@@ -134,7 +134,7 @@ def _numbers_in(whole: Any) -> list[Any]:
 
 
 def _replaced(whole: Any, decimals: dict[Any, Any]) -> Any:
-    """Unlike sympy's `xreplace`, it keeps the order in which a list was written, and does not decide a relation."""
+    """The expression with its decimals replaced. Unlike `xreplace`, it keeps a list's order and every relation."""
     if isinstance(whole, sympy.MatrixBase):
         return whole.applyfunc(lambda entry: _replaced(entry, decimals))
     if whole.is_Float or not whole.has(sympy.Float):

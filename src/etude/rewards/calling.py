@@ -13,7 +13,7 @@ from etude.clients.retries import Outage, retry_after, retrying
 from etude.errors import EtudeError, brief
 from etude.rewards.deadline import Deadline, Overdue
 from etude.rewards.types import RETRIES, Context
-from etude.utils.console import note
+from etude.utils.console import NoteOnce
 from etude.utils.plugins import where
 
 CALL_SECONDS = 60
@@ -22,7 +22,7 @@ CONCURRENT_CALLS = 64
 
 @cache
 def event_loop() -> asyncio.AbstractEventLoop:
-    """One loop for the whole process, since a reward's client may be bound to the loop it first ran on."""
+    """The process's one background event loop. A reward's client may be bound to the loop that it first ran on."""
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, daemon=True).start()
     return loop
@@ -30,6 +30,8 @@ def event_loop() -> asyncio.AbstractEventLoop:
 
 @dataclass(frozen=True)
 class Raised:
+    """The outcome of a call that failed."""
+
     error: BaseException
 
 
@@ -37,7 +39,7 @@ class Caller:
     def __init__(self, name: str, retries: int) -> None:
         self._name = name
         self._retries = retries
-        self._has_retried = False
+        self._note_once = NoteOnce()
 
     def run(
         self, calls: Sequence[Callable[[], Any]], places: Sequence[str], seconds: float, context: Context
@@ -68,11 +70,9 @@ class Caller:
             raise max(due.values(), key=lambda outage: outage.wait)
 
         def before_wait(outage: Outage) -> None:
-            context.metrics[RETRIES].append(len(due))
+            context.count(RETRIES, len(due))
             due.clear()
-            if not self._has_retried:
-                note(f"{outage}. A call is tried up to {self._retries} times more (reward.retries).")
-            self._has_retried = True
+            self._note_once(f"{outage}. A call is tried up to {self._retries} times more (reward.retries).")
 
         policy = retrying(self._retries, before_wait)
         try:
@@ -80,7 +80,7 @@ class Caller:
         except Outage as outage:
             raise EtudeError(f"{outage}. The same command resumes.") from None
 
-    def _failure(self, error: BaseException, place: str, seconds: float, tries: int = 1) -> str:
+    def _failure(self, error: BaseException, place: str, seconds: float, tries: int) -> str:
         if isinstance(error, Overdue):
             return (
                 f"The reward '{self._name}' gave no answer within {seconds:g} seconds on {place}. "
@@ -91,7 +91,7 @@ class Caller:
 
 
 def _try(calls: list[Callable[[], Any]], seconds: float) -> list[Any]:
-    """The outcomes of the first calls. None is begun after one has failed, since a judge may be asking for a pause."""
+    """The calls' outcomes, up to the first failure. No more are begun then, since a server may want a pause."""
     outcomes: list[Any] = []
     try:
         Deadline(seconds).map(lambda call: outcomes.append(call()), calls)

@@ -12,7 +12,7 @@ from etude.models.loading import context_length
 from etude.models.packing import Packing, packed_batches
 from etude.models.rotary import Rotary
 from etude.rewards.types import REWARD_MODEL_CUT
-from etude.utils.console import note
+from etude.utils.console import NoteOnce
 
 BATCH_TOKENS = 4096
 # A padded batch holds no text that is shorter than this share of its longest.
@@ -23,13 +23,13 @@ Encoded = dict[str, list[int]]
 
 
 class Classifier:
-    """A text that is too long keeps its end, where the model gives its score. A decoder reads a shared prompt once."""
+    """Scores texts in batches. A text that is too long keeps its end, and a decoder reads a shared prompt once."""
 
     def __init__(self, name: str, model: Any, tokenizer: Any) -> None:
         self._name, self._model, self._tokenizer = name, model, tokenizer
         self._limit = min(context_length(model.config) or 1 << 20, tokenizer.model_max_length)
         self._pad = model.config.get_text_config().pad_token_id
-        self._has_told = False
+        self._note_once = NoteOnce()
 
     @torch.no_grad()
     def __call__(self, texts: Sequence[str], special_tokens: bool) -> tuple[list[float], int]:
@@ -46,7 +46,11 @@ class Classifier:
         whole = tokenizer(texts, add_special_tokens=special_tokens, verbose=False)
         lengths = list(map(len, whole["input_ids"]))
         if cut := {text for text, length in zip(texts, lengths, strict=True) if length > self._limit}:
-            self._tell(max(lengths))
+            self._note_once(
+                f"The reward model '{self._name}' reads {self._limit} tokens, and a prompt with its reply has "
+                f"{max(lengths)}. Such a text is scored by its last {self._limit}, and logged/{REWARD_MODEL_CUT} "
+                "counts them."
+            )
             # The tokenizer may be the policy's too.
             side, tokenizer.truncation_side = tokenizer.truncation_side, "left"
             try:
@@ -54,15 +58,6 @@ class Classifier:
             finally:
                 tokenizer.truncation_side = side
         return [{name: rows[index] for name, rows in whole.items()} for index in range(len(texts))], cut
-
-    def _tell(self, longest: int) -> None:
-        if not self._has_told:
-            self._has_told = True
-            note(
-                f"The reward model '{self._name}' reads {self._limit} tokens, and a prompt with its reply has "
-                f"{longest}. Such a text is scored by its last {self._limit}, and logged/{REWARD_MODEL_CUT} "
-                "counts them."
-            )
 
     @cached_property
     def _packs(self) -> bool:
@@ -76,7 +71,7 @@ class Classifier:
             yield from zip(batch, self._model.score(states)[:, 0].tolist(), strict=True)
 
     def _until_scored(self, tokens: list[int]) -> list[int]:
-        """The model scores the last token that is not its pad token, which may also be the one that ends a turn."""
+        """The tokens up to the one that the model scores: the last that is not padding, which may also end a turn."""
         return tokens[: 1 + next((place for place in reversed(range(len(tokens))) if tokens[place] != self._pad), 0)]
 
     def _padded(self, encoded: list[Encoded]) -> Iterator[tuple[int, float]]:

@@ -34,7 +34,7 @@ def share_passed(faults: Faults) -> float:
 
 
 def _packages(program: Program) -> set[str]:
-    """What its tests import at their top level."""
+    """The packages that a program's tests import at their top level."""
     if not isinstance(exam := program.exam, FunctionExam):
         return set()
     imports = [exam.given, *(source for source, _ in exam.steps if source.startswith(("import ", "from ")))]
@@ -47,7 +47,7 @@ def _is_installed(package: str) -> bool:
     return package in sys.stdlib_module_names or PathFinder.find_spec(package, package_folders()) is not None
 
 
-class Code(Reward):
+class CodeReward(Reward):
     name = "code"
     verifies = True
 
@@ -69,13 +69,12 @@ class Code(Reward):
             )
 
     def __call__(self, attempts: Sequence[Attempt], context: Context) -> list[Score]:
-        programs = {id(attempt.problem): attempt.problem for attempt in attempts}
-        read = {key: read_program(problem) for key, problem in programs.items()}
-        cases = [(id(a.problem), code_with_helpers(a.tagged_text, read[id(a.problem)].names)) for a in attempts]
+        problems = {id(attempt.problem): attempt.problem for attempt in attempts}
+        programs = {key: read_program(problem) for key, problem in problems.items()}
+        cases = [(id(a.problem), code_with_helpers(a.tagged_text, programs[id(a.problem)].names)) for a in attempts]
         distinct = list(dict.fromkeys(cases))
-        results = list(self._threads.map(lambda case: faults_of(read[case[0]], case[1], self._sandbox), distinct))
-        if overdue := sum(OVERDUE in (faults[0] or "") for faults in results):
-            context.metrics["code_timeouts"].append(overdue)
+        results = list(self._threads.map(lambda case: faults_of(programs[case[0]], case[1], self._sandbox), distinct))
+        context.count("code_timeouts", sum(OVERDUE in (faults[0] or "") for faults in results))
         shares = dict(zip(distinct, map(share_passed, results), strict=True))
         return [Score(float(shares[case] == 1), {"passed": shares[case]}) for case in cases]
 

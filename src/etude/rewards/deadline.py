@@ -6,6 +6,8 @@ from collections.abc import Callable
 from concurrent.futures import Future, wait
 from typing import Any, TypeVar
 
+from etude.utils.threads import in_thread
+
 Result = TypeVar("Result")
 
 
@@ -14,7 +16,7 @@ class Overdue(BaseException):
 
 
 class Deadline:
-    """One watchdog thread serves a whole batch of calls, each with `seconds` of its own."""
+    """Gives each call in a batch `seconds` of its own. One watchdog thread serves the whole batch."""
 
     def __init__(self, seconds: float) -> None:
         self.seconds = seconds
@@ -25,7 +27,10 @@ class Deadline:
         # Rewards often set alarms or hold a database connection, which need the calling thread.
         if threading.current_thread() is threading.main_thread() and hasattr(signal, "SIGUSR2"):
             return self._interrupting(call, items)
-        return self._abandoning(call, items)
+        outcome = in_thread(self._run, call, items)
+        if self._stalled(outcome):
+            raise Overdue  # The thread cannot be stopped, and is abandoned.
+        return outcome.result()
 
     def _run(self, call: Callable[[Any], Result], items: list[Any]) -> list[Result]:
         results = []
@@ -35,7 +40,7 @@ class Deadline:
         return results
 
     def _stalled(self, future: Future[Any]) -> bool:
-        """Waits until the future is settled, or one call has taken too long."""
+        """Wait until the future is settled or one call has taken too long, and return whether a call has."""
         tick = min(self.seconds / 4, 1.0)
         seen, waited = self.done, 0.0
         while not wait([future], tick).done:
@@ -57,25 +62,10 @@ class Deadline:
                 signal.pthread_kill(caller, signal.SIGUSR2)
 
         previous_handler = signal.signal(signal.SIGUSR2, interrupt)
-        watchdog = threading.Thread(target=watch, daemon=True)
-        watchdog.start()
+        watchdog = in_thread(watch)
         try:
             return self._run(call, items)
         finally:
             finished.set_result(None)
-            watchdog.join()
+            watchdog.result()
             signal.signal(signal.SIGUSR2, previous_handler)
-
-    def _abandoning(self, call: Callable[[Any], Result], items: list[Any]) -> list[Result]:
-        outcome: Future[list[Result]] = Future()
-
-        def work() -> None:
-            try:
-                outcome.set_result(self._run(call, items))
-            except BaseException as error:
-                outcome.set_exception(error)
-
-        threading.Thread(target=work, daemon=True).start()
-        if self._stalled(outcome):
-            raise Overdue
-        return outcome.result()

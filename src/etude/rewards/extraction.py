@@ -6,10 +6,10 @@ from unicodedata import normalize
 # No real answer is this long.
 TAIL_CHARS = 4000
 HEDGED = "?"
-"""What '3 or 4' and 'not 4' answer: something, but never the right thing."""
+"""The answer of a reply such as '3 or 4' or 'not 4'. It equals no gold answer."""
 BOX = re.compile(r"\\(?:boxed|fbox)\s*")
 TAGGED = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.DOTALL)
-# Not a Markdown heading, which has words first and more lines after it.
+# An answer after '####'. A Markdown heading is not one: it has words first, and more lines after it.
 MARKED = re.compile(r"####(?![^\w\n]{0,9}(?:[A-Za-z]{2}|\d+\. \D).{0,200}\n\s*\S)([^\n#]+)")
 STATED = re.compile(r"(?:\banswer\b[*\" ]{0,3}(?:is\b|:|=)|答案[是为]|答えは)[\s:*]*", re.IGNORECASE)
 SENTENCE_END = re.compile(r"(?<=[.!?])(?<![ap]\.m\.)\s+|[\n。]+")
@@ -35,7 +35,7 @@ SUPERSCRIPTS = str.maketrans("⁰¹²³⁴⁵⁶⁷⁸⁹⁻", "0123456789-")
 
 
 def final_answer(completion: str, numeric: bool, question: str = "") -> str | None:
-    """What is boxed, else tagged, else after '####', else stated as the answer, else in the closing sentence."""
+    """The completion's answer: what is boxed, else tagged, else after '####', else stated, else said last."""
     text = plain_signs(completion.rpartition("</think>")[2].replace(r"\boxed{}", ""))
     if "<think>" in text:
         return None  # It was cut off while thinking.
@@ -84,7 +84,7 @@ def _number_in(phrase: str, leads: bool, question: str) -> str | None:
     outside, first = TERM.sub(lambda term: " " * len(term[0]), clause), terms[0]
     prose = re.search(r"(?<![\\\w{])(?<!\{ )[^\W\d]{3}|\bis\b|=|[^ -÷]", outside)
     if not prose and (len(terms) > 1 or "\\" in clause):
-        return clause  # Bare mathematics, or a list, is judged whole.
+        return clause  # Bare mathematics, or a list, is compared whole.
     # In '18 eggs after 2 days', the 2 only repeats the question.
     asked, qualifier = TERM.findall(question), r"\b(?:after|in|for|over|across|per|every|from|on|with|among|of)"
     new = [t for t in terms if t[0] not in asked or not re.search(rf"{qualifier}( the| all)? $", clause[: t.start()])]

@@ -3,15 +3,16 @@
 import inspect
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from etude.errors import EtudeError
 from etude.rewards.calling import CALL_SECONDS, Caller
-from etude.rewards.columns import spelled_names
 from etude.rewards.types import Attempt, Context, Reward, Score
 from etude.types import Problem, Row, copied
-from etude.utils.console import note
+from etude.utils.console import NoteOnce
+from etude.utils.fingerprints.code import Fingerprinter
+from etude.utils.rows import lowered
 
 BATCH_SECONDS_EACH = 2
 # Sums of larger values overflow.
@@ -28,6 +29,7 @@ def function_name(function: Any) -> str:
 
 
 def adapt(function: Callable[..., Any], timeout: float | None, retries: int = 0, as_trl: bool = False) -> Reward:
+    """The function as a reward, in the convention that its parameters' names show."""
     try:
         parameters = inspect.signature(function).parameters
     except (TypeError, ValueError):
@@ -53,11 +55,14 @@ class UserFunction(Reward):
         self._function = function
         self._timeout = timeout
         self._caller = Caller(self.name, retries)
-        self._unlogged: set[str] = set()
+        self._note_once = NoteOnce()
         parameters = inspect.signature(function).parameters.values()
         self._takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
         self._named = {parameter.name: parameter for parameter in parameters if parameter.kind not in _VARIADIC}
-        self.columns = set(self._named) | spelled_names(function)
+
+    @cached_property
+    def columns(self) -> set[str]:  # type: ignore[override]
+        return {*self._named, *Fingerprinter(self._function, False, {}).spelled_names()}
 
     def _require(self, offered: set[str], place: str) -> None:
         for name, parameter in self._named.items():
@@ -79,9 +84,8 @@ class UserFunction(Reward):
             value = float(value)
         if not isinstance(value, int | float) or abs(value) < MAX_LOGGED:
             return value
-        if name not in self._unlogged:
-            note(f"The reward '{self.name}' gave {value!r:.40} as '{name}'. Such values are left out of its mean.")
-        self._unlogged.add(name)
+        told = f"The reward '{self.name}' gave {value!r:.40} as '{name}'. Such values are left out of its mean."
+        self._note_once(told, topic=name)
         return None
 
     def _score(self, result: Any, place: str) -> Score:
@@ -105,7 +109,7 @@ class UserFunction(Reward):
 
 
 class PlainFunction(UserFunction):
-    """score(completion, **row)"""
+    """A function of one reply: `score(completion, **row)`."""
 
     def _keywords(self, problem: Problem) -> Row:
         usual = {"prompt": problem.prompt} | ({} if problem.answer is None else {"answer": problem.answer})
@@ -132,7 +136,7 @@ class PlainFunction(UserFunction):
 
 
 class VerlFunction(PlainFunction):
-    """compute_score(data_source, solution_str, ground_truth, extra_info)"""
+    """verl's function of one reply: `compute_score(data_source, solution_str, ground_truth, extra_info)`."""
 
     def _text_argument(self) -> str:
         return "solution_str"
@@ -147,11 +151,8 @@ class BatchFunction(UserFunction):
         seconds = self._timeout or CALL_SECONDS + BATCH_SECONDS_EACH * len(attempts)
         [results] = self._caller.run([call], [place], seconds, context)
         results = results.tolist() if hasattr(results, "tolist") else results
-        if (
-            not isinstance(results, Iterable)
-            or isinstance(results, str | Mapping)
-            or (len(results := list(results)) != len(attempts))
-        ):
+        is_sequence = isinstance(results, Iterable) and not isinstance(results, str | Mapping)
+        if not is_sequence or len(results := list(results)) != len(attempts):
             raise EtudeError(
                 f"The reward '{self.name}' must return a list of {len(attempts)} scores, one for each completion, "
                 f"but it returned {results!r:.80}."
@@ -160,7 +161,7 @@ class BatchFunction(UserFunction):
 
 
 class VerlBatchFunction(BatchFunction):
-    """compute_score(data_sources, solution_strs, ground_truths, extra_infos)"""
+    """verl's function of a batch: `compute_score(data_sources, solution_strs, ground_truths, extra_infos)`."""
 
     def check(self, problems: Sequence[Problem]) -> None:
         self._require({"solution_strs", *(f"{name}s" for name in _verl_arguments(problems[0]))}, problems[0].place)
@@ -172,14 +173,14 @@ class VerlBatchFunction(BatchFunction):
 
 
 class TrlFunction(BatchFunction):
-    """score(prompts, completions, completion_ids, trainer_state, log_extra, log_metric, **columns)"""
+    """TRL's function of a batch: `score(prompts, completions, completion_ids, trainer_state, ..., **columns)`."""
 
-    _columns: frozenset[str] = frozenset()
+    _offered: frozenset[str] = frozenset()
 
     def check(self, problems: Sequence[Problem]) -> None:
         # Every batch gets every column, as it would from a table.
-        self._columns |= {name for problem in problems for name in _columns(problem)} - {"prompt", "completion"}
-        self._require(TRL_ARGUMENTS | self._columns, problems[0].place)
+        self._offered |= {name for problem in problems for name in _columns(problem)} - {"prompt", "completion"}
+        self._require(TRL_ARGUMENTS | self._offered, problems[0].place)
 
     def __call__(self, attempts: Sequence[Attempt], context: Context) -> list[Score]:
         extras: dict[str, list[Any]] = {}
@@ -188,7 +189,7 @@ class TrlFunction(BatchFunction):
         # TRL's own rewards read only messages.
         is_trls = getattr(getattr(self._function, "func", self._function), "__module__", "").startswith("trl.rewards")
         as_text = [isinstance(attempt.problem.prompt, str) and not is_trls for attempt in attempts]
-        arguments: Row = {name: [row.get(name) for row in rows] for name in sorted(self._columns)} | {
+        arguments: Row = {name: [row.get(name) for row in rows] for name in sorted(self._offered)} | {
             "prompts": [attempt.problem.prompt for attempt in attempts],
             "completions": [
                 attempt.text if plain else [*attempt.earlier, _last_message(attempt)]
@@ -226,26 +227,22 @@ class TrlFunction(BatchFunction):
 class NanSkipping(TrlFunction):
     """A TRL function whose NaN skips a completion, as it does in TRL."""
 
-    _has_told = False
-
     def _score(self, result: Any, place: str) -> Score:
         if not (hasattr(result, "__float__") and math.prod(getattr(result, "shape", ())) == 1 and result != result):
             return super()._score(result, place)
-        if not self._has_told:
-            self._has_told = True
-            note(f"The reward '{self.name}' returned NaN for {place}. As in TRL, it skips such completions.")
+        self._note_once(f"The reward '{self.name}' returned NaN for {place}. As in TRL, it skips such completions.")
         return Score(None)
 
 
 def _last_message(attempt: Attempt) -> Row:
-    """TRL parses a reply only in a conversation."""
+    """The reply as a message. As in TRL, its thought is set apart only if the prompt is a conversation."""
     parsed = None if isinstance(attempt.problem.prompt, str) else attempt.message
     return parsed or {"role": "assistant", "content": attempt.text}
 
 
 def _columns(problem: Problem) -> Row:
     """The row's columns, each also in lower case, so that a function need not know how headers were typed."""
-    return {str(name).strip().lower(): value for name, value in problem.row.items()} | problem.row
+    return lowered(problem.row) | problem.row
 
 
 def _verl_arguments(problem: Problem) -> Row:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain, repeat
 from types import ModuleType
 from typing import Any
 
@@ -20,31 +21,8 @@ from etude.utils.console import note
 class Grade:
     reward: float | None
     correct: bool | None
-    """As training may use it: no setting of evaluation bears on it."""
+    """Whether the reply is right, as training may use it: no setting of evaluation bears on it."""
     details: dict[str, Any]
-
-
-class ForSources(Reward):
-    """A reward that scores only the named sources' problems or, if those are `excluded`, only the others."""
-
-    def __init__(self, reward: Reward, sources: set[str], excluded: bool) -> None:
-        self._reward, self._sources, self._excluded = reward, sources, excluded
-        self.name, self.verifies, self.columns = reward.name, reward.verifies, reward.columns
-
-    def _covers(self, problem: Problem) -> bool:
-        return (problem.source in self._sources) != self._excluded
-
-    def check(self, problems: Sequence[Problem]) -> None:
-        if covered := list(filter(self._covers, problems)):
-            self._reward.check(covered)
-
-    def __call__(self, attempts: Sequence[Attempt], context: Context) -> list[Score]:
-        covered = [attempt for attempt in attempts if self._covers(attempt.problem)]
-        scores = iter(self._reward(covered, context) if covered else ())
-        return [next(scores) if self._covers(attempt.problem) else Score(None) for attempt in attempts]
-
-    def close(self) -> None:
-        self._reward.close()
 
 
 def _tasks_rewards(config: Config) -> dict[str, Any]:
@@ -64,7 +42,24 @@ def _trained_on(config: Config, by_source: Mapping[str, Any]) -> Any:
     return rewards[0]
 
 
+def _default_rewards(config: Config, by_source: Mapping[str, Any]) -> list[Any]:
+    """The reward for data that has none of its own, when the settings name none. It is empty if no data needs one."""
+    trained, held_out = config.data.train_sources, config.data.eval_sources
+    single = [name for name in (config.data.train, config.data.eval) if isinstance(name, str)]
+    if not single and (trained or held_out) and all(source.name in by_source for source in (*trained, *held_out)):
+        return []
+    if trained and all(source.name in by_source for source in trained):
+        return [_trained_on(config, by_source)]
+    if single and single[0] in TASKS:
+        if (reward := TASKS[single[0]].reward) is None:
+            raise EtudeError(f"The task {single[0]} is played in an environment. Add team.use={single[0]}.")
+        return [reward]
+    return ["judge" if config.judge.rubric else "math"]
+
+
 class Grader:
+    """A run's rewards. It scores each reply with the rewards of its problem's source, and sums them by weight."""
+
     def __init__(
         self,
         config: Config,
@@ -72,85 +67,78 @@ class Grader:
         by_source: Mapping[str, Any] = {},
         added: Sequence[Any] = (),
     ) -> None:
-        """`functions` stands in for `reward.use`, when that came from Python. A source's own reward replaces them.
+        """`functions` stands in for `reward.use`, when that came from Python. `added` follow them, with weights of 1.
 
-        `added` follow them, each with a weight of 1.
+        For the problems of a source in `by_source`, its own reward replaces both.
         """
         shared = [*(functions or config.reward.use), *added]
-        by_source = ({} if shared else _tasks_rewards(config)) | dict(by_source)
-        sources = [*config.data.train_sources, *config.data.eval_sources]
-        single = [name for name in (config.data.train, config.data.eval) if isinstance(name, str)]
-        task = TASKS.get(single[0]) if single else None
-        needs_default = single or not sources or any(source.name not in by_source for source in sources)
-        default = task.reward if task else "judge" if config.judge.rubric else "math"
-        if (
-            needs_default
-            and not shared
-            and {source.name in by_source for source in config.data.train_sources} == {True}
-        ):
-            default = _trained_on(config, by_source)
-        entries = list(shared or [default] * bool(needs_default))
-        if entries == [None]:
-            raise EtudeError(f"The task {single[0]} is played in an environment. Add team.use={single[0]}.")
-        modules: dict[str, ModuleType] = {}
-        self._rewards: dict[str, Reward] = {}
-        self.asks_a_server = "judge" in [*entries, *by_source.values()]
+        if not shared:
+            by_source = _tasks_rewards(config) | dict(by_source)
+            shared = _default_rewards(config, by_source)
+        own = list(dict.fromkeys(by_source.values()))
+        self.asks_a_server = "judge" in shared + own
         if config.judge.rubric and not self.asks_a_server:
             note("judge.rubric has no effect, since no reward is 'judge'. Add it to reward.use.")
-        specific = list(dict.fromkeys(by_source.values()))
-        for number, entry in enumerate(entries + specific, 1):
+        modules: dict[str, ModuleType] = {}
+        self._rewards: dict[str, Reward] = {}
+        for number, entry in enumerate(shared + own, 1):
             reward = resolve(entry, config, modules)
-            if by_source:
-                covered = {name for name, its in by_source.items() if number <= len(entries) or its == entry}
-                reward = ForSources(reward, covered, excluded=number <= len(entries))
             self._rewards[f"{reward.name}_{number}" if reward.name in self._rewards else reward.name] = reward
-        self._weights = config.reward.weights + [1.0] * (len(self._rewards) - len(config.reward.weights))
-        if config.eval.reward and config.eval.reward not in self._rewards:
-            raise EtudeError(f"eval.reward is '{config.eval.reward}', but the rewards are: {', '.join(self._rewards)}.")
-        names = dict(zip(self._rewards, entries + specific, strict=True))
-        real = [name for name, entry in names.items() if entry != NoReward.name]
-        common = [name for name in list(names)[: len(entries)] if name in real]
-        own = {
-            source: [name for name in real if name not in common and names[name] == entry]
-            for source, entry in by_source.items()
-        }
+        names = list(self._rewards)
+        if config.eval.reward and config.eval.reward not in names:
+            raise EtudeError(f"eval.reward is '{config.eval.reward}', but the rewards are: {', '.join(names)}.")
+        self._shared, own_names = names[: len(shared)], names[len(shared) :]
+        self._by_source = {source: [own_names[own.index(entry)]] for source, entry in by_source.items()}
+        self._weights = dict(zip(names, chain(config.reward.weights, repeat(1.0)), strict=False))
+        real = {name for name in names if not isinstance(self._rewards[name], NoReward)}
         self.panel = Panel(
-            dict(zip(self._rewards, self._weights, strict=True)),
-            [name for name in real if self._rewards[name].verifies],
-            common,
-            lambda problem: own.get(problem.source or "", common),
+            self._weights,
+            [name for name in names if self._rewards[name].verifies],
+            [name for name in self._shared if name in real],
+            lambda problem: [name for name in self._names_for(problem) if name in real],
         )
         self.context = Context(steps=config.optim.updates or config.steps)
 
+    def _names_for(self, problem: Problem) -> list[str]:
+        """The names of the rewards that score a problem."""
+        return self._by_source.get(problem.source or "", self._shared)
+
     @property
     def columns(self) -> set[str]:
-        """Those that some reward asks for by name."""
+        """The columns of the data that some reward asks for by name."""
         return {name for reward in self._rewards.values() for name in reward.columns}
 
     def check(self, problems: Sequence[Problem]) -> None:
-        for reward in self._rewards.values():
-            reward.check(problems)
+        for name, reward in self._rewards.items():
+            if covered := [problem for problem in problems if name in self._names_for(problem)]:
+                reward.check(covered)
 
     def grade(self, attempts: Sequence[Attempt]) -> list[Grade]:
-        return self.judged(attempts, self.score(attempts))
+        return self.with_verdicts(attempts, self.score(attempts))
 
-    def judged(self, attempts: Sequence[Attempt], grades: Sequence[Grade]) -> list[Grade]:
+    def with_verdicts(self, attempts: Sequence[Attempt], grades: Sequence[Grade]) -> list[Grade]:
         """The grades with the verdicts that this batch alone supports."""
         verdicts = Verdicts(self.panel)([(a.problem, g.details) for a, g in zip(attempts, grades, strict=True)])
         return [replace(grade, correct=verdict) for grade, verdict in zip(grades, verdicts, strict=True)]
 
     def score(self, attempts: Sequence[Attempt]) -> list[Grade]:
-        """Grades without verdicts."""
-        columns = [reward(attempts, self.context) for reward in self._rewards.values()] if attempts else []
+        """Each attempt's grade, with `correct` left as None."""
+        columns = {name: self._scores(name, attempts) for name in self._rewards}
         grades = []
-        for attempt, *row in zip(attempts, *columns, strict=True):
-            scores = dict(zip(self._rewards, row, strict=True))
-            weighted = zip(self._weights, scores.items(), strict=True)
-            terms = [_term(name, s.value, weight, attempt) for weight, (name, s) in weighted if s.value is not None]
+        for index, attempt in enumerate(attempts):
+            scores = {name: column[index] for name, column in columns.items()}
+            values = {name: score.value for name, score in scores.items() if score.value is not None}
+            terms = [_term(name, value, self._weights[name], attempt) for name, value in values.items()]
             details: dict[str, Any] = {name: score.value for name, score in scores.items()}
             details |= {f"{name}/{key}": value for name, s in scores.items() for key, value in s.details.items()}
             grades.append(Grade(sum(terms) if terms else None, None, details))
         return grades
+
+    def _scores(self, name: str, attempts: Sequence[Attempt]) -> list[Score]:
+        """One reward's score of each attempt, which is None where the problem's source has another reward."""
+        covered = [attempt for attempt in attempts if name in self._names_for(attempt.problem)]
+        scores = iter(self._rewards[name](covered, self.context) if covered else ())
+        return [next(scores) if name in self._names_for(attempt.problem) else Score(None) for attempt in attempts]
 
     def take_metrics(self) -> dict[str, float]:
         """The mean of what rewards have logged since the last call."""

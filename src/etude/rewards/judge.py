@@ -9,31 +9,21 @@ from typing import TYPE_CHECKING
 from etude.clients.retries import Refusal
 from etude.config import Config
 from etude.errors import EtudeError
-from etude.rewards.rubric import Question, Rubric
-from etude.rewards.types import (
-    JUDGE_INPUT_TOKENS,
-    JUDGE_OUTPUT_TOKENS,
-    JUDGE_REFUSED,
-    JUDGE_SKIPPED,
-    RETRIES,
-    Attempt,
-    Context,
-    Reward,
-    Score,
-)
+from etude.rewards.rubric import JudgePrompt, Rubric
+from etude.rewards.types import RETRIES, Attempt, Context, Reward, Score
 from etude.types import Problem, Row
-from etude.utils.console import note
+from etude.utils.console import NoteOnce, note
 
 if TYPE_CHECKING:
     from etude.clients.chat import Completion
     from etude.rewards.judge_client import JudgeClient
 
 MAX_UNREAD = 16
-# Asked after a failure, to tell a completion's fault from the server's or the settings'.
+# The judge is asked about this after a failure, to tell a completion's fault from the server's or the settings'.
 PROBE = Attempt(Problem("Hello.", None, {}, ""), "Hello!", [])
 
 
-class Judge(Reward):
+class JudgeReward(Reward):
     name = "judge"
 
     def __init__(self, config: Config) -> None:
@@ -46,7 +36,7 @@ class Judge(Reward):
         self._probe = Rubric("The response is polite.", *settings.scale).question(PROBE)
         self._is_summed = len(config.reward.use) > 1 or config.has_environment
         self._unread = 0
-        self._has_skipped = self._was_refused = False
+        self._note_once = NoteOnce()
         self._totals: Counter[str] = Counter()
         self.columns = self._rubric.columns
 
@@ -72,54 +62,48 @@ class Judge(Reward):
         # A reply that was cut off may end in a draft, or in the 1 of a 10.
         verdicts = {q: self._rubric.score(q, reply.text) for q, reply in replies.items() if not reply.is_cut_off}
         values = [verdicts.get(question) for question in questions]
-        rare = {JUDGE_REFUSED: sum(q in refusals for q in questions), RETRIES: self._client.retried - retried}
-        self._count(list(replies.values()), values, rare, context)
+        self._count(list(replies.values()), values, context)
+        context.count("judge_refused", sum(question in refusals for question in questions))
+        context.count(RETRIES, self._client.retried - retried)
         for question, refusal in refusals.items():
-            self._report_refusal(refusal, places[question])
+            self._note_once(
+                f"The judge refused a completion of {places[question]} ({refusal}). {self._client.advice(refusal)} "
+                "Such completions are skipped, and logged/judge_refused counts them.",
+                topic="refused",
+            )
         unread = [(reply, places[q]) for q, reply in replies.items() if verdicts.get(q) is None]
         self._unread = self._unread + len(unread) if len(unread) == len(replies) else 0
         if unread:
-            self._report(*unread[0])
+            self._report_unread(*unread[0])
         return list(map(Score, _without_gaps(values, attempts) if self._is_summed else values))
 
     def close(self) -> None:
-        """The totals include evaluations, which the steps' metrics leave out."""
+        """Tell the run's totals. They include evaluations, which the steps' metrics leave out."""
         if totals := self._totals:
             note(
-                f"The judge read {totals[JUDGE_INPUT_TOKENS]:,} tokens and wrote {totals[JUDGE_OUTPUT_TOKENS]:,}. "
-                f"{totals[JUDGE_SKIPPED]:,} of {totals['completions']:,} completions had no readable verdict."
+                f"The judge read {totals['input_tokens']:,} tokens and wrote {totals['output_tokens']:,}. "
+                f"{totals['skipped']:,} of {totals['completions']:,} completions had no readable verdict."
             )
         totals.clear()
         if client := vars(self).pop("_client", None):
             client.close()
 
-    def _request(self, question: Question) -> tuple[str, Row]:
+    def _request(self, question: JudgePrompt) -> tuple[str, Row]:
         schema = {"name": "verdict", "strict": True, "schema": self._rubric.schema(question)}
         form = {"response_format": {"type": "json_schema", "json_schema": schema}}
         return question.text, form if self._settings.structured else {}
 
-    def _count(
-        self, replies: list["Completion"], values: list[float | None], rare: dict[str, int], context: Context
-    ) -> None:
-        """The counts in `rare` are logged only if they are not zero."""
+    def _count(self, replies: list["Completion"], values: list[float | None], context: Context) -> None:
         counts = {
-            JUDGE_INPUT_TOKENS: sum(reply.input_tokens for reply in replies),
-            JUDGE_OUTPUT_TOKENS: sum(reply.output_tokens for reply in replies),
-            JUDGE_SKIPPED: values.count(None),
-        } | {name: count for name, count in rare.items() if count}
+            "input_tokens": sum(reply.input_tokens for reply in replies),
+            "output_tokens": sum(reply.output_tokens for reply in replies),
+            "skipped": values.count(None),
+        }
         for name, count in counts.items():
-            context.metrics[name].append(count)
+            context.metrics[f"judge_{name}"].append(count)
         self._totals.update(counts, completions=len(values))
 
-    def _report_refusal(self, refusal: Refusal, place: str) -> None:
-        if not self._was_refused:
-            note(
-                f"The judge refused a completion of {place} ({refusal}). {self._client.advice(refusal)} "
-                f"Such completions are skipped, and logged/{JUDGE_REFUSED} counts them."
-            )
-        self._was_refused = True
-
-    def _report(self, reply: "Completion", place: str) -> None:
+    def _report_unread(self, reply: "Completion", place: str) -> None:
         settings = self._settings
         if reply.is_cut_off:
             fault, advice = f"was cut off at {settings.max_tokens} tokens", "Raise judge.max_tokens"
@@ -133,13 +117,11 @@ class Judge(Reward):
                 f"None of the judge's last {self._unread} replies could be read. Its {example} "
                 f"{advice}, or use a stronger judge."
             )
-        if not self._has_skipped:
-            note(f"The judge's {example} Such replies are skipped, and logged/{JUDGE_SKIPPED} counts them.")
-        self._has_skipped = True
+        self._note_once(f"The judge's {example} Such replies are skipped, and logged/judge_skipped counts them.")
 
 
 def _without_gaps(values: list[float | None], attempts: Sequence[Attempt]) -> list[float | None]:
-    """A term left out of a sum is a zero. Its group's mean takes its place, and so gives it no advantage."""
+    """The scores with each None replaced by its group's mean. In a sum of rewards, a gap would count as zero."""
     read = defaultdict(list)
     for value, attempt in zip(values, attempts, strict=True):
         if value is not None:

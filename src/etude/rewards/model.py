@@ -44,8 +44,7 @@ class RewardModel(Reward):
 
     def __call__(self, attempts: Sequence[Attempt], context: Context) -> list[Score]:
         scores, cut = self._classifier(list(map(self._text, attempts)), not self._tokenizer.chat_template)
-        if cut:
-            context.metrics[REWARD_MODEL_CUT].append(cut)
+        context.count(REWARD_MODEL_CUT, cut)
         for attempt, score in zip(attempts, scores, strict=True):
             if not math.isfinite(score):
                 raise EtudeError(f"The reward model '{self.name}' returned NaN on {attempt.problem.place}.")

@@ -46,14 +46,14 @@ def units_agree(one: str, other: str) -> bool:
 
 @lru_cache(maxsize=1024)
 def _parsed(text: str) -> list[Any]:
-    """The value, if it can be read, and then the LaTeX that it was read from."""
+    """math-verify's reading of a text: the value, if it can be read, and then the LaTeX that it was read from."""
     if BOX.search(text) or not FORMULA.search(text):
         text = re.sub(r"(?<!\\)(?:\$|\\[][()])", "", text if BOX.search(text) else f"\\boxed{{{text}}}")
     return list(parse(text, [LATEX], parsing_timeout=None))
 
 
 def latex_of(text: str) -> str:
-    """The boxes that belong together, or else the closing formula, or else the whole text."""
+    """The LaTeX of a text's answer: the boxes that belong together, else the closing formula, else the whole text."""
     first_box = BOX.search(text, max(0, text.rfind(r"\boxed") - TAIL_CHARS // 2))
     text = plain_signs(text[first_box.start() if first_box else 0 :][:TAIL_CHARS]).strip("* ")
     if len(BOX.findall(text)) > 1:
@@ -81,7 +81,7 @@ def readings(text: str, question: str) -> list[tuple[Any, str]]:
 
 
 def _without_unit(latex: str) -> tuple[str, str] | None:
-    """The rest and the unit, if it ends in one. The items of a list lose theirs if all that have one have the same."""
+    """The value and its unit, or None if it has no unit. A list has one if all its items with a unit agree."""
     parts = ITEM_END.split(latex)
     if len([item for item in parts[::2] if item]) > 1:
         units = {"".join(unit[0].split()).strip("\\,;~") for item in parts[::2] if (unit := UNIT.search(item))}

@@ -8,7 +8,6 @@ from fractions import Fraction
 
 from etude.errors import EtudeError
 from etude.rewards.extraction import TAGGED, TAIL_CHARS, last_box
-from etude.rewards.types import Attempt, Context, Score
 from etude.rewards.verifiers import Verifier
 from etude.tasks.layouts import countdown_of
 from etude.types import Problem
@@ -34,7 +33,7 @@ LABEL = re.compile(r"^\W*(?:[A-Za-z]+,? ){0,6}?(?:answer|output|expression|order
 
 
 def given_answer(completion: str) -> str:
-    """What is boxed, else tagged, else on the last line that says anything."""
+    """A puzzle's answer in a completion: what is boxed, else tagged, else on the last line that says anything."""
     text = completion.rpartition("</think>")[2]
     if "<think>" in text:
         return ""  # It was cut off while thinking.
@@ -84,16 +83,13 @@ class Countdown(Verifier):
                     "for the reward 'countdown'."
                 )
 
-    def __call__(self, attempts: Sequence[Attempt], context: Context) -> list[Score]:
-        puzzles = (countdown_of(attempt.problem.row) for attempt in attempts)
-        return [
-            Score(float(puzzle is not None and reaches(given_answer(attempt.tagged_text), *puzzle)))
-            for attempt, puzzle in zip(attempts, puzzles, strict=True)
-        ]
+    def is_right(self, reply: str, problem: Problem) -> bool:
+        puzzle = countdown_of(problem.row)
+        return puzzle is not None and reaches(given_answer(reply), *puzzle)
 
 
 class _SameItems(Verifier):
-    """The answer must list what the gold one does, in order, and nothing else."""
+    """A verifier for which the answer must list the gold answer's items, in order, and nothing else."""
 
     item: re.Pattern[str]
     gold: re.Pattern[str]
@@ -107,14 +103,9 @@ class _SameItems(Verifier):
                     f"{problem.place} has none. If it is in another column, name that with data.answer=NAME."
                 )
 
-    def __call__(self, attempts: Sequence[Attempt], context: Context) -> list[Score]:
-        def items(text: str | None) -> list[str]:
-            return self.item.findall((text or "").casefold())
-
-        return [
-            Score(float(items(given_answer(attempt.tagged_text)) == items(attempt.problem.answer) != []))
-            for attempt in attempts
-        ]
+    def is_right(self, reply: str, problem: Problem) -> bool:
+        given, gold = (self.item.findall(text.casefold()) for text in (given_answer(reply), problem.answer or ""))
+        return bool(gold) and given == gold
 
 
 class Zebra(_SameItems):

@@ -10,6 +10,7 @@ from typing import Any
 from etude.errors import EtudeError, suggestion
 from etude.rewards.types import Attempt
 from etude.types import Problem, Row
+from etude.utils.rows import lowered
 
 PLACEHOLDER = re.compile(r"\{\{([^\W\d][\w.-]*)\}\}|\{([^\W\d][\w.-]*)\}")
 # Servers tokenize the rendered chat as one text, so a special token spelled in a message is taken as real.
@@ -44,7 +45,9 @@ Answer with only this JSON object: {{"reason": "one or two sentences", "score_{t
 
 
 @dataclass(frozen=True)
-class Question:
+class JudgePrompt:
+    """What the judge is asked about one completion."""
+
     text: str
     label: str
     """The score's name in the verdict. It is nowhere in the policy's text, so no quotation can hold it."""
@@ -60,7 +63,7 @@ class Rubric:
     def filled(self, problem: Problem) -> str:
         return PLACEHOLDER.sub(lambda m: f"{{{m[1]}}}" if m[1] else escaped(_column(problem, m[2])), self._text)
 
-    def question(self, attempt: Attempt) -> Question:
+    def question(self, attempt: Attempt) -> JudgePrompt:
         turns = [(str(turn["role"]), _content(turn)) for turn in attempt.earlier] + [("response", attempt.tagged_text)]
         tag = _absent_tag(self._text, json.dumps(turns))
         text = PROMPT.format(
@@ -71,16 +74,16 @@ class Rubric:
             low=self._low,
             high=self._high,
         )
-        return Question(text, f"score_{tag}")
+        return JudgePrompt(text, f"score_{tag}")
 
-    def schema(self, question: Question) -> Row:
+    def schema(self, question: JudgePrompt) -> Row:
         """The verdict's JSON schema. The reason comes first, so that the score can rest on it."""
         score = {"type": "integer", "minimum": self._low, "maximum": self._high}
         fields = {"reason": {"type": "string"}, question.label: score}
         return {"type": "object", "properties": fields, "required": list(fields), "additionalProperties": False}
 
-    def score(self, question: Question, reply: str) -> float | None:
-        """From 0 to 1, or None unless the reply gives just one score on the scale. It need not be valid JSON."""
+    def score(self, question: JudgePrompt, reply: str) -> float | None:
+        """The judge's score from 0 to 1, or None unless its reply gives just one on the scale. It need not be JSON."""
         verdict = reply.rpartition("</think>")[2]
         if verdict.lstrip().startswith("<think>"):
             return None
@@ -93,7 +96,7 @@ class Rubric:
 
 
 def escaped(text: str) -> str:
-    """With a space after the first character of whatever looks like a tag or a special token."""
+    """The text with a space after the first character of whatever looks like a tag or a special token."""
     return OPENS_TOKEN.sub(r"\g<0> ", text)
 
 
@@ -118,11 +121,11 @@ def _as_text(value: Any) -> str:
 
 
 def _column(problem: Problem, name: str) -> str:
-    """A name matches in any case, and a dotted one reaches inside a column."""
-    columns = _lowered(problem.row) | {"prompt": problem.text, "answer": problem.answer}
+    """The text of a column that the rubric shows. A name matches in any case, and a dotted one reaches inside."""
+    columns = lowered(problem.row) | {"prompt": problem.text, "answer": problem.answer}
     value: Any = columns
     for part in [name.lower()] if name.lower() in columns else name.lower().split("."):
-        value = _lowered(value).get(part) if isinstance(value, Mapping) else None
+        value = lowered(value).get(part) if isinstance(value, Mapping) else None
     if value is None:
         present = [column for column, held in columns.items() if held is not None]
         raise EtudeError(
@@ -130,7 +133,3 @@ def _column(problem: Problem, name: str) -> str:
             f"For the braces themselves, write {{{{{name}}}}}."
         )
     return _as_text(value)
-
-
-def _lowered(row: Mapping[Any, Any]) -> Row:
-    return {str(name).strip().lower(): value for name, value in row.items()}

@@ -33,7 +33,7 @@ class SharedGrader:
             for name, values in logged.items():
                 context.metrics[name] += values
         grades = [iter(share_grades) for share_grades, _ in results]
-        return self._grader.judged(attempts, [next(grades[rank]) for rank in owners])
+        return self._grader.with_verdicts(attempts, [next(grades[rank]) for rank in owners])
 
     def _grade(self, attempts: list[Attempt], step: int, epoch: float) -> tuple[list[Grade], dict[str, list[float]]]:
         context = self._grader.context

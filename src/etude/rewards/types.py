@@ -9,17 +9,16 @@ from etude.types import Problem, Row
 
 # Gradients are squared in fp32, which a larger reward would overflow.
 MAX_REWARD = 1e15
-RETRIES = "reward_retries"
-JUDGE_INPUT_TOKENS, JUDGE_OUTPUT_TOKENS, JUDGE_SKIPPED = "judge_input_tokens", "judge_output_tokens", "judge_skipped"
-JUDGE_REFUSED = "judge_refused"
-REWARD_MODEL_CUT = "reward_model_cut"
+RETRIES, REWARD_MODEL_CUT = "reward_retries", "reward_model_cut"
 # These logged values are summed over a step. The others are averaged.
-COUNTS = {RETRIES, "math_timeouts", "code_timeouts", JUDGE_INPUT_TOKENS, JUDGE_OUTPUT_TOKENS, JUDGE_SKIPPED}
-COUNTS |= {JUDGE_REFUSED, REWARD_MODEL_CUT}
+COUNTS = {RETRIES, REWARD_MODEL_CUT, "math_timeouts", "code_timeouts"}
+COUNTS |= {"judge_input_tokens", "judge_output_tokens", "judge_skipped", "judge_refused"}
 
 
 @dataclass(frozen=True, slots=True)
 class Attempt:
+    """A reply to a problem, as a reward sees it."""
+
     problem: Problem
     text: str
     token_ids: list[int]
@@ -32,7 +31,7 @@ class Attempt:
 
     @property
     def tagged_text(self) -> str:
-        """With that thought's opening tag, so that the built-in rewards take nothing in it for an answer."""
+        """The text, with '<think>' first if it is `in_thought`, so that no built-in reward takes it for an answer."""
         return "<think>" * self.in_thought + self.text
 
 
@@ -51,11 +50,16 @@ class Context:
     epoch: float = 0.0
     metrics: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
 
+    def count(self, name: str, number: int) -> None:
+        """Log how often something rare happened, unless it never did. `name` is one of `COUNTS`."""
+        if number:
+            self.metrics[name].append(number)
+
 
 class Reward:
     name: str
     verifies = False
-    """Whether its score is known to mean right or wrong."""
+    """Whether the reward's score is known to mean right or wrong."""
     columns: Collection[str] = ()
     """The columns of the data that the reward asks for by name."""
 
@@ -66,4 +70,4 @@ class Reward:
         raise NotImplementedError
 
     def close(self) -> None:
-        """End whatever it started."""
+        """End the threads, processes and connections that the reward started."""

@@ -14,7 +14,7 @@ Scored = tuple[Problem, Row]
 
 @dataclass(frozen=True)
 class Panel:
-    """A run's rewards, by name."""
+    """The names of a run's rewards, with their weights and the problems that they score."""
 
     weights: Mapping[str, float]
     verifiers: Sequence[str]
@@ -28,7 +28,7 @@ NO_REWARDS = Panel({}, [], [], lambda problem: [])
 
 
 class Verdicts:
-    """Judges by the named reward, or else a built-in verifier, a reward's `acc`, or a lone reward of 0 or 1.
+    """Tells right from wrong by the named reward, else a built-in verifier, an `acc`, or a lone reward of 0 or 1.
 
     Only its scores show that a reward is of the last two kinds, so what they have shown is remembered.
     """
@@ -40,7 +40,7 @@ class Verdicts:
         self._gives_acc: set[str] = set()
 
     def __call__(self, replies: Sequence[Scored]) -> list[bool | None]:
-        """None where nothing says what is right. Any of these replies may change the verdict on the others."""
+        """Whether each reply is right, or None where no reward says. Any reply may change the others' verdicts."""
         for problem, details in replies:
             names = self._panel.covering(problem)
             self._gives_acc.update(name for name in names if details.get(f"{name}/acc") is not None)
@@ -107,7 +107,7 @@ class Verdicts:
         return {key: value for key, value in found.items() if value}
 
     def recall(self, row: Row) -> None:
-        """Take up the `metrics` in a run's latest row."""
+        """Remember what the scores had shown before a resume, from the `metrics` in the run's latest row."""
         names = self._panel.weights.keys()
         self._gives_acc |= names & row.get("gives_acc", ())
         self._graded |= {name for name in names & row.get("graded", ()) if not self._is_told(name)}

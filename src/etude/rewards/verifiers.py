@@ -20,6 +20,8 @@ Case = tuple[str, str | None, str]
 
 
 class Verifier(Reward):
+    """A reward of 1 for a right reply, and of 0 for any other."""
+
     verifies = True
 
     def check(self, problems: Sequence[Problem]) -> None:
@@ -32,61 +34,29 @@ class Verifier(Reward):
                     f"data.answer=NAME, or choose another reward with reward.use{hint}."
                 )
 
+    def __call__(self, attempts: Sequence[Attempt], context: Context) -> list[Score]:
+        return [Score(float(self.is_right(attempt.tagged_text, attempt.problem))) for attempt in attempts]
+
+    def is_right(self, reply: str, problem: Problem) -> bool:
+        raise NotImplementedError
+
 
 class Exact(Verifier):
     name = "exact"
 
-    def __call__(self, attempts: Sequence[Attempt], context: Context) -> list[Score]:
-        texts = ((a.problem.answer, a.tagged_text) for a in attempts)
-        return [Score(float(_is_exactly(text, gold))) for gold, text in texts]
-
-
-def _is_exactly(text: str, gold: str | None) -> bool:
-    """An accent may be saved as part of its letter or after it, and reads the same."""
-    replies = (text, text.rpartition("</think>")[2])
-    return gold is not None and any(normalize("NFC", reply.strip()) == normalize("NFC", gold) for reply in replies)
+    def is_right(self, reply: str, problem: Problem) -> bool:
+        # An accent may be saved as part of its letter or after it, and reads the same.
+        given = [normalize("NFC", text.strip()) for text in (reply, reply.rpartition("</think>")[2])]
+        return problem.answer is not None and normalize("NFC", problem.answer) in given
 
 
 class NoReward(Reward):
     """A reward of zero, for an objective that needs none."""
 
     name = "none"
-    verifies = True
 
     def __call__(self, attempts: Sequence[Attempt], context: Context) -> list[Score]:
         return [Score(0.0) for _ in attempts]
-
-
-class _Checker:
-    """Checks answers in one worker process, which is replaced when an answer runs it past its deadline."""
-
-    def __init__(self, seconds: float) -> None:
-        self._seconds = seconds
-        self._worker: Worker | None = None
-
-    def check(self, case: Case) -> bool | None:
-        """Whether the completion is right, or None if the worker ended before it answered."""
-        self._worker = self._worker or self._start()
-        try:
-            return bool(self._worker.call(*case))
-        except WorkerDied:
-            self.close()
-            return None
-
-    def _start(self) -> Worker:
-        worker = Worker("etude.rewards.worker:serve_answers", self._seconds, child_variables(), runs_users_code=False)
-        try:
-            worker.receive()
-        except WorkerDied:
-            raise EtudeError(
-                "The 'math' reward's worker did not start. `python -m etude.rewards.worker` shows why."
-            ) from None
-        return worker
-
-    def close(self) -> None:
-        worker, self._worker = self._worker, None
-        if worker:
-            worker.close(seconds=0)
 
 
 class Math(Verifier):
@@ -95,9 +65,9 @@ class Math(Verifier):
     name = "math"
 
     def __init__(self, timeout: float | None) -> None:
-        count = min(MAX_WORKERS, max(1, usable_cores() // 2))
-        self._checkers = [_Checker(timeout or MATH_SECONDS) for _ in range(count)]
-        self._threads = ThreadPoolExecutor(count)
+        self._seconds = timeout or MATH_SECONDS
+        self._threads = ThreadPoolExecutor(min(MAX_WORKERS, max(1, usable_cores() // 2)))
+        self._idle: list[Worker] = []
 
     def check(self, problems: Sequence[Problem]) -> None:
         if problems[0].checker:
@@ -108,23 +78,35 @@ class Math(Verifier):
 
     def __call__(self, attempts: Sequence[Attempt], context: Context) -> list[Score]:
         cases = [(a.tagged_text, a.problem.answer, a.problem.messages[-1]["content"]) for a in attempts]
-        verdicts: dict[Case, bool | None] = {}
-        waiting = list(set(cases))
-
-        def drain(checker: _Checker) -> None:
-            with suppress(IndexError):
-                while case := waiting.pop():
-                    verdicts[case] = checker.check(case)
-
-        try:
-            list(self._threads.map(drain, self._checkers))
-        finally:
-            waiting.clear()
-        if overdue := list(verdicts.values()).count(None):
-            context.metrics["math_timeouts"].append(overdue)
+        distinct = list(dict.fromkeys(cases))
+        verdicts = dict(zip(distinct, self._threads.map(self._verdict, distinct), strict=True))
+        context.count("math_timeouts", list(verdicts.values()).count(None))
         return [Score(float(bool(verdicts[case]))) for case in cases]
 
+    def _verdict(self, case: Case) -> bool | None:
+        """Whether the completion is right, or None if checking it ran a worker past its deadline and so ended it."""
+        worker = self._take_worker()
+        try:
+            verdict = bool(worker.call(*case))
+        except WorkerDied:
+            worker.close(seconds=0)
+            return None
+        self._idle.append(worker)
+        return verdict
+
+    def _take_worker(self) -> Worker:
+        with suppress(IndexError):
+            return self._idle.pop()
+        worker = Worker("etude.rewards.worker:serve_answers", self._seconds, child_variables(), runs_users_code=False)
+        try:
+            worker.receive()
+        except WorkerDied:
+            raise EtudeError(
+                "The 'math' reward's worker did not start. `python -m etude.rewards.worker` shows why."
+            ) from None
+        return worker
+
     def close(self) -> None:
-        self._threads.shutdown()
-        for checker in self._checkers:
-            checker.close()
+        self._threads.shutdown(cancel_futures=True)
+        while self._idle:
+            self._idle.pop().close(seconds=0)

@@ -33,7 +33,7 @@ def _check(seconds: float, *case: str) -> bool:
 
 
 def _end_after(seconds: float) -> None:
-    """Ends this process then, even inside one endless multiplication. Zero cancels that."""
+    """End this process after so many seconds, even inside one endless multiplication. Zero cancels that."""
     if sys.platform != "win32":
         # Only time on a processor counts, so a busy machine makes no right answer late.
         signal.setitimer(signal.ITIMER_PROF, seconds)

@@ -32,14 +32,16 @@ def _scripts() -> dict[str, bytes]:
 
 @dataclass(frozen=True)
 class FunctionExam:
+    """Tests that call a solution's functions and classes."""
+
     names: tuple[str, ...]
-    """What the tests take from the solution."""
+    """The names that the tests take from the solution."""
     steps: tuple[tuple[str, bool], ...]
     """Statements to run in order, each with whether it is a test."""
     given: str = ""
     """Code that the tests rely on, and that the solution may not replace."""
     methods: tuple[str, ...] = ()
-    """Those of `names` that may be methods of a class `Solution`."""
+    """The `names` that may be methods of a class `Solution`."""
     twins: tuple[str, ...] = ()
     """Classes that the solution and the tests both define, and whose instances are therefore copied."""
     modules: tuple[str, ...] = ("solution",)
@@ -83,6 +85,8 @@ class FunctionExam:
 
 @dataclass(frozen=True)
 class StdioExam:
+    """Tests that give a program an input and compare what it prints."""
+
     cases: tuple[tuple[str, str], ...]
     """Pairs of standard input and the output that is expected."""
 
@@ -111,7 +115,7 @@ def _same_output(printed: str, expected: str) -> bool:
 
 
 def _same_word(word: str, wanted: str) -> bool:
-    """A number with a decimal point may differ in its far digits. A whole number must be written as it is."""
+    """Whether two words of output agree. Only a number with a decimal point may differ, in its far digits."""
     if "." in wanted and DECIMAL.fullmatch(wanted) and DECIMAL.fullmatch(word) and math.isfinite(float(wanted)):
         return math.isclose(float(word), float(wanted), rel_tol=1e-12, abs_tol=1e-6)
     return word == wanted

@@ -21,7 +21,7 @@ from typing import IO
 
 from etude.errors import EtudeError
 from etude.sandbox import isolation
-from etude.utils.console import note
+from etude.utils.console import NoteOnce
 from etude.utils.cores import allowed_cores
 
 OUTPUT_BYTES = 8 << 20
@@ -34,6 +34,8 @@ VARIABLES = {
     "OPENBLAS_NUM_THREADS": "1",
     "MALLOC_ARENA_MAX": "1",  # Each arena reserves address space, which the memory limit counts.
 }
+
+_note_once = NoteOnce()
 
 
 @cache
@@ -50,6 +52,8 @@ def bytecode(name: str) -> bytes:
 
 @dataclass(frozen=True)
 class Ran:
+    """The result of a program that has ended."""
+
     output: str
     error: str | None
     """Why the program failed, or None if it ended well."""
@@ -71,7 +75,7 @@ class Process:
 
     @contextmanager
     def within(self, seconds: float) -> Iterator[None]:
-        """Ends the process if the block takes longer."""
+        """End the process if the block takes longer than `seconds`."""
 
         def expire() -> None:
             self._overdue = seconds
@@ -109,6 +113,8 @@ def _text(file: IO[bytes]) -> str:
 
 @dataclass(frozen=True)
 class Sandbox:
+    """The limits under which code that a model wrote is run, and the means to run it."""
+
     seconds: float = 10.0
     memory_mb: int = 2048
     allow_unisolated: bool = False
@@ -126,7 +132,7 @@ class Sandbox:
                 "files and network, as in a container that you can throw away, set sandbox.allow_unisolated=true."
             )
         if lack:
-            _warn_once()
+            _note_once("sandbox.allow_unisolated is set: code that a model wrote can reach your files and the network.")
 
     @contextmanager
     def start(
@@ -137,7 +143,7 @@ class Sandbox:
         variables: Mapping[str, str] | None = None,
         lasting: bool = False,
     ) -> Iterator[Process]:
-        """Runs main.py of `sources`, until the block ends. For one that is `lasting`, the caller keeps the time."""
+        """Run main.py of `sources` until the block ends. A `lasting` process has no limit on its processor time."""
         self.check()
         # The clock is ours. This limit only ends a process that outlives us.
         cpu_seconds = 0 if lasting else math.ceil(self.seconds * allowed_cores()) + 1
@@ -209,8 +215,3 @@ def _has_proc() -> bool:
 def _start_error(proc: bool) -> str | None:
     with _started({"main.py": ""}, "", (), {}, [1 << 30, OUTPUT_BYTES, 0], True, proc) as process:
         return process.finish(60).error
-
-
-@cache
-def _warn_once() -> None:
-    note("sandbox.allow_unisolated is set: code that a model wrote can reach your files and the network.")

@@ -77,7 +77,7 @@ def _cells(rng: random.Random, length: int) -> Cells:
 
 
 def _puzzle(rng: random.Random, family: str, length: int, examples: int) -> list[Pair]:
-    """The examples and then the question. The rule changes each of them, and no other rule fits the examples."""
+    """A puzzle's examples and then its question. The rule changes each, and no other rule fits the examples."""
     rule = RULES[family]
     while True:
         pairs: list[Pair] = []
@@ -109,5 +109,5 @@ def _tiny_problem(rng: random.Random) -> Row:
 
 
 def tiny_rows(split: Split) -> list[Row]:
-    # Held out by the question, whatever the example.
+    # A problem is held out by its question, whatever its example.
     return generate(_tiny_problem, lambda row: row["prompt"].partition("#")[2], split, TINY_SIZES[split])

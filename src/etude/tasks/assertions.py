@@ -20,7 +20,7 @@ Function = ast.FunctionDef | ast.AsyncFunctionDef
 
 
 def without_solution_imports(tests: str) -> ast.Module:
-    """An import under another name stays."""
+    """The tests' syntax tree without their imports from the solution. An import under another name stays."""
     tree = parse(tests)
     tree.body = [node for node in tree.body if not (_imports_solution(node) and not any(a.asname for a in node.names))]
     return tree
@@ -73,7 +73,7 @@ def _only_holds_data(kind: ast.ClassDef) -> bool:
 
 
 def steps_of(tree: ast.Module, entry: str | None) -> list[Step]:
-    """Raises ValueError if some assertion would never run, since a wrong solution could then pass."""
+    """The tests as steps. Raises ValueError if an assertion would never run, since a wrong solution could pass."""
     used = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
     steps: list[Step] = []
     tests: dict[str, Function] = {}
@@ -108,12 +108,12 @@ def _is_fixture(function: Function) -> bool:
 
 
 def _is_plain(test: Function, is_method: bool) -> bool:
-    """Whether calling it is enough, which spares pytest's start."""
+    """Whether a test can be run by a plain call, which spares pytest's start."""
     return isinstance(test, ast.FunctionDef) and not test.decorator_list and len(test.args.args) == is_method
 
 
 def _is_spare(helper: Function, tree: ast.Module) -> bool:
-    """A helper that pytest would leave alone too, beside the tests that it does run."""
+    """Whether a function is an unused helper beside real tests, which pytest would leave alone too."""
     return bool(helper.args.args) and any(
         isinstance(node, Function) and node.name.startswith("test") for node in ast.walk(tree)
     )
@@ -129,7 +129,7 @@ def _as_main(statements: list[ast.stmt]) -> Iterator[ast.stmt]:
 
 
 def _test_methods(suite: ast.ClassDef, earlier: dict[str, ast.ClassDef]) -> tuple[dict[str, Function], bool]:
-    """With those that it inherits, and whether it is one of unittest's."""
+    """A class's test methods, with those that it inherits, and whether it is a `unittest.TestCase`."""
     methods: dict[str, Function] = {}
     is_unittest = False
     for base in map(ast.unparse, suite.bases):
@@ -158,7 +158,7 @@ def _asserts(statement: ast.stmt, raises: bool = True) -> bool:
 
 
 def _is_test(statement: ast.stmt) -> bool:
-    """A call counts, since what it calls may assert."""
+    """Whether a statement is a test. A call counts as one, since what it calls may assert."""
     if isinstance(statement, Function | ast.ClassDef):
         return False
     calls = (node.value for node in ast.walk(statement) if isinstance(node, ast.Expr))

@@ -1,6 +1,5 @@
 """A row's tests, from the columns in which public data sets keep them."""
 
-import ast
 import base64
 import io
 import json
@@ -13,6 +12,7 @@ from typing import Any
 
 from etude.sandbox.exams import FunctionExam, StdioExam
 from etude.types import Row
+from etude.utils.rows import decoded, literal
 
 TEST_COLUMNS = ("test", "test_list", "tests", "test_cases", "input_output", "verification_info")
 SPLIT_COLUMNS = ("public_test_cases", "private_test_cases")
@@ -24,26 +24,14 @@ DEFINED_TEST = re.compile(r"(?m)^(?:(?:async )?def|class) ((?i:\w*test)\w*)")
 MAX_PACKED_BYTES = 1 << 29
 
 
-def decoded(value: Any) -> Any:
-    """Tables keep nested values as JSON, or as Python writes them."""
-    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
-        for read in (json.loads, ast.literal_eval):
-            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-                return read(value.strip())
-    return value
-
-
 def listed_tests(row: Row) -> list[Any]:
-    """Those of every column of tests. Each is Python, or has an input and an output. Raises ValueError if none is."""
+    """The tests in all of a row's columns, each as Python or as an input and an output. Raises ValueError if none."""
     given = {name: decoded(row[name]) for name in (*TEST_COLUMNS, *extra_test_columns(row)) if row.get(name)}
     if row.get("entry_point") and "test" in given:
         given.pop("input_output", None)  # In LeetCodeDataset it restates `test`, as text for people.
     given |= {name: _unpacked(row[name], name) for name in SPLIT_COLUMNS if row.get(name)}
-    if not any(given.get(name) for name in TEST_COLUMNS + SPLIT_COLUMNS) and isinstance(
-        row.get("reward_model"), Mapping
-    ):
-        verl = decoded(row["reward_model"].get("ground_truth"))
-        given = {"reward_model": verl} | given
+    if isinstance(verl := row.get("reward_model"), Mapping) and not any(map(given.get, TEST_COLUMNS + SPLIT_COLUMNS)):
+        given = {"reward_model": decoded(verl.get("ground_truth"))} | given
     columns = {name: tests for name, value in given.items() if value and (tests := _tests_in(value, name))}
     if not columns:
         raise ValueError(f"it has no tests in any of the columns {', '.join(TEST_COLUMNS + SPLIT_COLUMNS)}")
@@ -112,7 +100,7 @@ class _TextOnly(pickle.Unpickler):
 
 
 def _unpacked(value: Any, column: str) -> list[Any]:
-    """LiveCodeBench's lite release pickles, compresses and encodes the JSON of its private tests."""
+    """A list of tests. LiveCodeBench's lite release pickles, compresses and encodes the JSON of its private ones."""
     if isinstance(value := decoded(value), str):
         with suppress(ValueError, EOFError, zlib.error, pickle.UnpicklingError):
             packed = zlib.decompressobj().decompress(base64.b64decode(value), MAX_PACKED_BYTES)
@@ -123,7 +111,7 @@ def _unpacked(value: Any, column: str) -> list[Any]:
 
 
 def exam_of(tests: list[Any], row: Row) -> FunctionExam | StdioExam:
-    """For tests that each have an input and an output."""
+    """The exam for tests that each have an input and an output."""
     if not all(isinstance(test, Mapping) and test.get("input") is not None and "output" in test for test in tests):
         raise ValueError("its tests must all be assert statements, or all have an 'input' and an 'output'")
     metadata = decoded(row.get("metadata"))
@@ -162,25 +150,16 @@ def _is_wrapped(result: Any) -> bool:
 
 
 def _call(test: Mapping[str, Any], may_be_wrapped: bool) -> tuple[list[Any], list[Any]]:
-    """The arguments, and the results that are right."""
+    """The arguments of a test's call, and the results that are right."""
     given, result = test["input"], test["output"]
     if isinstance(given, str):
-        result = _literal(result) if isinstance(result, str) else result
+        result = literal(result) if isinstance(result, str) else result
         if test.get("type") != "function_call":
-            return [_literal(line) for line in given.split("\n") if line.strip()], [result]  # LiveCodeBench's way.
-        given = _literal(given)
+            return [literal(line) for line in given.split("\n") if line.strip()], [result]  # LiveCodeBench's way.
+        given = literal(given)
     if not isinstance(given, list | tuple):
         raise ValueError(given)
     return list(given), [result, *result] if may_be_wrapped and _is_wrapped(result) else [result]
-
-
-def _literal(text: str) -> Any:
-    with suppress(ValueError):
-        return json.loads(text)
-    try:
-        return ast.literal_eval(text.strip())
-    except (SyntaxError, MemoryError):
-        raise ValueError(text) from None
 
 
 def _as_lines(value: Any) -> str:

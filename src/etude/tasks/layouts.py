@@ -28,7 +28,7 @@ def countdown_of(row: Row) -> tuple[list[int], int] | None:
 
 
 def _arc_pairs(row: Row, column: str) -> list[arc.Pair] | None:
-    """In 1D-ARC's files, each grid is a list of one row."""
+    """A column's inputs and outputs, or None if it is not in 1D-ARC's layout, where a grid is a list of one row."""
     try:
         pairs = [(before, after) for pair in row[column] for [before], [after] in [(pair["input"], pair["output"])]]
         return pairs if all(is_whole(cell) for before, after in pairs for cell in [*before, *after]) else None

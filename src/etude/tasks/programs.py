@@ -7,10 +7,11 @@ from dataclasses import dataclass
 
 from etude.sandbox.exams import FunctionExam, StdioExam
 from etude.tasks.assertions import shared_classes, steps_of, taken_from_solution, without_solution_imports
-from etude.tasks.cases import SETUP_COLUMNS, SPLIT_COLUMNS, TEST_COLUMNS, decoded, exam_of, listed_tests
+from etude.tasks.cases import SETUP_COLUMNS, SPLIT_COLUMNS, TEST_COLUMNS, exam_of, listed_tests
 from etude.tasks.scopes import bound_names, free_names, is_builtin, module_import, usual_imports
 from etude.tasks.snippets import code_of, defines, is_python, parse, preceded
 from etude.types import Row
+from etude.utils.rows import decoded
 
 GOLD_COLUMNS = ("canonical_solution", "code", "solution", "solutions", "gold_standard_solution")
 CODE_COLUMNS = (
@@ -55,7 +56,7 @@ def _closed(stub: str) -> str:
 
 
 def program_of(row: Row) -> Program:
-    """Raises ValueError if the row has no tests that can be read."""
+    """The programming problem in a row. Raises ValueError if the row has no tests that can be read."""
     gold = decoded(next((row[name] for name in GOLD_COLUMNS if row.get(name)), None))
     gold = gold[0] if isinstance(gold, list) and gold else gold
     gold = (code_of(gold) if gold.lstrip().startswith("```") else gold) if isinstance(gold, str) else None
@@ -107,7 +108,7 @@ def _is_stub(prompt: str, entry: str) -> bool:
 
 
 def _is_preamble(prompt: object) -> bool:
-    """In LeetCodeDataset, `prompt` holds imports and helpers, and `query` the problem."""
+    """Whether a `prompt` holds imports and helpers, as in LeetCodeDataset, where `query` holds the problem."""
     return isinstance(prompt, str) and bool(re.search(r"(?m)^(from|import|class|def) ", prompt)) and is_python(prompt)
 
 
@@ -137,7 +138,7 @@ def code_prompt(row: Row, prompt: str) -> str:
 
 
 def mbpp_prompt(row: Row) -> str | None:
-    """MBPP's text names no function. The usual remedy is to show the tests; this shows only signatures."""
+    """The prompt for a row of MBPP, whose text names no function. It shows the signatures, and never the tests."""
     if not (isinstance(row.get("text"), str) and row.get("test_list")):
         return None
     try:

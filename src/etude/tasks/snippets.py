@@ -27,7 +27,7 @@ MAX_BLOCKS = 20
 
 
 def parse(source: str) -> ast.Module:
-    """Raises ValueError, whatever is wrong with the source."""
+    """The source's syntax tree. Raises ValueError, whatever is wrong with the source."""
     try:
         with warnings.catch_warnings(action="ignore"):
             return ast.parse(source)
@@ -37,7 +37,7 @@ def parse(source: str) -> ast.Module:
 
 
 def is_python(source: str) -> bool:
-    """Stricter than parsing: a `return` outside a function is not."""
+    """Whether the source compiles. That is stricter than parsing, which takes a `return` outside a function."""
     try:
         with warnings.catch_warnings(action="ignore"):
             compile(source, "reply", "exec", dont_inherit=True)
@@ -55,7 +55,7 @@ def defines_method(code: str, names: tuple[str, ...]) -> bool:
 
 
 def preceded(code: str, statements: str) -> str:
-    """With the statements first, but after any `__future__` import."""
+    """The code with the statements before it, but after any `__future__` import."""
     start = max((found.end() for found in re.finditer(r"(?m)^from __future__ .*\n", code)), default=0)
     return code[:start] + statements + code[start:]
 
@@ -67,7 +67,7 @@ def code_of(reply: str, names: tuple[str, ...] = ()) -> str:
 
 
 def code_with_helpers(reply: str, names: tuple[str, ...] = ()) -> str:
-    """As `code_of`, with what it lacks and the reply's other blocks define. Their examples are left out."""
+    """The block that `code_of` picks, with the definitions that it needs from the reply's other blocks."""
     blocks, place = _blocks(reply, names)
     code = blocks[place]
     if len(blocks) == 1 or not is_python(code):
@@ -118,7 +118,7 @@ def _blocks(reply: str, names: tuple[str, ...]) -> tuple[list[str], int]:
 
 
 def _is_whole(code: str) -> bool:
-    """Whether it is Python, and not only signatures with `...` or `pass` for bodies."""
+    """Whether a block is Python, and not only signatures with `...` or `pass` for bodies."""
     return is_python(code) and not re.fullmatch(
         r"(?:\s*(?:(?:async )?def |class )[^\n]*:|\s*(?:\.\.\.|pass))*\s*", code
     )

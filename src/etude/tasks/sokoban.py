@@ -17,7 +17,7 @@ LEGEND = "# is a wall, . is floor, P is you, B is a box, G is a goal, * is a box
 @dataclass(frozen=True)
 class Warehouse:
     floor: Grid
-    """Walls and goals."""
+    """The grid of walls and goals."""
     player: Cell
     boxes: frozenset[Cell]
 
@@ -55,7 +55,7 @@ class Warehouse:
 
 
 def _row(rng: random.Random) -> Row:
-    """Boxes are pulled away from their goals, so pushing them back is always possible."""
+    """A random puzzle. Its boxes are pulled away from their goals, so pushing them back is always possible."""
     room = (WALL * SIDE, *[WALL + "." * (SIDE - 2) + WALL] * (SIDE - 2), WALL * SIDE)
     while True:
         cells = rng.sample(cells_of(room, "."), 5)

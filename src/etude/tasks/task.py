@@ -15,7 +15,7 @@ Split = Literal["train", "eval", "demonstrations"]
 class Task:
     rows: Callable[[Split], list[Row]]
     reward: str | None
-    """The reward that is used when the settings name none. None if it is for the environment of the same name."""
+    """The reward that is used when the settings name none. It is None if an environment of the same name plays it."""
 
 
 def generate(
@@ -32,7 +32,7 @@ def generate(
 
 
 def boxed_demonstrations(rows: list[Row], split: Split) -> list[Row]:
-    """Demonstrations answer in the form that the prompt asks for."""
+    """The rows, each with its boxed answer as a `completion` if they are demonstrations."""
     if split != "demonstrations":
         return rows
     return [row | {"completion": f"\\boxed{{{row['answer']}}}"} for row in rows]

@@ -68,7 +68,7 @@ def _deduce(clues: Sequence[Clue], masks: list[Mask], houses: int) -> bool:
 
 
 def _clues(rng: random.Random, truth: list[Mask], houses: int) -> list[Clue]:
-    """True clues are added until they settle the puzzle, and then those that it can do without are dropped."""
+    """A puzzle's clues. True ones are added until they settle it, and then those that it can do without are dropped."""
     things = len(truth) - houses
     blank = [(1 << houses) - 1] * things + truth[things:]
     clues: list[Clue] = []
@@ -118,7 +118,7 @@ def _problem(rng: random.Random, level: int, values: dict[str, list[str]], place
 
 
 def rows(split: Split, levels: Sequence[int]) -> list[Row]:
-    # Held out by the street, whatever its clues.
+    # A problem is held out by its street, whatever its clues.
     streets = generate(lambda rng: _street(rng, rng.choice(levels)), str, split, SIZES[split])
     rng = random.Random(f"{split} clues")
     return boxed_demonstrations([_problem(rng, **street) for street in streets], split)

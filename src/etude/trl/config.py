@@ -28,7 +28,7 @@ FORMER_ADAMW = ("adamw_hf", "adamw_apex_fused")
 
 
 class TakesOlderFields(type):
-    """A metaclass, since each dataclass that subclasses a config writes an `__init__` of its own."""
+    """Lets a config take older fields. It is a metaclass, since each dataclass that extends a config has a new init."""
 
     def __call__(cls: Any, *args: Any, **given: Any) -> Any:
         taken = inspect.signature(cls.__init__).parameters.values()
@@ -40,7 +40,7 @@ class TakesOlderFields(type):
 
 @dataclass
 class Portable(metaclass=TakesOlderFields):
-    """Goes before `TrainingArguments` in a config, so that one written for another machine or version can be made."""
+    """A mixin, put before `TrainingArguments`, that lets a config written for another machine or version be made."""
 
     etude: Options = None
     """Etude's own settings, which override the rest, as in {"optim.lr": "auto", "curriculum": "curator"}."""
@@ -57,7 +57,7 @@ class Portable(metaclass=TakesOlderFields):
         vars(self).update(withheld)
 
     def _fit_a_group(self: Any) -> None:
-        """Unsloth does so, and TRL once counted a batch in prompts, so many scripts have a batch of 1."""
+        """Raise a batch that is too small for a group, as Unsloth does. TRL once counted a batch in prompts."""
         size, group = self.per_device_train_batch_size, self.num_generations
         step = size * self.gradient_accumulation_steps * int(os.environ.get("WORLD_SIZE", 1))
         if size < group and step % group and not (self.generation_batch_size or self.steps_per_generation):
@@ -65,7 +65,7 @@ class Portable(metaclass=TakesOlderFields):
             self.per_device_train_batch_size = group
 
     def to_dict(self) -> dict[str, Any]:
-        """Trackers are sent this."""
+        """The config without its secrets, since trackers are sent this."""
         plain = json.loads(json.dumps(redacted(self.etude), default=lambda value: type(value).__name__))
         return dict(super().to_dict(), etude=plain)  # type: ignore[misc]
 

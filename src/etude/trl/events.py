@@ -17,19 +17,12 @@ from etude.trl.metrics import batch_logs, evaluation_in, evaluation_logs, update
 from etude.trl.steps import StepPlan
 from etude.trl.translation import PLATEAUS, own_settings
 from etude.types import Group, Row, State, rollouts_of
-from etude.utils.console import note
+from etude.utils.console import NoteOnce, note
 from etude.utils.files import discard, replacing
 
 BEST_WEIGHTS = "best_weights.safetensors"
-SAVED: tuple[str, ...] = (
-    "global_step",
-    "epoch",
-    "num_input_tokens_seen",
-    "log_history",
-    "best_metric",
-    "best_global_step",
-)
-SAVED += ("best_model_checkpoint",)
+# A checkpoint keeps these fields of `TrainerState`, beside its history.
+SAVED = ("global_step", "epoch", "num_input_tokens_seen", "best_metric", "best_global_step", "best_model_checkpoint")
 
 
 class Events(Callback):
@@ -38,7 +31,8 @@ class Events(Callback):
         self._unlogged: dict[str, list[float]] = defaultdict(list)
         self._batch: Row = {}
         self._history, self._entries = "", 0
-        self._has_begun = self._in_epoch = self._has_warned = False
+        self._has_begun = self._in_epoch = False
+        self._note_once = NoteOnce()
         self._saves = self._is_evaluated = False
         self.losses: list[float] = []
         self._plateau: Any = None
@@ -56,7 +50,7 @@ class Events(Callback):
         )
 
     def begin(self) -> None:
-        """Not in `setup`, since a resumed run's state comes after that."""
+        """Tell the callbacks that training begins. `setup` is too early, since a resumed run's state comes after it."""
         if not self._has_begun:
             self._has_begun = True
             self._tell("on_train_begin")
@@ -79,7 +73,7 @@ class Events(Callback):
         return float(self._plateau.optimizer.param_groups[0]["lr"] / peak) if self._plateau and peak else 1.0
 
     def wants_evaluation(self, metrics: Row) -> bool:
-        """One of Etude's steps may be several of TRL's, which are then told of in a row."""
+        """Tell the callbacks of each of TRL's steps in this one of Etude's, and return whether they ask to evaluate."""
         trainer, plan, state = self._trainer, self._plan, self._trainer.state
         self.begin()
         evaluates = self._saves = False
@@ -99,13 +93,10 @@ class Events(Callback):
                 self._tell("on_epoch_end")
             if trainer.control.should_log:
                 self._log()
-            evaluates, self._saves = (
-                evaluates or trainer.control.should_evaluate,
-                self._saves or trainer.control.should_save,
-            )
-        if evaluates and not (self._evaluates or self._has_warned):
-            self._has_warned = True
-            note("A callback asked for an evaluation. That needs an eval_strategy, or eval_on_start.")
+            evaluates = evaluates or trainer.control.should_evaluate
+            self._saves = self._saves or trainer.control.should_save
+        if evaluates and not self._evaluates:
+            self._note_once("A callback asked for an evaluation. That needs an eval_strategy, or eval_on_start.")
         self._is_evaluated = evaluates or (state.global_step == plan.updates and trainer.args.eval_strategy != "no")
         return evaluates
 
@@ -116,7 +107,7 @@ class Events(Callback):
         return bool(trainer.control.should_training_stop)
 
     def wants_checkpoint(self) -> bool:
-        """A callback may also ask when it hears of the evaluation."""
+        """Whether a callback has asked to save, at a step's end or when it heard of the evaluation."""
         self._saves = self._saves or self._trainer.control.should_save
         return self._saves
 
@@ -137,7 +128,7 @@ class Events(Callback):
         return logs
 
     def _compare(self, logs: Row) -> None:
-        """Set an evaluation against the earlier ones, for the schedule and for the best model."""
+        """Compare an evaluation with the earlier ones, for the schedule and for the best model."""
         trainer, state = self._trainer, self._trainer.state
         if not (name := trainer.args.metric_for_best_model):
             return
@@ -157,7 +148,7 @@ class Events(Callback):
                     save_file(trained, partial)
 
     def on_checkpoint(self, step: int, folder: Path) -> None:
-        """Scripts look for checkpoint-N, to resume from it."""
+        """Link checkpoint-N to the folder, since scripts resume from that name, and apply `save_total_limit`."""
         root, state = Path(self._trainer.args.output_dir), self._trainer.state
         _remove_dead_links(root)
         # Etude saves the last step in any case, where transformers would not.
@@ -177,7 +168,7 @@ class Events(Callback):
         self._tell("on_save")
 
     def state(self) -> State:
-        """The history is one text that only grows, since this is taken at every step."""
+        """The trainer's state. Its history is kept as one text that only grows, since this is taken at every step."""
         history = self._trainer.state.log_history
         self._history += "".join(f"{json.dumps(entry, default=str)}\n" for entry in history[self._entries :])
         self._entries = len(history)
@@ -202,8 +193,8 @@ def _remove_dead_links(root: Path) -> None:
             link.unlink()
 
 
-def judge_by_reward(args: Any) -> None:
-    """transformers falls back on the held-out loss, which in RL is near zero however good the model is."""
+def compare_by_reward(args: Any) -> None:
+    """Compare models by reward where transformers would use the held-out loss, which in RL is always near zero."""
     name = args.metric_for_best_model or ("loss" if args.save_strategy == "best" else "")
     if name.endswith("loss"):
         args.metric_for_best_model, args.greater_is_better = name.removesuffix("loss") + "reward", True

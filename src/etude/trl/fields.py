@@ -8,7 +8,7 @@ from etude.trl.machine import UNSHARDED
 
 
 class BadConfig(EtudeError, ValueError):
-    """TRL's callers expect a ValueError."""
+    """A setting of TRL's that cannot be honoured. It is a ValueError too, as TRL's callers expect."""
 
 
 def names(text: str) -> frozenset[str]:
@@ -75,7 +75,7 @@ REFUSED = {
     "vllm_structured_outputs_regex": "Use a reward for the format.",
     "top_entropy_quantile": "Use entropy_coef, or an objective of your own.",
 }
-"""If set to anything but the default, with the nearest thing that works."""
+"""These are refused unless they have their defaults. Each comes with the nearest thing that works."""
 
 
 def unmapped(config: Any, kind: type) -> dict[str, Any]:

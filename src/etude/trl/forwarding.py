@@ -12,7 +12,7 @@ LIKE_TRLS = re.compile(r"\w+(Config|Trainer|Parser|Arguments|Callback|_reward|_t
 
 
 class NeedsTrl(EtudeError, ImportError):
-    """Scripts guard an optional import with ImportError."""
+    """A name needs TRL, which is not installed. It is an ImportError too, which scripts catch for optional imports."""
 
 
 def from_trl(module: str, name: str) -> Any:

@@ -15,7 +15,7 @@ NO_TOKEN = "There is no token for the hub, so the model is only saved, in {}. `h
 
 
 def write_card(folder: Path, name: str, method: str, base: str, dataset: str | None, tags: Collection[str]) -> None:
-    """A folder of the user's machine is never named in it."""
+    """Write the model's card. A base or a data set that is a folder on the user's machine is not named in it."""
     base_model, data = (given if given and not os.path.exists(given) else None for given in (base, dataset))
     about = ModelCardData(
         model_name=name, base_model=base_model, datasets=data, library_name="transformers", tags=sorted(tags)

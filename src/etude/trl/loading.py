@@ -14,7 +14,7 @@ from etude.trl.config import OnlineConfig
 HUB_OPTIONS = ("revision", "token", "cache_dir", "subfolder", "local_files_only", "trust_remote_code")
 # Etude places the model itself, and brings its own cache and kernels.
 UNUSED_OPTIONS = ("device_map", "max_memory", "low_cpu_mem_usage", "use_cache", "use_kernels")
-# The others need a package or a GPU, and compute the same.
+# Any other implementation of attention needs a package or a GPU, and computes the same as these.
 BUILT_IN_ATTENTION = ("eager", "sdpa")
 
 
@@ -43,7 +43,7 @@ def load_tokenizer(name: str, options: dict[str, Any]) -> Any:
 
 
 def load_policy(name: str, options: dict[str, Any], device: torch.device, stays_small: bool) -> Any:
-    """The weights go straight to the device. `stays_small` says that they will be frozen and used in 16 bits."""
+    """Load the model straight onto the device. `stays_small` says that it will be frozen and used in 16 bits."""
     stored = pretrained(AutoConfig, name, _on_hub(options))
     options = loading_options(stored, False, torch.float32) | options
     dtype, trust = options.pop("dtype", "float32"), options.pop("trust_remote_code", False)

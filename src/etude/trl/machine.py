@@ -18,14 +18,14 @@ CONNECT_SECONDS = 5
 
 
 def leave_unsharded() -> None:
-    """`accelerate launch` asks for DeepSpeed or FSDP through these variables."""
+    """Unset the variables through which `accelerate launch` asks for DeepSpeed or FSDP, and say so."""
     for name in SHARDING_VARIABLES:
         if os.environ.pop(name, "").lower() == "true":
             note(f"The launcher's {name.removeprefix('ACCELERATE_USE_')} settings are not used. {UNSHARDED}")
 
 
 def why_no_vllm(url: str | None) -> str | None:
-    """Where vLLM is installed, a server that does not answer may be starting, and the engine waits for it."""
+    """Why vLLM cannot sample, or None. Where it is installed, a silent server may be starting, and is waited for."""
     if shutil.which("vllm"):
         return None
     if url is None:

@@ -32,7 +32,7 @@ class Members:
 
     @cached_property
     def accelerator(self) -> Any:
-        """It tells the processes apart and joins their results. Training does not go through it."""
+        """An `Accelerator` for scripts to tell the processes apart and join their results. Training does not use it."""
         from accelerate import Accelerator
 
         return Accelerator(cpu=self.args.use_cpu)
@@ -88,7 +88,7 @@ class Members:
         return Path(self.args.output_dir, name)
 
     def save_model(self, output_dir: str | Path | None = None, _internal_call: bool = False) -> None:
-        """As in transformers, it also uploads the model if the config has `push_to_hub`."""
+        """Save the model and its tokenizer. As in transformers, upload them too if the config has `push_to_hub`."""
         if not self.is_world_process_zero():
             return
         folder = Path(output_dir or self.args.output_dir).absolute()

@@ -55,7 +55,7 @@ def update_logs(row: Row) -> Row:
 
 
 def evaluation_logs(figures: Row, prefix: str = "eval") -> Row:
-    """From what `etude.evaluate` returns."""
+    """The figures that `etude.evaluate` returns, under TRL's names."""
     logs = {f"{prefix}_{theirs}": figures[ours] for ours, theirs in EVALUATED.items() if figures.get(ours) is not None}
     for key, value in figures.items():
         if key.count("/") == 1 and key.startswith("reward/"):

@@ -50,10 +50,10 @@ GONE = {
     "stop_token": STOP,
     "stop_token_id": STOP,
 }
-"""Refused if they are set, with what to use."""
+"""These are refused if they are set. Each comes with what to use in its place."""
 
 SAMPLING = {"temperature": 1, "top_p": 1, "top_k": 0, "min_p": 0, "repetition_penalty": 1, "stop": [], "max_tokens": 16}
-"""What is taken from vLLM's SamplingParams, unless it has this default."""
+"""The fields that are taken from vLLM's SamplingParams, each unless it has this default."""
 UNSUPPORTED_SAMPLING = names("""
     presence_penalty frequency_penalty min_tokens ignore_eos stop_token_ids bad_words logit_bias allowed_token_ids
     logits_processors guided_decoding structured_outputs
@@ -106,7 +106,7 @@ def _warmup(ratio: float) -> dict[str, Any]:
 
 
 def _sampling(params: Any) -> dict[str, Any]:
-    """Its other fields, such as `n` and `seed`, are the config's to decide."""
+    """The config's fields that vLLM's SamplingParams set. Its `n`, `seed` and the like are left to the config."""
 
     def read(name: str) -> Any:
         return params.get(name) if isinstance(params, Mapping) else getattr(params, name, None)

@@ -17,7 +17,7 @@ from etude.trl.older import OLDER, as_today
 class ModelConfig(trl.ModelConfig):  # type: ignore[misc]
     torch_dtype: str | None = None
     trust_remote_code: InitVar[bool] = False
-    """It is not a field, since the trainer's config has one of that name. The parser copies it from there."""
+    """This is no field, since the trainer's config has one of that name. The parser copies it from there."""
 
     def __post_init__(self, trust_remote_code: bool) -> None:
         super().__post_init__()
@@ -63,7 +63,7 @@ class TrlParser(trl.TrlParser):  # type: ignore[misc]
 
 
 def _value(text: str) -> Any:
-    """YAML reads 1e-3 as text."""
+    """A command line's value. JSON is tried first, since YAML reads 1e-3 as text."""
     try:
         return json.loads(text)
     except ValueError:

@@ -10,14 +10,14 @@ from etude.rewards.classifier import Classifier
 from etude.rewards.types import REWARD_MODEL_CUT
 from etude.trl.loading import load_tokenizer, pretrained
 
-# These name a place in the policy's repository.
+# These options name a place in the policy's repository, so a reward model does not get them.
 POLICYS_OWN = ("revision", "subfolder")
 
 
 def as_function(
     reward: Any, tokenizer: Any, device: torch.device, options: dict[str, Any], chat_args: dict[str, Any]
 ) -> Callable[..., Any]:
-    """`reward` is a function, or a sequence classifier or its name. `options` are those that the policy loads with."""
+    """A function, a sequence classifier or its name, as a reward function. `options` are the policy's for loading."""
     options = {key: value for key, value in options.items() if key not in POLICYS_OWN}
     if isinstance(reward, str):
         reward = pretrained(

@@ -2,6 +2,7 @@
 
 import os
 import re
+from contextlib import suppress
 from dataclasses import fields
 from importlib.util import find_spec
 from pathlib import Path
@@ -53,20 +54,21 @@ SCRIPT: dict[str, Any] = {
     "bnb_4bit_quant_storage": None,
     "ignore_bias_buffers": False,
 }
-CONFIG_FIELDS = {field.name: field for field in fields(GRPOConfig) if field.init}
+CONFIG_TYPES = {field.name: field.type for field in fields(GRPOConfig) if field.init}
+WANTED: dict[Any, str] = {bool: "true or false", int: "a whole number", float: "a number"}
 TRLS_REWARDS = ("accuracy_reward", "reasoning_accuracy_reward", "think_format_reward", "get_soft_overlong_punishment")
 
 
 def train_from_yaml(words: list[str]) -> None:
-    """`words` are the file, and then changes to it: `--name value` or `name=value`. A dotted name is Etude's."""
+    """Train from a YAML file and changes to it, as `--name value` or `name=value`. A dotted name is Etude's."""
     if not words:
         raise EtudeError("--config needs a YAML file.")
     given = _read(Path(words[0])) | _changes(words[1:])
     redacted(given)  # From here on, no message shows a secret such as `hub_token`.
     ours = {key: given.pop(key) for key in list(given) if "." in key}
-    if unknown := [key for key in given if key not in {*SCRIPT, *CONFIG_FIELDS, *OLDER}]:
+    if unknown := [key for key in given if key not in {*SCRIPT, *CONFIG_TYPES, *OLDER}]:
         raise EtudeError(
-            f"Unknown setting '{unknown[0]}' for {words[0]}.{suggestion(unknown[0], SCRIPT | CONFIG_FIELDS)}"
+            f"Unknown setting '{unknown[0]}' for {words[0]}.{suggestion(unknown[0], SCRIPT | CONFIG_TYPES)}"
         )
     script = SCRIPT | {key: given.pop(key) for key in SCRIPT if given.get(key) is not None}
     if not script["model_name_or_path"]:
@@ -75,9 +77,7 @@ def train_from_yaml(words: list[str]) -> None:
     script["dtype"] = script["torch_dtype"] or script["dtype"]
     loading = {"revision": script["model_revision"]} | {key: script[key] for key in ("dtype", "attn_implementation")}
     loading |= given.get("model_init_kwargs") or {}
-    given = {
-        key: _typed(key, value) if key in CONFIG_FIELDS else value for key, value in given.items() if key not in SCRIPT
-    }
+    given = {key: _typed(key, value) for key, value in given.items() if key not in SCRIPT}
     given |= {"model_init_kwargs": loading, "etude": (given.get("etude") or {}) | ours}
     try:
         args = GRPOConfig(**given)
@@ -124,18 +124,16 @@ def _changes(words: list[str]) -> dict[str, Any]:
 
 
 def _typed(name: str, value: Any) -> Any:
-    """YAML reads 1e-6 as text, and `no` as false."""
-    kind = str(CONFIG_FIELDS[name].type)
-    if name.endswith("_strategy") and value is False:
+    """The value in its field's type. YAML reads 1e-6 as text, and `no` as false."""
+    kind = next((kind for kind in WANTED if CONFIG_TYPES.get(name) in (kind, kind | None)), None)
+    if name.endswith("_strategy") and name in CONFIG_TYPES and value is False:
         return "no"
-    if not isinstance(value, str) or not re.fullmatch(r"(<class ')?(int|float|bool)('>| \| None)?", kind):
+    if not (kind and isinstance(value, str)):
         return value
-    if "float" not in kind:
-        raise EtudeError(f"{name} is '{value}', and must be {'true or false' if 'bool' in kind else 'a whole number'}.")
-    try:
-        return float(value)
-    except ValueError:
-        raise EtudeError(f"{name} is '{value}', and must be a number.") from None
+    if kind is float:
+        with suppress(ValueError):
+            return float(value)
+    raise EtudeError(f"{name} is '{value}', and must be {WANTED[kind]}.")
 
 
 def _rewards(script: dict[str, Any]) -> list[Any]:
@@ -168,10 +166,8 @@ def _data(script: dict[str, Any]) -> Any:
             return datasets.load_dataset(name, name=subset, streaming=script["dataset_streaming"])
         parts = []
         for entry in script["datasets"]:
-            options = {"split": "train"} | {
-                key: value for key, value in entry.items() if key not in ("columns", "fraction")
-            }
-            part = datasets.load_dataset(**options, streaming=script["streaming"])
+            options = {key: value for key, value in entry.items() if key not in ("columns", "fraction")}
+            part = datasets.load_dataset(**{"split": "train"} | options, streaming=script["streaming"])
             parts.append(part.select_columns(entry["columns"]) if entry.get("columns") else part)
         if any(shares):  # The largest mixture with these shares that repeats no row.
             unit = min(len(part) / share for part, share in zip(parts, shares, strict=True) if share)

@@ -10,11 +10,11 @@ from etude.trl.config import BadConfig, OnlineConfig
 @dataclass(frozen=True)
 class StepPlan:
     problems: int
-    """In one of Etude's batches."""
+    """The number of problems in one of Etude's batches."""
     minibatches: int
     passes: int
     updates: int
-    """In the whole run: TRL's `max_steps`."""
+    """The number of updates in the whole run: TRL's `max_steps`."""
     updates_an_epoch: int
 
     @classmethod

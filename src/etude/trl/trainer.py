@@ -28,7 +28,7 @@ from etude.runs.folder import RunFolder
 from etude.runs.stored import Stored
 from etude.trl import hub, loading
 from etude.trl.config import BadConfig, GRPOConfig, OnlineConfig, RLOOConfig
-from etude.trl.events import BEST_WEIGHTS, Events, judge_by_reward
+from etude.trl.events import BEST_WEIGHTS, Events, compare_by_reward
 from etude.trl.fields import UNUSED, check_fields, unmapped
 from etude.trl.forwarding import from_trl
 from etude.trl.machine import leave_unsharded, reporters
@@ -108,7 +108,7 @@ class OnlineTrainer(Members):
         self.control = self.callback_handler.on_init_end(args, self.state, self.control)
 
     def _check_args(self) -> None:
-        """TRL's own config serves too, since a project often extends it in a module of its own."""
+        """Refuse what the config cannot have. TRL's own class is taken too, since projects often extend it."""
         args, wanted = self.args, self.CONFIG.__name__
         if wanted not in (kind.__name__ for kind in type(args).__mro__):
             raise BadConfig(f"args must be a {wanted}, from etude.trl or from trl, and is a {type(args).__name__}.")
@@ -116,12 +116,12 @@ class OnlineTrainer(Members):
         leave_unsharded()
         for name in unmapped(args, self.CONFIG):
             note(f"{name} is not used. {UNUSED[name]}")
-        judge_by_reward(args)
+        compare_by_reward(args)
         if args.push_to_hub and not self._token():
             note(hub.NO_TOKEN.format(args.output_dir))
 
     def _refuse_overrides(self) -> None:
-        """A subclass's own loss or sampling would never be called."""
+        """Refuse a subclass that has its own loss or sampling, since they would never be called."""
         if overridden := [name for name in dir(self) if TRLS_HOOKS.fullmatch(name)]:
             raise BadConfig(
                 f"{type(self).__name__}.{overridden[0]} would never be called. Write it as an objective, a curriculum "
@@ -220,7 +220,7 @@ class OnlineTrainer(Members):
         return {key: stored[key] for key in left if key in stored}
 
     def _rows(self) -> Any:
-        """Of a stream, as many as the run can use."""
+        """The rows to train on. Of a stream, as many are read as the run can use."""
         args, rows = self.args, self.train_dataset
         if hasattr(rows, "__len__"):
             return rows
@@ -269,7 +269,7 @@ def _step_to_resume(out: Path, resume: str | Path | bool | None) -> int | None:
 
 
 def _named(data: Any) -> Any:
-    """A dict of data sets is several named sets, whatever their names."""
+    """The held-out data as a setting. A dict of data sets is several named sets, whatever their names."""
     return [{"name": name, "use": rows} for name, rows in data.items()] if isinstance(data, Mapping) else data
 
 

@@ -38,13 +38,13 @@ LOSSES = {
 PLATEAUS = ("reduce_lr_on_plateau", "greedy")
 """The schedules that follow the evaluations. `Events` runs them."""
 SCHEDULES = dict.fromkeys(("constant_with_warmup", *PLATEAUS), "constant") | {"cosine_with_min_lr": "cosine"}
-"""Those that Etude does not know by transformers' name."""
+"""Etude's names for the schedules that it does not know by transformers' names."""
 GENERATION = {"temperature": "temperature", "top_p": "top_p", "top_k": "top_k", "min_p": "min_p"}
 GENERATION |= {"max_new_tokens": "max_tokens", "max_tokens": "max_tokens", "stop_strings": "stop", "stop": "stop"}
 STOP_TOKENS = ("eos_token_id", "stop_token_ids")
 IDLE_GENERATION = {"do_sample": True, "num_beams": 1, "repetition_penalty": 1, "presence_penalty": 0}
 IDLE_GENERATION |= {"frequency_penalty": 0, "min_new_tokens": 0, "min_tokens": 0, "no_repeat_ngram_size": 0}
-"""With these values they do nothing."""
+"""These keys of `generation_kwargs` do nothing with these values."""
 HARMLESS_GENERATION = names("""
     use_cache cache_implementation disable_compile pad_token_id bos_token_id seed
     include_stop_str_in_output skip_special_tokens spaces_between_special_tokens
@@ -60,7 +60,7 @@ UNLIMITED_ROUNDS, UNLIMITED_SECONDS = 1000, 86_400
 
 
 class InOrder(Curriculum):
-    """For `shuffle_dataset=False`."""
+    """Draws the problems in the data's order, for `shuffle_dataset=False`."""
 
     def setup(self, run: Run) -> None:
         self.problems, self.drawn = run.problems, 0
@@ -81,12 +81,12 @@ def _choice(name: str, value: Any, choices: Collection[Any]) -> Any:
 
 
 def own_settings(args: OnlineConfig) -> Settings:
-    """Etude's own, by their dotted names. A config of TRL's has none."""
+    """The settings in the config's `etude`, by their dotted names. A config of TRL's own has none."""
     return flatten(getattr(args, "etude", None) or {})
 
 
 def sampling_settings(args: OnlineConfig) -> Settings:
-    """Those that an evaluation needs too."""
+    """The settings that both training and evaluation need."""
     has_bf16 = torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
     by_bf16 = {None: "auto", True: "bfloat16" if has_bf16 else "auto"}
     rounds = getattr(args, "max_tool_calling_iterations", None)
@@ -172,7 +172,7 @@ def _schedule(args: OnlineConfig, plan: StepPlan) -> Settings:
 
 
 def router_settings(args: OnlineConfig, model: Any) -> Settings:
-    """A mixture's own coefficient applies, unless the config gives another."""
+    """The weight of a mixture of experts' router loss: the config's, or else the model's own."""
     if not has_routers(model):
         if args.router_aux_loss_coef:
             raise BadConfig("router_aux_loss_coef is for a mixture of experts, and this model is not one.")

@@ -12,7 +12,7 @@ console = Console(stderr=True, highlight=False, markup=False, emoji=False, soft_
 
 
 def printable(text: str) -> str:
-    """Text from a file or a model must not drive the terminal, or show a secret."""
+    """The text without secrets or control characters, which a file or a model could drive the terminal with."""
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", "\ufffd", scrubbed(text))
 
 
@@ -27,3 +27,15 @@ def hushed(quiet: bool) -> Iterator[None]:
 
 def note(text: str) -> None:
     console.print(printable(text))
+
+
+class NoteOnce:
+    """Shows only the first note on each topic, for what may happen at every step."""
+
+    def __init__(self) -> None:
+        self._topics: set[str] = set()
+
+    def __call__(self, text: str, topic: str = "") -> None:
+        if topic not in self._topics:
+            self._topics.add(topic)
+            note(text)

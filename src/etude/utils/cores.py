@@ -18,12 +18,12 @@ BUSY_SHARE, CALM_SECONDS = 0.15, 3.0
 
 
 def allowed_cores() -> int:
-    """Those that it may be scheduled on."""
+    """The number of cores that this process may be scheduled on."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def usable_cores() -> int:
-    """No more than its container's quota, rounded up."""
+    """The number of cores that this process may use, which is no more than its container's quota, rounded up."""
     for names in QUOTA_FILES:
         with suppress(OSError, ValueError):
             quota, period = map(int, " ".join((CGROUP / name).read_text() for name in names).split())

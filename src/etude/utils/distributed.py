@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from etude.errors import EtudeError
-from etude.utils.interrupts import SIGNALS, uninterrupted
+from etude.utils.interrupts import handled_by, uninterrupted
 
 Item = TypeVar("Item")
 
@@ -49,7 +49,7 @@ class ProcessGroup:
         return worker
 
     def run_on_all(self, method: Callable[..., Item], *arguments: Any) -> Item:
-        """Every process makes this call, in which they may talk to each other. So if one fails, the job ends."""
+        """Make the call in every process. They may talk to each other in it, so if one fails, the job ends."""
         if self.size == 1:
             return method(*arguments)
         with uninterrupted():
@@ -59,7 +59,7 @@ class ProcessGroup:
         return result
 
     def scatter(self, method: Callable[..., Item], shares: Sequence[Any], *arguments: Any) -> list[Item]:
-        """Each process makes this call alone, with its share as the first argument. Returns all their results."""
+        """Make the call in each process, with its share as the first argument, and return all their results."""
         if self.size == 1:
             return [method(shares[0], *arguments)]
         with uninterrupted():
@@ -73,8 +73,7 @@ class ProcessGroup:
 
     def serve(self) -> None:
         """Run the main process's calls until it is done. Signals are left to it, so it can end its step and save."""
-        previous_handlers = {number: signal.signal(number, signal.SIG_IGN) for number in SIGNALS}
-        try:
+        with handled_by(signal.SIG_IGN):
             while call := self._broadcast(None):
                 place, name, arguments, shares = call
                 method = getattr(self._registered[place], name)
@@ -84,9 +83,6 @@ class ProcessGroup:
                     self.gather(_attempt(method, shares[self.rank], *arguments))
                 del call, arguments, shares
             self.gather(None)
-        finally:
-            for number, handler in previous_handlers.items():
-                signal.signal(number, handler)
 
     def shut_down(self) -> None:
         """Tell the other processes to stop serving. Raises `ProcessLost` if one of them has died."""
@@ -159,7 +155,7 @@ def explaining_lost_peers() -> Iterator[None]:
 
 @contextmanager
 def joined_process_group(device: str) -> Iterator[ProcessGroup]:
-    """The processes that `torchrun` or `accelerate launch` started."""
+    """Join the processes that `torchrun` or `accelerate launch` started."""
     on_gpus = device != "cpu" and torch.cuda.is_available()
     if device not in ("auto", "cpu", "cuda"):
         raise EtudeError(f"device is '{device}', but each process of this job needs its own. Use device=auto.")

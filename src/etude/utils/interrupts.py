@@ -10,7 +10,7 @@ SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 @contextmanager
-def _handled_by(handler: Callable[[int, Any], Any]) -> Iterator[None]:
+def handled_by(handler: Callable[[int, Any], Any] | signal.Handlers) -> Iterator[None]:
     if threading.current_thread() is not threading.main_thread():
         yield
         return
@@ -23,8 +23,8 @@ def _handled_by(handler: Callable[[int, Any], Any]) -> Iterator[None]:
 
 
 def interruptible() -> AbstractContextManager[None]:
-    """Either signal raises KeyboardInterrupt."""
-    return _handled_by(signal.default_int_handler)
+    """Make both SIGINT and SIGTERM raise KeyboardInterrupt."""
+    return handled_by(signal.default_int_handler)
 
 
 class _Delay:
@@ -38,12 +38,12 @@ class _Delay:
 
 @contextmanager
 def uninterrupted() -> Iterator[None]:
-    """A signal takes effect when the block ends. A second one takes effect at once."""
+    """Delay a signal until the block ends. A second signal takes effect at once."""
     if isinstance(signal.getsignal(signal.SIGINT), _Delay):
         yield  # The outer block ends later.
         return
     delay = _Delay()
-    with _handled_by(delay):
+    with handled_by(delay):
         yield
     if delay.received:
         raise KeyboardInterrupt

@@ -37,12 +37,12 @@ def is_reference(entry: str) -> bool:
 
 
 def reward_reference(entry: str) -> str:
-    """As in verl, a file alone means its `compute_score`."""
+    """A reward's 'file.py:name'. As in verl, a file alone means its `compute_score`."""
     return f"{entry}:compute_score" if entry.endswith(".py") else entry
 
 
 def load(reference: str, what: str, modules: dict[str, ModuleType], kind: str = "function") -> Any:
-    """`modules` holds the files already run, so that two names from one file share its state."""
+    """The object that a reference names. `modules` holds the files already run, so that names share a file's state."""
     source, _, name = reference.rpartition(":")
     modules = _JOBS_MODULES.get(modules)
     if source not in modules:
@@ -120,7 +120,7 @@ def not_async(result: Any, name: str) -> Any:
 
 
 def construct(kind: Callable[..., Any], arguments: Mapping[str, Any], setting: str) -> Any:
-    """`kind` is a class, or a function that makes an instance."""
+    """Call a user's class or factory with the arguments from `setting`, and explain a failure."""
     name = f"{kind.__name__}.__init__" if inspect.isclass(kind) else getattr(kind, "__name__", "The factory")
     try:
         inspect.signature(kind).bind(**arguments)
@@ -131,7 +131,7 @@ def construct(kind: Callable[..., Any], arguments: Mapping[str, Any], setting: s
 
 
 def class_of(found: Any) -> type:
-    """Of a class, an instance, or a wrapper around one."""
+    """The class of an instance or of a wrapper around one. A class gives itself."""
     while "__wrapped__" in getattr(found, "__dict__", {}):
         found = found.__wrapped__
     return found if inspect.isclass(found) else type(found)
@@ -157,7 +157,7 @@ def overrides(found: Any, protocol: type, name: str) -> bool:
 
 
 def methods_of(found: Any, protocol: type) -> list[str]:
-    """Those that the protocol itself declares, and that the object defines for itself."""
+    """The names of the protocol's own methods that the object overrides."""
     names = (name for name, member in vars(protocol).items() if inspect.isfunction(member))
     return [name for name in names if overrides(found, protocol, name)]
 

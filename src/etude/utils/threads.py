@@ -11,7 +11,7 @@ Result = TypeVar("Result")
 
 
 def in_thread(function: Callable[..., Result], *arguments: Any) -> Future[Result]:
-    """Unlike an executor's, this thread does not keep the process from ending."""
+    """Call the function in a thread of its own which, unlike an executor's, does not keep the process from ending."""
     future: Future[Result] = Future()
     future.set_running_or_notify_cancel()
     threading.Thread(target=_settle, args=(future, partial(function, *arguments)), daemon=True).start()

@@ -26,7 +26,7 @@ class StateView:
 
     @classmethod
     def nested(cls, fields: dict[str, Any]) -> "StateView":
-        """From values by dotted name."""
+        """A view of values that are given by dotted name."""
         parts: dict[str, Any] = {}
         for name, value in fields.items():
             first, dot, rest = name.partition(".")
@@ -35,7 +35,7 @@ class StateView:
 
     @classmethod
     def widened(cls, fields: dict[str, Any]) -> "StateView":
-        """With 32-bit numbers, since differences of unsigned bytes would wrap around."""
+        """A view whose numbers have 32 bits, since differences of unsigned bytes would wrap around."""
         kinds = {"b": bool, "i": jnp.int32, "u": jnp.int32}
         arrays = {name: jnp.asarray(value) for name, value in fields.items()}
         return cls.nested({name: own.astype(kinds.get(own.dtype.kind, jnp.float32)) for name, own in arrays.items()})

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from types import CodeType
 from typing import Any
 
-# These differ with the layout, or with whether a notebook compiled the function apart from its imports.
+# These instructions differ with the layout, or with whether a notebook compiled a function apart from its imports.
 PADDING = {"NOP", "EXTENDED_ARG", "PUSH_NULL", "RESUME", "NOT_TAKEN"}
 LOADS = {"LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF", "LOAD_CLASSDEREF"}
 CONSTANTS = {"LOAD_CONST", "LOAD_SMALL_INT"}
@@ -19,7 +19,7 @@ class Read:
 
     name: str
     steps: tuple[tuple[str, Any], ...]
-    """Each is ("attribute", name) or ("item", key)."""
+    """Each step is ("attribute", name) or ("item", key)."""
 
 
 def nested(code: CodeType) -> Iterator[CodeType]:
@@ -46,12 +46,14 @@ def listing(code: CodeType) -> list[Any]:
             argument = listing(argument)
         elif isinstance(argument, frozenset):
             argument = sorted(map(repr, argument))
+        elif instruction.opname == "BUILD_SET" and argument and all(op in CONSTANTS for op, _ in lines[-argument:]):
+            lines[-argument:] = sorted(lines[-argument:], key=repr)
         lines.append(("LOAD_ATTR" if instruction.opname in ATTRIBUTES else instruction.opname, argument))
     return lines
 
 
 def reads(code: CodeType) -> list[Read]:
-    """Of globals and of enclosing functions' variables."""
+    """The code's reads of globals and of enclosing functions' variables."""
     found = []
     for inner in nested(code):
         instructions = _instructions(inner)
@@ -86,7 +88,11 @@ def imports(code: CodeType) -> Iterator[str]:
                 yield "." * instructions[place - 2].argval + instruction.argval
 
 
+def constants(code: CodeType) -> list[Any]:
+    return [constant for inner in nested(code) for constant in inner.co_consts]
+
+
 def names(code: CodeType) -> set[str]:
     """Every attribute that the function could take from a module, by name or with `getattr`."""
-    codes = list(nested(code))
-    return {name for inner in codes for name in (*inner.co_names, *inner.co_consts) if isinstance(name, str)}
+    used = (name for inner in nested(code) for name in inner.co_names)
+    return {name for name in (*used, *constants(code)) if isinstance(name, str)}

@@ -54,10 +54,12 @@ PORT_NAME = re.compile(r"(?i)(^|_)port$")
 MAX_DEPTH = 50
 # Texts longer than this are data, and are not searched for secrets and paths. So are the entries of a longer container.
 SHORT = 500
+# A longer container is data, and its entries are not names that the code looks up.
+MAX_NAMES = 100
 
 
 def changed_parts(before: Parts, after: Parts) -> list[str]:
-    """A part that only one has is reached through a part that has changed, so it need not be compared."""
+    """The paths whose hashes differ. A path that only one side has lies under a changed part, and is left out."""
     return [path for path in after if path in before and not set(before[path].split()) & set(after[path].split())]
 
 
@@ -79,9 +81,10 @@ class Fingerprinter:
         self._waiting: deque[tuple[str, Any]] = deque()
         self._parts: Parts = {}
         self._files = NamedFiles()
+        self._spelled: set[str] = set()
 
     def parts(self) -> Parts:
-        """As they are now. Those that are the code's own state differ from call to call."""
+        """The hash of each part as it is now. A part that is the code's own state differs from call to call."""
         self._parts, self._waiting = {}, deque([("", self._root)])
         known: dict[int, tuple[Any, str]] = {}
         while self._waiting:
@@ -94,6 +97,11 @@ class Fingerprinter:
                 self._parts[path] = known[id(value)][1]
         return self._parts | {f"{SEPARATOR}{name}": digest for name, digest in self._files.checksums().items()}
 
+    def spelled_names(self) -> set[str]:
+        """The strings in the code and in its constants. A reward that takes `**row` reads its columns by these."""
+        self.parts()
+        return self._spelled
+
     def _add(self, path: str, members: Iterable[tuple[str, Any]]) -> None:
         self._waiting.extend((f"{path}{SEPARATOR}{name}", value) for name, value in members)
 
@@ -103,7 +111,7 @@ class Fingerprinter:
         return self._sources[filename]
 
     def _is_own(self, module: str | None) -> bool:
-        """The package that the root comes from is the user's, even if it is installed."""
+        """Whether a module is the user's own. The package that the root comes from is, even if it is installed."""
         package = str(module).partition(".")[0]
         if package == "etude" or package in sys.stdlib_module_names:
             return False
@@ -117,6 +125,8 @@ class Fingerprinter:
             return self._function(path, value)
         if inspect.isclass(value) and not typing.get_args(value):
             return self._class(path, value)
+        if not path.endswith("[annotations]"):
+            self._spelled.update(_strings_in(value))
         others: list[Any] = []
         data = self._data(value, path.rpartition(SEPARATOR)[2], others, MAX_DEPTH)
         if not (others and others[0] is value):
@@ -142,9 +152,12 @@ class Fingerprinter:
                 for key, item in value.items()
             ]
             return sorted(pairs, key=lambda pair: ascii(pair[0]))
+        if room and isinstance(value, set | frozenset):
+            # Functions and classes hash by their addresses, so a set of them has another order in each process.
+            by_name = sorted(value, key=lambda item: str(getattr(item, "__qualname__", "")))
+            return sorted(map(ascii, self._data(by_name, name, others, room)))
         if room and isinstance(value, CONTAINERS):
-            items = [self._data(item, None if len(value) > SHORT else name, others, room - 1) for item in value]
-            return sorted(map(ascii, items)) if isinstance(value, set | frozenset) else items
+            return [self._data(item, None if len(value) > SHORT else name, others, room - 1) for item in value]
         others.append(value)
         return ...
 
@@ -163,6 +176,7 @@ class Fingerprinter:
         self._add(path, [(p.name, p.default) for p in parameters if p.default is not p.empty])
         values = [*map(scope.get, names), *closure.values(), *(parameter.default for parameter in parameters)]
         self._files.note(code, names, values)
+        self._spelled.update(*map(_strings_in, bytecode.constants(code)), (p.name for p in parameters))
         for read in bytecode.reads(code):
             is_global = read.name not in closure
             self._read(path, read, scope if is_global else closure, source, is_global, names)
@@ -181,7 +195,7 @@ class Fingerprinter:
     def _read(
         self, path: str, read: bytecode.Read, scope: Scope, source: Source, is_global: bool, names: set[str]
     ) -> None:
-        """Only the part that is read counts, so that one table may hold both a weight and the number of steps."""
+        """Add the value that a function reads. Of a table only the entry that is read counts, and others may change."""
         name = label = read.name
         if name not in scope or name.startswith("__"):
             return
@@ -214,7 +228,7 @@ class Fingerprinter:
                         self._read(f"{path}{SEPARATOR}{name}", inner, scope, source, True, set())
 
     def _is_opaque(self, value: Any) -> bool:
-        """Whether it is a library's object that counts by its class alone, such as a schema's validator."""
+        """Whether a value is a library's object that counts by its class alone, such as a schema's validator."""
         others: list[Any] = []
         self._data(value, None, others, 0)
         is_data = isinstance(value, (*CONTAINERS, *WRAPPED, Namespace, SimpleNamespace)) or not others
@@ -222,7 +236,7 @@ class Fingerprinter:
         return not (is_data or inspect.isroutine(value) or self._is_own(type(value).__module__))
 
     def _module(self, path: str, module: ModuleType, names: set[str], within: tuple[ModuleType, ...] = ()) -> None:
-        """Those of its members that the function names anywhere, and with `getattr` all its functions."""
+        """Add the module's members that the function names anywhere, and all its functions if that uses `getattr`."""
         source = self._source(getattr(module, "__file__", None) or "")
         wanted = names.union(_functions_of(vars(module)) if "getattr" in names else ())
         for name in sorted(name for name in wanted & vars(module).keys() if not name.startswith("__")):
@@ -281,8 +295,16 @@ class Fingerprinter:
         return _hash(getattr(value, "__name__", None) if inspect.isroutine(value) else kind.__qualname__)
 
 
+def _strings_in(value: Any, room: int = MAX_DEPTH) -> Iterator[str]:
+    """A string, or the strings and keys in a short container. A dict in a list is a row of data, and is left out."""
+    if isinstance(value, str):
+        yield value
+    elif room and isinstance(value, CONTAINERS) and len(value) <= MAX_NAMES:
+        yield from (text for entry in value if not isinstance(entry, dict) for text in _strings_in(entry, room - 1))
+
+
 def _functions_of(scope: Scope) -> list[str]:
-    """Those that a module defines, any of which a computed name may choose. Its `main` holds a script's settings."""
+    """The functions of a module, any of which a computed name may choose. `main` holds settings, and is left out."""
     return [
         name
         for name, member in scope.items()
@@ -291,7 +313,7 @@ def _functions_of(scope: Scope) -> list[str]:
 
 
 def _portable(text: Any, name: str) -> Any:
-    """Without what may differ when a run resumes: a secret, the project's place, or a local server's port."""
+    """The text without what may differ when a run resumes: a secret, the project's place, or a local server's port."""
     if not isinstance(text, str) or len(text) > SHORT:
         return text
     if os.path.isabs(text) and os.path.exists(os.path.join(os.sep, text.split(os.sep)[1] or "?")):

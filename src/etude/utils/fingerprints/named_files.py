@@ -8,7 +8,7 @@ from types import CodeType
 from typing import Any
 
 from etude.utils.files import checksum
-from etude.utils.fingerprints.bytecode import nested
+from etude.utils.fingerprints.bytecode import constants
 
 FILE_NAME = re.compile(r"[^\n\0]{1,250}\.\w{1,8}")
 # A key may be rotated, and code has a fingerprint that ignores its layout.
@@ -23,9 +23,8 @@ class NamedFiles:
         self._written: set[str] = set()
 
     def note(self, code: CodeType, names: set[str], values: Iterable[Any]) -> None:
-        """A function uses these names and values. What it names beside a way of writing is its output."""
-        constants = [constant for inner in nested(code) for constant in inner.co_consts]
-        texts = {os.fspath(value) for value in (*constants, *values) if isinstance(value, str | Path)}
+        """Record the files that a function names. If it also names a way of writing, they count as its output."""
+        texts = {os.fspath(value) for value in (*constants(code), *values) if isinstance(value, str | Path)}
         for text in filter(FILE_NAME.fullmatch, texts):
             file = next(filter(os.path.isfile, [Path(text), Path(code.co_filename).parent / text]), None)
             if file and not NO_CONTENT.search(text):

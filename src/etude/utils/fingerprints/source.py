@@ -46,13 +46,13 @@ class Source:
                 self.unrepeatable.add((scope, name))
 
     def made_from(self, name: str) -> Iterator[bytecode.Read]:
-        """What the statements that set this global read."""
+        """The reads in the statements that set this global."""
         for value in self._values.get(name, ()):
             code = compile(ast.Expression(value), "", "eval", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
             yield from bytecode.reads(code)
 
     def function(self, code: CodeType) -> ast.AST | None:
-        """None if the file has been edited since the code was compiled, or has two functions on that line."""
+        """The code's syntax tree, or None if the file has been edited since, or has two functions on that line."""
         nodes = [node for node in self._functions if _first_line(node) == code.co_firstlineno]
         compiled = (bytecode.listing(own) for own in self._codes if own.co_firstlineno == code.co_firstlineno)
         return nodes[0] if len(nodes) == 1 and bytecode.listing(code) in compiled else None
@@ -88,6 +88,8 @@ def outline(node: Any, documented: bool, name: str = "") -> Any:
     if isinstance(node, ast.Dict):
         pairs = zip(node.keys, node.values, strict=True)
         return [[outline(key, documented), outline(value, documented, _name_of(key))] for key, value in pairs]
+    if isinstance(node, ast.Set):
+        return ["Set", sorted(outline(node.elts, documented), key=repr)]
     if not isinstance(node, ast.AST):
         return node
     skipped = {"ctx", "type_comment"} | (set() if documented else {"annotation", "returns"})

@@ -24,7 +24,7 @@ ROWS_AT_ONCE = 1 << 14
 
 
 def weights_digest(named: Iterable[tuple[str, Any]]) -> str:
-    """Of the tensors' values, whatever their names, order, device or floating type.
+    """A hash of the tensors' values, whatever their names, order, device or floating type.
 
     The random half of a new LoRA is left out, since it does nothing until the other half is trained.
     """
@@ -35,14 +35,14 @@ def weights_digest(named: Iterable[tuple[str, Any]]) -> str:
 
 
 def object_digest(model: Any, tokenizer: Any) -> str:
-    """The rows of added tokens are left out, since they start at random each time that a script makes the model."""
+    """A hash of a model's weights, without the rows of added tokens, which start at random in each run of a script."""
     rows, usual = getattr(model.config.get_text_config(), "vocab_size", None), tokenizer.vocab_size
     weights = model.named_parameters()
     return weights_digest((name, w.data[:usual] if w.shape[:1] == (rows,) else w) for name, w in weights)
 
 
 def _digest(tensor: Any) -> str:
-    """Sums of the values' bits are exact, and are taken on the tensor's own device, so little is copied."""
+    """A hash of sums of the values' bits. The sums are exact, and are taken on the device, so little is copied."""
     import torch
 
     total = xxhash.xxh3_64(str(tuple(tensor.shape)).encode())
@@ -54,7 +54,7 @@ def _digest(tensor: Any) -> str:
 
 
 def files_digest(name: str, candidates: tuple[str, ...] = WEIGHT_FILES) -> str:
-    """Of the weights in a folder or on the hub. It is empty if there are none, which loading them will explain."""
+    """A hash of the weights in a folder or on the hub. It is empty if there are none, which loading will explain."""
     try:
         return "".join(_file_digest(file, _stamp(file)) for file in _weight_files(name, candidates))
     except (OSError, ValueError, KeyError):
@@ -79,5 +79,5 @@ def _stamp(file: Path) -> tuple[int, ...]:
 
 @lru_cache(maxsize=256)
 def _file_digest(file: Path, stamp: tuple[int, ...]) -> str:
-    """`stamp` is only the cache's key."""
+    """The file's checksum. `stamp` serves only as the cache's key."""
     return checksum(file)

@@ -8,9 +8,9 @@ from functools import lru_cache
 class Suspicion(IntEnum):
     NONE = 0
     IF_RANDOM = 1
-    """As for `weather_key` and `group_key`, which only their values tell apart."""
+    """The value is a secret if it looks random. Only their values tell `weather_key` from `group_key`."""
     UNLESS_WORD = 2
-    """As for a bare `key`, which may name a column."""
+    """The value is a secret unless it is a short word, since a bare `key` may name a column."""
     CERTAIN = 3
 
 
@@ -35,13 +35,13 @@ COLUMN = re.compile(r"(?:[A-Z]?[a-z]{1,14}(?:[_.]|(?=[A-Z]))){0,4}[A-Z]?[a-z]{1,
 
 
 def words_of(name: str) -> str:
-    """'X-ApiKey2' gives 'x api key'. Of a dotted name, only the last part counts."""
+    """A name's words in lower case: 'X-ApiKey2' gives 'x api key'. Of a dotted name, only the last part counts."""
     return " ".join(re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name[-200:].rpartition(".")[2])).lower()
 
 
 @lru_cache(maxsize=1024)
 def suspicion(name: str, around: Suspicion = Suspicion.NONE) -> Suspicion:
-    """`around` is that of the table which holds the name, as `credentials` may hold `openai`."""
+    """How far a name suggests a secret. `around` is the enclosing table's, as `credentials` may hold `openai`."""
     words = words_of(name)
     if SECRET.search(words):
         return Suspicion.CERTAIN
@@ -73,5 +73,5 @@ def is_numeric_secret(name: str, digits: str) -> bool:
 
 
 def looks_random(value: str) -> bool:
-    """Whether it could be a generated key, and not a word, a column's name, a short number or a sentence."""
+    """Whether a value could be a generated key, and not a word, a column's name, a short number or a sentence."""
     return bool(re.fullmatch(r"[\w+/=.:~%|-]{8,}", value, re.ASCII)) and not COLUMN.fullmatch(value)

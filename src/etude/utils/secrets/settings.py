@@ -77,13 +77,13 @@ def _redacted(value: Any, name: str, level: Suspicion) -> Any:
 
 
 def _announced_by(word: Any) -> Suspicion:
-    """In a list, a flag or a header's name is followed by its value."""
+    """How far a word of a list suggests that the next is a secret, as a flag or a header's name may."""
     is_name = isinstance(word, str) and re.fullmatch(r"\w*-[\w-]+|Authorization", word)
     return suspicion(word) if is_name else Suspicion.NONE
 
 
 def _remember_parts(secret: str) -> None:
-    """An error may quote only the last part of 'Bearer KEY', 'user:PASSWORD' or 'session=KEY'."""
+    """Remember a secret and its parts. An error may quote only the end of 'Bearer KEY' or 'user:PASSWORD'."""
     scheme = re.match(r"(?i)(bearer|basic|token) +", secret)
     remember(secret[scheme.end() :] if scheme else secret)
     if parts := re.fullmatch(r"[^\s:=]*[:=](\S+)", secret):

@@ -45,7 +45,7 @@ def split_command(command: str) -> tuple[dict[str, str], list[str]]:
 
 
 def remember_variables() -> None:
-    """A user's code may read a key from a variable, and quote it in an error."""
+    """Remember the keys in the environment variables, since a user's code may read one and quote it in an error."""
     for name, value in os.environ.copy().items():
         for secret in filter(looks_random, _secrets(name, value)):
             remember(secret)

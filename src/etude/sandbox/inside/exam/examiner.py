@@ -10,14 +10,14 @@ from contextlib import suppress
 
 from . import Any, runners
 from .channel import Gone
-from .guards import Guarded
+from .guards import GuardedChannel
 from .ledger import TESTS, Ledger
 from .patches import Patches, share_seeds
 
 RUNNERS = {f"__{run.__name__}__": run for run in (runners.run_call, runners.run_unittest, runners.run_pytest)}
 
 
-class Examiner(Guarded):
+class Examiner(GuardedChannel):
     def __init__(self, job: dict[str, Any]) -> None:
         module = sys.modules[TESTS] = types.ModuleType(TESTS)
         module.__file__ = os.path.join(os.path.dirname(os.path.dirname(__file__)), f"{TESTS}.py")

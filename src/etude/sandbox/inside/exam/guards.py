@@ -1,4 +1,4 @@
-"""What the tests' side does not let a solution do: look past the objects it is handed, or judge its own result."""
+"""What the tests' side does not let a solution do: look past the objects it is handed, or grade its own result."""
 
 import operator
 import types
@@ -34,7 +34,7 @@ def _permitted(operation: str, target: Any, name: Any = "", owner: Any = None, *
     return name not in PRYING and (of_tests or not name.startswith("_") or name.endswith("_"))
 
 
-class Guarded(Channel):
+class GuardedChannel(Channel):
     def __init__(self, fd: int, ledger: Ledger) -> None:
         super().__init__(fd, ledger)
         self.classes: list[Any] = []

@@ -51,7 +51,7 @@ def run_unittest(case: Any, name: str) -> None:
 
 
 def run_pytest(name: str) -> None:
-    """One test function passes if it does with all its parameters."""
+    """Run one of pytest's test functions. It passes only if it does so with all its parameters."""
     for error in _pytest_errors().get(name, [RuntimeError(f"pytest did not run {name}")]):
         raise error
 
@@ -75,7 +75,7 @@ def _pytest_errors() -> dict[str, list[BaseException]]:
     class Plugin:
         @pytest.fixture
         def tmp_path(self) -> pathlib.Path:
-            """pytest's own is named after the test's parameters, and the solution sees it."""
+            """A folder with a random name. pytest's would show the solution the test's parameters, in its name."""
             return pathlib.Path(tempfile.mkdtemp())
 
         @pytest.hookimpl(tryfirst=True)

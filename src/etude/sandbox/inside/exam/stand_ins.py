@@ -95,7 +95,7 @@ class StandInClass(type):
     channel: Any
 
     def __new__(cls, name: str, bases: tuple[type, ...], members: dict[str, Any], **keywords: Any) -> Any:
-        """A subclass is made where its base lives."""
+        """Make a subclass of a stand-in in the other sandbox, where its base lives."""
         cell = members.pop("__classcell__", types.CellType())
         cell.cell_contents = _ask("subclass", name, bases, members, keywords)
         return cell.cell_contents

@@ -1,8 +1,12 @@
 """Episodes in the real runner, with scripted replies."""
 
+from dataclasses import replace
+
 from chat_models import PLAIN, byte_tokenizer
 
-from etude.envs.custom import custom_spec
+from etude.envs.factory import Factory
+from etude.envs.opening import env_spec
+from etude.envs.spec import EnvSpec
 from etude.models.prompts import Prompter
 from etude.rollout.episode import Rules
 from etude.rollout.runner import Runner
@@ -35,7 +39,8 @@ def play(
     arguments=None,
     discount=None,
 ):
-    spec = custom_spec(env, arguments or {}, turns, seconds, is_team=bool(branching))
+    spec = env if isinstance(env, EnvSpec) else env_spec(Factory(env, arguments or {}), turns, seconds)
+    spec = replace(spec, kind="team") if branching else replace(spec, max_failures=0.5)
     sampler = Sampler("actor", Prompter(TOKENIZER), engine or Engine(), context)
     runner = Runner(Rules(spec, dict.fromkeys(spec.roles, sampler), branching, discount=discount), Sampling(9), (0,))
     return finish(runner.run([Problem(prompt, None, {"name": prompt}, prompt) for prompt in prompts], size)).groups

@@ -1,6 +1,11 @@
 """The five classes that a user may replace. docs/extending.md has an example of each.
 
-Subclassing is optional: a method that a class lacks is taken from here.
+In each step the `Curriculum` draws problems. The policy plays a group of episodes on each, in an `Env`, and the
+`Allocator` decides which of them are finished. The `Objective` turns their rewards into a loss, the curriculum is shown
+how they went, and each `Callback` hears of it. `types.py` describes what they are given.
+
+Give a class or an object to `etude.train`, or name a class in settings, as in `curriculum=mine.py:Retry`, with its
+constructor's arguments under `curriculum.args`. Subclassing is optional: a method that a class lacks comes from here.
 """
 
 import copy
@@ -26,11 +31,12 @@ LogProbs = Callable[[Sequence[Sample]], list[list[float]]]
 
 @dataclass(frozen=True)
 class Run:
-    """What a method is told before the first step."""
+    """What a component's `setup` is given."""
 
     config: "Config"
+    """The run's settings, as in `config.rollout.problems`."""
     problems: Sequence[Problem]
-    """The training data."""
+    """The training data, in the same order when a run resumes, so a state may hold their places."""
     load_teacher: Callable[[Any], LogProbs] | None = None
     """For an objective: opens a frozen model that has the policy's vocabulary, from a name, a folder or an object."""
     curriculum: Any = None
@@ -46,15 +52,18 @@ class Component:
     """What curricula, allocators, objectives and callbacks have in common."""
 
     def setup(self, run: Run) -> None:
-        """Called once, before any other method, in a new run and in a resumed one."""
+        """Called once, before any other method. In a resumed run, `restore` follows it."""
 
     @cached_property
     def metrics(self) -> dict[str, float]:
-        """Numbers to add to the step's row of metrics.jsonl."""
+        """Numbers for the step's row of metrics.jsonl. Assign a dict, with names like 'curriculum/NAME'."""
         return {}
 
     def state(self) -> State:
-        """What a checkpoint must hold, by name: tensors, NumPy arrays, and whatever JSON can store."""
+        """What a checkpoint must hold, by name: tensors, NumPy arrays, and whatever JSON can store.
+
+        It is called after every step. For an exact resume, keep any generator's state here, or seed one from a count.
+        """
         return {}
 
     def restore(self, state: State) -> None:
@@ -73,7 +82,7 @@ class Reply(str):
     truncated = False
     """Whether it was cut off at the limit on tokens."""
     tool_calls: Sequence[Any] = ()
-    """Each with a `name` and `arguments`, if the run offers tools."""
+    """The calls that it makes, each with a `name` and `arguments`, if the run offers tools."""
 
 
 @dataclass(frozen=True)
@@ -96,10 +105,13 @@ class Step:
 
 
 class Env:
-    """One episode: what each role sees next, and what it is paid. `reset` and `step` may be async."""
+    """One episode: what each role sees next, and what it is paid. `reset`, `step` and `close` may be async.
+
+    Each episode has its own instance. The runner knows only this class, and `envs/adapters/` wraps other styles in it.
+    """
 
     roles: Sequence[str] = (ACTOR,)
-    """In the order in which they move. Several roles need `team.use`."""
+    """The roles, in the order in which they move. Several roles need `team.use`."""
 
     def reset(self, problem: Problem) -> Any:
         """Begin, and return the first prompt. None stands for the problem's own."""
@@ -119,31 +131,48 @@ class Env:
         """What a whole episode earns."""
         return sum(step.reward for step in steps)
 
+    def close(self) -> Any:
+        """Release what it holds. It is called by the end of its batch, however that ends."""
+
 
 class Curriculum(Component):
-    """Chooses which problems to train on."""
+    """Chooses which problems to train on. Only `draw` is required, and evaluation never calls it.
+
+    Where the training data's sets have weights, each set gets a copy, whose `run.problems` are that set's.
+    """
 
     def draw(self, count: int) -> list[Problem]:
-        """So many of `run.problems`."""
+        """Return exactly `count` of the objects in `run.problems`. One that is repeated gets a group for each time.
+
+        A step draws `rollout.problems`, and again if its allocator asks for more. With `engine.queue_depth`, later
+        steps draw before this one is observed.
+        """
         raise NotImplementedError
 
     def observe(self, groups: Sequence[Group], update: Update) -> None:
-        """The scored groups of the oldest batch that it has not yet seen, in the order of its draws."""
+        """Called after each step's update, with that step's groups in the order of their draws.
+
+        A group's `problem` is the object that was drawn, and can be a dict's key. Its `rewards` are empty if the
+        allocator skipped it or its episodes failed. Under AT-GRPO a problem has a group for each move.
+        """
 
 
 class Allocator(Component):
-    """Gives each rollout its probability of being finished. Etude draws the lots, and weights those that win."""
+    """Gives each rollout its probability of being finished. Etude samples from these, and weights the result."""
 
     prefix: int | None = None
-    """Tokens of each rollout to sample before asking. At 0 only the prompt has run, and at None nothing has."""
+    """How many of each rollout's tokens to sample before asking. At 0 only the prompt has run, and at None nothing."""
     oversampling = 1
     """Open so many times `rollout.group` rollouts in each group."""
 
     def probabilities(self, groups: Sequence[Group]) -> Any:
-        """A number for each group, or a list for each group with one for each rollout. None finishes everything."""
+        """Return a probability for each group, or a list for each with one for each rollout. None finishes them all.
+
+        Each must be above 0, except that with no `prefix` to go by, a 0 in a list takes that rollout out of its group.
+        """
 
     def observe(self, groups: Sequence[Group]) -> None:
-        """The same list that `probabilities` was given, once its finished rollouts are scored."""
+        """Called with the very list that `probabilities` was given, once its finished rollouts are scored."""
 
     def more_problems(self, groups: Sequence[Group]) -> int:
         """How many problems to add to the batch, given its groups so far. It may set their `dropped`."""
@@ -155,9 +184,9 @@ class Tokens:
     """The trained tokens of some rollouts, end to end. Each tensor but `lengths` has a value for each token."""
 
     logprobs: "Tensor"
-    """Under the weights as they are. Only this carries a gradient."""
+    """The log-probabilities under the present weights. Only these carry a gradient."""
     old_logprobs: "Tensor"
-    """Under the weights that the batch began with."""
+    """The log-probabilities under the weights that the batch began with."""
     advantages: "Tensor"
     rollout: "Tensor"
     """The index of the token's rollout."""
@@ -166,7 +195,7 @@ class Tokens:
     metrics: dict[str, "Tensor"] = field(default_factory=dict)
     """A tensor put here is summed over the batch, and logged as a mean for each token."""
     sampler_logprobs: "Tensor | None" = None
-    """As the engine gave them."""
+    """The log-probabilities that the engine gave while sampling."""
     importance: "Tensor | None" = None
     """With engine.correction=token, the weights that the gradient of `logprobs` already has."""
 
@@ -202,10 +231,10 @@ class Objective(Component):
     """False if it teaches even where a group's rewards are equal."""
 
     def begin_batch(self, groups: Sequence[Group]) -> None:
-        """With all of a batch's groups, before `advantages` is asked about each."""
+        """Called with all of a batch's groups, before `advantages` is asked about each."""
 
     def advantages(self, group: Group) -> Sequence[float]:
-        """One for each of `group.scored`, of which there are at least two."""
+        """Return an advantage for each rollout in `group.scored`, of which there are at least two."""
         mean = sum(group.rewards) / len(group.rewards)
         return [reward - mean for reward in group.rewards]
 
@@ -218,7 +247,7 @@ class Objective(Component):
         return samples
 
     def loss(self, tokens: Tokens) -> "Tensor":
-        """Each token's loss."""
+        """Return each token's loss. Etude sums these, and divides as `average` says."""
         return -tokens.ratio * tokens.advantages
 
 
@@ -226,7 +255,7 @@ class Callback(Component):
     """Hears of a run's progress, and may add to its metrics or end it."""
 
     def on_batch(self, groups: Sequence[Group]) -> None:
-        """With each step's scored groups, before its update."""
+        """Called with each step's scored groups, before its update."""
 
     def rate_share(self) -> float:
         """What the coming update's learning rate is multiplied by."""
@@ -239,19 +268,19 @@ class Callback(Component):
         """Asked once each step's row is written. A true result has it saved, whatever `checkpoint.every` is."""
 
     def on_step(self, metrics: Row) -> bool | None:
-        """After each step and any evaluation of it. What it adds to the row is logged. A true result ends the run."""
+        """Called after each step and any evaluation. What it adds to the row is logged. A true result ends the run."""
 
     def on_log(self, metrics: Row) -> None:
-        """With each row as it was written to metrics.jsonl, step 0's included."""
+        """Called with each row as it was written to metrics.jsonl, step 0's included."""
 
     def on_evaluation(self, metrics: Row) -> None:
-        """With each written row that holds an evaluation."""
+        """Called with each written row that holds an evaluation."""
 
     def on_checkpoint(self, step: int, folder: Path) -> None:
-        """After a checkpoint has been written, and before the next update."""
+        """Called after a checkpoint has been written, and before the next update."""
 
     def on_end(self, model: Path) -> None:
-        """After the last step, once the model has been written."""
+        """Called after the last step, once the model has been written."""
 
     def close(self) -> None:
-        """However the run ends."""
+        """Called however the run ends."""

@@ -36,6 +36,8 @@ def copied(value: Any) -> Any:
 
 @dataclass(frozen=True, slots=True)
 class Problem:
+    """One row of the data."""
+
     prompt: str | Messages
     answer: str | None
     row: Row
@@ -58,12 +60,12 @@ class Problem:
         return hash(self.place)
 
     def copy(self) -> "Problem":
-        """For a user's code, which may change it."""
+        """A copy for a user's code, which may change it."""
         return replace(self, prompt=copied(self.prompt), row=copied(self.row))
 
     @property
     def text(self) -> str:
-        """All that a curriculum is shown."""
+        """The prompt as one text, which is all that the learned curricula read."""
         return "\n\n".join(message["content"] for message in self.messages)
 
 
@@ -73,6 +75,8 @@ Demonstrations = list[tuple[Problem, str]]
 
 @dataclass(frozen=True)
 class Sampling:
+    """How an engine samples replies."""
+
     max_tokens: int
     temperature: float = 1.0
     """Zero is greedy."""
@@ -93,15 +97,16 @@ class Rollout:
     seed: int
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
-    """At the sampling temperature, before any top-p, top-k or min-p cut, as the learner computes them."""
+    """Each token's log-probability at the sampling temperature, before any top-p, top-k or min-p cut."""
     finish: Literal["stop", "length"] | None = None
     version: int = 0
     """How many updates the weights had had when it was sampled."""
     text: str = ""
+    """Its last reply."""
     reward: float | None = None
-    """None if it was abandoned, or if every reward function skipped it."""
+    """None if it was abandoned, if its episode failed, or if every reward function skipped it."""
     correct: bool | None = None
-    """None where nothing says what a right reply is. Until its step has been learned from, `eval` plays no part."""
+    """Whether it is right, or None where nothing says. The `eval` settings bear on this only after its update."""
     details: dict[str, Any] = field(default_factory=dict)
     """Each reward function's own score, and whatever else it logged."""
     success: bool | None = None
@@ -113,11 +118,11 @@ class Rollout:
     hidden: "NDArray[np.float32] | None" = None
     """While it is paused, the model's last hidden state: the one that chose its last token, or the prompt's."""
     limit: int | None = None
-    """Fewer tokens than the sampling allows."""
+    """Its own limit on tokens, where that is below the limit of `Sampling`."""
     inserted: dict[int, list[int]] = field(default_factory=dict)
     """Tokens that were not sampled, such as a tool's result, by the number of sampled ones before them."""
     messages: Messages = field(default_factory=list)
-    """The calls and results that came before its last reply."""
+    """The replies and observations that came before its last reply."""
     moves: "Sequence[Group]" = ()
     """If it is an episode of several prompts, a group of one for each. `tokens` then holds theirs, end to end."""
     stopped_by_text: bool = False
@@ -159,12 +164,13 @@ class Group:
     problem: Problem
     rollouts: list[Rollout]
     policy: str = ACTOR
+    """The name of the policy that its rollouts train."""
     weight: float = 1.0
-    """Scales all its rollouts, as one over the probability that it was kept does."""
+    """A factor on all its rollouts: about one over the probability that it was kept, or zero if it was skipped."""
     dropped: bool = False
-    """It was paid for and is in the metrics, but is no part of the batch."""
+    """Whether the allocator took it out of the update. It was sampled, so it is still in the metrics."""
     problem_index: int | None = None
-    """How many problems the run had drawn before this one. A team's moves on one problem share it."""
+    """The id of its draw: how many problems the run had drawn before. A team's moves on one draw share it."""
     labels: Row = field(default_factory=dict)
     """For a team's move: its turn, role and prompt."""
 
@@ -175,7 +181,7 @@ class Group:
 
     @property
     def rewards(self) -> list[float]:
-        """Those of `scored`."""
+        """The rewards of the rollouts in `scored`."""
         return [rollout.reward for rollout in self.rollouts if rollout.reward is not None and rollout.weight]
 
 
@@ -188,23 +194,26 @@ class Sample:
     """Which tokens are trained on. The first never is."""
     advantage: float
     logprobs: list[float] = field(default_factory=list)
-    """The sampler's, one for each trained token."""
+    """The log-probability that the engine gave each trained token."""
     policy: str = ACTOR
     version: int = 0
     weight: float = 1.0
     """Its inclusion weight, for the KL term. The advantage holds it already."""
     rollout: Rollout | None = None
+    """The rollout that it came from."""
     odds: float = 1.0
     """A factor of the advantage that only makes up for a near-certain reply's small gradient. The rate ignores it."""
     token_advantages: list[float] | None = None
-    """If each trained token has its own. `advantage` is then their root mean square."""
+    """An advantage for each trained token, if they differ. `advantage` is then their root mean square."""
 
 
 @dataclass(frozen=True)
 class Update:
+    """What a step's update did. Its `metrics` are the learner's, such as `loss` and `grad_norm`."""
+
     metrics: dict[str, float]
     log_ratios: Callable[[Sequence[Rollout]], list[float]]
-    """For rollouts that have an advantage, log(π after the update / π before it). It costs a forward pass."""
+    """Gives each rollout's log(π after the update / π before it), or 0 if it was not trained on, for a forward pass."""
 
 
 class Stateful(Protocol):
@@ -214,6 +223,8 @@ class Stateful(Protocol):
 
 
 class Engine(Protocol):
+    """What samples from a policy."""
+
     def generate(self, rollouts: Sequence[Rollout], sampling: Sampling, pause_at: int | None = None) -> None:
         """Extend each unfinished rollout until it finishes or holds `pause_at` tokens.
 

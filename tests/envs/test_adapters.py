@@ -10,7 +10,7 @@ from played import TOKENIZER, Engine, play
 from tiny_models import make_model
 
 import etude
-from etude.envs.adapters import adapter
+from etude.envs.opening import adapter
 from etude.jobs.inputs import read_inputs
 from etude.trl import GRPOConfig, GRPOTrainer
 
@@ -45,7 +45,7 @@ def test_a_textarena_game_pays_for_progress_when_the_runs_turns_are_up():
     pytest.importorskip("textarena")
     settings = {"environment.use": "textarena", "environment.args.game": "GuessTheNumber-v0", "environment.turns": 2}
     with closing(read_inputs(settings).world) as world:
-        [group] = play(adapter("textarena"), engine=Engine(bisecting), turns=2, arguments=world.config.environment.args)
+        [group] = play(world.spec(), engine=Engine(bisecting))
     assert 0 < group.rewards[0] < 1
 
 
@@ -53,6 +53,24 @@ def test_a_textarena_game_that_mixes_up_its_arguments_is_still_played():
     pytest.importorskip("textarena")
     [group] = play(adapter("textarena"), arguments={"game": "Cryptarithm-v0"})
     assert (group.rewards, group.rollouts[0].details) == ([0.0], {"invalid": 1.0})
+
+
+@pytest.mark.parametrize(("points", "success"), [(3, False), (52, True)])
+def test_a_game_of_points_is_a_success_only_with_the_winning_score(points, success, monkeypatch):
+    pytest.importorskip("textarena")
+    monkeypatch.setattr("etude.envs.adapters.textarena.WINNING_POINTS", {"Set": 52})
+    (game := adapter("textarena")("Set-v0")).reset(0)
+    game._game.state.game_state.update(score=points, num_turns=19)
+    _, reward, done, _, info = game.step("[1, 2, 3]")
+    assert (reward >= points, done, info["success"]) == (True, True, success)
+
+
+def test_a_game_that_has_no_win_reports_no_success():
+    pytest.importorskip("textarena")
+    [group] = play(
+        adapter("textarena"), engine=Engine(lambda _: "[1, 2, 3]</s>"), turns=30, arguments={"game": "Set-v0"}
+    )
+    assert (len(group.rollouts[0].inserted), group.rollouts[0].success) == (19, None)
 
 
 def test_a_missing_package_gives_the_command(monkeypatch):

@@ -211,6 +211,26 @@ def test_named_roles_train_a_policy_each():
     assert len(json.loads(Path(done.path, "samples.jsonl").read_text().splitlines()[0])["messages"]) == 2
 
 
+def test_an_agent_with_roles_saves_the_allocator_that_it_uses():
+    class Counting(etude.Allocator):
+        batches = 0
+
+        def observe(self, groups):
+            self.batches += 1
+            self.metrics = {"allocation/batches": self.batches}
+
+        def state(self):
+            return {"batches": self.batches}
+
+    def team(problem, base_url, api_key):
+        return bool(chat(base_url, api_key).create(model="first", messages=HI))
+
+    settings = {"model": "tiny", "data": ROWS, "agent": {"use": team, "roles": ["first", "second"]}, "out": "run"}
+    for steps in (1, 2):
+        done = etude.train(**settings, allocation=Counting, rollout={"problems": 1, "max_tokens": 1}, steps=steps)
+    assert [row["allocation/batches"] for row in done.metrics] == [1, 2]
+
+
 def sync_agent(problem, base_url, api_key):
     return bool(chat(base_url, api_key).create(model="any", messages=HI))
 

@@ -14,8 +14,9 @@ from etude.config import load_config
 from etude.config.hidden import require_secrets
 from etude.config.sources import override, parse_overrides
 from etude.envs.question import QuestionWithTools
+from etude.envs.tool_calls import Call
 from etude.envs.tool_format import tool_message
-from etude.envs.toolbox import Call, Toolbox
+from etude.envs.toolbox import Toolbox
 from etude.protocols import Reply
 from etude.utils.secrets import HIDDEN, redacted
 

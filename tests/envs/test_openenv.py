@@ -7,7 +7,7 @@ from played import TOKENIZER, Engine, play
 from serving import served
 
 import etude
-from etude.envs.adapters import adapter
+from etude.envs.opening import adapter
 
 core = pytest.importorskip("openenv.core.env_server")
 

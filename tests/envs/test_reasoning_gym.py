@@ -9,8 +9,8 @@ import pytest
 from played import TOKENIZER, Engine, play
 
 import etude
-from etude.envs.adapters import adapter
 from etude.envs.adapters.inert import is_formula, is_literal
+from etude.envs.opening import adapter
 
 
 @pytest.fixture

@@ -16,8 +16,7 @@ import etude
 from etude.algorithms.allocation.pair import Pair, Plan
 from etude.algorithms.credit import credit
 from etude.config import load_config
-from etude.envs.teams.guarded import GuardedEnvironment
-from etude.envs.world import TeamWorld
+from etude.envs.adapters.state_passing import TeamWorld
 from etude.models.prompts import Prompter
 from etude.models.source import ModelSource
 from etude.models.tiny import VOCABULARY, tiny_tokenizer
@@ -62,7 +61,7 @@ class Team:
         )
         samplers = {role: Sampler(role, Prompter(tiny_tokenizer()), engine) for role in environment.roles}
         branching = config.team.continuation if config.team.method == "at-grpo" else None
-        runner = Runner(Rules(GuardedEnvironment(config, environment).spec(), samplers, branching), Sampling(8), (0,))
+        runner = Runner(Rules(TeamWorld(config, environment()).spec(), samplers, branching), Sampling(8), (0,))
         self._collector = Collector(config, self, runner, lambda role: make_allocator())
 
     def draw(self, count):
@@ -221,7 +220,7 @@ def test_each_role_learns_its_own_job_and_is_exported_on_its_own(base, rank):
 def test_adapters_share_one_base_in_the_learner_and_the_engine(base):
     config = load_config({"model": base, "team.use": "x", "team.policies": "per-role", "optim.lora_rank": 2})
     sources = dict.fromkeys(Digits.roles, ModelSource(base, None, config))
-    high, low = Policies(config, sources, TeamWorld(config, Digits), True).workers.values()
+    high, low = Policies(config, sources, TeamWorld(config, Digits()), True).workers.values()
     for (name, own), other in zip(high.policy.model.named_parameters(), low.policy.model.parameters(), strict=True):
         assert (own.data_ptr() == other.data_ptr()) == ("lora" not in name)
     places = [[p.weight.data_ptr() for _, own in worker.engine.fused.layers for p in own] for worker in (high, low)]

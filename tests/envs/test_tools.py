@@ -16,9 +16,9 @@ from etude.config import load_config
 from etude.engines import make_engine
 from etude.engines.local import LocalEngine
 from etude.envs.question import with_tools
+from etude.envs.tool_calls import Call, Result
 from etude.envs.tool_format import CallFormat
-from etude.envs.tool_result import Result
-from etude.envs.toolbox import Call, Toolbox
+from etude.envs.toolbox import Toolbox
 from etude.learner.scoring import Scorer
 from etude.models.prompts import Prompter
 from etude.rollout.episode import Rules

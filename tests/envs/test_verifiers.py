@@ -143,6 +143,14 @@ def test_an_endless_taskset_is_bounded_and_may_have_a_held_out_config():
         assert questions(data.bank) == [f"{n}+1?" for n in range(first, first + 5)]
 
 
+@pytest.mark.parametrize("env", [{"retries": {"max_retries": 1}}, {"agent": {"retries": {"max_retries": 1}}}])
+def test_an_attempt_that_fails_is_left_out_and_never_paid_for_a_retry(env, capsys):
+    replies = iter(["Break."])
+    groups = play(inputs_of("sums-v1", env=env), lambda _, answer: next(replies, str(answer)))
+    assert sorted(reward for group in groups for reward in group.rewards) == [2, 2, 2]
+    assert "`retries` is ignored" in capsys.readouterr().err
+
+
 def test_the_policy_is_not_trained_on_a_simulated_users_turns():
     with pytest.raises(etude.EtudeError, match="Give each other agent a `model`"):
         play(inputs_of("sums-v1", env={"id": "user-sim"}), lambda *_: "###DONE###")

@@ -14,6 +14,7 @@ class SumData(vf.TaskData):
 class Sum(vf.Task[SumData]):
     @vf.reward(weight=2.0)
     async def right(self, trace: vf.Trace) -> float:
+        assert trace.last_reply != "Break."
         return float(trace.last_reply == self.data.answer)
 
     @vf.metric

@@ -6,7 +6,7 @@ from families import Family, tokenizer_of
 
 from etude.envs.tool_format import CallFormat, Offered
 from etude.models.prompts import Prompter
-from etude.rollout import conversation
+from etude.rollout.conversation import Conversation
 from etude.rollout.scheduler import Sampler
 from etude.types import Problem, Rollout
 
@@ -25,9 +25,10 @@ def continued(tokenizer, text, tools=False, **ending):
     calling = CallFormat(prompter, Offered([{"type": "function", "function": ADD}])) if tools else None
     sampler = Sampler("actor", prompter, None, tools=calling)
     rollout = Rollout([], 0, prompter.encode_text(text), **{"finish": "stop"} | ending)
-    reply = conversation.reply_of(rollout, sampler)
+    reply = (talk := Conversation(sampler, rollout)).read()
     assert [call.arguments for call in reply.tool_calls] == [{"a": 1}] * tools
-    return tokenizer.decode(conversation.extend(rollout, rollout, reply, "next", sampler, None).prompt)
+    assert talk.extend("next")
+    return tokenizer.decode(talk.latest.prompt)
 
 
 @pytest.mark.parametrize(

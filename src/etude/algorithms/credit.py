@@ -67,6 +67,7 @@ def credit(groups: Sequence[Group], objective: Objective, mask_truncated: bool =
 
 
 def weighed(groups: Sequence[Group], samples: list[Sample], objective: Objective) -> list[Sample]:
+    """The samples as the objective's `weigh_samples` leaves them, checked."""
     given: Any = objective.weigh_samples(groups, samples)
     if not (isinstance(given, list) and list(map(type, given)) == [Sample] * len(samples)):
         source = plugins.place_of(objective, "weigh_samples")

@@ -1,1 +1,1 @@
-"""Environments: a question, a question with tools, a team, or a user's own."""
+"""Environments. `opening.py` picks the adapter for what a user gives, and an `EnvSpec` describes the result."""

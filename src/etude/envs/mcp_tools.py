@@ -12,7 +12,7 @@ from mcp import ClientSession, StdioServerParameters, stdio_client
 
 from etude.config.agents import Tools, is_url
 from etude.envs import mcp_client
-from etude.envs.tool_result import Result
+from etude.envs.tool_calls import Result
 from etude.errors import EtudeError, brief
 from etude.rewards.calling import event_loop
 from etude.types import Row
@@ -73,7 +73,7 @@ class McpServer:
                 os.write(2, line)
 
     def tools(self) -> list[tuple[Row, Callable[..., Any]]]:
-        """Each one's schema, and an async function that calls it."""
+        """Each tool's schema, and an async function that calls it."""
         return [(schema, self._caller(schema["function"]["name"])) for schema in self._listed.result()]
 
     def _caller(self, name: str) -> Callable[..., Any]:

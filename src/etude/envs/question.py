@@ -5,12 +5,11 @@ These environments pay nothing: the run's reward functions score the finished ep
 
 from collections.abc import Sequence
 from concurrent.futures import Future
-from functools import partial
 
 from etude.envs.spec import EnvSpec
+from etude.envs.tool_calls import Call, Result
 from etude.envs.tool_format import tool_message
-from etude.envs.tool_result import Result
-from etude.envs.toolbox import Call, Toolbox
+from etude.envs.toolbox import Toolbox
 from etude.errors import EtudeError
 from etude.protocols import Env, Reply, Step
 from etude.utils.threads import in_thread
@@ -43,8 +42,8 @@ class QuestionWithTools(Env):
         return Step(observation=[tool_message(call, result.text) for call, result in zip(calls, results, strict=True)])
 
 
-QUESTION = EnvSpec("Question", Question, max_moves=1)
+QUESTION = EnvSpec("Question", lambda _: Question(), max_moves=1, pays=False)
 
 
 def with_tools(toolbox: Toolbox, rounds: int, logged: dict[str, list[float]]) -> EnvSpec:
-    return EnvSpec("Tools", partial(QuestionWithTools, toolbox, rounds, logged), max_moves=rounds + 1)
+    return EnvSpec("Tools", lambda _: QuestionWithTools(toolbox, rounds, logged), max_moves=rounds + 1, pays=False)

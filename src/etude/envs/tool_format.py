@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from etude.envs.call_syntax import MAX_CALLS, json_call, read_calls
-from etude.envs.toolbox import Call, Toolbox
+from etude.envs.tool_calls import MAX_CALLS, Call, json_call, read_calls
+from etude.envs.toolbox import Toolbox
 from etude.errors import EtudeError
 from etude.models import thoughts
 from etude.models.turns import results_turn, tool_instructions

@@ -6,14 +6,13 @@ import inspect
 import time
 from collections.abc import Callable, Coroutine, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from functools import partial
 from types import ModuleType
 from typing import Any
 
 from etude.config import Config
 from etude.config.agents import Tools
-from etude.envs.tool_result import Result
+from etude.envs.tool_calls import Call, Result
 from etude.errors import EtudeError, brief
 from etude.rewards.calling import event_loop
 from etude.rewards.deadline import Deadline, Overdue
@@ -26,13 +25,6 @@ from etude.utils.cores import usable_cores
 PYTHON = "python"
 # Longer results could not fit any reply, and would take long to tokenise.
 MAX_RESULT_CHARS = 100_000
-
-
-@dataclass(frozen=True)
-class Call:
-    name: str
-    arguments: Any
-    """A dict, unless the model wrote something else."""
 
 
 class Running:
@@ -76,6 +68,8 @@ def _python_tool(sandbox: Sandbox) -> Callable[..., Any]:
 
 
 class Toolbox:
+    """A run's tools by name: functions, the sandbox's `python`, and those of MCP servers."""
+
     def __init__(self, config: Config, entries: Sequence[Any]) -> None:
         self._seconds = config.tools.timeout
         self._functions: dict[str, Callable[..., Any]] = {}

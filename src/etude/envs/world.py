@@ -1,55 +1,64 @@
-"""What a run's episodes are played in, and scored by."""
+"""A run's environment with all that lasts as long as the run: its tools, its rewards, and the checks at the start."""
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from etude.config import Config
-from etude.envs.custom import check_models, custom_spec, with_first_prompts
-from etude.envs.gym_style import is_gym_style
+from etude.envs.calls import EnvCall, close_all, run_all
+from etude.envs.checks import check_models, checked_prompt
 from etude.envs.question import QUESTION, with_tools
 from etude.envs.spec import EnvSpec
-from etude.envs.teams.guarded import GuardedEnvironment
 from etude.envs.tool_format import CallFormat
 from etude.envs.toolbox import Toolbox
 from etude.errors import EtudeError
+from etude.protocols import Env, Prompt
 from etude.rewards.calling import CALL_SECONDS
 from etude.rewards.grader import Grader
 from etude.types import Demonstrations, Problem
+from etude.utils import plugins
+
+# A reset may be costly, so only so many are tried. Too long a prompt among the rest is noticed in its step.
+TRIED_RESETS = 16
+
+
+def call_seconds(config: Config) -> float:
+    """The time limit on each call to an environment."""
+    return config.reward.timeout or CALL_SECONDS
 
 
 class World:
-    """Questions, with any tools, for the reward functions to score."""
+    """What a job is given of its environment. An adapter whose episodes share something has a subclass."""
 
-    needs_prompts = True
-    """Whether each row must have a prompt."""
-    pays = False
-    """Whether the environment pays. Any reward functions then add to that."""
     can_try_rewards = True
-    """Whether its reward functions can score a reply that no episode led to."""
+    """Whether the reward functions can score a reply that no episode led to."""
 
-    def __init__(self, config: Config, grader: Grader | None) -> None:
-        self.config, self.grader = config, grader
+    def __init__(self, config: Config, grader: Grader | None, spec: EnvSpec = QUESTION) -> None:
+        check_models(config.team.models, spec.roles)
+        self.config, self.grader, self._spec = config, grader, spec
+        self.pays, self.needs_prompts = spec.pays, spec.needs_prompts
         self.tools: CallFormat | None = None
-        """Set once the model's chat template is known."""
+        """How the model calls its tools, once its chat template is known."""
         self._toolbox: Toolbox | None = None
 
+    def spec(self) -> EnvSpec:
+        if self._toolbox and self.grader and self._spec is QUESTION:
+            return with_tools(self._toolbox, self.config.tools.rounds, self.grader.context.metrics)
+        return self._spec
+
     def toolbox(self, entries: Sequence[Any]) -> Toolbox | None:
-        """The tools that the model is offered. `entries` are what `tools.use` points at."""
+        """Open the tools that the model is offered. `entries` are what `tools.use` points at."""
         self._toolbox = Toolbox(self.config, entries) if entries or self.config.tools.mcp else None
         return self._toolbox
-
-    def spec(self) -> EnvSpec:
-        if self._toolbox and self.grader:
-            return with_tools(self._toolbox, self.config.tools.rounds, self.grader.context.metrics)
-        return QUESTION
 
     def problems(self, held_out: bool) -> list[Problem]:
         """The problems of an environment that brings its own."""
         return []
 
     def check(self, problems: Sequence[Problem]) -> None:
+        """Refuse problems that could not be played or scored."""
         if self.grader:
             self.grader.check(problems)
 
@@ -57,14 +66,33 @@ class World:
         """Try a made-up reply, so that a fault shows before the model loads."""
 
     def openings(self, problems: list[Problem]) -> list[Problem]:
-        """Each problem, with the first prompt that a model is shown."""
-        return problems
+        """The problems, with the first prompts that a model is shown. One whose reset fails keeps its own prompt."""
+        shown, tried, faults = list(problems), problems[:TRIED_RESETS], list[EtudeError]()
+        for index, problem in enumerate(tried):
+            env = self._spec.make(problem)
+            try:
+                shown[index] = replace(problem, prompt=self._first_prompt(env, problem))
+            except EtudeError as error:
+                faults.append(error)
+                if len(faults) > (self._spec.max_failures or 0) * len(tried):
+                    raise faults[0] from faults[0].__cause__
+            finally:
+                close_all([env], self._spec.name)
+        return shown
+
+    def _first_prompt(self, env: Any, problem: Problem) -> Prompt:
+        name, reset = f"{self._spec.name}.reset", partial(plugins.method(env, Env, "reset"), problem.copy())
+        [prompt] = run_all([EnvCall(name, problem.place, reset)], self._spec.seconds)
+        if prompt is None and not problem.has_prompt:
+            raise EtudeError(f"{name} gave no prompt, and {problem.place} has none. Return one, or set data.train.")
+        return problem.prompt if prompt is None else checked_prompt(prompt, name, problem.place)
 
     def demonstrations(self, problems: Sequence[Problem]) -> Demonstrations:
+        """The environment's own good replies to these problems, for a warm start."""
         raise EtudeError("warm_start.data has no column 'completion'. Name it with warm_start.completion=NAME.")
 
     def roles(self, alone: bool) -> AbstractContextManager[None]:
-        """Within this, a team's solo role plays alone, or all play."""
+        """Within this, a team's solo role plays alone, or all its roles play."""
         return nullcontext()
 
     def close(self) -> None:
@@ -72,58 +100,3 @@ class World:
             self._toolbox.close()
         if self.grader:
             self.grader.close()
-
-
-class CustomWorld(World):
-    """A user's `Env`, or an environment in Gymnasium's style."""
-
-    pays = True
-
-    def __init__(self, config: Config, grader: Grader | None, found: Any, kind: type) -> None:
-        super().__init__(config, grader)
-        team, settings = config.team, config.team if config.team.use else config.environment
-        seconds = config.reward.timeout or CALL_SECONDS
-        self._spec = custom_spec(
-            found, settings.args, settings.turns, seconds, bool(team.use), config.environment.max_failures, kind
-        )
-        self.needs_prompts = not is_gym_style(kind)
-        if team.method == "single" or team.alpha != 1:
-            key = "team.method=single" if team.method == "single" else "team.alpha"
-            raise EtudeError(f"{key} needs a subclass of etude.teams.Environment, and {self._spec.name} is an Env.")
-        check_models(team.models, self._spec.roles)
-
-    def spec(self) -> EnvSpec:
-        return self._spec
-
-    def openings(self, problems: list[Problem]) -> list[Problem]:
-        return with_first_prompts(self._spec, problems)
-
-
-class TeamWorld(World):
-    pays = True
-
-    def __init__(self, config: Config, found: Any) -> None:
-        super().__init__(config, None)
-        self._environment = GuardedEnvironment(config, found)
-
-    def spec(self) -> EnvSpec:
-        return self._environment.spec()
-
-    def check(self, problems: Sequence[Problem]) -> None:
-        self._environment.check(problems)
-
-    def rehearse(self, problem: Problem) -> None:
-        self._environment.rehearse(problem)
-
-    def openings(self, problems: list[Problem]) -> list[Problem]:
-        prompts = self._environment.first_prompts(problems)
-        return [replace(problem, prompt=prompt) for problem, prompt in zip(problems, prompts, strict=True)]
-
-    def demonstrations(self, problems: Sequence[Problem]) -> Demonstrations:
-        return self._environment.demonstrations(problems)
-
-    def roles(self, alone: bool) -> AbstractContextManager[None]:
-        return self._environment.playing(alone)
-
-    def close(self) -> None:
-        self._environment.close()

@@ -1,1 +1,1 @@
-"""Making rollouts: one runner plays every kind of episode."""
+"""Making rollouts: the runner plays episodes, the driver batches their requests, and the queue samples ahead."""

@@ -10,59 +10,70 @@ from etude.types import Rollout
 from etude.utils.seeds import derive_seed
 
 
-def reply_of(rollout: Rollout, sampler: Sampler) -> Reply:
-    """With tool calls, its text is what it says beside them."""
-    said, calls = "", ()
-    if sampler.tools and rollout.finish == "stop" and not rollout.in_thought:
-        closing = sorted(sampler.prompter.turn_ends)[:1] if rollout.stopped_by_text else []
-        said, calls = sampler.tools.read(rollout.prompt, rollout.tokens + closing)  # type: ignore[assignment]
-    reply = Reply(said if calls else "<think>" * rollout.in_thought + rollout.text)
-    reply.truncated, reply.tool_calls = rollout.finish == "length", calls
-    return reply
+class Conversation:
+    """A prompt with the replies and observations that follow it, which are trained as one sequence."""
 
+    def __init__(self, sampler: Sampler, whole: Rollout) -> None:
+        self.sampler = sampler
+        self.whole = whole
+        """The first reply's rollout, to which each later observation and reply is added."""
+        self.latest = whole
+        """The rollout of the latest reply, whose prompt is all that came before it."""
+        self.reply: Reply | None = None
+        """The latest reply, once it has been read."""
 
-def extend(
-    whole: Rollout, latest: Rollout, reply: Reply, observation: Prompt, sampler: Sampler, token_budget: int | None
-) -> Rollout | None:
-    """Add an observation to `whole`, whose last reply was sampled as `latest`. Returns the next reply, unsampled.
+    def read(self, reads_calls: bool = True) -> Reply:
+        """Take in `latest` once it is sampled. If it calls tools, the reply's text is what it says beside the calls."""
+        whole, latest, tools = self.whole, self.latest, self.sampler.tools
+        if latest is not whole:
+            whole.tokens += latest.tokens
+            whole.logprobs += latest.logprobs
+            whole.finish, whole.stopped_by_text = latest.finish, latest.stopped_by_text
+            whole.text, whole.in_thought = latest.text, latest.in_thought
+        self.reply = Reply("<think>" * latest.in_thought + latest.text)
+        if tools and reads_calls and latest.finish == "stop" and not latest.in_thought:
+            closing = sorted(self.sampler.prompter.turn_ends)[:1] if latest.stopped_by_text else []
+            said, calls = tools.read(latest.prompt, latest.tokens + closing)
+            if calls:
+                self.reply = Reply(said)
+                self.reply.tool_calls = calls
+        self.reply.truncated = latest.finish == "length"
+        return self.reply
 
-    Returns None, and adds nothing, if that would leave no room to reply.
-    """
-    messages = [{"role": "user", "content": observation}] if isinstance(observation, str) else observation
-    stop = _stop_token(latest, sampler)
-    if sampler.tools and reply.tool_calls:
-        said = assistant_message(str(reply), reply.tool_calls)
-        results = [message["content"] for message in messages]
-        inserted = sampler.tools.after(reply.tool_calls, results, stop)
-    else:
-        said = {"role": "assistant", "content": str(reply)}
-        inserted = sampler.prompter.between_replies(sampler.prompter.defused(messages), stop)
-    sequence = latest.prompt + latest.tokens + inserted
-    limits = [sampler.context_length, token_budget and len(whole.prompt) + token_budget]
-    room = min(filter(None, limits), default=1 << 30) - len(sequence)
-    if room <= 0:
-        return None
-    whole.inserted[len(whole.tokens)] = inserted
-    whole.messages += [said, *messages]
-    following = Rollout(sequence, derive_seed(whole.seed, len(whole.tokens)), limit=room)
-    following.history, following.keeps_history, latest.history = latest.history, latest.keeps_history, None
-    return following
+    def extend(self, observation: Prompt, token_budget: int | None = None) -> bool:
+        """Add an observation, and make `latest` the next reply's rollout. With no room to reply, return False."""
+        whole, latest, reply, sampler = self.whole, self.latest, self.reply, self.sampler
+        assert reply is not None
+        messages = [{"role": "user", "content": observation}] if isinstance(observation, str) else observation
+        if sampler.tools and reply.tool_calls:
+            said = assistant_message(str(reply), reply.tool_calls)
+            results = [message["content"] for message in messages]
+            inserted = sampler.tools.after(reply.tool_calls, results, self._stop_token())
+        else:
+            said = {"role": "assistant", "content": str(reply)}
+            inserted = sampler.prompter.between_replies(sampler.prompter.defused(messages), self._stop_token())
+        sequence = latest.prompt + latest.tokens + inserted
+        limits = [sampler.context_length, token_budget and len(whole.prompt) + token_budget]
+        room = min(filter(None, limits), default=1 << 30) - len(sequence)
+        if room <= 0:
+            return False
+        whole.inserted[len(whole.tokens)] = inserted
+        whole.messages += [said, *messages]
+        seed = derive_seed(whole.seed, len(whole.tokens))
+        self.latest = Rollout(sequence, seed, limit=room, keeps_history=latest.keeps_history, history=latest.history)
+        self.reply = latest.history = None
+        return True
 
+    def _stop_token(self) -> int | None:
+        """The token that ended the latest reply's turn, if any did. A stop string may name a special token."""
+        if not self.latest.tokens or self.latest.finish != "stop":
+            return None
+        last = self.latest.tokens[-1]
+        return last if self.latest.ends_in_stop_token or self.sampler.prompter.is_special(last) else None
 
-def _stop_token(rollout: Rollout, sampler: Sampler) -> int | None:
-    """The token that ended its turn, if any did. A stop string may name a special token."""
-    if not rollout.tokens or rollout.finish != "stop":
-        return None
-    last = rollout.tokens[-1]
-    return last if rollout.ends_in_stop_token or sampler.prompter.is_special(last) else None
-
-
-def absorb(whole: Rollout, latest: Rollout) -> None:
-    """Add a later reply, once it is sampled, to its conversation."""
-    whole.tokens += latest.tokens
-    whole.logprobs += latest.logprobs
-    whole.finish, whole.stopped_by_text, whole.text = latest.finish, latest.stopped_by_text, latest.text
-    whole.in_thought = latest.in_thought
+    def close(self) -> None:
+        """Let the engine drop the conversation's cache."""
+        self.latest.history = None
 
 
 def cut_at_stop(rollout: Rollout, stops: Sequence[str], sampler: Sampler) -> bool:

@@ -1,21 +1,20 @@
-"""One episode: its environment, and the moves made in it so far."""
+"""One episode in an `Env`: the replies that it asks for, the steps that answer them, and what it earns."""
 
-import asyncio
-import copy
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Literal
 
-from etude.envs.spec import EnvSpec, HoldsSession, Invalid, as_reward, checked_prompt, checked_step
-from etude.envs.tool_format import CallFormat, Offered
+from etude.envs.calls import EnvCall, close_all
+from etude.envs.checks import as_reward, checked_prompt, checked_step
+from etude.envs.spec import EnvSpec, HoldsSession, Invalid
 from etude.errors import EtudeError
 from etude.protocols import Env, Prompt, Reply, Step
-from etude.rewards.calling import event_loop
-from etude.rollout import conversation
+from etude.rollout.conversation import Conversation
 from etude.rollout.failures import EpisodeFailure
-from etude.rollout.scheduler import EnvCall, Generate, Play, Sampler, together
+from etude.rollout.scheduler import Generate, Play, Sampler
 from etude.types import ACTOR, Group, Problem, Rollout, Row
 from etude.utils import plugins
 from etude.utils.console import note
@@ -30,7 +29,7 @@ class Rules:
 
     spec: EnvSpec
     samplers: Mapping[str, Sampler]
-    """By role."""
+    """Each role's policy."""
     branching: str | None = None
     """For AT-GRPO: "greedy" goes on from each move's best candidate, and "random" from its first."""
     token_budget: int | None = None
@@ -45,91 +44,54 @@ class Rules:
             note(text)
 
 
-@dataclass(eq=False)
 class Episode:
-    rules: Rules
-    problem: Problem
-    problem_index: int
-    seed: int
-    encoded: dict[Any, Any]
-    """Prompts' tokens, shared by a batch, since an engine runs a prompt once if its rollouts hold the same list."""
-    nodes: list[Group] = field(default_factory=list)
-    """The candidates for each move that had a prompt of its own."""
-    chosen: list[Rollout] = field(default_factory=list)
-    """The candidate of each node that the episode went on from."""
-    steps: list[Step] = field(default_factory=list)
-    done: bool = False
-    failure: EpisodeFailure | None = None
-    ran_out_of: Limit | None = None
-    """The limit that ended it early. It is scored as it stands, so that rambling on can be discouraged."""
-    rejected: bool = False
-    """Whether an agent raised on a reply that it could not use. That reply is trained on too."""
-    reports_success: bool = False
-    """Whether the environment said of any reply that it was a success, or that it was not."""
-    openings: list[Prompt] = field(default_factory=list)
-    """The first prompt, if the environment wrote it. An agent has one for each conversation."""
-    envs: list[Any] = field(default_factory=list)
-    """Every instance that it has made or forked, for the runner to close."""
-    lookahead_tokens: int = 0
-    """Sampled only to find what its candidates lead to."""
-    _env: Any = None
-    _prompt: Prompt | None = None
-    _latest: Rollout | None = None
+    """One attempt at a problem. The runner calls `reset`, `open`, `play` and `sum_up`, in that order.
 
-    @property
-    def role(self) -> str:
-        """Whose move it is."""
-        return self.rules.spec.roles[len(self.steps) % len(self.rules.spec.roles)]
+    A move is a prompt and the conversation that follows it. `TeamEpisode` and `AgentEpisode` make theirs otherwise.
+    """
 
-    @property
-    def _sampler(self) -> Sampler:
-        """The role's, with the tools that this problem has."""
-        tools_of = self.rules.spec.tools_of
-        return self._offering(self.role, tools_of(self.problem) if tools_of else [], {})
+    has_observations = True
+    """Whether a conversation may go on after its first reply."""
 
-    def _offering(self, role: str, tools: list[Row], chat_args: Row) -> Sampler:
-        """It writes prompts and reads replies. Sampling goes through the role's own, so that batches stay whole."""
-        sampler = self.rules.samplers[role]
-        if not (tools or chat_args):
-            return sampler
-        if (key := ("offering", role, json.dumps([tools, chat_args]))) not in self.encoded:
-            (prompter := copy.copy(sampler.prompter)).offer(chat_args)
-            calls = CallFormat(prompter, Offered(tools)) if tools else None
-            self.encoded[key] = replace(sampler, prompter=prompter, tools=calls)
-        offering: Sampler = self.encoded[key]
-        return offering
-
-    @property
-    def success(self) -> bool:
-        """Whether its last step said so."""
-        return bool(self.steps and self.steps[-1].success and not self.failure)
-
-    @property
-    def has_stalled(self) -> bool:
-        """Whether it spent turns on invalid actions, and never reached its end."""
-        return any(isinstance(step, Invalid) for step in self.steps) and not self.steps[-1].done
+    def __init__(self, rules: Rules, problem: Problem, problem_index: int, seed: int, cache: dict[Any, Any]) -> None:
+        """A batch's episodes share `cache`, so that each prompt is tokenised once and a group holds one list."""
+        self.rules, self.spec, self.seed, self._cache = rules, rules.spec, seed, cache
+        self.problem, self.problem_index = problem, problem_index
+        self.env: Any = None
+        self.unclosed: list[Any] = []
+        """The instances that it has made or forked, until they are closed."""
+        self.moves: list[Group] = []
+        """A group for each move, which holds one rollout unless the runner branches."""
+        self.steps: list[Step] = []
+        self.openings: list[Prompt] = []
+        """The first prompt, if the environment wrote it. An agent has one for each conversation."""
+        self.done = False
+        self.failure: EpisodeFailure | None = None
+        self.ran_out_of: Limit | None = None
+        """The limit that ended it early. It is scored as it stands, so that rambling on can be discouraged."""
+        self.reports_success = False
+        """Whether the environment said of any reply that it was a success, or that it was not."""
+        self._prompt: Prompt | None = None
 
     def contained(self, play: Play[None]) -> Play[None]:
-        """Where failures are allowed, one ends only this episode."""
+        """Run part of the episode. Where failures are allowed, one ends only this episode."""
         try:
             yield from play
         except EpisodeFailure as failure:
-            if self.rules.spec.max_failures is None and failure.kind != "refused":
+            if self.spec.max_failures is None and failure.kind != "refused":
                 raise
             self.failure, self.done = failure, True
             if failure.kind == "refused":  # The engine does not know the problem.
                 self.failure = EpisodeFailure(f"On {self.problem.place}, {failure}", "refused")
         finally:
-            if self._latest:
-                self._latest.history = None
-            if self.done and isinstance(self._env, HoldsSession):
-                asyncio.run_coroutine_threadsafe(self._env.close(), event_loop())
+            if self.done and isinstance(self.env, HoldsSession):
+                self._call("close", self.env.close).start()
 
     def reset(self) -> Play[None]:
-        self._env = self.rules.spec.make_for(self.problem)
-        self.envs.append(self._env)
-        if plugins.overrides(self._env, Env, "reset"):
-            [prompt] = yield [self._call("reset", partial(self._env.reset, self.problem.copy()))]
+        self.env = self.spec.make(self.problem)
+        self.unclosed.append(self.env)
+        if plugins.overrides(self.env, Env, "reset"):
+            [prompt] = yield [self._call("reset", partial(self.env.reset, self.problem.copy()))]
             self._prompt = prompt if prompt is None else self._checked(prompt, "reset")
             self.openings = [self._prompt or self.problem.prompt]
 
@@ -137,173 +99,108 @@ class Episode:
         """Wait for the first prompt, if `reset` stopped waiting for it."""
         yield from ()
 
-    def open(self, size: int) -> Group:
-        """The next move's candidates, which have a prompt and a seed but no tokens yet."""
-        spec, sampler, prompt = self.rules.spec, self.rules.samplers[self.role], self._prompt
-        if spec.is_team or self.steps:
-            seeds = [derive_seed(self.seed, len(self.steps), index) for index in range(size)]
-        else:
-            seeds = [self.seed]
-        tokens = self._prompt_tokens()
-        node = Group(self.problem, [Rollout(tokens, seed) for seed in seeds], sampler.policy)
-        node.problem_index = self.problem_index
-        for rollout in node.rollouts:
-            rollout.opening = prompt
-            rollout.keeps_history = sampler.keeps_history and not spec.is_team and len(self.steps) + 1 < spec.max_moves
-            rollout.finish = "stop" if self.failure else None
-        if spec.is_team:
-            turn = len(self.steps) // len(spec.roles) + 1
-            node.labels = {"turn": turn, "role": self.role, "prompt": prompt or self.problem.prompt}
-        return node
+    def open(self, size: int = 1) -> Group:
+        """Begin the next move, with so many candidates, which have a prompt and a seed but no tokens yet."""
+        sampler, tokens, made = self.rules.samplers[self.role], self._prompt_tokens(), len(self.steps)
+        seeds = [derive_seed(self.seed, made, index) for index in range(size)] if made or size > 1 else [self.seed]
+        may_go_on = sampler.keeps_history and self.has_observations and made + 1 < self.spec.max_moves
+        finish: Any = "stop" if self.failure else None
+        rollouts = [Rollout(tokens, s, finish=finish, opening=self._prompt, keeps_history=may_go_on) for s in seeds]
+        self.moves.append(Group(self.problem, rollouts, sampler.policy, problem_index=self.problem_index))
+        return self.moves[-1]
+
+    def play(self) -> Play[None]:
+        """Make the open move and then the rest, each with as many candidates."""
+        while not self.done:
+            yield from self.move()
+            if not self.done:
+                self.open(len(self.moves[-1].rollouts))
+
+    def move(self) -> Play[None]:
+        """Reply to the open prompt and to each observation, until the episode ends or a new prompt is due."""
+        with closing(Conversation(self._sampler, self.moves[-1].rollouts[0])) as talk:
+            while True:
+                yield from self._generate([talk.latest])
+                [step] = yield from self._try([self.env], [talk.read()])
+                self._take(step)
+                if self.done or step.prompt is not None or not self._observe(talk, step):
+                    break
+        yield from self._end_move(talk.latest)
+
+    @property
+    def role(self) -> str:
+        """The role whose move it is."""
+        return self.spec.roles[len(self.steps) % len(self.spec.roles)]
+
+    @property
+    def _sampler(self) -> Sampler:
+        """The role's sampler, with the tools that this problem has."""
+        return self._offering(self.role, self.spec.tools_of(self.problem) if self.spec.tools_of else [], {})
+
+    def _offering(self, role: str, tools: list[Row], chat_args: Row) -> Sampler:
+        if not (tools or chat_args):
+            return self.rules.samplers[role]
+        if (key := (role, json.dumps([tools, chat_args]))) not in self._cache:
+            self._cache[key] = self.rules.samplers[role].offering(tools, chat_args)
+        sampler: Sampler = self._cache[key]
+        return sampler
 
     def _prompt_tokens(self) -> list[int]:
         sampler, prompt = self._sampler, self._prompt
-        if (key := (id(self.problem), sampler.policy, repr(prompt))) not in self.encoded:
+        if (key := (sampler, self.problem_index, repr(prompt))) not in self._cache:
             shown = self.problem if prompt is None else replace(self.problem, prompt=sampler.prompter.defused(prompt))
-            self.encoded[key] = sampler.prompter.encode(shown)
-        tokens: list[int] = self.encoded[key]
+            self._cache[key] = sampler.prompter.encode(shown)
+        tokens: list[int] = self._cache[key]
         return tokens
 
-    def play(self, node: Group) -> Play[None]:
-        """Make this move, and then the rest, each with as many candidates."""
-        if self.failure:
-            self.nodes, self.chosen = [node], node.rollouts[:1]
-            return
-        yield from self.move(node)
-        while not self.done:
-            yield from self.move(self.open(len(node.rollouts)))
+    def _generate(self, rollouts: list[Rollout]) -> Play[None]:
+        yield Generate(self.rules.samplers[self.role], rollouts)
+        if not all(rollout.tokens for rollout in rollouts):  # The model has made no move, so there is nothing to score.
+            cause = f"The first prompt of {self.problem.place} fills the model's context. Shorten it."
+            raise EpisodeFailure(cause, "context")
 
-    def move(self, node: Group) -> Play[None]:
-        """Finish the candidates, show each to the environment, and go on from one until a new prompt is due."""
-        sampler, first = self._sampler, node.rollouts[0]
-        # The first is finished whatever the lots say, so that there is a fair draw to go on from.
-        finished = [rollout for rollout in node.rollouts if rollout.weight or rollout.finish or rollout is first]
-        self.nodes.append(node)
-        self.chosen.append(first)
-        self._latest = first
-        yield Generate(self.rules.samplers[self.role], finished)
-        if not all(rollout.tokens for rollout in finished):
-            raise self._no_room()
-        replies = {rollout.text: conversation.reply_of(rollout, sampler) for rollout in finished}  # Each once.
-        outcomes = dict(zip(replies, (yield from self._try(list(replies.values()))), strict=True))
-        for rollout in finished:
-            _, step = outcomes[rollout.text]
-            rollout.reward, rollout.success, rollout.details = step.reward, step.success, dict(step.details)
-        if self.rules.discount is not None:
-            yield from self._add_later_rewards({rollout: outcomes[rollout.text] for rollout in finished})
-        chosen = max(finished, key=lambda rollout: rollout.reward or 0.0) if self.rules.branching == "greedy" else first
-        self.chosen[-1] = chosen
-        step = self._take(*outcomes[chosen.text])
-        if not self.done and step.prompt is None:
-            step = yield from self._converse(sampler, chosen, replies[chosen.text], step)
-        latest, self._latest.history = self._latest, None
-        length = len(latest.prompt) + len(latest.tokens)
-        if self.done and len(self.steps) > 1 and latest.finish == "length" and self._fills_context(length):
-            self._out_of_context()
-        yield from self._next_prompt(step)
+    def _try(self, envs: Sequence[Any], replies: Sequence[Reply]) -> Play[list[Step]]:
+        """Show each reply to its environment, and return their answers."""
+        given = yield [self._call("step", partial(env.step, reply)) for env, reply in zip(envs, replies, strict=True)]
+        return list(map(self.checked_step, given))
 
-    def _next_prompt(self, step: Step) -> Play[None]:
-        if not self.done:
-            [prompt] = (yield [self._call("prompt", step.prompt)]) if callable(step.prompt) else [step.prompt]
-            self._prompt = self._checked(prompt, "step")
-            if self._fills_context(len(self._prompt_tokens())):
-                self._out_of_context()
-
-    def _add_later_rewards(self, outcomes: Mapping[Rollout, tuple[Any, Step]]) -> Play[None]:
-        """Play each candidate's episode to its end once, in a fork, with one reply a move."""
-        rules, discount, made = replace(self.rules, branching=None, discount=None), self.rules.discount, len(self.steps)
-        assert discount is not None
-        trials = {
-            rollout: Episode(
-                rules, self.problem, self.problem_index, rollout.seed, {}, steps=[*self.steps], envs=self.envs
-            )
-            for rollout, (_, step) in outcomes.items()
-            if not step.done and made + 1 < rules.spec.max_moves
-        }
-        yield from together([trial._play_on(*outcomes[rollout]) for rollout, trial in trials.items()])
-        for rollout, trial in trials.items():
-            rollout.reward = sum(discount**ahead * step.reward for ahead, step in enumerate(trial.steps[made:]))
-            self.lookahead_tokens += sum(len(move.tokens) for move in trial.chosen)
-
-    def _play_on(self, env: Any, step: Step) -> Play[None]:
-        [fork] = yield from self._forks(env, 1)
-        yield from self._next_prompt(self._take(fork, step))
-        if not self.done:
-            yield from self.play(self.open(1))
-
-    def _forks(self, env: Any, count: int) -> Play[list[Any]]:
-        forks: list[Any] = yield [self._call("fork", plugins.method(env, Env, "fork"))] * count
-        self.envs += [fork for fork in forks if hasattr(fork, "close")]
-        return forks
-
-    def _converse(self, sampler: Sampler, whole: Rollout, reply: Reply, step: Step) -> Play[Step]:
-        """Answer observations within one conversation, which stays one rollout."""
-        latest = whole
-        while not self.done and step.prompt is None:
-            assert step.observation
-            following = conversation.extend(whole, latest, reply, step.observation, sampler, self.rules.token_budget)
-            if following is None:
-                whole.finish, self.done = "length", True
-                if not self.rules.token_budget or self._fills_context(len(whole.prompt) + self.rules.token_budget):
-                    self._out_of_context()
-                break
-            latest = self._latest = following
-            yield Generate(self.rules.samplers[self.role], [latest])
-            conversation.absorb(whole, latest)
-            [outcome] = yield from self._try([reply := conversation.reply_of(latest, sampler)])
-            step = self._take(*outcome)
+    def checked_step(self, given: Any) -> Step:
+        step = checked_step(given, self.spec.place_of("step"), self.problem.place, self.has_observations)
+        self.reports_success |= step.success is not None
         return step
 
-    def _try(self, replies: Sequence[Reply]) -> Play[list[tuple[Any, Step]]]:
-        """For each reply, the environment after it, and its answer."""
-        envs = (yield from self._forks(self._env, len(replies))) if len(replies) > 1 else [self._env]
-        steps = yield [self._call("step", partial(env.step, reply)) for env, reply in zip(envs, replies, strict=True)]
-        checked = [checked_step(step, self.rules.spec, self.problem.place) for step in steps]
-        self.reports_success |= any(step.success is not None for step in checked)
-        return list(zip(envs, checked, strict=True))
-
-    def _take(self, env: Any, step: Step) -> Step:
-        self._env = env
+    def _take(self, step: Step) -> None:
         self.steps.append(step)
-        self.done = bool(step.done) or len(self.steps) >= self.rules.spec.max_moves
-        return step
+        self.done = bool(step.done) or len(self.steps) >= self.spec.max_moves
 
-    def sum_up(self) -> Rollout:
-        """Make its first rollout stand for the whole episode, with all its moves' tokens and its total reward."""
-        whole, spec, place = self.chosen[0], self.rules.spec, self.problem.place
-        if spec.is_team or self.ran_out_of or len(self.nodes) > 1 or self.nodes[0].policy != ACTOR:
-            self.chosen[0] = self.nodes[0].rollouts[0] = replace(whole)
-            moves = self.chosen
-            whole.tokens = [token for move in moves for token in move.tokens]
-            whole.logprobs = [logprob for move in moves for logprob in move.logprobs]
-            whole.finish = "stop" if all(move.finish == "stop" for move in moves) and not self.ran_out_of else "length"
-            whole.moves, whole.text, whole.in_thought = self.nodes, moves[-1].text, moves[-1].in_thought
-        if spec.is_team:
-            roles = (node.labels["role"] for node in self.nodes)
-            whole.text = "\n".join(f"{role}: {move.text}" for role, move in zip(roles, self.chosen, strict=True))
-        if self.failure:
-            whole.reward, whole.success, whole.details = None, None, {"failure": str(self.failure)}
-            return whole
-        name = f"{spec.name}.total_reward"
-        steps = [replace(step, success=False) if step.success is None else step for step in self.steps]
-        total = plugins.guarded(name, place, plugins.method(self._env, Env, "total_reward"), steps)
-        if (reward := as_reward(total)) is None:
-            raise EtudeError(f"{name} returned {total!r:.40} on {place}. It must be a finite number.")
-        whole.reward, whole.success = reward, self.success if self.reports_success else None
-        whole.details = {} if spec.is_team else {key: value for s in self.steps for key, value in s.details.items()}
-        return whole
+    def _observe(self, talk: Conversation, step: Step) -> bool:
+        """Add a step's observation to the conversation. If that leaves no room to reply, end the episode."""
+        assert step.observation
+        if talk.extend(step.observation, budget := self.rules.token_budget):
+            return True
+        talk.whole.finish, self.done = "length", True
+        if not budget or self._fills_context(len(talk.whole.prompt) + budget):
+            self._out_of_context()
+        return False
 
-    @property
-    def graded(self) -> Problem:
-        """The problem as reward functions get it."""
-        shown = self.rules.spec.graded
-        return shown(self._env, self.problem, self.chosen[0].opening or self.problem.prompt) if shown else self.problem
+    def _end_move(self, last: Rollout) -> Play[None]:
+        """Take the next move's prompt, and notice a context that it or the `last` reply has filled."""
+        if self.done:
+            is_cut_off = len(self.steps) > 1 and last.finish == "length"
+            length = len(last.prompt) + len(last.tokens) if is_cut_off else 0
+        else:
+            prompt = self.steps[-1].prompt
+            [prompt] = (yield [self._call("prompt", prompt)]) if callable(prompt) else [prompt]
+            self._prompt = self._checked(prompt, "step")
+            length = len(self._prompt_tokens())
+        if self._fills_context(length):
+            self._out_of_context()
 
-    def _call(self, method: str, function: Any) -> EnvCall:
-        return EnvCall(f"{self.rules.spec.name}.{method}", self.problem.place, function)
+    def _call(self, method: str, function: Callable[[], Any]) -> EnvCall:
+        return EnvCall(f"{self.spec.name}.{method}", self.problem.place, function)
 
     def _checked(self, prompt: Any, method: str) -> Prompt:
-        return checked_prompt(prompt, self.rules.spec.place_of(method), self.problem.place, self.role)
+        return checked_prompt(prompt, self.spec.place_of(method), self.problem.place, self.role)
 
     def _fills_context(self, tokens: int) -> bool:
         context = self.rules.samplers[self.role].context_length
@@ -318,8 +215,53 @@ class Episode:
             limit, f"{cause} That episode ends there and is scored as it stands. `out_of_{limit}` counts the like."
         )
 
-    def _no_room(self) -> EpisodeFailure:
-        """The model has made no move, so there is nothing to score."""
-        return EpisodeFailure(
-            f"The first prompt of {self.problem.place} fills the model's context. Shorten it.", "context"
-        )
+    def sum_up(self) -> Rollout:
+        """Make its first rollout, which the problem's group holds, stand for the whole episode. It has no reward."""
+        first, whole = self.moves[0], self.moves[0].rollouts[0]
+        if first.labels or self.ran_out_of or len(self.moves) > 1 or first.policy != ACTOR:
+            first.rollouts[0] = replace(whole)
+            parts = [move.rollouts[0] for move in self.moves]
+            whole.tokens = [token for part in parts for token in part.tokens]
+            whole.logprobs = [logprob for part in parts for logprob in part.logprobs]
+            whole.finish = "stop" if all(part.finish == "stop" for part in parts) and not self.ran_out_of else "length"
+            whole.moves, whole.text, whole.in_thought = self.moves, parts[-1].text, parts[-1].in_thought
+        whole.reward, whole.success = None, self.success if self.reports_success and not self.failure else None
+        whole.details = {"failure": str(self.failure)} if self.failure else self._details()
+        return whole
+
+    def _details(self) -> Row:
+        return {key: value for step in self.steps for key, value in step.details.items()}
+
+    @property
+    def success(self) -> bool:
+        """Whether its last step says that the problem is solved."""
+        return bool(self.steps and self.steps[-1].success and not self.failure)
+
+    @property
+    def is_cut_short(self) -> bool:
+        return bool(self.ran_out_of)
+
+    def total_reward(self) -> float:
+        """What the environment pays for the whole episode."""
+        name, place = f"{self.spec.name}.total_reward", self.problem.place
+        steps = [replace(step, success=False) if step.success is None else step for step in self.steps]
+        total = plugins.guarded(name, place, plugins.method(self.env, Env, "total_reward"), steps)
+        if (reward := as_reward(total)) is None:
+            raise EtudeError(f"{name} returned {total!r:.40} on {place}. It must be a finite number.")
+        return reward
+
+    def forfeits(self, least: float) -> bool:
+        """Whether it gets `least`, its group's lowest reward or 0, so that invalid actions cannot escape a loss."""
+        return least < 0 and any(isinstance(step, Invalid) for step in self.steps) and not self.steps[-1].done
+
+    def counts(self) -> dict[str, int]:
+        """What it adds to the step's metrics."""
+        return {"out_of_context": int(self.ran_out_of == "context")} if self.spec.max_moves > 1 else {}
+
+
+def close_episodes(episodes: Sequence[Episode], name: str) -> None:
+    """Close the episodes' environments side by side. `name` is the environment's, for messages."""
+    envs = [env for episode in episodes for env in episode.unclosed]
+    for episode in episodes:
+        episode.unclosed.clear()
+    close_all(envs, name)

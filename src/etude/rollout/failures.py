@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import Literal
 
 from etude.errors import EtudeError
-from etude.types import Row
 from etude.utils.console import note
 
 Kind = Literal["raised", "hung", "context", "refused"]
@@ -15,19 +14,31 @@ WINDOW = 64
 
 
 class EpisodeFailure(EtudeError):
+    """Why an episode cannot be scored."""
+
     def __init__(self, message: str, kind: Kind = "raised") -> None:
         super().__init__(message)
         self.kind = kind
 
+    @classmethod
+    def of(cls, error: EtudeError) -> "EpisodeFailure":
+        if isinstance(error, EpisodeFailure):
+            return error
+        failure = cls(str(error))
+        failure.__cause__ = error.__cause__ or error
+        return failure
+
 
 class FailureWatch:
+    """Stops the run once more than `limit` of the latest episodes have failed. `setting` names that limit."""
+
     def __init__(self, limit: float, setting: str) -> None:
         self._limit, self._setting = limit, setting
         self._latest: deque[bool] = deque(maxlen=WINDOW)
         self._told: set[Kind] = set()
 
     def observe(self, outcomes: Sequence[EpisodeFailure | None]) -> None:
-        """A batch's episodes, each as its failure or None."""
+        """Take in a batch's episodes, each as its failure or None."""
         # A server's refusals are no fault of the environment, and its client stops a run that meets nothing else.
         failures = [outcome for outcome in outcomes if outcome and outcome.kind != "refused"]
         failed = [outcome is not None for outcome in outcomes if not outcome or outcome.kind != "refused"]
@@ -42,7 +53,3 @@ class FailureWatch:
             if failure.kind not in self._told:
                 self._told.add(failure.kind)
                 note(f"An episode is left out, and `failed/{failure.kind}` counts the like. {failure}")
-
-
-def failure_counts(outcomes: Sequence[EpisodeFailure | None]) -> Row:
-    return {f"failed/{kind}": sum(failure.kind == kind for failure in outcomes if failure) for kind in KINDS}

@@ -1,4 +1,4 @@
-"""From an allocator's probabilities to the rollouts that are finished, and their inclusion weights."""
+"""Inclusion sampling: from an allocator's probabilities to the rollouts that are finished, and their weights."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -14,7 +14,7 @@ from etude.utils.seeds import derive_seed
 
 
 def design_of(allocator: Allocator, groups: Sequence[Group]) -> Design | None:
-    """Ask the allocator, and check its answer. None finishes everything."""
+    """The allocator's probabilities for these groups, checked, or None if it finishes everything."""
     given: Any = allocator.probabilities(groups)
     if given is None or isinstance(given, Design):
         return given
@@ -50,10 +50,11 @@ class Lottery:
 
     @property
     def chooses(self) -> bool:
+        """Whether the allocator may leave a rollout unfinished."""
         return plugins.overrides(self.allocator, Allocator, "probabilities")
 
     def draw(self, groups: Sequence[Group]) -> None:
-        """The weights are written down before any reward is known."""
+        """Draw the rollouts to finish, and set the inclusion weights, before any reward is known."""
         design = design_of(self.allocator, groups)
         rng = np.random.default_rng(derive_seed(self._seed, "allocation", self._draws))
         self._draws += 1
@@ -64,8 +65,8 @@ class Lottery:
         for row, group in enumerate(groups):
             # Each problem counts alike in the loss, whatever the size of its group.
             group.weight = float(kept[row, 0] / design.keep[row, 0] * (sizes.mean() / sizes[row]))
-            for rollout, chance, wins in zip(group.rollouts, design.finish[row].tolist(), finished[row], strict=True):
-                rollout.weight, rollout.probability = 1 / chance if wins else 0.0, float(design.keep[row, 0] * chance)
+            for rollout, chance, is_in in zip(group.rollouts, design.finish[row].tolist(), finished[row], strict=True):
+                rollout.weight, rollout.probability = 1 / chance if is_in else 0.0, float(design.keep[row, 0] * chance)
             group.rollouts = [rollout for rollout in group.rollouts if rollout.probability]
 
     def state(self) -> State:

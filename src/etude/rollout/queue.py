@@ -1,16 +1,13 @@
 """The batches that are being sampled ahead of the learner."""
 
-import random
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import wait
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-import torch
-
 from etude.rollout.batches import Batch
+from etude.rollout.resets import global_state, set_global_state
 from etude.rollout.scheduler import Waiting, Work, wait_for_any
 
 
@@ -78,9 +75,7 @@ class BatchQueue:
     def _advance(self, slot: _Slot) -> None:
         self._enter(slot.step, slot.waiting is None)
         if slot.generators:
-            random.setstate(slot.generators[0])
-            np.random.set_state(slot.generators[1])
-            torch.set_rng_state(slot.generators[2])
+            set_global_state(slot.generators)
         try:
             slot.waiting = next(slot.work)
         except StopIteration as end:
@@ -88,4 +83,4 @@ class BatchQueue:
         except Exception as error:
             slot.waiting, slot.outcome = None, error
         if slot.waiting and self._depth:
-            slot.generators = random.getstate(), np.random.get_state(), torch.get_rng_state()
+            slot.generators = global_state()

@@ -12,10 +12,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from etude.envs.hosting import close_all
 from etude.envs.spec import EnvSpec, Resets, Traits
 from etude.errors import EtudeError
-from etude.rollout.episode import Episode
+from etude.rollout.episode import Episode, close_episodes
 from etude.rollout.scheduler import Play, Work, finish
 from etude.utils import plugins
 from etude.utils.seeds import derive_seed
@@ -41,25 +40,25 @@ class Resetter:
     """Resets run side by side. Those that draw from a global generator are made again in turn, with it seeded."""
 
     def __init__(
-        self, spec: EnvSpec, traits: Traits, seed: int, schedule: Callable[[Iterable[Play[None]]], Work[None]]
+        self, spec: EnvSpec, traits: Traits, seed: int, drive: Callable[[Iterable[Play[None]]], Work[None]]
     ) -> None:
-        self._spec, self._traits, self._seed, self._schedule = spec, traits, seed, schedule
+        self._spec, self._traits, self._seed, self._drive = spec, traits, seed, drive
         self._is_first = True
 
     def begin(self, make: Callable[[], Groups]) -> Work[Groups]:
-        """`make` gives new episodes each time that it is called."""
+        """Groups of episodes that have been reset. `make` gives new ones each time that it is called."""
         while True:
             groups, way = make(), self._traits.resets
             episodes, before = [episode for group in groups for episode in group], global_state()
             if way == "together":
-                work = self._schedule(episode.contained(episode.reset()) for episode in episodes)
+                work = self._drive(episode.contained(episode.reset()) for episode in episodes)
                 # The queue swaps the global generators while a batch waits, which would hide a thread's draws.
                 if self._is_first:
                     finish(work)
                 else:
                     yield from work
                 if drew := _has_changed(before):
-                    yield from self._schedule(episode.contained(episode.await_opening()) for episode in episodes)
+                    yield from self._drive(episode.contained(episode.await_opening()) for episode in episodes)
             else:
                 drew = sum(self._reset_seeded(episode, way) for episode in episodes) > 0
             self._is_first = False
@@ -68,21 +67,20 @@ class Resetter:
                 return groups
             self._traits.resets = better
             set_global_state(before)
-            for episode in episodes:
-                close_all(episode.envs, self._spec.name)
-                episode.envs.clear()
+            close_episodes(episodes, self._spec.name)
 
     def _reset_seeded(self, episode: Episode, way: Resets) -> bool:
-        """Returns whether it drew from a global generator."""
+        """Reset an episode with the global generators seeded, and return whether it drew from them."""
         # By the draw and not by the row, since equal rows may stand for problems that the environment makes up.
         seed = derive_seed(self._seed, episode.problem_index if way == "seeded by group" else episode.seed)
         with _seeded(seed):
             before = global_state()
-            finish(self._schedule([episode.contained(episode.reset())]))
+            finish(self._drive([episode.contained(episode.reset())]))
             return _has_changed(before)
 
     def _better_way(self, groups: Groups, way: Resets, drew: bool) -> Resets | None:
-        if way == "seeded by group" or (self._spec.is_agent and not drew):
+        """The way to reset these groups again, or None if they can be played as they are."""
+        if way == "seeded by group" or (self._spec.kind == "agent" and not drew):
             return None
         if any(_mismatch(group) for group in groups):
             return "seeded by group"
@@ -94,7 +92,7 @@ class Resetter:
 
 
 def check_one_problem(group: Sequence[Episode], spec: EnvSpec) -> None:
-    """Rewards on different problems differ by luck, which the update would take for skill."""
+    """Refuse a group whose episodes had different problems, since the update would take their luck for skill."""
     if not (texts := _mismatch(group)):
         return
     same = sum(1 for _ in takewhile(bool, map(operator.eq, *texts)))

@@ -1,42 +1,38 @@
-"""Runs many episodes at once: their sampling in batches, and each one on as soon as its environment answers.
+"""Drives many episodes at once: their sampling in batches, and each one on as soon as its environment answers.
 
-An episode is a generator that yields what it needs next. The scheduler is one too: it yields when all it can do is
+An episode is a generator that yields what it needs next. The driver is one too: it yields when all it can do is
 wait, so that its caller may train in the meantime.
 """
 
-import asyncio
-import inspect
+import copy
 import math
 import time
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Generator, Iterable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from etude.envs.spec import overdue
+from etude.envs.calls import EnvCall, Pending, start_all
+from etude.envs.tool_format import CallFormat, Offered
 from etude.errors import EtudeError
-from etude.rewards.calling import event_loop
-from etude.rewards.deadline import Deadline, Overdue
 from etude.rollout.failures import EpisodeFailure
-from etude.types import Engine, Rollout, Sampling
-from etude.utils import plugins
+from etude.types import Engine, Rollout, Row, Sampling
 from etude.utils.threads import in_thread
 
 if TYPE_CHECKING:
-    from etude.envs.tool_format import CallFormat
     from etude.models.prompts import Prompter
 
 Result = TypeVar("Result")
 
-# Before it samples for some episodes, it waits for the others for up to this share of the time that sampling took.
+# Before sampling for some episodes, the driver waits for the others for up to this share of the last sampling's time.
 PATIENCE = 0.5
-# It waits on, a slice of seconds at a time, while they keep answering and use at least this share of a core.
+# The driver waits on, a slice of seconds at a time, while environments keep answering and use this share of a core.
 SLICE_SECONDS, BUSY = 0.01, 0.25
 # After so many seconds in which no play has ended, the rest are taken to be waiting for those that have.
 STALL_SECONDS = 1.0
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Sampler:
     """A policy, as the runner sees it."""
 
@@ -44,11 +40,16 @@ class Sampler:
     prompter: "Prompter"
     engine: Engine
     context_length: int | None = None
-    tools: "CallFormat | None" = None
+    tools: CallFormat | None = None
     is_remote: bool = False
     """Whether its engine samples on other hardware, so that this process is free in the meantime."""
     keeps_history: bool = False
     """Whether its engine can take up a conversation where the last turn ended."""
+
+    def offering(self, tools: list[Row], chat_args: Row) -> "Sampler":
+        """The same policy, with these tools and arguments for the chat template in its prompts."""
+        (prompter := copy.copy(self.prompter)).offer(chat_args)
+        return replace(self, prompter=prompter, tools=CallFormat(prompter, Offered(tools)) if tools else None)
 
 
 @dataclass(frozen=True)
@@ -57,18 +58,6 @@ class Generate:
 
     sampler: Sampler
     rollouts: Sequence[Rollout]
-
-
-@dataclass(frozen=True)
-class EnvCall:
-    name: str
-    place: str
-    """The name and the problem's place are for messages."""
-    function: Callable[[], Any]
-    is_timed: bool = False
-    """Whether a future that it returns has a deadline. A built-in environment's keeps its own time."""
-    may_lag: bool = False
-    """Whether its result is None, should it stall once other plays have ended."""
 
 
 Play = Generator[Generate | list[EnvCall], Any, Result]
@@ -86,7 +75,7 @@ def together(plays: Sequence[Play[Any]]) -> Play[None]:
         else:
             wanted = {play: request for play, request in requests.items() if isinstance(request, Generate)}
             sampler = next(iter(wanted.values())).sampler
-            answers = {play: None for play, request in wanted.items() if request.sampler is sampler}
+            answers = {play: None for play, request in wanted.items() if request.sampler.engine is sampler.engine}
             yield Generate(sampler, [rollout for play in answers for rollout in wanted[play].rollouts])
         for play, answer in answers.items():
             if (request := _resume(play, answer)) is None:
@@ -96,7 +85,7 @@ def together(plays: Sequence[Play[Any]]) -> Play[None]:
 
 
 def _resume(play: Play[Any], answer: Any) -> Generate | list[EnvCall] | None:
-    """Its next request, or None if it has ended."""
+    """Send a play its answer, and return its next request, or None if it has ended."""
     failure = next((result for result in answer or () if isinstance(result, EpisodeFailure)), None)
     try:
         return play.throw(failure) if failure else play.send(answer)
@@ -104,17 +93,9 @@ def _resume(play: Play[Any], answer: Any) -> Generate | list[EnvCall] | None:
         return None
 
 
-def _raised(error: EtudeError) -> EpisodeFailure:
-    if isinstance(error, EpisodeFailure):
-        return error
-    failure = EpisodeFailure(str(error))
-    failure.__cause__ = error.__cause__ or error
-    return failure
-
-
 @dataclass(frozen=True)
 class Waiting:
-    """What a scheduler needs one of before it can go on."""
+    """What a driver waits for: it can go on once any of the futures is done, or at the deadline."""
 
     answers: Sequence[Future[Any]] = ()
     samples: Sequence[Future[Any]] = ()
@@ -122,6 +103,7 @@ class Waiting:
 
 
 Work = Generator[Waiting, None, Result]
+"""A computation that yields whenever it can only wait."""
 
 
 def wait_for_any(waits: Sequence[Waiting]) -> None:
@@ -131,6 +113,7 @@ def wait_for_any(waits: Sequence[Waiting]) -> None:
 
 
 def finish(work: Work[Result]) -> Result:
+    """Do the work to its end, waiting whenever it must."""
     try:
         while True:
             wait_for_any([next(work)])
@@ -141,16 +124,9 @@ def finish(work: Work[Result]) -> Result:
         work.close()
 
 
-@dataclass(frozen=True)
-class _Pending:
-    """A call that has not answered yet."""
+class Driver:
+    """Answers plays' requests until all have ended."""
 
-    call: EnvCall
-    future: Future[Any]
-    deadline: float
-
-
-class Scheduler:
     def __init__(self, plays: Iterable[Play[Any]], sampling: Sampling, seconds: float | None) -> None:
         """`seconds` is the limit on each call to an environment."""
         self._plays, self._sampling, self._seconds = list(plays), sampling, seconds
@@ -190,63 +166,36 @@ class Scheduler:
                 asked[index] = request
             else:
                 self._stalls_at = time.monotonic() + STALL_SECONDS
-        results = iter(self._call([call for calls in asked.values() for call in calls]))
+        results = iter(start_all([call for calls in asked.values() for call in calls], self._seconds))
         self._asking |= {index: [next(results) for _ in calls] for index, calls in asked.items()}
         self._take_answers()
 
-    def _call(self, calls: list[EnvCall]) -> list[Any]:
-        """Plain functions run here, one by one, since they may hold what only this thread can use."""
-        if not (self._seconds and calls):
-            return list(map(self._start, calls))
-        deadline = Deadline(self._seconds)
-        try:
-            return deadline.map(self._start, calls)
-        except Overdue:
-            raise self._overdue(calls[min(deadline.done, len(calls) - 1)]) from None
-
-    def _start(self, call: EnvCall) -> Any:
-        try:
-            result = plugins.guarded(call.name, call.place, call.function)
-        except EtudeError as error:
-            return _raised(error)
-        deadline = time.monotonic() + (self._seconds or math.inf)
-        if isinstance(result, Future):
-            return _Pending(call, result, deadline if call.is_timed else math.inf)
-        if inspect.iscoroutine(result):
-            guarded = plugins.guarded_await(call.name, call.place, result)
-            future = asyncio.run_coroutine_threadsafe(guarded, event_loop())
-            return _Pending(call, future, deadline)
-        return result
-
-    def _pending(self) -> list[_Pending]:
-        return [result for results in self._asking.values() for result in results if isinstance(result, _Pending)]
+    def _pending(self) -> list[Pending]:
+        return [result for results in self._asking.values() for result in results if isinstance(result, Pending)]
 
     def _take_answers(self) -> None:
         for index, results in list(self._asking.items()):
             results[:] = map(self._answer, results)
-            if not any(isinstance(result, _Pending) for result in results):
+            if not any(isinstance(result, Pending) for result in results):
                 self._ready[index] = self._asking.pop(index)
         for future in [future for future in self._being_sampled if future.done()]:
             future.result()
             self._deliver(self._being_sampled.pop(future))
 
     def _answer(self, result: Any) -> Any:
-        if isinstance(result, _Pending) and result.future.done():
-            return (
-                _raised(error) if isinstance(error := result.future.exception(), EtudeError) else result.future.result()
-            )
-        if isinstance(result, _Pending) and time.monotonic() >= result.deadline:
-            result.future.cancel()
-            return EpisodeFailure(str(self._overdue(result.call)), "hung")
-        if isinstance(result, _Pending) and time.monotonic() >= self._deadline(result):
-            return None
-        return result
+        """A call's result or its `EpisodeFailure`, or the same `Pending` while it is still worth waiting for."""
+        if isinstance(result, Pending):
+            if result.future.done():
+                result = error if isinstance(error := result.future.exception(), EtudeError) else result.future.result()
+            elif time.monotonic() >= result.deadline:
+                result.future.cancel()
+                return EpisodeFailure(str(result.call.overdue(self._seconds)), "hung")
+            elif time.monotonic() >= self._deadline(result):
+                return None
+        return EpisodeFailure.of(result) if isinstance(result, EtudeError) else result
 
-    def _deadline(self, pending: _Pending) -> float:
+    def _deadline(self, pending: Pending) -> float:
         return min(pending.deadline, self._stalls_at) if pending.call.may_lag else pending.deadline
-
-    def _overdue(self, call: EnvCall) -> EtudeError:
-        return overdue(call.name, self._seconds, call.place)
 
     def _gather(self, seconds: float) -> None:
         """Wait for more answers. While this process is busy making them, going on would only split the batch."""
@@ -263,14 +212,15 @@ class Scheduler:
             self._patience = 0.0
             return self._take_answers()
         sampler = self._to_sample[min(self._to_sample)].sampler
-        indices = sorted(index for index, request in self._to_sample.items() if request.sampler is sampler)
+        engine = sampler.engine
+        indices = sorted(index for index, request in self._to_sample.items() if request.sampler.engine is engine)
         requests = {index: self._to_sample.pop(index) for index in indices}
         rollouts = [rollout for request in requests.values() for rollout in request.rollouts]
         if sampler.is_remote:
-            self._being_sampled[in_thread(sampler.engine.generate, rollouts, self._sampling)] = requests
+            self._being_sampled[in_thread(engine.generate, rollouts, self._sampling)] = requests
             return None
         started = time.monotonic()
-        sampler.engine.generate(rollouts, self._sampling)
+        engine.generate(rollouts, self._sampling)
         self._patience = PATIENCE * (time.monotonic() - started)
         return self._deliver(requests)
 

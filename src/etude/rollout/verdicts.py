@@ -24,11 +24,13 @@ class EpisodeVerdicts(Verdicts):
             named,
             threshold,
         )
-        self._spec = spec
+        self._name = spec.name
+        self._has_lone_reward = spec.kind != "team"
+        """False for a team, whose reward is a mean over its roles, and says nothing of success even if it is 1."""
 
     def scores_of(self, rollout: Rollout) -> Row:
-        # A team's reward is a mean over its roles, so it is no lone reward.
-        return rollout.details | {ENVIRONMENT: None if self._spec.is_team else rollout.reward, SUCCESS: rollout.success}
+        reward = rollout.reward if self._has_lone_reward else None
+        return rollout.details | {ENVIRONMENT: reward, SUCCESS: rollout.success}
 
     def _verdict(self, problem: Problem, details: Row) -> bool | None:
         if ENVIRONMENT in self._gives_acc and not self._named:
@@ -36,12 +38,12 @@ class EpisodeVerdicts(Verdicts):
         return super()._verdict(problem, details)
 
     def explanation(self) -> str | None:
-        judges, name = self._judges(self._panel.shared), self._spec.name
+        judges, name = self._judges(self._panel.shared), self._name
         if self._named:
             return super().explanation()
         if ENVIRONMENT in self._gives_acc:
             return None
-        if self._spec.is_team or not judges:
+        if not (self._has_lone_reward and judges):
             return f"{name} has not reported `success`, so there is no accuracy, and the run goes by reward."
         return (super().explanation() or "").replace(f"'{ENVIRONMENT}'", name) or None
 

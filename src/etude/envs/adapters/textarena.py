@@ -8,12 +8,16 @@ from etude.envs.adapters.generators import OwnGenerators
 from etude.models.thoughts import after_thought
 from etude.types import Row
 
+# Most games pay 1 for a win. These pay points instead, and Set has no win.
+WINNING_POINTS = {"Klondike": 52, "Set": None}
+
 
 class TextArena:
     """`game` is an id, such as 'GuessTheNumber-v0'. The other arguments, but for `turns`, go to the game."""
 
     def __init__(self, game: str, turns: int | None = None, **arguments: Any) -> None:
         self._turns, self._replies = turns, 0
+        self._winning = WINNING_POINTS.get(game.partition("-")[0], 1)
         with OwnGenerators(0).in_force():
             self._game = textarena.make(game, **arguments)
 
@@ -31,10 +35,13 @@ class TextArena:
             done, _ = self._game.step(after_thought(reply))
             if done:
                 reward, invalid = self._outcome()
-                return "", reward, True, False, {"success": reward >= 1 and not invalid, "invalid": invalid}
+                return "", reward, True, False, self._verdict(0 if invalid else reward) | {"invalid": invalid}
             if self._replies == self._turns:
-                return "", self._progress(), False, True, {"success": False, "invalid": False}
-            return self._news(), 0.0, False, False, {"success": False}
+                return "", self._progress(), False, True, self._verdict(0) | {"invalid": False}
+            return self._news(), 0.0, False, False, self._verdict(0)
+
+    def _verdict(self, reward: float) -> Row:
+        return {} if self._winning is None else {"success": reward >= self._winning}
 
     def _outcome(self) -> tuple[float, bool]:
         """The reward, and whether an invalid move ended the game."""

@@ -9,8 +9,8 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field, ValidationError
 
+from etude.envs.tool_calls import Call
 from etude.envs.tool_format import assistant_message, tool_message
-from etude.envs.toolbox import Call
 from etude.types import Messages, Row
 
 SCHEMA_INSTRUCTIONS = "Give your answer as JSON alone, following this schema: {}"
@@ -63,7 +63,7 @@ class Format(BaseModel):
 
 
 class Body(BaseModel):
-    """Other fields are ignored. Sampling is the run's, since the learner must know what each token's chance was."""
+    """A request's fields. Those of sampling are ignored, since the learner must know each token's probability."""
 
     model: str = ""
     messages: list[Message] = Field(min_length=1)

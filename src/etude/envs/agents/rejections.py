@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator, Sequence
 
 from etude.envs.agents.chat import Answer, Body, Function
-from etude.envs.toolbox import Call
+from etude.envs.tool_calls import Call
 
 # By name, since none of these packages need be installed.
 REJECTIONS = {

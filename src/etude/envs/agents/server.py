@@ -1,6 +1,7 @@
 """The policy as a chat server on the loopback interface."""
 
 import asyncio
+import gc
 import socket
 import threading
 from collections.abc import Sequence
@@ -8,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from typing import Any
 
+import psutil
 import uvicorn
 from starlette.applications import Starlette
 from starlette.requests import ClientDisconnect, Request
@@ -16,29 +18,35 @@ from starlette.routing import Route
 
 from etude.envs.agents.api import MAX_REQUEST_BYTES, ChatApi
 from etude.envs.agents.in_process import served_in_process
-from etude.envs.agents.open_files import FileBudget
 from etude.envs.agents.session import Session
 from etude.rewards.calling import event_loop
+from etude.utils.open_files import raise_file_limit
 
 HOST = "127.0.0.1"
 STOP_SECONDS = 5
 # Longer than clients keep an idle connection, so that none is closed just as it is used again.
 KEEP_ALIVE_SECONDS = 120
+# Both ends of a connection, the three files of an event loop, and one to spare.
+FILES_AN_EPISODE = 6
 
 
 class ChatServer:
-    """It starts with the first episode, so that only the main process has one."""
+    """The server starts with the first episode, so that only the main process has one."""
 
-    def __init__(self, roles: Sequence[str], files: FileBudget) -> None:
-        self._api, self._files = ChatApi(roles), files
-        self._running = ExitStack()
-        self._url = ""
+    def __init__(self, roles: Sequence[str]) -> None:
+        self._api, self._max_files = ChatApi(roles), raise_file_limit()
+        self.max_episodes = max(1, self._max_files // 2 // FILES_AN_EPISODE)
+        """How many episodes may run at once, in half of the files that this process may open."""
+        self._running, self._url, self._admitted = ExitStack(), "", 0
 
     def admit(self, key: str, session: Session) -> str:
-        """Returns the base URL."""
+        """Send the requests with this key to the session, and return the base URL."""
         if not self._url:
             self._start()
-        self._files.admit()
+        # A client that an earlier episode never closed holds its files until the garbage is collected.
+        if self._admitted % self.max_episodes == 0 and psutil.Process().num_fds() > self._max_files // 4:
+            gc.collect()
+        self._admitted += 1
         self._api.sessions[key] = session
         return self._url
 
@@ -59,7 +67,7 @@ class ChatServer:
         self._running.callback(setattr, server, "should_exit", True)
         self._running.enter_context(served_in_process(HOST, port, self._api))
         # Async agents that wait for replies in `asyncio.to_thread` need a thread each, to be sampled in one batch.
-        event_loop().set_default_executor(ThreadPoolExecutor(self._files.episodes))
+        event_loop().set_default_executor(ThreadPoolExecutor(self.max_episodes))
         self._url = f"http://{HOST}:{port}/v1"
 
     async def _respond(self, http: Request) -> Response:

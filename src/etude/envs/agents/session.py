@@ -44,7 +44,9 @@ class _Asked:
 
 
 class Session:
-    def __init__(self, agent: Callable[..., Any], name: str, server: Server) -> None:
+    """An agent at work on a problem. It has a thread of its own or, if it is async, the shared event loop."""
+
+    def __init__(self, agent: Callable[..., Any], name: str, server: Server, problem: Problem) -> None:
         self._agent, self._name, self._server = agent, name, server
         self._key = f"etude-{secrets.token_urlsafe(24)}"
         self._lock = threading.RLock()
@@ -53,13 +55,8 @@ class Session:
         self._waiter: Future[bool] | None = None
         self._coroutine: Future[Any] | None = None
         self.is_closed = False
-        self.outcome: Future[Any] = Future()
+        self.outcome = in_thread(self._run, problem.copy(), server.admit(self._key, self))
         """What the agent returns or raises."""
-
-    def start(self, problem: Problem) -> None:
-        """The agent gets a thread of its own or, if it is async, the shared event loop."""
-        base_url = self._server.admit(self._key, self)
-        self.outcome = in_thread(self._run, problem, base_url)
         self.outcome.add_done_callback(lambda _: self._wake())
 
     def _run(self, problem: Problem, base_url: str) -> Any:

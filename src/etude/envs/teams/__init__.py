@@ -1,1 +1,1 @@
-"""Environments for teams: the protocol, its checks, and the built-in ones."""
+"""Environments for teams: the protocol, and the built-in ones."""

@@ -26,7 +26,7 @@ class Environment:
     """Subclass it, name the `roles`, and write `start`, `prompt` and `step`. Keep an episode's facts in its state."""
 
     roles: Sequence[str] = ()
-    """In the order in which they move, in each turn."""
+    """The roles, in the order in which they move in each turn."""
     solo: str | None = None
     """The role that plays when one agent plays alone. By default, the last."""
     runs_code = False
@@ -42,10 +42,11 @@ class Environment:
         raise NotImplementedError
 
     def prompt(self, state: Any, role: str) -> str | Messages:
+        """The whole prompt that a role is shown in this state."""
         raise NotImplementedError
 
     def step(self, state: Any, role: str, reply: str) -> Outcome:
-        """`state` is a copy, and may be changed. Equal replies in one state share one call."""
+        """Play a role's reply. `state` is a copy, and may be changed. Equal replies in one state share one call."""
         raise NotImplementedError
 
     def demonstrate(self, state: Any, role: str) -> str | None:

@@ -11,7 +11,7 @@ import httpx2
 from etude.clients.hosts import is_local
 from etude.data.seeded import options_of, seed_of
 from etude.envs.adapters.openenv.sessions import Session, Sessions
-from etude.envs.gym_style import as_step
+from etude.envs.checks import as_step
 from etude.envs.spec import HoldsSession, Invalid
 from etude.errors import EtudeError
 from etude.models.thoughts import after_thought

@@ -1,7 +1,6 @@
 """An installed environment of the `verifiers` library, which plays its episodes as an agent of the chat server."""
 
 import importlib
-from dataclasses import replace
 from functools import cached_property
 from importlib.metadata import version
 from typing import Any
@@ -9,10 +8,8 @@ from typing import Any
 import verifiers  # noqa: F401  # So that a missing package is told before a missing environment.
 
 from etude.config import Config
-from etude.config.agents import Agent
 from etude.envs.adapters.verifiers.library import Library, Sets
 from etude.envs.agents.world import AgentWorld
-from etude.envs.spec import EnvSpec
 from etude.errors import EtudeError, brief
 from etude.rewards.grader import Grader
 from etude.types import Problem
@@ -30,11 +27,8 @@ class VerifiersWorld(AgentWorld):
         if config.data.train is not None or config.data.eval is not None:
             raise EtudeError(f"'{name}' brings its own problems, so remove data.train and data.eval.")
         self._name, self._library = name, _load(name, arguments, config)
-        as_agent = Agent.model_construct(calls=CALLS, max_failures=config.environment.max_failures)
-        super().__init__(config.model_copy(update={"agent": as_agent}), grader, self._library.play)
-
-    def spec(self) -> EnvSpec:
-        return replace(super().spec(), name=self._name, section="environment", score_groups=self._score_groups)
+        limits = {"max_moves": CALLS, "max_failures": config.environment.max_failures, "section": "environment"}
+        super().__init__(config, grader, self._library.play, name=name, score_groups=self._score_groups, **limits)
 
     def _score_groups(self, groups: Any) -> Any:
         return self._library.score([[session.outcome.result()["played"] for session in group] for group in groups])
@@ -55,7 +49,7 @@ class VerifiersWorld(AgentWorld):
 
 
 def _load(name: str, arguments: dict[str, Any], config: Config) -> Library:
-    """A name may be as on the Environments Hub: 'owner/name@version'."""
+    """Load an environment, whose name may be as on the Environments Hub: 'owner/name@version'."""
     package = name.rpartition("/")[2].partition("@")[0].replace("-", "_")
     try:
         module = importlib.import_module(package)

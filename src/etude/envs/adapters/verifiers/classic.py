@@ -1,20 +1,20 @@
 """The classic interface of `verifiers`, up to its version 0.3: `load_environment` gives a data set and a rubric."""
 
-import asyncio
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
+from types import SimpleNamespace
 from typing import Any
 
 import openai
 import verifiers as vf
 
 from etude.config import Config
-from etude.envs.adapters.verifiers.library import Sets, divided, last_step, problem_of
-from etude.envs.hosting import close_all
-from etude.envs.spec import overdue
+from etude.envs.adapters.verifiers.library import Sets, divided, problem_of
+from etude.envs.calls import EnvCall, close_all, run_all
+from etude.envs.checks import as_step
+from etude.envs.world import call_seconds
 from etude.errors import EtudeError, brief
 from etude.protocols import Step
-from etude.rewards.calling import CALL_SECONDS, event_loop
 from etude.types import Problem, Row
 from etude.utils import plugins
 from etude.utils.interrupts import interruptible
@@ -55,7 +55,7 @@ class PolicyClient(vf.OpenAIChatCompletionsClient):  # type: ignore[misc]
 class Classic:
     def __init__(self, name: str, load: Callable[..., Any], arguments: Row, config: Config) -> None:
         self._name, self._settings = name, config.environment
-        self._seconds = config.reward.timeout or CALL_SECONDS
+        self._seconds = call_seconds(config)
         self._numbers: dict[str, int] = {}
         with interruptible():  # An environment installs signal handlers of its own, which this takes back.
             self._env = plugins.construct(load, arguments, "environment.args")
@@ -96,15 +96,7 @@ class Classic:
 
     def score(self, groups: Sequence[Sequence[Any]]) -> list[list[Step]]:
         name = f"The rubric of '{self._name}'"
-        scoring = (plugins.guarded_await(name, None, self._score(list(states))) for states in groups)
-        futures = [asyncio.run_coroutine_threadsafe(work, event_loop()) for work in scoring]
-        try:
-            return [future.result(self._seconds) for future in futures]
-        except TimeoutError:
-            raise overdue(name, self._seconds, "a group") from None
-        finally:
-            for future in futures:
-                future.cancel()
+        return run_all([EnvCall(name, "a group", partial(self._score, list(each))) for each in groups], self._seconds)
 
     async def _score(self, states: list[Any]) -> list[Step]:
         try:
@@ -112,14 +104,8 @@ class Classic:
         finally:
             for state in states:
                 await self._env.rubric.cleanup(state)
-        return [last_step(state["reward"], state["metrics"] or {}) for state in states]
+        return [as_step(None, state["reward"], True, state["metrics"]) for state in states]
 
     def close(self) -> None:
-        close_all([_Teardown(self._env)], self._name)
-
-
-class _Teardown:
-    """The library would tear an environment down only at exit, and on another event loop than it ran on."""
-
-    def __init__(self, env: Any) -> None:
-        self.close = env._teardown
+        # The library would tear an environment down only at exit, and on another event loop than it ran on.
+        close_all([SimpleNamespace(close=self._env._teardown)], self._name)

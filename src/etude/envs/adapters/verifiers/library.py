@@ -1,15 +1,13 @@
 """What the two interfaces of `verifiers` have in common: problems to divide, episodes to play, and their scores."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
-from etude.envs.gym_style import as_step
 from etude.envs.toolbox import joined_blocks
 from etude.protocols import Step
 from etude.types import Messages, Problem, Row
 
-Item = TypeVar("Item")
 # Of an environment with no evaluation set, at most this share is held out.
 HELD_OUT_SHARE = 0.1
 
@@ -41,13 +39,9 @@ def divided(train: list[Problem], evaluation: list[Problem] | None, most: int) -
 
 
 def problem_of(prompt: Messages | str | None, row: Row, place: str) -> Problem:
-    """The prompt is for curricula and reports. The environment itself says what the model is shown."""
+    """A row as a problem. Its prompt is for curricula and reports, as the environment says what is shown."""
     if not prompt:
         return Problem(place, None, row, place, has_prompt=False)
     messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
     texts = [{"role": turn["role"], "content": str(joined_blocks(turn.get("content") or ""))} for turn in messages]
     return Problem(texts, None, row, place)
-
-
-def last_step(reward: float, metrics: Mapping[str, Any]) -> Step:
-    return as_step(None, reward, True, metrics)

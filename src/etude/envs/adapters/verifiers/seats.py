@@ -11,6 +11,7 @@ from etude.config import Config
 from etude.envs.adapters.verifiers import chat_harness
 from etude.errors import EtudeError
 from etude.types import Row
+from etude.utils.console import note
 
 # The library imports a harness by an id without dots.
 CHAT = "etude_chat"
@@ -25,7 +26,14 @@ def seated(env: Any, given: Row, config: Config) -> Any:
             chosen = {*given.get(name, ()), *type(env).model_fields[name].default.model_fields_set}
             runtime = seat.runtime if "runtime" in chosen else vf.SubprocessConfig()
             seats[name] = _seat(name, seat, runtime, env.taskset.id, config)
-    return env.model_copy(update=seats)
+    return _without_retries(env.model_copy(update=seats))
+
+
+def _without_retries(settings: Any) -> Any:
+    """An environment's or an agent's config. A retry's replies would join the failed attempt's, and share a reward."""
+    if settings.retries.max_retries:
+        note("`retries` is ignored where it would run the policy again. An episode that fails is left out instead.")
+    return settings.model_copy(update={"retries": vf.RetryConfig()})
 
 
 def _seat(name: str, seat: Any, runtime: Any, taskset: str, config: Config) -> Any:
@@ -41,12 +49,15 @@ def _seat(name: str, seat: Any, runtime: Any, taskset: str, config: Config) -> A
         # Only the library's own program asks leave before each tool call.
         if harness.id == "null" and not any(hasattr(member, "intercept") for member in _methods(task)):
             harness = vf.HarnessConfig(id=CHAT)
-    turns = seat.max_turns if seat.client else min(filter(None, (seat.max_turns, config.environment.turns)))
-    return seat.model_copy(update={"harness": harness, "runtime": runtime, "max_turns": turns})
+    seat = seat.model_copy(update={"harness": harness, "runtime": runtime})
+    if seat.client:  # Another model plays it.
+        return seat
+    turns = min(filter(None, (seat.max_turns, config.environment.turns)))
+    return _without_retries(seat).model_copy(update={"max_turns": turns})
 
 
 def _methods(task: type) -> list[Any]:
-    """Those that a task adds to the library's, or overrides."""
+    """The methods that a task adds to the library's, or overrides."""
     members = inspect.getmembers(task, inspect.isfunction)
     return [member for name, member in members if member is not getattr(vf.Task, name, None) and name != "validate"]
 

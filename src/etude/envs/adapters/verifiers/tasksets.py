@@ -13,9 +13,10 @@ from verifiers.v1.clients import EvalClientConfig, ModelContext, resolve_client
 from verifiers.v1.utils.loaders import load_environment, load_taskset, resolve_env_config
 
 from etude.config import Config
-from etude.envs.adapters.verifiers.library import Sets, divided, last_step, problem_of
+from etude.envs.adapters.verifiers.library import Sets, divided, problem_of
 from etude.envs.adapters.verifiers.seats import seated
-from etude.envs.hosting import close_all
+from etude.envs.calls import close_all
+from etude.envs.checks import as_step
 from etude.errors import EtudeError
 from etude.protocols import Step
 from etude.types import Problem, Row
@@ -71,7 +72,7 @@ class Tasksets:
         return {"reward": 0.0, "played": ours[0]}
 
     def score(self, groups: Sequence[Sequence[Any]]) -> list[list[Step]]:
-        return [[last_step(trace.reward, _figures(trace)) for trace in traces] for traces in groups]
+        return [[as_step(None, trace.reward, True, _figures(trace)) for trace in traces] for traces in groups]
 
     def close(self) -> None:
         close_all([self._serving] if self._serving else [], self._name)

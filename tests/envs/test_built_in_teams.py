@@ -2,6 +2,7 @@
 
 import json
 import os
+from concurrent.futures import Future
 from contextlib import closing
 from functools import cache
 
@@ -10,8 +11,9 @@ import pytest
 from etude import EtudeError
 from etude.config import load_config
 from etude.data import load_problems
-from etude.envs.teams.guarded import GuardedEnvironment, find
+from etude.envs.adapters.state_passing import BUILT_IN, TeamWorld
 from etude.tasks import TASKS, mazes, sudoku
+from etude.teams import Outcome
 
 pytestmark = pytest.mark.usefixtures("isolated")
 
@@ -59,16 +61,16 @@ def play(use, row, method="at-grpo", **script):
     """Each move's prompt and outcome."""
     config = load_config({"team.use": use, "team.method": method})
     [problem], moves = load_problems([row], "train", config.data), []
-    with closing(GuardedEnvironment(config, find(use))) as environment:
-        [state] = environment.start([problem])
-        for role in list(environment.roles) * 2:
-            [prompt] = environment.prompts([(problem, state)], role)
-            reply = script[role](prompt) if callable(script[role]) else script[role]
-            [outcome] = environment.step([(problem, state, reply)], role)
-            moves.append((prompt, outcome))
-            state = outcome.state
-            if outcome.done:
+    with closing(TeamWorld(config, BUILT_IN[use]())) as world:
+        env = world.spec().make(problem)
+        prompt = env.reset(problem)
+        for role in list(env.roles) * 2:
+            step = env.step(script[role](prompt) if callable(script[role]) else script[role])
+            step = step.result() if isinstance(step, Future) else step
+            moves.append((prompt, Outcome(None, **step.details, done=step.done, success=step.success)))
+            if step.done:
                 break
+            prompt = step.prompt()
     return moves
 
 

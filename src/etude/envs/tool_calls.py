@@ -1,14 +1,30 @@
-"""Reads tool calls from a reply, as each family of models writes them."""
+"""Tool calls and their results, and how calls are read from a reply as each family of models writes them."""
 
 import json
 import re
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
-from etude.envs.toolbox import Call
 from etude.types import Row
+
+
+@dataclass(frozen=True)
+class Call:
+    name: str
+    arguments: Any
+    """A dict, unless the model wrote something else."""
+
+
+@dataclass(frozen=True)
+class Result:
+    text: str
+    failed: bool = False
+    is_fatal: bool = False
+    """Whether no later call can work either. `text` is then the cause, for the user."""
+
 
 MAX_CALLS = 16
 UNREADABLE = Call("unknown", None)
@@ -26,7 +42,7 @@ CONSTANTS = {"True": "true", "False": "false", "None": "null"}
 
 
 def read_calls(text: str, schemas: Sequence[Row]) -> tuple[str, list[Call]]:
-    """What a reply says beside its calls, and those. `text` keeps its special tokens."""
+    """The text that a reply has beside its calls, and the calls. `text` keeps its special tokens."""
     if bodies := TAGS.findall(text)[:MAX_CALLS]:
         return TAGS.sub("", text).strip(), [_xml_call(body, schemas) or json_call(body) for body in bodies]
     for pattern, as_json in ((GEMMA, _gemma_json), (MISTRAL, str), (HARMONY, str)):
@@ -45,7 +61,7 @@ def json_call(body: str) -> Call:
 
 
 def _xml_call(body: str, schemas: Sequence[Row]) -> Call | None:
-    """Qwen3.5's form, or GLM's. Values have no quotes, so only the schema tells the text '7' from the number."""
+    """A call as Qwen3.5 or GLM writes it. Values have no quotes, so only the schema tells the text '7' from 7."""
     if not (function := XML_FUNCTION.fullmatch(body) or GLM_FUNCTION.fullmatch(body)):
         return None
     parameter = XML_PARAMETER if function.re is XML_FUNCTION else GLM_PARAMETER
@@ -62,7 +78,7 @@ def _xml_call(body: str, schemas: Sequence[Row]) -> Call | None:
 
 
 def _gemma_json(arguments: str) -> str:
-    """Its keys are bare, and its strings lie unescaped between two of a special token."""
+    """Gemma's arguments as JSON. Its keys are bare, and its strings lie unescaped between two of a special token."""
 
     def outside_strings(part: str) -> str:
         part = re.sub(r"(?<=[{,])\s{0,9}([^\s:,{}\[\]]+):", lambda key: f"{json.dumps(key[1])}:", part)

@@ -92,7 +92,7 @@ def test_a_group_shares_its_problem_even_if_reset_seeds_the_global_generator():
     [("reset", "reset failed"), ("raise", "ZeroDivisionError"), ("hang", "no answer")],
 )
 def test_an_episode_that_fails_is_left_out_and_closed(fault, message, monkeypatch):
-    monkeypatch.setattr("etude.envs.hosting.GRACE_SECONDS", 0.05)
+    monkeypatch.setattr("etude.envs.adapters.gymnasium.GRACE_SECONDS", 0.05)
     numbers, closed = iter(range(9)), []
 
     class Flaky:
@@ -124,7 +124,7 @@ def test_many_failures_save_the_run_and_name_the_line():
         def step(self, reply):
             return {}[0] if Path("run/metrics.jsonl").read_text() else super().step(reply)
 
-    with pytest.raises(etude.EtudeError, match=r"12 of the last 18 .* KeyError: 0 \(at .*test_gym_style\.py, line \d+"):
+    with pytest.raises(etude.EtudeError, match=r"12 of the last 18 .* KeyError: 0 \(at .*test_gymnasium\.py, line \d+"):
         etude.train(environment={"use": Breaking, "eval_seeds": 0}, **USUAL | {"steps": 5})
     assert Path("run/checkpoints/step-000002").is_dir()
     assert len(closed) == len(resets)

@@ -24,12 +24,12 @@ def train(config: str | Path | None = None, **settings: Any) -> Result:
     `datasets.Dataset` or a list of dicts, and `reward` a function or a list of them. `curriculum`, `allocation`,
     `objective`, `environment` and each of `callbacks` may be a class or an object: see docs/extending.md.
     """
-    from etude.config.sources import flatten, override
+    from etude.config.sources import flatten
     from etude.jobs.training import train_job
     from etude.models.hardware import drop_finished_runs
     from etude.runs.upgrade import settings_in
 
-    folder = train_job(override(settings_in(config), flatten(settings)))
+    folder = train_job(settings_in(config, flatten(settings)))
     drop_finished_runs()
     return Result(folder.path, folder.model, folder.read_metrics())
 
@@ -40,12 +40,12 @@ def discover(config: str | Path | None = None, **settings: Any) -> dict[str, Any
     The arguments are as for `train`, and `task` may be an `etude.discovery.GymTask` or `JaxTask`. Returns
     what result.json holds, such as `success`, and the folder's `path`.
     """
-    from etude.config.sources import flatten, override
+    from etude.config.sources import flatten
     from etude.discovery.job import discover_job
     from etude.runs.upgrade import settings_in
 
     changes = {key: os.fspath(value) if isinstance(value, Path) else value for key, value in flatten(settings).items()}
-    return discover_job(override(settings_in(config), changes))
+    return discover_job(settings_in(config, changes))
 
 
 def evaluate(config: str | Path | None = None, **settings: Any) -> dict[str, Any]:

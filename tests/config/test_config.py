@@ -6,9 +6,8 @@ import pytest
 from helpers import ROOT
 
 from etude import EtudeError
-from etude.config import load_config, read_settings, recipes
-from etude.config.schema import KEYS
-from etude.config.sources import flatten, override, parse_overrides
+from etude.config import SearchConfig, load_as, load_config, read_settings, recipes
+from etude.config.sources import KEYS, SCHEMAS, flatten, override, parse_overrides
 
 
 def configure(*words, source=None):
@@ -81,6 +80,35 @@ def test_a_folder_called_code_is_a_reward_only_if_it_holds_a_model():
     assert load_config({"reward.use": "code"}).reward.use == ["code"]
     Path("code/config.json").touch()
     assert load_config({"reward.use": "code"}).reward.use == [str(Path("code").absolute())]
+    assert load_config({"team.use": "code"}).team.use == "code"
+
+
+@pytest.mark.parametrize("key", ["reward.use", "tools.use", "team.use", "objective.use"])
+def test_a_file_does_not_take_the_place_of_built_in_code(key):
+    name = {"reward.use": "countdown", "tools.use": "python", "team.use": "sudoku", "objective.use": "grpo"}[key]
+    Path(name).mkdir()
+    assert flatten(load_config({key: name}).recorded())[key] in (name, [name])
+
+
+def test_each_command_names_the_owner_of_a_setting_that_is_not_its_own():
+    with pytest.raises(EtudeError, match=r"ppo\.lr is a setting of `etude discover`"):
+        configure("ppo.lr=0.1")
+    with pytest.raises(EtudeError, match=r"judge\.args\.top_p is a setting of `etude train`"):
+        load_as(SearchConfig, {"judge.args.top_p": 0.5})
+
+
+@pytest.mark.parametrize("word", ["proposer.url=https://example.com?key=FAKE1234", "proposer.key_variable=sk-FAKE1234"])
+def test_an_error_in_a_proposers_settings_quotes_no_secret(word):
+    with pytest.raises(EtudeError, match=word.partition("=")[0]) as raised:
+        load_as(SearchConfig, parse_overrides([word, "proposer.model=m"]))
+    assert "FAKE" not in str(raised.value)
+
+
+@pytest.mark.parametrize("schema", SCHEMAS)
+def test_a_schemas_lists_name_its_own_settings(schema):
+    own = {key for key in KEYS if key.partition(".")[0] in schema.model_fields}
+    assert set(schema.PATHS) <= own
+    assert set(schema.MAY_CHANGE) <= own | schema.model_fields.keys()
 
 
 def test_bad_files_are_named():
@@ -106,14 +134,21 @@ def test_a_files_keys_may_be_in_any_case_and_an_unknown_one_has_its_line():
             configure(source="a.toml")
 
 
+def checked(settings):
+    return load_as(SearchConfig, settings) if "task.use" in settings else load_config(settings)
+
+
 @pytest.mark.parametrize("name", recipes.names())
 def test_every_recipe_is_valid(name):
-    config = load_config(read_settings(name))
-    assert config.task.use == name or (config.model and config.data.train and config.data.eval)
+    config = checked(read_settings(name))
+    if isinstance(config, SearchConfig):
+        assert config.task.use == name
+    else:
+        assert all((config.model, config.data.train, config.data.eval))
 
 
 def test_the_manual_has_every_setting_and_its_examples_are_valid():
     assert set(re.findall(r"^\| `([\w.]+)` \|", (ROOT / "docs/settings.md").read_text(), re.MULTILINE)) == set(KEYS)
     for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
         for example in re.findall(r"```toml\n(.*?)```", page.read_text(), re.DOTALL):
-            load_config(flatten(tomllib.loads(example)))
+            checked(flatten(tomllib.loads(example)))

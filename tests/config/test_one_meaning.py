@@ -13,10 +13,9 @@ import etude
 from etude import EtudeError
 from etude.algorithms.built_in import ALLOCATORS, CURRICULA
 from etude.algorithms.objectives import OBJECTIVES
-from etude.config import load_config, read_settings
+from etude.config import Config, SearchConfig, load_as, load_config, read_settings
 from etude.config.methods import METHODS
-from etude.config.schema import KEYS
-from etude.config.sources import flatten, override
+from etude.config.sources import KEYS, flatten, override
 from etude.jobs.comparing import arm_settings, make_arms
 from etude.runs.folder import RunFolder
 
@@ -49,9 +48,12 @@ def values(key):
 def meaning(settings):
     """Every choice that the settings come to, or None if they are refused."""
     with suppress(EtudeError):
-        config = load_config(settings)
-        config.ppo = config.ppo.for_actions(6, discrete=False)
-        return flatten(config.model_dump())
+        training, search = (
+            load_as(schema, {key: value for key, value in settings.items() if key.split(".")[0] in schema.model_fields})
+            for schema in (Config, SearchConfig)
+        )
+        search.ppo = search.ppo.for_actions(6, discrete=False)
+        return flatten(training.model_dump() | search.model_dump())
 
 
 def jobs(count):

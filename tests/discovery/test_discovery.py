@@ -334,13 +334,23 @@ def test_a_killed_search_resumes_to_the_same_end_and_never_loads_torch(unbroken,
     assert "no language model was used" in resumed.stderr
     assert " torch._C\n" not in resumed.stderr
     assert_same_search(unbroken)
-    shutil.copytree(unbroken["path"], "other")
+
+
+def test_a_search_refuses_other_settings_and_another_task_and_each_command_the_others_folder():
+    with pytest.raises(etude.EtudeError, match="None of the 1"):
+        discover(proposer__command="echo")
     with pytest.raises(etude.EtudeError, match=r"ppo.lr was 0.003 and is now 0.1"):
-        discover(search__iterations=2, out="other", ppo__lr=0.1)
-    with pytest.raises(etude.EtudeError, match="`success`, fields"):
-        discover(task=line(success=lambda state: state["goal"] > 99), search__iterations=2, out="other")
+        discover(ppo__lr=0.1)
+    with pytest.raises(etude.EtudeError, match="code has changed, in `success`"):
+        discover(task=line(success=lambda state: state["goal"] > 99))
+    with pytest.raises(etude.EtudeError, match="fields, actions or steps have changed"):
+        discover(task=line(max_steps=13))
     with pytest.raises(etude.EtudeError, match="holds a search"):
         etude.train(model="tiny", data=[{"prompt": "1", "answer": "1"}], out="run")
+    with pytest.raises(etude.EtudeError, match="holds a search"):
+        etude.export("run")
+    with pytest.raises(etude.EtudeError, match="holds a training run"):
+        discover(out=shutil.copytree(TESTS / "format-1/team", "team"))
 
 
 def test_try_prints_only_json():

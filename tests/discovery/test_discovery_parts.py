@@ -19,12 +19,12 @@ from etude.discovery.archive import Archive
 from etude.discovery.arena import Arena, Probe
 from etude.discovery.candidates import Candidate
 from etude.discovery.describing import describe_state
+from etude.discovery.episodes import play
 from etude.discovery.policy import Moments, first_weights, forward
 from etude.discovery.programs import Program, Rejected
 from etude.discovery.proposers.grammar import HELPERS, Grammar
 from etude.discovery.simulators import grids
 from etude.discovery.simulators.worlds import Actions
-from etude.discovery.training import play
 
 
 def test_advantages_equal_their_definition():
@@ -251,7 +251,9 @@ def test_the_archive_keeps_each_cells_fittest():
     entries = [(50, 40, 0.5), (1, 63, 0.6), (51, 40, 0.2), (512, 10**6, 0.1), (9, 64, 0.3), (9, 0, 0.9), (2, 33, 0.55)]
     for number, (size, nodes, success) in enumerate(entries, 1):
         result = {"observation_size": size, "reward_nodes": nodes, "success": success, "curve": [0], "measures": {}}
-        archive.add(Candidate(number, None, "", result | {"stage": "short" if number == 6 else "full"}))
+        archive.add(
+            Candidate(number, None, "", result | {"barred": False, "stage": "short" if number == 6 else "full"})
+        )
     archive.add(Candidate(8, None, "", error="It failed."))
     assert [own.number for own in archive.elites()] == [2, 5, 3, 4, 6]
     rng = np.random.default_rng(0)

@@ -19,8 +19,8 @@ from etude.discovery import GymTask, JaxTask
 from etude.discovery.arena import Arena
 from etude.discovery.baseline import OwnInterface
 from etude.discovery.controllers import are_plain, find_controller, plain_features
+from etude.discovery.episodes import play
 from etude.discovery.programs import Rejected
-from etude.discovery.training import play
 
 pytestmark = pytest.mark.usefixtures("isolated")
 

@@ -15,7 +15,7 @@ import pytest
 from gymnasium.spaces import Dict, Discrete, MultiDiscrete
 
 from etude import EtudeError
-from etude.config import load_config
+from etude.config import SearchConfig, load_as
 from etude.config.discovery import Proposer
 from etude.discovery import GymTask
 from etude.discovery.arena import Arena
@@ -101,7 +101,7 @@ def test_a_command_gets_the_variables_that_are_named_and_a_task_all_but_the_prop
     command = f"OWN=1 {sys.executable} -c 'import os; print(*os.environ)'"
     seen = Command(Proposer(command=command, variables="OTHER_KEY")).propose(Request("1", "", None)).text.split()
     assert {*VARIABLES, "OWN", "PATH"}.intersection(seen) == {"OTHER_KEY", "OWN", "PATH"}
-    config = load_config({"proposer.key_variable": "OTHER_KEY"})
+    config = load_as(SearchConfig, {"proposer.key_variable": "OTHER_KEY"})
     assert os.environ.keys() - task_variables(config).keys() == {"OTHER_KEY", "OPENAI_API_KEY"}
 
 
@@ -132,7 +132,7 @@ def test_actions_are_the_environments_own_from_training_to_export(space, text, c
     actions, worlds = arena.actions.taken(np.arange(count)), arena.open(count, 0)
     assert len(np.unique(actions, axis=0)) == count
     first, step = worlds.reset(), worlds.step(actions)
-    with running(PROGRAM, True, arena, load_config({})) as interface:
+    with running(PROGRAM, True, arena, SearchConfig()) as interface:
         interface.begin(first)
         assert interface.advance(actions, step)[1][:, 0].tolist() == step.after["observation.last"].tolist()
     assert OwnInterface(arena).begin(first)[0].tolist() == [1, *[0] * 8, 5, -5]

@@ -20,13 +20,12 @@ from etude.discovery import GymTask, bundled_task, winner
 from etude.discovery.arena import Arena
 from etude.discovery.assessment import Assessor
 from etude.discovery.candidates import Candidate
-from etude.discovery.episodes import Episodes
+from etude.discovery.episodes import Episodes, play
 from etude.discovery.feedback import remarks
 from etude.discovery.folder import SearchFolder
 from etude.discovery.halving import bars, rungs
 from etude.discovery.opening import assessing
 from etude.discovery.rates import compared, rate_interval
-from etude.discovery.training import play
 
 FAILED = {"episodes": 50, "successes": 50, "ended_early": 0, "early_step": None, "idle": 0, "at_bounds": 0}
 FAILED |= {"reward": 0, "success_reward": 1}
@@ -36,6 +35,7 @@ TERM = {"curve": [0, 0, 0, 0, 0], "range": [-1, 1], "share": 0.5}
 def result(curve=(0.5,) * 5, episodes=1000, terms=None, failures=None, **changes):
     usual = {"success": curve[-1], "by_seed": [curve[-1]] * 2, "stage": "full", "measures": {}, "constant_entries": []}
     usual |= {"curve": list(curve), "curve_episodes": [episodes] * 5, "failures": FAILED | (failures or {})}
+    usual |= {"controller": None, "barred": False, "rungs": []}
     terms = {"(total)": {}, "a": {}, "b": {}} | (terms or {})
     return usual | {"terms": {name: TERM | term for name, term in terms.items()}} | changes
 
@@ -101,13 +101,13 @@ def test_rungs_double_and_a_bar_is_the_median_of_those_that_reached_it():
     assert rungs(Ppo(steps=1000, short_steps=125)) == [125, 250, 500]
     assert rungs(Ppo(steps=1000, short_steps=0)) == rungs(Ppo(steps=1000, short_steps=1000)) == []
     results = [{"rungs": [0.1]}, {"rungs": [0.3, 0.4]}, {"rungs": [0.2, 0.8, 0.9]}, {"rungs": [1] * 3, "barred": True}]
-    ended = [own | {"success": own["rungs"][-1]} for own in results]
+    ended = [result(success=own["rungs"][-1], **own) for own in results]
     assert bars([Candidate(1, None, "", own) for own in (*ended, None, {})]) == pytest.approx([0.2, 0.6])
 
 
 def test_rivals_that_peaked_early_and_fell_do_not_stop_a_program_that_beats_how_they_ended():
     fell = [{"rungs": [0.99, 0.2], "success": 0.1}, {"rungs": [0.98, 0.9], "success": 0.65}]
-    assert bars([Candidate(1, None, "", own) for own in fell]) == pytest.approx([0.7, 0.55])
+    assert bars([Candidate(1, None, "", result(**own)) for own in fell]) == pytest.approx([0.7, 0.55])
 
 
 @pytest.mark.parametrize(
@@ -126,11 +126,11 @@ def test_a_weak_program_stops_at_the_first_rung_and_a_slow_learner_goes_on(curve
     assessor.config = SimpleNamespace(ppo=Ppo(steps=4096, short_steps=512), search=Search(halving=halving))
     assessor.arena, assessor.baselines = None, {"random": {"success": 0}}
 
-    def judged(curve, steps):
+    def evaluated(curve, steps):
         return result(curve, steps=steps), SimpleNamespace(moves=tuple)
 
-    assessor._short_runs = lambda _, pauses: map(judged, curves, pauses)
-    assessor.full_run = lambda *_: judged([1] * 5, 4096)
+    assessor._short_runs = lambda _, pauses: map(evaluated, curves, pauses)
+    assessor.full_run = lambda *_: evaluated([1] * 5, 4096)
     monkeypatch.setattr("etude.discovery.assessment.find_controller", lambda *_: None)
     assert assessor.assess(None, bars=[0.4, 0.7] if halving else [])["steps"] == steps
 

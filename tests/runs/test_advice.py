@@ -6,9 +6,9 @@ import pytest
 from small_runs import lay_out
 
 import etude
-from etude.config.schema import KEYS, SHORTHANDS
+from etude.config import Config
+from etude.config.sources import KEYS, SHORTHANDS
 from etude.models.policy import Policy
-from etude.runs.changes import MAY_CHANGE
 
 
 def tidy(completion):
@@ -57,7 +57,7 @@ def test_advice_fits_the_rewards(rewards, judge, holds, capsys):
         assert [hint for hint in hints if re.search(hint, text)] == [holds] * bool(holds)
     for line in said.splitlines():
         named = {SHORTHANDS.get(word, word) for word in re.findall(r"\w+\.\w+|\w+(?==)", line)} & KEYS.keys()
-        if line.startswith(("In steps", "No signal")) and named - MAY_CHANGE:
+        if line.startswith(("In steps", "No signal")) and not all(map(Config.may_change, named)):
             assert "new `out`" in line
 
 

@@ -17,7 +17,9 @@ from small_runs import contents
 from transformers import AutoModelForCausalLM
 
 import etude
-from etude.config import load_config
+from etude.config import SearchConfig, load_as, load_config
+from etude.discovery.folder import SearchFolder
+from etude.discovery.rates import rate_interval
 from etude.jobs.reporting import report_job
 from etude.jobs.training import job_inputs
 from etude.runs import checkpoints
@@ -111,9 +113,9 @@ def test_a_curriculum_starts_afresh_once_if_its_bank_is_now_other_rows():
 
 def test_a_search_did_not_choose_the_key_that_it_stored():
     assert "OPENAI_API_KEY" in Path("search/config.toml").read_text()
-    assert load_config(settings_in("search/config.toml")).proposer.key_variable is None
+    assert load_as(SearchConfig, settings_in("search/config.toml")).proposer.key_variable is None
     named = settings_in("search.toml") | {"proposer.key_variable": "OPENAI_API_KEY"}
-    assert as_begun(RunFolder(Path("search")).manifest(), named)["proposer.key_variable"] == "OPENAI_API_KEY"
+    assert as_begun(SearchFolder(Path("search")).manifest(), named)["proposer.key_variable"] == "OPENAI_API_KEY"
 
 
 @pytest.mark.parametrize("name", ["default", "steered"])
@@ -141,4 +143,5 @@ def test_a_search_reopens_with_its_archive_and_result(isolated):
     before = json.loads(Path("search/result.json").read_text())
     result = etude.discover("search.toml", out="search")
     assert {key: result[key] for key in ("winner", "candidates", "by_seed")}.items() <= before.items()
+    assert result["interval"] == rate_interval(before["by_seed"], 64)
     assert "The winner" in Path("search/report.html").read_text()

@@ -2,30 +2,37 @@
 
 from typing import Any, Literal, Self
 
-from pydantic import field_validator, model_validator
+from pydantic import model_validator
 
 from etude.config.data_sources import Source, Sources, check_sources
-from etude.config.section import AUTO, Positive, Section
+from etude.config.section import AUTO, Positive, Section, Texts
 
 
 class Data(Section):
     train: Sources = None
+    """A file, a hub data set or a built-in task, or several."""
     eval: Sources = None
+    """Held-out problems, in the same forms."""
     prompt: str | None = None
+    """The prompt's column, if it is not found by name."""
     answer: str | None = None
+    """The answer's column, if it is not found by name."""
     system: str | None = None
+    """A system prompt, for rows that have none."""
     chat: bool = True
+    """Put plain prompts through the chat template."""
     chat_args: dict[str, Any] = {}
+    """The template's arguments, such as `enable_thinking`."""
     max_prompt_tokens: Positive | None = None
+    """Skip rows with longer prompts."""
     decimal: Literal["auto", ".", ","] = "auto"
-    placeholders: list[str] = [AUTO]
-    context: list[str] = [AUTO]
-    ignore: list[str] = []
-
-    @field_validator("placeholders", "context", "ignore", mode="before")
-    @classmethod
-    def _as_list(cls, given: Any) -> Any:
-        return [given] if isinstance(given, str) else given
+    """A table's decimal mark, where its cells do not show it."""
+    placeholders: Texts = [AUTO]
+    """Skip rows with these answers. `auto` is those that the reward cannot score."""
+    context: Texts = [AUTO]
+    """Columns to show with the prompt. `auto` finds them by name."""
+    ignore: Texts = []
+    """Columns that are no part of the problem. Rewards still get them."""
 
     @property
     def train_sources(self) -> list[Source]:

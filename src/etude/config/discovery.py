@@ -1,13 +1,12 @@
-"""The settings of `etude discover`."""
+"""The settings of `etude discover`. schema.py says how to add one."""
 
 import math
-import re
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 from pydantic import Field, PlainSerializer, WrapValidator, model_validator
 
-from etude.config.engine import check_url
-from etude.config.section import AUTO, Amount, Count, Positive, Seconds, Section, Share, Variables
+from etude.config.base import BaseConfig
+from etude.config.section import AUTO, Amount, Count, Positive, Seconds, Section, Share, Variables, check_server
 from etude.errors import EtudeError
 
 Seeds = Annotated[int, Field(ge=1, le=64)]
@@ -26,41 +25,71 @@ OPENAI_URL, OPENAI_KEY = "https://api.openai.com/v1", "OPENAI_API_KEY"
 
 class Task(Section):
     use: str | None = None
+    """`grid-easy`, `grid-medium`, `grid-hard`, `panda`, `go1`, or `file.py:name`."""
     physics: Literal["auto", "native", "mjx"] = "auto"
+    """The robots' MuJoCo. `auto` is MJX if JAX has an accelerator."""
     processes: Annotated[int, Field(ge=1, le=256)] | None = None
+    """Processes for a Gymnasium task, or threads for native physics. By default up to 8, once that pays."""
 
 
 class Search(Section):
     mode: Literal["joint", "observation", "reward", "sparse", "independent"] = "joint"
+    """What is searched for. `sparse` and `independent` are controls."""
     iterations: Annotated[int, Field(ge=0, le=100_000)] = 30
+    """Candidates, failed ones included."""
     target: Share | None = None
+    """Stop once a full run has this rate of success."""
     budget: Literal["cpu", "paper"] = "cpu"
+    """`paper` replaces `ppo.steps` and `ppo.short_steps` with the paper's, for a bundled task."""
     halving: bool = True
+    """Stop weak programs by successive halving, instead of after one short run."""
     finalists: Annotated[int, Field(ge=1, le=64)] = 3
+    """Programs in the run-off. 1 skips it."""
     controllers: Literal["bar", "allow"] = "bar"
+    """Whether a program that solves the task itself may win."""
     seeds: Seeds = 3
+    """Policies in a full run."""
     final_seeds: Seeds = 5
+    """Fresh policies for the winner."""
     episodes: Annotated[int, Field(ge=1, le=1_000_000)] = 256
+    """Episodes that each policy is evaluated on."""
     compile_seconds: Seconds = 60.0
+    """A program's time to load and compile. Each later batch has `sandbox.seconds`."""
     program_seconds: Seconds = 3600.0
+    """A program's time in all."""
     workers: Annotated[int, Field(ge=1, le=256)] = 1
+    """Candidates that are assessed at once."""
     ray: Annotated[str, Field(pattern=r"^(auto|(ray://)?[\w.\-]+:\d+)$")] | None = None
+    """A Ray cluster to assess them on: `auto` or `HOST:PORT`."""
     worker_gpus: Annotated[float, Field(ge=0, le=1)] = 0.0
+    """The share of a GPU that each worker asks Ray for."""
 
 
 class Ppo(Section):
     steps: ByActions[Positive] = BY_ACTIONS
+    """Steps of a full run. `auto` is 131,072, and as many again for each continuous action past the second."""
     short_steps: ByActions[Count] = BY_ACTIONS
+    """Steps to the first rung; 0 skips the rungs. `auto` is 24,576, scaled like `steps`."""
     envs: Annotated[int, Field(ge=1, le=16_384)] = 64
+    """Simulations at once, for each policy."""
     horizon: ByActions[Annotated[int, Field(ge=1, le=4096)]] = BY_ACTIONS
+    """Steps between updates. `auto` is 16, or 32 for continuous actions."""
     epochs: ByActions[Annotated[int, Field(ge=1, le=100)]] = BY_ACTIONS
+    """Passes over each batch. `auto` is 4, or 8 for continuous actions."""
     minibatches: ByActions[Positive] = BY_ACTIONS
+    """Updates in each pass. `auto` is 4, or 8 for continuous actions, halved until it divides the batch."""
     hidden: ByActions[Annotated[int, Field(ge=1, le=4096)]] = BY_ACTIONS
+    """The two hidden layers' width. `auto` is 64, or 128 for continuous actions."""
     lr: ByActions[Share] = BY_ACTIONS
+    """Adam's first rate, which falls to zero. `auto` is 0.003, or 0.001 for continuous actions."""
     gamma: Annotated[float, Field(gt=0, lt=1)] = 0.97
+    """The discount."""
     gae_lambda: Annotated[float, Field(ge=0, le=1)] = 0.9
+    """GAE's lambda."""
     clip: Share = 0.2
+    """How far the ratio may be from 1."""
     entropy: Amount = 0.01
+    """The weight of the entropy bonus."""
 
     def for_actions(self, count: int, discrete: bool) -> Self:
         """These settings, with a number in place of each `auto`, for a task with so many actions."""
@@ -77,18 +106,31 @@ class Ppo(Section):
 
 class Proposer(Section):
     use: Literal["auto", "mutator", "openai", "command", "folder"] = "auto"
+    """What writes the programs. `auto` goes by the settings below, and is otherwise `mutator`."""
     model: str | None = None
+    """The model's name on the server."""
     url: str | None = None
+    """A server with OpenAI's chat API. By default, OpenAI's."""
     key_variable: str | None = None
+    """The environment variable that holds the key. By default `OPENAI_API_KEY`, for OpenAI alone."""
     temperature: Amount | None = None
+    """The sampling temperature. By default, the server's."""
     max_tokens: Positive | None = None
+    """Tokens in a reply. By default, the server's limit."""
     token_budget: Positive | None = None
+    """Stop once prompts and replies reach this many tokens."""
     prompt_chars: Annotated[int, Field(ge=1000)] = 40_000
+    """Leave out examples that would make a prompt longer."""
     timeout: Seconds = 600.0
+    """Seconds for one reply."""
     retries: Annotated[int, Field(ge=0, le=1000)] = 8
+    """Further tries after an outage."""
     command: str | None = None
+    """A command line, run without a shell."""
     variables: Variables = []
+    """Environment variables that the command needs, by name."""
     folder: str | None = None
+    """Where prompts appear and replies are dropped. By default, the run's `mailbox/`."""
 
     @property
     def kind(self) -> str:
@@ -106,7 +148,24 @@ class Proposer(Section):
             raise ValueError("a server needs a model's name in proposer.model")
         if self.kind == "command" and not (self.command or "").strip():
             raise ValueError("proposer.use=command needs proposer.command")
-        check_url(self.url, "proposer.url", "http://localhost:8080/v1")
-        if self.key_variable and not re.fullmatch("[A-Z_][A-Z0-9_]*", self.key_variable):
-            raise ValueError("proposer.key_variable is the name of an environment variable in capitals, not the key")
+        check_server("proposer", self.url, "http://localhost:8080/v1", self.key_variable)
         return self
+
+
+class SearchConfig(BaseConfig):
+    COMMAND: ClassVar = "etude discover"
+    PATHS: ClassVar = ("task.use",)
+    MAY_CHANGE: ClassVar = (
+        *BaseConfig.MAY_CHANGE,
+        # Who proposes, when the search ends, and how its winner is chosen.
+        *("proposer", "search.iterations", "search.target"),
+        *("search.finalists", "search.final_seeds", "search.controllers"),
+        # What the machine allows.
+        *("search.compile_seconds", "search.program_seconds", "task.processes"),
+        *("search.workers", "search.worker_gpus", "search.ray"),
+    )
+
+    task: Task = Task()
+    search: Search = Search()
+    ppo: Ppo = Ppo()
+    proposer: Proposer = Proposer()

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from etude.config.schema import Config
+from etude.config.base import BaseConfig
 from etude.config.sources import TABLE_KEYS, flatten
 from etude.errors import EtudeError
 from etude.utils.secrets import HIDDEN
@@ -12,7 +12,7 @@ from etude.utils.secrets import HIDDEN
 USED_WITH = {"reward.use": ("judge.",), "model": ("data.chat_args.", "data.system")}
 
 
-def require_secrets(config: Config, key: str = "") -> None:
+def require_secrets(config: BaseConfig, key: str = "") -> None:
     """Refuse to use what the setting `key` points at, or by default any setting, while it lacks a secret."""
     used = (key.removesuffix("use"), *USED_WITH.get(key, ()))
     if lacking := [name for name, value in _entries(config) if name.startswith(used) and HIDDEN in repr(value)]:
@@ -22,7 +22,7 @@ def require_secrets(config: Config, key: str = "") -> None:
         )
 
 
-def _entries(config: Config) -> Iterator[tuple[str, Any]]:
+def _entries(config: BaseConfig) -> Iterator[tuple[str, Any]]:
     """Each value under the longest name that a command line can set it by."""
     for key, value in flatten(config.recorded()).items():
         yield from ((f"{key}.{name}", inner) for name, inner in value.items()) if key in TABLE_KEYS else [(key, value)]

@@ -1,38 +1,42 @@
 """The settings of the `judge` reward."""
 
 import json
-import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from etude.config.engine import check_url
-from etude.config.section import Amount, Positive, Seconds, Section
-
-MAY_CHANGE = ("url", "key_variable", "concurrency", "retries", "timeout", "max_tokens", "structured")
-"""Those that decide whether a verdict arrives, not what is asked, and so may differ when a run resumes."""
+from etude.config.section import Amount, Positive, Seconds, Section, check_server
 
 
 class Judge(Section):
     rubric: str | None = None
+    """What makes a completion good. `{column}` shows a row's column."""
     scale: list[int] = [0, 10]
+    """The worst and the best score, which become rewards of 0 and 1."""
     url: str | None = None
+    """A server with OpenAI's chat API, such as `http://localhost:8080/v1`."""
     model: str | None = None
+    """The model's name on the server."""
     key_variable: str | None = None
+    """The environment variable that holds the key. Without it, none is sent."""
     structured: bool = True
+    """Send a JSON schema for the verdict."""
     temperature: Amount | Literal["server"] = 0.0
+    """The judge's sampling temperature. `server` sends none."""
     max_tokens: Positive = 1024
+    """The longest reply. One that is cut off is skipped."""
     args: dict[str, Any] = {}
+    """Further fields of the request, such as `reasoning_effort`."""
     concurrency: Annotated[int, Field(ge=1, le=1024)] = 8
+    """Requests open at once in each process."""
     retries: Annotated[int, Field(ge=0, le=100)] = 5
+    """Further tries after an outage."""
     timeout: Seconds = 300.0
+    """Seconds for one request."""
 
     @model_validator(mode="after")
     def _is_whole(self) -> Self:
-        # A field's validator would repeat the value in its message, and these two may hold a key by mistake.
-        check_url(self.url, "judge.url", "http://localhost:8080/v1")
-        if self.key_variable and not re.fullmatch(r"[A-Z_][A-Z0-9_]*", self.key_variable):
-            raise ValueError("judge.key_variable is a variable's name in capitals, such as OPENAI_API_KEY, not the key")
+        check_server("judge", self.url, "http://localhost:8080/v1", self.key_variable)
         if len(self.scale) != 2 or not -1000 <= self.scale[0] < self.scale[1] <= 1000:
             raise ValueError("judge.scale is the worst score and then the best, within ±1000, such as [1, 5]")
         if taken := sorted(self.args.keys() & {"messages", "stream", "model", "temperature", "max_tokens"}):

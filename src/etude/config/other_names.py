@@ -51,3 +51,5 @@ UNITS = {
     "optim.minibatches": "the updates on a batch",
     "optim.warmup_steps": "steps",
 }
+# For the settings of training that are typed for a search.
+IN_A_SEARCH = {"steps": "search.iterations or ppo.steps", "model": "proposer.model"}

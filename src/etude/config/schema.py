@@ -1,37 +1,48 @@
-"""Every setting, with its type and default. docs/settings.md says what each does."""
+"""The settings of `etude train`. `Config`, at the end, lists the sections, some of which have files of their own.
+
+To add a setting, add a field to its section, with a default and a docstring that says what it means, and run
+`python scripts/settings_page.py`. Files, the command line, Python and a run's record then all know it, and code reads
+it as `config.section.name`. Three more steps may apply:
+
+- If it may differ when a run resumes, list it in `Config.MAY_CHANGE`.
+- If it names a file, list it in `Config.PATHS`.
+- If its default is not what stored runs did without it, give their value in runs/upgrade/.
+"""
 
 import math
 import os
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
-from etude.config.agents import Agent, Environment, Isolation, Team, Tools
+from etude.config.agents import Agent, Environment, Team, Tools
+from etude.config.base import BaseConfig
 from etude.config.data import Data
-from etude.config.discovery import Ppo, Proposer, Search, Task
 from etude.config.engine import Engine
 from etude.config.judge import Judge
 from etude.config.methods import METHODS, Allocation, Curriculum, Objective
-from etude.config.section import AUTO, FROM_PYTHON, Amount, Count, Positive, Seconds, Section, Share
+from etude.config.section import AUTO, FROM_PYTHON, Amount, Count, Positive, Seconds, Section, Share, as_list
 from etude.utils.plugins import is_reference
 
 Decay = Annotated[float, Field(ge=0, lt=1)]
 Length = Annotated[int, Field(ge=1, le=1_000_000)]
 GroupSize = Annotated[int, Field(ge=1, le=4096)]
-
-TRACKERS = ("tensorboard", "wandb", "mlflow", "trackio")
-# The settings of `etude discover` alone, and those that it shares with training.
-DISCOVERY = {"task", "search", "ppo", "proposer"}
-COMMON = {"out", "seed", "sandbox", "tracker"}
+StopText = Annotated[str, Field(min_length=1, max_length=200)]
 
 
 class Reward(Section):
     use: list[str] = []
+    """The rewards. By default `math`, or the task's own."""
     weights: list[float] = []
+    """A weight for each reward. By default, 1."""
     timeout: Seconds | None = None
+    """Seconds for one call. The default depends on the kind of reward."""
     check: bool = True
+    """Try the rewards on a made-up group before the model loads."""
     as_trl: bool = False
+    """As in TRL, give whole batches to a function with `**kwargs`, and read NaN as None."""
     retries: Annotated[int, Field(ge=0, le=100)] = 3
+    """Further calls of a function that raises."""
 
     @model_validator(mode="before")
     @classmethod
@@ -56,19 +67,23 @@ class Reward(Section):
 
 class Rollout(Section):
     problems: Annotated[int, Field(ge=1, le=65_536)] = 8
+    """Problems in a step. Raise it on several GPUs."""
     group: GroupSize = 8
+    """Rollouts of each problem, or a team's candidates for a move."""
     max_tokens: Length = 256
+    """New tokens in a rollout."""
     temperature: Annotated[float, Field(gt=0)] = 1.0
+    """The sampling temperature. The model's own sampling defaults are never used."""
     top_p: Share = 1.0
+    """Sample from the likeliest tokens that hold this much probability."""
     top_k: Count = 0
+    """Sample from this many likeliest tokens. 0 is off."""
     min_p: Annotated[float, Field(ge=0, le=1)] = 0.0
-    stop: Annotated[list[Annotated[str, Field(min_length=1, max_length=200)]], Field(max_length=64)] = []
+    """Leave out tokens under this share of the likeliest one's probability."""
+    stop: Annotated[list[StopText], Field(max_length=64), BeforeValidator(as_list)] = []
+    r"""Texts that end a reply, and stay in it. On the command line, `\n` is a newline."""
     batch_tokens: Positive | None = None
-
-    @field_validator("stop", mode="before")
-    @classmethod
-    def _as_list(cls, given: Any) -> Any:
-        return [given] if isinstance(given, str) else given
+    """Tokens in the sampler's cache. By default, as `etude plan` shows."""
 
     @field_validator("group")
     @classmethod
@@ -80,7 +95,9 @@ class Rollout(Section):
 
 class Optim(Section):
     use: Literal["adamw", "adamw_8bit", "paged_adamw_32bit", "paged_adamw_8bit"] = "adamw"
+    """The optimiser. All but `adamw` need the `qlora` extra, and no FSDP."""
     lr: Amount | Literal["auto"] = "auto"
+    """The peak learning rate. `auto` steers it by how far updates move the model."""
     schedule: Literal[
         "constant",
         "linear",
@@ -91,26 +108,47 @@ class Optim(Section):
         "inverse_sqrt",
         "warmup_stable_decay",
     ] = "constant"
+    """The rate's schedule, as in transformers, ending at `steps`."""
     schedule_args: dict[str, Any] = {}
+    """The schedule's own options, such as `num_cycles`."""
     warmup_steps: Count = 0
+    """Steps over which the rate rises."""
     min_lr_share: Annotated[float, Field(ge=0, le=1)] = 0.0
+    """The share of the rate that a falling schedule ends at."""
     updates: Positive | None = None
+    """Run the schedule over so many optimiser steps, counted as transformers does."""
     epsilon: Annotated[float, Field(gt=0)] = 1e-8
+    """Adam's epsilon."""
     betas: Annotated[list[Decay], Field(min_length=2, max_length=2)] = [0.9, 0.999]
+    """Adam's decay rates."""
     weight_decay: Amount = 0.0
+    """AdamW's weight decay, on matrices only."""
     max_grad_norm: Amount = 1.0
+    """The norm that gradients are clipped to. 0 is off."""
     epochs: Positive = 1
+    """Passes over each batch."""
     minibatches: Positive = 1
+    """Updates in each pass."""
     micro_batch_tokens: Positive | None = None
+    """Tokens in a forward pass, which change only memory. By default, as `etude plan` shows."""
     lora_rank: Count = 0
+    """LoRA's rank. 0 trains every weight."""
     lora_alpha: Annotated[float, Field(gt=0)] | None = None
+    """LoRA's alpha. By default, twice the rank."""
     lora_targets: list[str] = []
+    """LoRA's modules. By default, every linear layer but the output."""
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    """The type to compute in; trained weights stay in fp32. `auto` is 16 bits where that is faster and safe."""
     gradient_checkpointing: bool | Literal["auto"] = "auto"
+    """Recompute activations, for a third more work. `auto` does when memory is short."""
     memory_gib: Annotated[float, Field(gt=0, le=1e6)] | None = None
+    """The memory that a process plans to use. By default, what is free."""
     freeze_vision: bool = True
+    """Keep and freeze an image-text checkpoint's vision tower."""
     quantize: Literal["nf4"] | None = None
+    """Load the model in 4 bits, under an adapter (QLoRA)."""
     parallel: Literal["auto", "ddp", "fsdp"] = "auto"
+    """How several processes train. `auto` is DDP unless Accelerate asks for FSDP."""
 
     @property
     def shards(self) -> bool:
@@ -119,10 +157,8 @@ class Optim(Section):
 
     @field_validator("lora_targets", mode="before")
     @classmethod
-    def _as_list(cls, given: Any) -> Any:
-        if given in ("all-linear", ["all-linear"]):
-            return []
-        return [given] if isinstance(given, str) else given
+    def _all_is_the_default(cls, given: Any) -> Any:
+        return [] if as_list(given) == ["all-linear"] else as_list(given)
 
     @field_validator("lr", mode="before")
     @classmethod
@@ -136,66 +172,109 @@ class Optim(Section):
 
 class Safeguards(Section):
     explore: bool | None = None
+    """Add exploration's weights to any objective, or take them from `explore`, which leaves `rloo`."""
     recover: bool = True
+    """Go back to earlier weights when the model is clearly damaged."""
 
 
 class Eval(Section):
     every: Count = 20
+    """Steps between evaluations. With 0, only the first and last are evaluated."""
     at_start: bool = True
+    """Evaluate step 0."""
     problems: Positive | None = None
+    """Evaluate a fixed random subset of this size."""
     samples: GroupSize = 1
+    """Answers for each problem."""
     temperature: Amount | None = None
+    """By default, 0 for one sample, and otherwise `rollout.temperature`."""
     max_tokens: Length | None = None
+    """New tokens in an answer. By default, `rollout.max_tokens`."""
     reward: str | None = None
+    """The reward that decides what is right. By default, the first verifier."""
     threshold: float = 1.0
+    """The score from which an answer is right."""
 
 
 class Checkpoint(Section):
     every: Count = 20
+    """Steps between checkpoints. 0 saves only on stopping."""
     keep: Positive = 2
+    """Checkpoints to keep."""
     best: bool = True
+    """Keep the best model on held-out problems in `best/`."""
     model: bool = False
+    """Also write a model for plain transformers or peft into each checkpoint."""
     samples: Count = 16
-
-
-class Tracker(Section):
-    use: list[str] = []
-    project: Annotated[str, Field(min_length=1)] = "etude"
-
-    @field_validator("use", mode="before")
-    @classmethod
-    def _known(cls, given: Any) -> Any:
-        names = [name for name in (given if isinstance(given, list) else [given]) if name != "none"]
-        if any(name not in TRACKERS for name in names):
-            raise ValueError(f"the trackers are {', '.join(TRACKERS)}")
-        return list(dict.fromkeys(names))
+    """Rollouts of each step to write to `samples.jsonl`."""
 
 
 class WarmStart(Section):
     data: str | None = None
+    """Demonstrations to imitate before the first step."""
     completion: str | None = None
+    """The column to imitate, if it is not found by name."""
     steps: Positive = 100
+    """The most supervised steps."""
     batch: Annotated[int, Field(ge=1, le=65_536)] = 16
+    """Demonstrations in a step."""
     lr: Annotated[float, Field(gt=0)] = 1e-5
+    """The supervised learning rate."""
     until: Share | None = None
+    """Stop once this share of sampled answers is right."""
     check_data: str | None = None
+    """The problems that `until` is measured on. By default, `data.train`."""
     check_every: Positive = 25
+    """Steps between measurements."""
     check_problems: Positive = 256
+    """Problems in a measurement."""
     seed: Count = 0
+    """A seed of its own, so that runs can share a start. It also initialises `tiny`."""
     cache: bool = False
+    """Keep the result for other runs."""
 
 
-class Config(Section):
+class Config(BaseConfig):
+    COMMAND: ClassVar = "etude train"
+    PATHS: ClassVar = (
+        *("model", "tokenizer", "start_from", "curriculum.model", "objective.teacher", "team.models"),
+        *("data.train", "data.eval", "warm_start.data", "warm_start.check_data"),
+        *("reward.use", "environment.use", "agent.use", "team.use", "tools.use", "callbacks"),
+        *("objective.use", "curriculum.use", "allocation.use"),
+    )
+    MAY_CHANGE: ClassVar = (
+        *BaseConfig.MAY_CHANGE,
+        # Where the run ends, and how often it is evaluated and saved.
+        *("steps", "token_limit", "optim.updates", "callbacks", "eval.every", "eval.at_start"),
+        *("checkpoint.best", "checkpoint.every", "checkpoint.keep", "checkpoint.model"),
+        # What the machine allows.
+        *("engine", "rollout.batch_tokens", "optim.micro_batch_tokens", "optim.gradient_checkpointing"),
+        *("optim.memory_gib", "optim.parallel", "optim.use"),
+        # What an error may ask for.
+        *("reward.timeout", "reward.check", "reward.as_trl", "reward.retries", "data.ignore"),
+        *("tools.timeout", "tools.variables", "tools.headers"),
+        *("environment.max_failures", "agent.max_failures", "agent.calls"),
+        # Whether the judge's verdict arrives, and not what it is asked.
+        *("judge.url", "judge.key_variable", "judge.concurrency", "judge.retries", "judge.timeout"),
+        *("judge.max_tokens", "judge.structured"),
+    )
+
     model: str | None = None
+    """A hub name, a folder, a peft adapter, or `tiny`."""
     tokenizer: str | None = None
+    """A hub name or a folder. By default, the model's."""
     start_from: str | None = None
+    """A run or a checkpoint to branch from."""
     trust_remote_code: bool = False
+    """Run code that comes with a model."""
     device: Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")] = "auto"
-    out: Annotated[str, Field(min_length=1)] = "runs/etude"
+    """`cuda`, `cuda:N`, `mps` or `cpu`. `auto` takes the first that there is."""
     steps: Count = 200
+    """Batches to sample and learn from."""
     token_limit: Positive | None = None
-    seed: Count = 0
+    """End the run at the step that reaches this many generated tokens."""
     callbacks: list[str | dict[str, Any]] = []
+    """Each is `file.py:Name`, or a table with that in `use` beside its arguments."""
     data: Data = Data()
     reward: Reward = Reward()
     judge: Judge = Judge()
@@ -206,7 +285,6 @@ class Config(Section):
     engine: Engine = Engine()
     eval: Eval = Eval()
     checkpoint: Checkpoint = Checkpoint()
-    tracker: Tracker = Tracker()
     warm_start: WarmStart = WarmStart()
     curriculum: Curriculum = Curriculum()
     allocation: Allocation = Allocation()
@@ -214,17 +292,11 @@ class Config(Section):
     agent: Agent = Agent()
     team: Team = Team()
     tools: Tools = Tools()
-    sandbox: Isolation = Isolation()
-    task: Task = Task()
-    search: Search = Search()
-    ppo: Ppo = Ppo()
-    proposer: Proposer = Proposer()
 
     def recorded(self) -> dict[str, Any]:
-        """The settings that bear on this kind of run and on its methods."""
-        relevant = DISCOVERY if self.task.use else type(self).model_fields.keys() - DISCOVERY
+        """The settings as a run stores them, without those of the methods that it does not use."""
         foreign = {name: method.foreign_to(getattr(self, name).use) for name, method in METHODS.items()}
-        return self.model_dump(include={*relevant, *COMMON}, exclude=foreign, exclude_none=True)
+        return self.model_dump(exclude=foreign, exclude_none=True)
 
     @property
     def has_environment(self) -> bool:
@@ -318,15 +390,3 @@ class Config(Section):
                 f"allocation.budget must be at least {math.ceil(100 * least) / 100:g}"
             )
         return self
-
-
-SECTIONS: dict[str, type[Section]] = {
-    name: type(field.default) for name, field in Config.model_fields.items() if isinstance(field.default, Section)
-}
-KEYS = {name: field for name, field in Config.model_fields.items() if name not in SECTIONS} | {
-    f"{name}.{key}": field for name, section in SECTIONS.items() for key, field in section.model_fields.items()
-}
-# What a bare value sets: `reward = "math"` is `reward.use = "math"`.
-SHORTHANDS = {"data": "data.train", "eval": "data.eval", "warm_start": "warm_start.data"} | {
-    name: f"{name}.use" for name, section in SECTIONS.items() if "use" in section.model_fields
-}

@@ -1,7 +1,7 @@
 """What the sections of the settings are made of."""
 
 import re
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
@@ -19,16 +19,30 @@ Share = Annotated[float, Field(gt=0, le=1)]
 Seconds = Annotated[float, Field(gt=0, le=86_400)]
 
 
+def as_list(given: Any) -> Any:
+    return [given] if isinstance(given, str) else given
+
+
 def _names_only(names: list[str]) -> list[str]:
     if not all(re.fullmatch(r"[A-Za-z_*][\w*]*", name) and redacted(name) == name for name in names):
         raise ValueError("it takes the names of environment variables, such as GITHUB_TOKEN, and not their values")
     return names
 
 
-Variables = Annotated[
-    list[str], BeforeValidator(lambda given: [given] if isinstance(given, str) else given), AfterValidator(_names_only)
-]
+Texts = Annotated[list[str], BeforeValidator(as_list)]
+"""A list, which may be given as its only entry."""
+Variables = Annotated[Texts, AfterValidator(_names_only)]
 """The environment variables that a command gets, besides those that any program needs."""
+
+
+def check_server(section: str, url: str | None, example: str, key_variable: str | None = None) -> None:
+    """Refuse an address or a variable's name that may hold a key. A field's validator would quote the value."""
+    if url and not re.fullmatch(r"https?://[^\s@?#/]+(/[^\s?#]*)?", url):
+        raise ValueError(f"{section}.url must look like {example}, with no password or query in it")
+    if key_variable and not re.fullmatch(r"[A-Z_][A-Z0-9_]*", key_variable):
+        raise ValueError(
+            f"{section}.key_variable is a variable's name in capitals, such as OPENAI_API_KEY, not the key"
+        )
 
 
 class Section(BaseModel):

@@ -4,21 +4,21 @@ import json
 import os
 import re
 import tomllib
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
 from etude.config import recipes
-from etude.config.agents import ADAPTERS
+from etude.config.base import BaseConfig
 from etude.config.data_sources import ONE, SEVERAL, SOURCE_KEYS, source_tables
-from etude.config.discovery import OPENAI_KEY, OPENAI_URL
-from etude.config.methods import foreign_keys
-from etude.config.other_names import OTHER_NAMES, UNITS
-from etude.config.schema import KEYS, SECTIONS, SHORTHANDS, Config
-from etude.config.section import AUTO
+from etude.config.discovery import OPENAI_KEY, OPENAI_URL, SearchConfig
+from etude.config.methods import METHODS, foreign_keys
+from etude.config.other_names import IN_A_SEARCH, OTHER_NAMES, UNITS
+from etude.config.schema import Config
+from etude.config.section import AUTO, Section
 from etude.errors import EtudeError, suggestion
 from etude.utils.files import read_text
 from etude.utils.secrets import HIDDEN, redacted
@@ -26,37 +26,27 @@ from etude.utils.secrets.variables import remember_variables
 
 Settings = dict[str, Any]
 """Values by dotted key."""
+Schema = TypeVar("Schema", bound=BaseConfig)
 
-CLASS_KEYS = ("curriculum.use", "allocation.use", "objective.use")
-PATH_KEYS = (
-    "model",
-    "tokenizer",
-    "start_from",
-    "data.train",
-    "data.eval",
-    "warm_start.data",
-    "warm_start.check_data",
-    "reward.use",
-    "curriculum.model",
-    "team.use",
-    "team.models",
-    "tools.use",
-    "task.use",
-    "objective.teacher",
-    "environment.use",
-    "agent.use",
-    "callbacks",
-    *CLASS_KEYS,
-)
+# Settings are read before their command is known, so these tables cover both commands.
+SCHEMAS: tuple[type[BaseConfig], ...] = (Config, SearchConfig)
+_TOP = {name: field for schema in SCHEMAS for name, field in schema.model_fields.items()}
+SECTIONS = {name: type(field.default) for name, field in _TOP.items() if isinstance(field.default, Section)}
+KEYS = {name: field for name, field in _TOP.items() if name not in SECTIONS} | {
+    f"{name}.{key}": field for name, section in SECTIONS.items() for key, field in section.model_fields.items()
+}
+# What a bare value sets: `reward = "math"` is `reward.use = "math"`.
+SHORTHANDS = {"data": "data.train", "eval": "data.eval", "warm_start": "warm_start.data"} | {
+    name: f"{name}.use" for name in SECTIONS if f"{name}.use" in KEYS
+}
+PATH_KEYS = tuple(key for schema in SCHEMAS for key in schema.PATHS)
 # These hold a table, whose entries may also be set one by one, as in `curriculum.args.size=3`.
 TABLE_KEYS = ("data.chat_args", "tools.headers", *(key for key in KEYS if key.endswith(".args")))
 INNER_PATHS = ("use", "reward")
 TINY_MODEL = "tiny"
-# Names that are built in even where a file or folder has them. Those that came later give way to one.
+# These names are built in even where a file or folder has them.
 RESERVED = ("", TINY_MODEL, "math", "exact", "chains", "chains-wide", "smallest")
-# In a setting that names code, these give way only to a reward model's folder: many projects have a `code`.
-RESERVED_CODE: tuple[str, ...] = ("code", "none", "judge", "python", "plan-path", "plan-path-tiny", "sokoban", "sudoku")
-RESERVED_CODE += ("grid-easy", "grid-medium", "grid-hard", "panda", "go1", *ADAPTERS)
+MODEL_FILES = ("config.json", "adapter_config.json")
 MAX_FILE_BYTES = 1 << 20
 MAX_DOTS = 1000
 
@@ -74,13 +64,13 @@ def flatten(nested: Mapping[str, Any]) -> Settings:
 
 
 def _names_sets(section: str, table: Mapping[str, Any]) -> bool:
-    """Only if some set is rows or a table. A name for each could as well be mistyped settings."""
+    """Whether a table names sets of data. Some set must be rows or a table, since texts may be mistyped settings."""
     has_rows = any(not isinstance(value, str) for value in table.values())
     return has_rows and not any(f"{section}.{key}" in KEYS for key in table) and bool(source_tables(table))
 
 
 def read_settings(source: str | Path | None) -> Settings:
-    """`source` is a TOML file or a recipe's name."""
+    """The settings in a TOML file, or in the recipe of this name."""
     settings: Settings = {}
     if source is not None:
         path = Path(source).expanduser()
@@ -103,26 +93,21 @@ def read_settings(source: str | Path | None) -> Settings:
 
 
 def _following_its_run(settings: Settings, file: Path) -> Settings:
-    """A run's own config.toml means the folder that it is in now, and the files that were moved or copied with it."""
+    """The settings of a run's own config.toml, with its paths following the run if that has been moved."""
     try:
         recorded = json.loads(file.with_name("manifest.json").read_bytes())["settings"]["out"]
     except (OSError, ValueError, KeyError, TypeError):
         return settings
     folder = os.path.abspath(file.parent)
 
-    def moved(value: Any) -> Any:
-        if isinstance(value, list):
-            return list(map(moved, value))
-        if isinstance(value, dict):
-            return value | {key: moved(value[key]) for key in INNER_PATHS if key in value}
-        if not (isinstance(value, str) and os.path.isabs(value)):
-            return value
-        beside = os.path.normpath(os.path.join(folder, os.path.relpath(value, recorded)))
-        return beside if _found(beside, Path()) else value
+    def moved(path: str, _: str) -> str:
+        if not os.path.isabs(path):
+            return path
+        beside = os.path.normpath(os.path.join(folder, os.path.relpath(path, recorded)))
+        return beside if _found(beside, Path()) else path
 
-    changes = {key: moved(settings[key]) for key in PATH_KEYS if key in settings}
     # An `out` that has been edited names another run.
-    return settings | changes | ({"out": folder} if settings.get("out") == recorded else {})
+    return _map_paths(settings, moved) | ({"out": folder} if settings.get("out") == recorded else {})
 
 
 def parse_overrides(words: Iterable[str]) -> Settings:
@@ -146,8 +131,8 @@ def override(settings: Settings, changes: Settings) -> Settings:
 def _left_by_replaced_methods(settings: Settings, changes: Settings) -> list[str]:
     """The keys of `settings` that belong to a method which `changes` replaces, and not to the new one."""
     merged = settings | changes
-    kept = [key for key in CLASS_KEYS if (merged.get(key) or AUTO) == (settings.get(key) or AUTO)]
-    return [key for key in foreign_keys(merged) if f"{key.partition('.')[0]}.use" not in kept]
+    kept = [name for name in METHODS if (merged.get(f"{name}.use") or AUTO) == (settings.get(f"{name}.use") or AUTO)]
+    return [key for key in foreign_keys(merged) if key.partition(".")[0] not in kept]
 
 
 def _changes_host(section: str, settings: Settings, changes: Settings) -> bool:
@@ -164,26 +149,36 @@ def _is_built_in(use: Any) -> bool:
 
 
 def load_config(settings: Settings) -> Config:
-    """Check the settings. Paths become absolute, so that a run's own config.toml works from anywhere."""
+    """Check the settings of a training run."""
+    config = load_as(Config, settings)
+    config.start_from = config.start_from and os.path.abspath(Path(config.start_from).expanduser())
+    return config
+
+
+def load_as(schema: type[Schema], settings: Settings) -> Schema:
+    """Check a command's settings. Paths become absolute, so that a run's own config.toml works from anywhere."""
     nested: dict[str, Any] = {}
     remember_variables()
     redacted(settings)  # From here on, no message or log shows the secrets among them.
     for key, value in _anchored(_built_in(settings), Path()).items():
         section, _, name = key.partition(".")
+        if not (key in KEYS or _is_in_table(key)):
+            raise EtudeError(f"Unknown setting '{key}'.{_nearest(key)}")
+        if section not in schema.model_fields:
+            owner = next(other.COMMAND for other in SCHEMAS if section in other.model_fields)
+            instead = f" Did you mean {IN_A_SEARCH[key]}?" if key in IN_A_SEARCH else ""
+            raise EtudeError(f"{key} is a setting of `{owner}`, and not of this command.{instead}")
         if _is_in_table(key):
             values, (table, _, argument) = nested.setdefault(section, {}), name.partition(".")
             values[table] = values.get(table, {}) | {argument: value}
             if value is None:
                 del values[table][argument]
-        elif key not in KEYS:
-            raise EtudeError(f"Unknown setting '{key}'.{_nearest(key)}")
         elif value is not None:
             (nested.setdefault(section, {}) if name else nested)[name or key] = value
     try:
-        config = Config.model_validate(nested)
+        config = schema.model_validate(nested)
     except ValidationError as error:
         raise EtudeError(" ".join(map(_explain, error.errors()))) from None
-    config.start_from = config.start_from and os.path.abspath(Path(config.start_from).expanduser())
     config.out = os.path.abspath(Path(config.out).expanduser())
     return config
 
@@ -291,17 +286,25 @@ def _found(value: str, folder: Path) -> str | None:
 def _anchored(settings: Settings, folder: Path) -> Settings:
     """Make absolute each path that names something in `folder`. Built-in names are not paths."""
 
-    def anchor(value: Any, is_code: bool) -> Any:
-        if isinstance(value, list):
-            return [anchor(entry, is_code) for entry in value]
-        if isinstance(value, dict):
-            return value | {key: anchor(value[key], is_code or key == "reward") for key in INNER_PATHS if key in value}
-        if not isinstance(value, str) or value in RESERVED:
-            return value
-        if is_code and value in RESERVED_CODE and not (folder / value / "config.json").exists():
-            return value
-        return _found(value, folder) or value
+    def anchor(value: str, key: str) -> str:
+        # In a setting that names code, a bare word is built in, unless it is the folder of a reward model.
+        is_word = key.endswith(".use") and re.fullmatch(r"[\w-]+", value)
+        is_model = key == "reward.use" and any(os.path.exists(folder / value / name) for name in MODEL_FILES)
+        return value if value in RESERVED or (is_word and not is_model) else _found(value, folder) or value
 
-    settings = settings | {key: tables for key in SOURCE_KEYS if (tables := source_tables(settings.get(key)))}
-    paths = [key for key in PATH_KEYS if key in settings and (key not in CLASS_KEYS or ":" in str(settings[key]))]
-    return settings | {key: anchor(settings[key], key.endswith(".use")) for key in paths}
+    sources = {key: tables for key in SOURCE_KEYS if (tables := source_tables(settings.get(key)))}
+    return _map_paths(settings | sources, anchor)
+
+
+def _map_paths(settings: Settings, change: Callable[[str, str], str]) -> Settings:
+    """The settings with `change(text, key)` in place of each text that may be a path, in lists and tables too."""
+
+    def changed(value: Any, key: str) -> Any:
+        if isinstance(value, list):
+            return [changed(entry, key) for entry in value]
+        if isinstance(value, dict):
+            keys = {"use": key, "reward": "reward.use"}
+            return value | {name: changed(value[name], keys[name]) for name in INNER_PATHS if name in value}
+        return change(value, key) if isinstance(value, str) else value
+
+    return settings | {key: changed(settings[key], key) for key in PATH_KEYS if key in settings}

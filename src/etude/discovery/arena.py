@@ -81,8 +81,9 @@ class Arena:
         """The type and shape of each field that programs see."""
         if not self.layout:
             raise EtudeError(f"Programs would see nothing of the state, whose fields are: {', '.join(first)}.")
-        privileged = self._named(first, "privileged")
-        self.observable = {name: form for name, form in self.layout.items() if name not in privileged}
+        self.privileged = sorted(self._named(first, "privileged") & self.layout.keys())
+        """The fields of `layout` that only a reward may read."""
+        self.observable = {name: form for name, form in self.layout.items() if name not in self.privileged}
         """The part of `layout` that an observation may read."""
         if not self.observable:
             raise EtudeError("Every field that programs see is `privileged`, so an observation could read nothing.")
@@ -92,6 +93,16 @@ class Arena:
             raise EtudeError(
                 f"A state is over the limit of {MAX_STATE_BYTES >> 20} MiB. Name large fields in `hidden`."
             )
+
+    def spaces(self) -> str:
+        """The actions, steps and fields in words, for telling whether a search resumes on the same task."""
+        fields = {name: shape for name, (_, shape) in self.layout.items()}
+        text = f"{self.actions.size} actions, {self.max_steps} steps, {fields}"
+        if self.actions.start:
+            text += f", actions from {self.actions.start} {self.actions.counts}"
+        if self.privileged:
+            text += f", {self.privileged} privileged"
+        return text
 
     def open(self, count: int, seed: int) -> Worlds:
         with blamed_on_the_task():

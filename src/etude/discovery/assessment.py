@@ -1,24 +1,24 @@
 """From a program to its fitness: validation, short runs that it may stop at, the full run, and a test of honesty."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
-from etude.config import Config
+from etude.config import SearchConfig
 from etude.discovery.arena import PROBE_WORLDS, Arena, Probe
 from etude.discovery.candidates import score
 from etude.discovery.controllers import find_controller
-from etude.discovery.episodes import Episodes
+from etude.discovery.episodes import Acting, Episodes, play
 from etude.discovery.halving import is_rising, rungs
 from etude.discovery.interface import Interface, running
 from etude.discovery.policy import Policies
 from etude.discovery.programs import OBSERVE, REWARD, Program, Rejected, parts_for, raw_observation
 from etude.discovery.simulators.worlds import Step
-from etude.discovery.training import Acting, Curves, Played, play, train, training
+from etude.discovery.training import Curves, train, training
 from etude.types import Row
 from etude.utils.seeds import derive_seed
 
@@ -29,19 +29,17 @@ LEAST_MARGIN = 0.02
 
 
 @dataclass(frozen=True)
-class Verdict:
+class Assessment:
+    """A program's figures, or why it has none."""
+
     result: Row | None = None
     error: str | None = None
     valid: bool = False
     """Whether the program passed validation, and so came as far as training."""
 
 
-Judge = Callable[[str, bool, Sequence[float]], Verdict]
-"""`Assessor.judge`, wherever it runs."""
-
-
 class Assessor:
-    def __init__(self, arena: Arena, config: Config) -> None:
+    def __init__(self, arena: Arena, config: SearchConfig) -> None:
         self.arena, self.config = arena, config
         self.probe: Probe = arena.probe()
         self.sparse = REWARD not in parts_for(config.search.mode)
@@ -55,7 +53,7 @@ class Assessor:
 
         def outcome(name: str) -> Row:
             episodes = min(BASELINE_EPISODES, 2 * self.config.search.episodes)
-            return summary(play(self.arena, lambda *_: actions.taken(choices[name]()), 1, envs, episodes, 0))
+            return play(self.arena, lambda *_: actions.taken(choices[name]()), 1, envs, episodes, 0).summary()
 
         return {name: outcome(name) for name in choices}
 
@@ -92,20 +90,20 @@ class Assessor:
                 interface.advance(probe.actions[places], Step(after, after, never, never, never, {}))
             yield interface
 
-    def judge(self, source: str, cascade: bool = True, bars: Sequence[float] = ()) -> Verdict:
-        """Without `cascade`, it goes straight to the full run. `bars` are the scores to reach at the first rungs."""
+    def assess_program(self, source: str, bars: Sequence[float] = (), cascade: bool = True) -> Assessment:
+        """Validate a program, and train through it as `assess` does."""
         valid = False
         try:
             program = Program(source, self.config.search.mode)
             with self.validated(program) as interface:
                 valid = True
-                return Verdict(
-                    self.assess(interface, cascade, bars) | {"reward_nodes": program.reward_nodes()}, valid=True
-                )
+                result = self.assess(interface, cascade, bars)
+            return Assessment(result | {"reward_nodes": program.reward_nodes()}, valid=True)
         except Rejected as rejection:
-            return Verdict(error=str(rejection), valid=valid)
+            return Assessment(error=str(rejection), valid=valid)
 
     def assess(self, interface: Interface, cascade: bool = True, bars: Sequence[float] = ()) -> Row:
+        """Train until a rung's score is under its bar, or else in full. Without `cascade`, there are no rungs."""
         ppo, search = self.config.ppo, self.config.search
         scores: list[float] = []
         pauses = [] if not (cascade and ppo.short_steps) else rungs(ppo) if search.halving else [ppo.short_steps]
@@ -127,22 +125,22 @@ class Assessor:
         schedule = ppo.steps if search.halving else ppo.short_steps
         run = training(self.arena, interface, ppo, schedule, 1, seed, self.sparse, pauses)
         for steps in pauses:
-            result, episodes = self._judged(interface, *next(run), min(SHORT_EPISODES, search.episodes), seed)
+            result, episodes = self._evaluate(interface, *next(run), min(SHORT_EPISODES, search.episodes), seed)
             yield result | {"stage": "short", "steps": steps}, episodes
 
     def full_run(self, interface: Interface, purpose: str) -> tuple[Row, Episodes]:
-        """Every candidate meets the same seeds for a purpose, so that luck differs less between them."""
+        """Train and evaluate in full. The seeds depend on `purpose` alone, so that candidates have like luck."""
         ppo, search, seed = self.config.ppo, self.config.search, derive_seed(self.config.seed, "search", purpose)
         policies, curves = train(self.arena, interface, ppo, ppo.steps, search.seeds, seed, self.sparse)
-        result, episodes = self._judged(interface, policies, curves, search.episodes, seed)
+        result, episodes = self._evaluate(interface, policies, curves, search.episodes, seed)
         return result | {"stage": "full", "steps": ppo.steps}, episodes
 
-    def _judged(
+    def _evaluate(
         self, interface: Interface, policies: Policies, curves: Curves, count: int, seed: int
     ) -> tuple[Row, Episodes]:
         episodes = Episodes(self.arena, actor := Acting(self.arena, interface, policies, seed))
         played = play(self.arena, actor, policies.seeds, self.config.ppo.envs, count, derive_seed(seed), episodes)
-        return summary(played) | {
+        return played.summary() | {
             "observation_size": interface.size,
             "constant_entries": np.flatnonzero((policies.moments.variance < 1e-16).all((0, 1))).tolist(),
             "curve": curves.success(),
@@ -150,15 +148,6 @@ class Assessor:
             "terms": {} if self.sparse else _terms(curves, interface.terms),
             "failures": episodes.failures(),
         }, episodes
-
-
-def summary(played: Played) -> Row:
-    return {
-        "success": float(played.success.mean()),
-        "by_seed": played.success.mean(1).tolist(),
-        "episode_steps": float(played.length.mean()),
-        "measures": {name: float(values.mean()) for name, values in played.measures.items()},
-    }
 
 
 def _terms(curves: Curves, names: list[str]) -> dict[str, Row]:

@@ -19,7 +19,7 @@ def _spaces(space: Any, name: str) -> dict[str, Any]:
 
 
 class OwnInterface:
-    """Raises Rejected if the observation is not up to MAX_OBSERVATION numbers, or the reward is not finite."""
+    """The environment's own interface. It raises Rejected for too many entries, or any that is not finite."""
 
     def __init__(self, arena: Arena) -> None:
         self._spaces = _spaces(arena.own_space, "observation")
@@ -50,6 +50,6 @@ class OwnInterface:
         return observations, step.own_rewards[:, None].astype(np.float32)
 
     def is_cut_short(self, step: Step) -> Array:
-        """Success ends an episode here, though not in the environment. Its own reward must not be lost for that."""
+        """Whether the environment itself would have gone on. Success ends an episode only for the search."""
         assert step.terminated is not None
         return np.asarray(step.ended & ~step.terminated)

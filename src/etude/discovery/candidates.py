@@ -45,26 +45,25 @@ class Candidate:
         """The candidate's cell in the archive, by the sizes of its observation and its reward."""
         assert self.result
         power = int(self.result["reward_nodes"]).bit_length() - 1 - FIRST_POWER
-        return min((self.result["observation_size"] - 1) // SIZE_STEP, SIZE_CELLS - 1), min(
-            max(power, 0), NODE_CELLS - 1
-        )
+        column = (self.result["observation_size"] - 1) // SIZE_STEP
+        return min(column, SIZE_CELLS - 1), min(max(power, 0), NODE_CELLS - 1)
 
     @property
     def is_controller(self) -> bool:
-        return bool(self.result and self.result.get("controller"))
+        return bool(self.result and self.result["controller"])
 
     @property
     def is_barred(self) -> bool:
         """Whether it is a controller, and those could not win when it was assessed."""
-        return bool(self.result and self.result.get("barred"))
+        return bool(self.result and self.result["barred"])
 
     @property
     def merit(self) -> float:
-        """Its score. A program that stopped at a short run is behind all that went on."""
+        """The score, lowered so that a program that stopped at a short run is behind all that went on."""
         assert self.result
         return score(self.result) - float(self.result["stage"] == "short")
 
     @property
     def fitness(self) -> float:
-        """Its merit, with a program that cannot win behind all others."""
+        """The merit, lowered so that a program that cannot win is behind all others."""
         return self.merit - 3 * self.is_barred

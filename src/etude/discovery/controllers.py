@@ -13,9 +13,9 @@ import numpy as np
 from scipy.stats import rankdata
 
 from etude.discovery.arena import Arena
+from etude.discovery.episodes import play
 from etude.discovery.interface import Interface
 from etude.discovery.simulators.worlds import Array, Fields, Step
-from etude.discovery.training import play
 from etude.types import Row
 
 # The agent must gain this much over an untrained policy for there to be anything to explain.
@@ -31,7 +31,7 @@ MAX_FRAMED_ENTRIES = 12
 class Copier:
     entries: list[int]
     choose: Callable[[Array], Array]
-    """From those entries, as [worlds, entries], to a policy's choices."""
+    """A function from those entries, as [worlds, entries], to a policy's choices."""
 
 
 def plain_features(entries: Array) -> Array:
@@ -110,7 +110,7 @@ def _discrete_copiers(seen: Array, chosen: Array, size: int) -> list[Copier]:
 def _best_copier(
     arena: Arena, seen: Array, chosen: Array, see: Callable[[Array | None, Step | None, Fields], Array], worlds: int
 ) -> tuple[Copier, float]:
-    """The copiers play side by side, each in every so many of the worlds."""
+    """The copier that succeeds most often, and its rate. They play side by side, each in a share of the worlds."""
     actions = arena.actions
     copiers = _discrete_copiers(seen, chosen, actions.size) if actions.discrete else _continuous_copiers(seen, chosen)
     copiers = copiers[:worlds]

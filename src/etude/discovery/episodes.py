@@ -1,12 +1,18 @@
-"""What a trained policy's evaluation episodes show: how they failed, and what it did on seeing what."""
+"""Evaluation episodes, and what they show of a policy: its success, how it failed, and what it did on seeing what."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
 
 import numpy as np
 
 from etude.discovery.arena import Arena
+from etude.discovery.interface import Interface
+from etude.discovery.policy import Policies
 from etude.discovery.programs import accessor
 from etude.discovery.simulators.worlds import Array, Fields, Step
-from etude.discovery.training import Acting
 from etude.types import Row
+from etude.utils.seeds import derive_seed
 
 SMALL_FIELD, FIELDS_SHOWN = 8, 12
 KEPT_MOVES = 4096
@@ -14,8 +20,30 @@ KEPT_MOVES = 4096
 NEAR_BOUND = 0.98
 
 
+Actor = Callable[[Array | None, Step | None, dict[str, Array]], Array]
+"""A function from the last actions and their step, None at the start, and the current states, to the next actions."""
+
+
+class Acting:
+    """Trained policies as an `Actor`. It keeps what they last saw, were paid and chose."""
+
+    def __init__(self, arena: Arena, interface: Interface, policies: Policies, seed: int) -> None:
+        self._actions, self._interface, self._policies = arena.actions, interface, policies
+        self._rng = np.random.default_rng(derive_seed(seed, "acting"))
+        self.observations = self.rewards = self.chosen = np.empty(0)
+
+    def __call__(self, actions: Array | None, step: Step | None, current: Fields) -> Array:
+        if actions is None or step is None:
+            self.observations = self._interface.begin(current)
+        else:
+            self.observations, self.rewards = self._interface.advance(actions, step)
+        chosen = self._policies.choose(self._policies.inputs(self.observations), self._rng, explores=False)
+        self.chosen = chosen.reshape(-1, *chosen.shape[2:])
+        return self._actions.taken(self.chosen)
+
+
 class Episodes:
-    """It watches `play`."""
+    """A record of the episodes that `play` runs: how each ended, and a sample of the policy's moves."""
 
     def __init__(self, arena: Arena, actor: Acting) -> None:
         self._arena, self._actor = arena, actor
@@ -32,7 +60,7 @@ class Episodes:
         self._sums = {name: np.zeros(len(self._actor.chosen)) for name in ("steps", "idle", "at_bounds", "reward")}
 
     def choosing(self, running: Array) -> None:
-        """Before each step."""
+        """Record what the actor chose, before the step is taken."""
         actor, self._seen = self._actor, self._seen + 1
         if not self._arena.actions.discrete:
             self._sums["at_bounds"] += (np.abs(actor.chosen) >= NEAR_BOUND).mean(1)
@@ -43,7 +71,7 @@ class Episodes:
                 self._moves, self._every = self._moves[::2], 2 * self._every
 
     def stepped(self, running: Array, step: Step) -> None:
-        """After each step, once the actor has seen it."""
+        """Record a step, once the actor has seen it."""
         count, sums = len(running), self._sums
         moving = (name for name in self._arena.layout if name not in self._arena.clocks)
         same = [(self._before[name] == step.after[name]).reshape(count, -1).all(1) for name in moving]
@@ -86,3 +114,50 @@ class Episodes:
                 if name not in self._arena.clocks
             },
         }
+
+
+@dataclass(frozen=True)
+class Played:
+    """The results of evaluation episodes, each as [seeds, episodes]."""
+
+    success: Array
+    length: Array
+    measures: dict[str, Array]
+
+    def summary(self) -> Row:
+        return {
+            "success": float(self.success.mean()),
+            "by_seed": self.success.mean(1).tolist(),
+            "episode_steps": float(self.length.mean()),
+            "measures": {name: float(values.mean()) for name, values in self.measures.items()},
+        }
+
+
+def play(
+    arena: Arena, actor: Actor, seeds: int, envs: int, episodes: int, seed: int, watcher: Episodes | None = None
+) -> Played:
+    """Run evaluation episodes. Only each world's first counts: taking whichever end first would favour short ones."""
+    worlds, count, rounds = arena.open(seeds * envs, seed), seeds * envs, math.ceil(episodes / envs)
+    success, length = np.zeros((2, rounds, count))
+    measures = {name: np.zeros((rounds, count)) for name in arena.task.measures}
+    for turn in range(rounds):
+        running, actions = np.ones(count, bool), actor(None, None, first := worlds.reset())
+        if watcher:
+            watcher.begin(first)
+        while running.any():
+            if watcher:
+                watcher.choosing(running)
+            step = worlds.step(actions)
+            success[turn] += running & step.success
+            length[turn] += running
+            for name, values in step.measures.items():
+                measures[name][turn] += running * values / arena.max_steps
+            actions = actor(actions, step, step.current)
+            if watcher:
+                watcher.stepped(running, step)
+            running &= ~step.ended
+
+    def by_seed(values: Array) -> Array:
+        return values.reshape(rounds, seeds, envs).swapaxes(0, 1).reshape(seeds, -1)[:, :episodes]
+
+    return Played(by_seed(success), by_seed(length), {name: by_seed(values) for name, values in measures.items()})

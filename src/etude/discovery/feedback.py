@@ -7,23 +7,20 @@ from etude.types import Row
 MOST = 0.5
 # The successes and failures that a comparison of their rewards needs.
 LEAST_EPISODES = 5
-# Episodes in each fifth of training, for results that were stored without them.
-USUAL_EPISODES = 500
 
 
 def remarks(result: Row) -> list[str]:
-    result = {"curve_episodes": [0 if rate is None else USUAL_EPISODES for rate in result["curve"]]} | result
     return [*_on_copying(result), *_on_training(result), *_on_failures(result), *_on_the_program(result)]
 
 
 def _on_copying(result: Row) -> list[str]:
-    if not (found := result.get("controller")):
+    if not (found := result["controller"]):
         return []
     return [
         f"The program solves the task itself: copying entries {found['entries']} of the observation as the action "
         f"succeeds in {found['copied_success']:.0%} of episodes."
         + " Such a program cannot win. Show the agent the situation, and not what to do."
-        * bool(result.get("barred"))
+        * result["barred"]
     ]
 
 
@@ -54,7 +51,7 @@ def _on_training(result: Row) -> list[str]:
 
 
 def _on_failures(result: Row) -> list[str]:
-    if not (failed := result.get("failures")):
+    if not (failed := result["failures"]):
         return []
     findings = []
     if early := failed["ended_early"]:
@@ -90,7 +87,7 @@ def _on_the_program(result: Row) -> list[str]:
 
 def last_states(result: Row) -> list[str]:
     """Where the failed episodes began and ended."""
-    fields = (result.get("failures") or {}).get("fields", {})
+    fields = (result["failures"] or {}).get("fields", {})
 
     def shown(values: list[float]) -> str:
         return ", ".join(f"{value:.3g}" for value in values)

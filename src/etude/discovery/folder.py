@@ -4,32 +4,25 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 
-from etude.config import Config
+from etude.config import SearchConfig
 from etude.discovery.candidates import Candidate
 from etude.discovery.proposers.types import Reply, Request
+from etude.discovery.rates import rate_interval
 from etude.errors import EtudeError
+from etude.runs.base_folder import BaseFolder, Log
 from etude.runs.changes import setting_changes
-from etude.runs.folder import Log, RunFolder
+from etude.runs.upgrade.searches import upgraded_candidate, upgraded_result
 from etude.types import Row
-from etude.utils.files import write_text
+from etude.utils.files import read_record, write_text
 from etude.utils.fingerprints.code import Parts, changed_names
 
-# Who proposes, when the search ends, and how the winner is measured change nothing that is recorded.
-FREE = (
-    "proposer.",
-    "search.iterations",
-    "search.target",
-    "search.final",
-    "search.controllers",
-    "search.compile_",
-    "search.program_",
-)
-PLACES = ("search.worker", "search.ray", "task.processes")
 
+class SearchFolder(BaseFolder):
+    SCHEMA = SearchConfig
 
-class SearchFolder(RunFolder):
     def __init__(self, path: Path) -> None:
         super().__init__(path)
         self.candidates = Log(self.path / "candidates.jsonl")
@@ -40,43 +33,43 @@ class SearchFolder(RunFolder):
         self.picture = self.path / "episode.png"
         self.animation = self.path / "episode.gif"
 
-    def _has_begun(self) -> bool:
+    def _has_progress(self) -> bool:
         return any(self.candidates.rows()) or any(self.exchanges.glob("*.reply.*")) or self.result.exists()
 
-    def check_can_continue(self, config: Config, digests: dict[str, str], code: Parts) -> None:
-        """`code` is the fingerprint of the task's code."""
-        if not self._manifest.exists():
-            outputs = [self.candidates.path, self.exchanges, self.result, self.interface, self.policy, self.picture]
-            return self._check_unclaimed([*outputs, self.animation])
-        manifest = self.manifest()
-        if "task.use" not in manifest["settings"]:
-            raise EtudeError(f"{self.path} holds a training run. Choose another `out`.")
-        if not self._has_begun():
-            return
-        free = (*FREE, *PLACES)
-        changes = [change for change in setting_changes(manifest["settings"], config) if not change.startswith(free)]
-        if edited := changed_names(manifest.get("fingerprints", {}).get("code", {}), code):
+    @contextmanager
+    def claimed(self, config: SearchConfig, spaces: str, code: Parts) -> Iterator[None]:
+        """Hold the folder, and record the search in it. `spaces` describes the task, and `code` fingerprints it."""
+        outputs = [self.candidates.path, self.exchanges, self.result, self.interface, self.policy]
+        self._check_ours([*outputs, self.picture, self.animation])
+        with self.locked():
+            stored = self.manifest() if self.has_begun() else {}
+            if stored:
+                self._check_unchanged(stored, config, spaces, code)
+            kept = {"upgraded": stored["upgraded"]} if "upgraded" in stored else {}
+            self.record(config, {"task.use": spaces}, {"fingerprints": {"code": code}} | kept)
+            yield
+
+    def _check_unchanged(self, manifest: Row, config: SearchConfig, spaces: str, code: Parts) -> None:
+        changes = setting_changes(manifest["settings"], config)
+        if edited := changed_names(manifest["fingerprints"]["code"], code):
             changes.append(f"the task's code has changed, in {', '.join(f'`{name}`' for name in edited if name)}")
-        if digests != manifest["data"]:
-            changes.append("the task's `success`, fields, actions or steps have changed")
+        if spaces != manifest["data"]["task.use"]:
+            changes.append("the task's fields, actions or steps have changed")
         if changes:
             raise EtudeError(
                 f"{self.path} holds a search with other settings: {'; '.join(changes)}. "
                 "Put them back to resume it, or choose another `out`."
             )
 
-    @contextmanager
-    def claimed(self, config: Config, digests: dict[str, str], code: Parts) -> Iterator[None]:
-        with self.locked():
-            self.check_can_continue(config, digests, code)
-            stored = self.manifest() if self.has_begun() else {}
-            self.record(config, digests, {"fingerprints": {"code": code}, "upgraded": stored.get("upgraded", [])})
-            yield
+    def read_result(self) -> Row:
+        """The contents of result.json, or nothing."""
+        result, episodes = read_record(self.result), self.manifest()["settings"]["search.episodes"]
+        return result and upgraded_result(result, partial(rate_interval, episodes=episodes))
 
     def history(self) -> list[Candidate]:
         try:
-            return [Candidate(**row) for row in self.candidates.rows()]
-        except TypeError:
+            return [Candidate(**upgraded_candidate(row)) for row in self.candidates.rows()]
+        except (AttributeError, KeyError, TypeError):
             raise EtudeError(f"{self.candidates.path} is damaged.") from None
 
     def read_candidates(self) -> list[Candidate]:
@@ -99,8 +92,7 @@ class SearchFolder(RunFolder):
         text, usage = (self.exchanges / f"{request.name}.{kind}" for kind in ("reply.md", "usage.json"))
         if not text.exists():
             return None
-        more = json.loads(usage.read_bytes()) if usage.exists() else {}
-        return Reply(text.read_text(encoding="utf-8", errors="replace"), **more)
+        return Reply(text.read_text(encoding="utf-8", errors="replace"), **read_record(usage))
 
     def save_prompt(self, request: Request) -> None:
         self.exchanges.mkdir(exist_ok=True)

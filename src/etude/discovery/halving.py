@@ -15,7 +15,7 @@ CLEAR_LEAD = 0.05
 
 
 def rungs(settings: Ppo) -> list[int]:
-    """The steps after which a program's first seed is judged."""
+    """The steps after which a program's first seed is evaluated."""
     steps, found = settings.short_steps, []
     while 0 < steps < settings.steps:
         found.append(steps)
@@ -26,7 +26,7 @@ def rungs(settings: Ppo) -> list[int]:
 def bars(history: Sequence[Candidate]) -> list[float]:
     """The score to reach at each rung that enough earlier programs have reached: their median, or a clear lead."""
     results = [c.result for c in history if c.result and not c.is_barred]
-    scores = [result.get("rungs", []) for result in results]
+    scores = [result["rungs"] for result in results]
     enough = max((result["success"] for result in results), default=0) + CLEAR_LEAD
     reached = ([own[rung] for own in scores if rung < len(own)] for rung in range(max(map(len, scores), default=0)))
     return [min(statistics.median(rivals), enough) for rivals in reached if len(rivals) >= LEAST_RIVALS]

@@ -5,12 +5,12 @@ import socket
 import struct
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from typing import Any, NoReturn, Protocol
 
 import numpy as np
 
-from etude.config import Config
+from etude.config import SearchConfig
 from etude.discovery.arena import Arena
 from etude.discovery.programs import MAX_OBSERVATION, Rejected
 from etude.discovery.simulators.worlds import Array, Fields, Step
@@ -46,7 +46,9 @@ class Interface(Protocol):
 
 
 class Sandboxed:
-    def __init__(self, link: socket.socket, process: Process, layout: Layout, arena: Arena, config: Config) -> None:
+    def __init__(
+        self, link: socket.socket, process: Process, layout: Layout, arena: Arena, config: SearchConfig
+    ) -> None:
         self._layout = layout
         self._link, self._reader = link, link.makefile("rb")
         self._process = process
@@ -162,9 +164,9 @@ class Divided:
 
 
 @contextmanager
-def running(source: str, rewards: bool, arena: Arena, config: Config) -> Iterator[Interface]:
+def running(source: str, rewards: bool, arena: Arena, config: SearchConfig) -> Iterator[Interface]:
     """Runs a program in its sandbox. Without `rewards`, the program's reward is not called, and reads as zero."""
-    is_divided = rewards and arena.observable != arena.layout
+    is_divided = rewards and bool(arena.privileged)
     with _started(source, True, rewards and not is_divided, arena, config) as observer:
         if not is_divided:
             yield observer
@@ -174,7 +176,7 @@ def running(source: str, rewards: bool, arena: Arena, config: Config) -> Iterato
 
 
 @contextmanager
-def _started(source: str, observes: bool, rewards: bool, arena: Arena, config: Config) -> Iterator[Sandboxed]:
+def _started(source: str, observes: bool, rewards: bool, arena: Arena, config: SearchConfig) -> Iterator[Sandboxed]:
     fields = arena.observable if observes else arena.layout
     action = arena.actions.form
     layout = [*fields.values(), action]
@@ -184,7 +186,7 @@ def _started(source: str, observes: bool, rewards: bool, arena: Arena, config: C
         job = {
             "fd": theirs.fileno(),
             "names": list(fields),
-            "withheld": [name for name in arena.layout if name not in fields],
+            "withheld": arena.privileged if observes else [],
             "layout": [(kind.str, shape) for kind, shape in layout[:-1]],
             "action": (action[0].str, action[1]),
             "step_bytes": sum(kind.itemsize * int(np.prod(shape)) for kind, shape in layout),
@@ -193,8 +195,5 @@ def _started(source: str, observes: bool, rewards: bool, arena: Arena, config: C
         }
         with config.sandbox.make().start(files, json.dumps(job), [theirs.fileno()], VARIABLES, lasting=True) as process:
             theirs.close()
-            interface = Sandboxed(ours, process, fields, arena, config)
-            try:
+            with closing(Sandboxed(ours, process, fields, arena, config)) as interface:
                 yield interface
-            finally:
-                interface.close()

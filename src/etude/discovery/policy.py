@@ -82,7 +82,7 @@ class Policies:
         return padded
 
     def choose(self, inputs: Array, rng: np.random.Generator, explores: bool) -> Array:
-        """Discrete actions are always drawn, since always taking the likeliest can loop for ever."""
+        """The policies' choices. Discrete ones are always drawn, since taking the likeliest can loop for ever."""
         output: Array = forward(np, self._stacked, "policy", inputs)
         if "log_spread" not in self._stacked:
             return (output + rng.gumbel(size=output.shape)).argmax(-1).astype(np.int32)  # type: ignore[no-any-return]

@@ -53,7 +53,7 @@ class Prompts:
         arena, config = assessor.arena, assessor.config
         parts = parts_for(config.search.mode)
         self._max_chars = config.proposer.prompt_chars
-        privileged = [f"`{accessor(name)}`" for name in arena.layout if name not in arena.observable]
+        privileged = [f"`{accessor(name)}`" for name in arena.privileged]
         self._opening = TEMPLATE.format(
             description=arena.task.description.strip(),
             episodes=describe_episodes(arena),
@@ -114,7 +114,7 @@ def _section(title: str, candidate: Candidate, detailed: bool) -> str:
     if detailed:
         lines.append(f"Episodes lasted {result['episode_steps']:.0f} steps.")
         lines += [f"{name}: {value:.3g}" for name, value in result["measures"].items()]
-        stretch = "its second half" if result["stage"] == "short" and result.get("rungs", [])[1:] else "training"
+        stretch = "its second half" if result["stage"] == "short" and result["rungs"][1:] else "training"
         curve = ", ".join("-" if rate is None else f"{rate:.0%}" for rate in result["curve"])
         lines.append(f"Success of the episodes that ended in each fifth of {stretch}: {curve}.")
         for name, term in result["terms"].items():

@@ -4,9 +4,14 @@ import math
 import statistics
 from collections.abc import Sequence
 
-from scipy.stats import t
-
 NORMAL = statistics.NormalDist().inv_cdf(0.975)
+
+
+def _student(freedom: float) -> float:
+    """The t distribution's counterpart of NORMAL."""
+    from scipy.stats import t
+
+    return float(t.ppf(0.975, freedom))
 
 
 def rate_interval(by_seed: Sequence[float], episodes: int) -> list[float]:
@@ -17,7 +22,7 @@ def rate_interval(by_seed: Sequence[float], episodes: int) -> list[float]:
     seeds, rate = len(by_seed), statistics.fmean(by_seed)
     count = float(seeds * episodes)
     if seeds > 1 and (variance := statistics.variance(by_seed) / seeds):
-        count = min(count, rate * (1 - rate) / variance * (NORMAL / t.ppf(0.975, seeds - 1)) ** 2)
+        count = min(count, rate * (1 - rate) / variance * (NORMAL / _student(seeds - 1)) ** 2)
     pull = NORMAL**2 / count
     centre, reach = rate + pull / 2, math.sqrt(pull * rate * (1 - rate) + pull**2 / 4)
     return [min(rate, max(0.0, (centre - reach) / (1 + pull))), max(rate, min(1.0, (centre + reach) / (1 + pull)))]
@@ -28,7 +33,7 @@ def _welch_margin(ours: Sequence[float], theirs: Sequence[float]) -> float:
     sides = [(statistics.variance(own) / len(own), len(own) - 1) for own in (ours, theirs) if len(own) > 1]
     if not (variance := sum(own for own, _ in sides)):
         return 0.0
-    return float(t.ppf(0.975, variance**2 / sum(own**2 / freedom for own, freedom in sides))) * math.sqrt(variance)
+    return _student(variance**2 / sum(own**2 / freedom for own, freedom in sides)) * math.sqrt(variance)
 
 
 def compared(ours: Sequence[float], theirs: Sequence[float], episodes: int) -> str:

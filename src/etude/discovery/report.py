@@ -1,10 +1,10 @@
 """report.html for a search. It needs none of the discovery extra."""
 
 import base64
-import json
 from difflib import unified_diff
 from pathlib import Path
 
+from etude.discovery.archive import Archive
 from etude.discovery.candidates import FIRST_POWER, SIZE_STEP, Candidate
 from etude.discovery.folder import SearchFolder, metric_rows
 from etude.runs.pages import Chart, write_page
@@ -16,24 +16,23 @@ VERDICTS = {"better": "beats", "worse": "is worse than", "unclear": "does not cl
 
 
 def rate_text(figures: Row) -> str:
-    """A rate with its interval, or with the seeds' range if it was stored without one."""
-    low, high = figures.get("interval") or (min(figures["by_seed"]), max(figures["by_seed"]))
+    low, high = figures["interval"]
     return f"{figures['success']:.1%} ({low:.1%} to {high:.1%})"
 
 
 def conclusion(result: Row) -> str:
     shift = f"; under shift, {result['shifted']['success']:.1%}" if result["shifted"] else ""
     text = f"Success on fresh seeds is {rate_text(result)}{shift}."
-    if result.get("controller"):
+    if result["controller"]:
         text += " The winner is a controller: the agent only copies its action."
-    if baseline := result.get("baseline"):
+    if baseline := result["baseline"]:
         own = f"the environment's own observation and reward, at {rate_text(baseline)}"
         text += f" The winner {VERDICTS[result['against_baseline']]} the baseline: {own}."
     return text
 
 
 def _change(candidate: Candidate, parent: Candidate | None) -> list[str]:
-    """The lines of its difference from its parent, or its own."""
+    """The lines of a candidate's diff from its parent, or without one, of its source."""
     if not parent:
         return [f" {line}" for line in candidate.source.splitlines()]
     return list(unified_diff(parent.source.splitlines(), candidate.source.splitlines(), lineterm="", n=2))[2:]
@@ -42,9 +41,9 @@ def _change(candidate: Candidate, parent: Candidate | None) -> list[str]:
 def write_search_report(folder: SearchFolder, path: Path | None = None) -> None:
     history = folder.history()
     trained = [candidate for candidate in history if candidate.result]
-    result = json.loads(folder.result.read_bytes()) if folder.result.exists() else None
+    result = folder.read_result()
     if result and result["candidates"] != len(history):
-        result = None  # The search has gone on since.
+        result = {}  # The search has gone on since.
     by_number = {candidate.number: candidate for candidate in history}
     best = (
         by_number.get(result["winner"])
@@ -65,7 +64,7 @@ def write_search_report(folder: SearchFolder, path: Path | None = None) -> None:
     )
     shown = {*lineage, *history[-CHANGES_SHOWN:]}
     changes = {c.number: _change(c, by_number.get(c.parent or 0)) for c in shown}
-    values = {"result": result, "lineage": lineage, "history": history, "picture": picture, "changes": changes}
+    values: Row = {"result": result, "lineage": lineage, "history": history, "picture": picture, "changes": changes}
     values |= {"rate_text": rate_text, "conclusion": result and conclusion(result)}
     write_page(path or folder.report, "search", charts if trained else [], 380, name=folder.path.name, **values)
 
@@ -79,11 +78,7 @@ def _progress(history: list[Candidate]) -> list[Row]:
 
 
 def _map(trained: list[Candidate]) -> list[Row]:
-    # The fittest come last, and so stay. Of equals, the archive keeps the earliest.
-    elites = {
-        candidate.cell: candidate
-        for candidate in sorted(trained, key=lambda candidate: (candidate.fitness, -candidate.number))
-    }
+    elites = Archive(trained).cells
     columns, rows = (range(2 + max((cell[axis] for cell in elites), default=0)) for axis in (0, 1))
     grid = [[elites.get((column, row)) for column in columns] for row in rows]
     return [

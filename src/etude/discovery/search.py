@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from etude.discovery.archive import Archive
-from etude.discovery.assessment import Assessor, Judge, Verdict
+from etude.discovery.assessment import Assessment, Assessor
 from etude.discovery.candidates import REFUSED, Candidate
 from etude.discovery.folder import SearchFolder
 from etude.discovery.halving import bars
@@ -49,16 +49,18 @@ def make_proposer(assessor: Assessor, folder: SearchFolder) -> Proposer:
     return Command(settings) if settings.kind == "command" else Mutator(assessor)
 
 
-class Search:
+class SearchLoop:
     """The search loop. With several workers, a candidate is prompted once the one `search.workers` before is recorded.
 
     So nothing depends on which worker is quicker, and a resumed search asks what an unbroken one would.
     """
 
-    def __init__(self, assessor: Assessor, folder: SearchFolder, judge: Judge) -> None:
+    def __init__(
+        self, assessor: Assessor, folder: SearchFolder, assess: Callable[[str, list[float]], Assessment]
+    ) -> None:
         self._assessor, self._config = assessor, assessor.config
         self._folder = folder
-        self._judge = judge
+        self._assess = assess
         self._outlines: dict[int, Outline] = {}
         """The outlines of the programs that were trained, by candidate number."""
         self.archive = Archive()
@@ -90,7 +92,7 @@ class Search:
                 self._add_to_archive(candidate := begun.pop(number)())
                 trackers.on_log(self._folder.add_candidate(history))
                 refresh()
-                note(f"candidate {number}/{search.iterations}: {self._verdict(candidate)}")
+                note(f"candidate {number}/{search.iterations}: {self._describe(candidate)}")
         if refused := sum(candidate.is_refused for candidate in history):
             note(f"{refused} of {len(history)} candidates were lost, since the server refused their prompts.")
         note(reason)
@@ -134,12 +136,12 @@ class Search:
             try:
                 if twin := twin_of(Program(source, mode)):
                     raise Rejected(f"It is nearly the same as candidate {twin}, which was tried. Change more.")
-                verdict = self._judge(source, True, to_reach)
+                assessment = self._assess(source, to_reach)
             except Rejected as rejection:
-                verdict = Verdict(error=str(rejection))
-            result, error = verdict.result, verdict.error
+                assessment = Assessment(error=str(rejection))
+            result, error = assessment.result, assessment.error
             tokens, seconds = tokens + reply.tokens, seconds + time.perf_counter() - started
-            if verdict.valid:
+            if assessment.valid:
                 break
             error = f"{error}{CUT_OFF if reply.cut_off else ''}"
             prompt = prompts.retry(prompt, source, error)
@@ -160,7 +162,7 @@ class Search:
         if candidate.result:
             self._outlines[candidate.number] = Program(candidate.source, self._config.search.mode).outline()
 
-    def _verdict(self, candidate: Candidate) -> str:
+    def _describe(self, candidate: Candidate) -> str:
         if candidate.result is None:
             return f"failed: {(candidate.error or '').strip().splitlines()[-1]:.160}"
         run = "" if candidate.result["stage"] == "full" else f", stopped after {candidate.result['steps']:,} steps"

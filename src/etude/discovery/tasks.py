@@ -4,6 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from etude.utils import plugins
+
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Task:
@@ -21,15 +23,15 @@ class Task:
     shifted: "Task | None" = None
     """A variant with the same fields, on which the winner's policy is tried too."""
     draw: Callable[[Any], Any] | None = None
-    """From a state to an RGB image."""
+    """A function from a state to an RGB image."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class JaxTask(Task):
     reset: Callable[[Any], Any]
-    """From a key to a state, which is any pytree."""
+    """A function from a key to a state, which is any pytree."""
     step: Callable[..., Any]
-    """From a state, an action and, if it takes one, a key, to the next state."""
+    """A function from a state, an action and, if it takes one, a key, to the next state."""
     actions: int | tuple[Any, Any]
     """The number of discrete actions, or the lowest and the highest vector of continuous ones."""
     max_steps: int
@@ -44,4 +46,10 @@ class GymTask(Task):
     max_steps: int | None = None
     """By default, the environment's own limit."""
     state: Callable[[Any], Mapping[str, Any]] | None = None
-    """From the environment to more fields of the state."""
+    """A function from the environment to more fields of the state."""
+
+
+def load_task(task: Any) -> Any:
+    """The task that is given as itself, as a function that makes it, or as the 'file.py:name' of either."""
+    task = plugins.load(task, "task", {}, "task") if isinstance(task, str) else task
+    return task() if callable(task) else task

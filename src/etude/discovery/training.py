@@ -1,9 +1,7 @@
-"""Training policies through an interface, and judging them by the task's own test."""
+"""Training policies through an interface, with PPO."""
 
 import math
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import Protocol
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -13,7 +11,7 @@ from etude.discovery.interface import Interface
 from etude.discovery.policy import Moments, Policies, first_weights
 from etude.discovery.ppo import OPTIMISER, Experience, Rates, update
 from etude.discovery.programs import Rejected
-from etude.discovery.simulators.worlds import Array, Fields, Step
+from etude.discovery.simulators.worlds import Array
 from etude.utils.seeds import derive_seed
 
 PERIODS = 5
@@ -59,7 +57,7 @@ def training(
     sparse: bool,
     pauses: list[int],
 ) -> Iterator[tuple[Policies, Curves]]:
-    """As `train`, with the rate's schedule for `steps`. At each pause it gives the curves since the last."""
+    """Train with the rate's schedule for `steps`, and at each pause yield the policies and the latest curves."""
     rng, envs, horizon = np.random.default_rng(seed), settings.envs, settings.horizon
     weights = [first_weights(interface.size, settings.hidden, arena.actions, rng) for _ in range(seeds)]
     optimiser_states = [OPTIMISER.init(seed_weights) for seed_weights in weights]
@@ -117,72 +115,3 @@ def training(
                 yield policies, curves
             curves = Curves(seeds, len(interface.terms))
             interface.begin(step.current)  # Other episodes may have gone through it meanwhile.
-
-
-@dataclass(frozen=True)
-class Played:
-    """The results of evaluation episodes, each as [seeds, episodes]."""
-
-    success: Array
-    length: Array
-    measures: dict[str, Array]
-
-
-Actor = Callable[[Array | None, Step | None, dict[str, Array]], Array]
-"""From the last actions and what they led to, or None at the start, and the current states, to the next actions."""
-
-
-class Watcher(Protocol):
-    def begin(self, first: Fields) -> None: ...
-
-    def choosing(self, running: Array) -> None: ...
-
-    def stepped(self, running: Array, step: Step) -> None: ...
-
-
-def play(
-    arena: Arena, actor: Actor, seeds: int, envs: int, episodes: int, seed: int, watcher: Watcher | None = None
-) -> Played:
-    """Run evaluation episodes. Only each world's first counts: taking whichever end first would favour short ones."""
-    worlds, count, rounds = arena.open(seeds * envs, seed), seeds * envs, math.ceil(episodes / envs)
-    success, length = np.zeros((2, rounds, count))
-    measures = {name: np.zeros((rounds, count)) for name in arena.task.measures}
-    for turn in range(rounds):
-        running, actions = np.ones(count, bool), actor(None, None, first := worlds.reset())
-        if watcher:
-            watcher.begin(first)
-        while running.any():
-            if watcher:
-                watcher.choosing(running)
-            step = worlds.step(actions)
-            success[turn] += running & step.success
-            length[turn] += running
-            for name, values in step.measures.items():
-                measures[name][turn] += running * values / arena.max_steps
-            actions = actor(actions, step, step.current)
-            if watcher:
-                watcher.stepped(running, step)
-            running &= ~step.ended
-
-    def by_seed(values: Array) -> Array:
-        return values.reshape(rounds, seeds, envs).swapaxes(0, 1).reshape(seeds, -1)[:, :episodes]
-
-    return Played(by_seed(success), by_seed(length), {name: by_seed(values) for name, values in measures.items()})
-
-
-class Acting:
-    """Trained policies as an `Actor`. It keeps what they last saw, were paid and chose."""
-
-    def __init__(self, arena: Arena, interface: Interface, policies: Policies, seed: int) -> None:
-        self._actions, self._interface, self._policies = arena.actions, interface, policies
-        self._rng = np.random.default_rng(derive_seed(seed, "acting"))
-        self.observations = self.rewards = self.chosen = np.empty(0)
-
-    def __call__(self, actions: Array | None, step: Step | None, current: Fields) -> Array:
-        if actions is None or step is None:
-            self.observations = self._interface.begin(current)
-        else:
-            self.observations, self.rewards = self._interface.advance(actions, step)
-        chosen = self._policies.choose(self._policies.inputs(self.observations), self._rng, explores=False)
-        self.chosen = chosen.reshape(-1, *chosen.shape[2:])
-        return self._actions.taken(self.chosen)

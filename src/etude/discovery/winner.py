@@ -6,8 +6,9 @@ from dataclasses import replace
 import numpy as np
 
 from etude.discovery.arena import Arena
-from etude.discovery.assessment import Assessor, summary
+from etude.discovery.assessment import Assessor
 from etude.discovery.candidates import Candidate
+from etude.discovery.episodes import Acting, play
 from etude.discovery.export import interface_file
 from etude.discovery.folder import SearchFolder
 from etude.discovery.interface import Interface
@@ -16,7 +17,7 @@ from etude.discovery.policy import Policies
 from etude.discovery.programs import Program, Rejected
 from etude.discovery.rates import compared, rate_interval
 from etude.discovery.simulators.worlds import Fields
-from etude.discovery.training import Acting, Curves, play, train
+from etude.discovery.training import Curves, train
 from etude.errors import EtudeError
 from etude.runs.comparison import estimate
 from etude.types import Row
@@ -38,7 +39,7 @@ def shifted_arena(arena: Arena, physics: str) -> Arena | None:
 def pick_winner(assessor: Assessor, shifted: Arena | None, folder: SearchFolder, history: list[Candidate]) -> Row:
     """Train the best candidate again and export it. result.json is written last, so that it vouches for the rest."""
     config, arena = assessor.config, assessor.arena
-    earlier = json.loads(folder.result.read_bytes()) if folder.result.exists() else {}
+    earlier = folder.read_result()
     earlier = earlier if earlier.get("untrained") == assessor.baselines else {}
     ranked, run_off = _after_run_off(assessor, history, earlier.get("run_off", {}))
     about = {
@@ -57,7 +58,7 @@ def pick_winner(assessor: Assessor, shifted: Arena | None, folder: SearchFolder,
         if earlier.get("winner") == best.number:
             result: Row = earlier | about
             break
-        baseline = earlier["baseline"] if "baseline" in earlier else _baseline(assessor, shifted)
+        baseline = earlier.get("baseline") or _baseline(assessor, shifted)
         earlier = {"baseline": baseline}
         note(f"Training {f'candidate {best.number}' if best.number else 'it'} on fresh seeds.")
         program = Program(best.source, config.search.mode)
@@ -131,13 +132,13 @@ def _fresh_run(
     seed = derive_seed(assessor.config.seed, "fresh")
     policies, curves = train(arena, interface, ppo, ppo.steps, search.final_seeds, seed, sparse)
 
-    def judged(where: Arena) -> Row:
+    def evaluated(where: Arena) -> Row:
         actor = Acting(where, interface, policies, seed)
-        figures = summary(play(where, actor, search.final_seeds, ppo.envs, search.episodes, derive_seed(seed)))
+        figures = play(where, actor, search.final_seeds, ppo.envs, search.episodes, derive_seed(seed)).summary()
         rates = figures["by_seed"]
         return figures | {"margin": estimate(rates)["margin"], "interval": rate_interval(rates, search.episodes)}
 
-    return judged(arena) | {"shifted": judged(shifted) if shifted else None}, policies, curves
+    return evaluated(arena) | {"shifted": evaluated(shifted) if shifted else None}, policies, curves
 
 
 def _baseline(assessor: Assessor, shifted: Arena | None) -> Row | None:

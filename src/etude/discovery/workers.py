@@ -3,21 +3,17 @@
 import pickle
 import threading
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
 from functools import lru_cache, partial
 from typing import Any
 
 import cloudpickle
 
 from etude.config import Settings
-from etude.discovery.assessment import Assessor, Verdict
+from etude.discovery.assessment import Assessment, Assessor
 from etude.discovery.opening import assessing, task_variables
 from etude.errors import EtudeError, brief
 from etude.utils.console import note
 from etude.utils.workers import Worker, WorkerDied
-
-Work = tuple[str, bool, Sequence[float]]
-"""The arguments of `Assessor.judge`."""
 
 TRIES = 3
 
@@ -26,14 +22,14 @@ class Here:
     """Assesses candidates in the search's own process."""
 
     def __init__(self, assessor: Assessor) -> None:
-        self.judge = assessor.judge
+        self.assess_program = assessor.assess_program
 
     def close(self) -> None:
         """There is no worker to stop."""
 
 
 class Elsewhere:
-    """Assesses candidates in workers. `judge` may be called from as many threads as there are workers."""
+    """Assesses candidates in workers. It may be called from as many threads as there are workers."""
 
     def __init__(self, settings: Settings) -> None:
         try:
@@ -44,21 +40,17 @@ class Elsewhere:
             ) from None
         self._closed = False
 
-    def judge(self, source: str, cascade: bool = True, bars: Sequence[float] = ()) -> Verdict:
+    def assess_program(self, source: str, bars: Sequence[float]) -> Assessment:
         for _ in range(TRIES):
             try:
-                outcome = self._run((source, cascade, bars))
+                return self._run(source, bars)
             except WorkerDied as death:
                 if self._closed:
                     break
                 note(f"A worker died ({death}). Its candidate is assessed again.")
-                continue
-            if isinstance(outcome, EtudeError):
-                raise outcome
-            return outcome
-        return Verdict(error=f"Its worker died {TRIES} times, perhaps for lack of memory.", valid=True)
+        return Assessment(error=f"Its worker died {TRIES} times, perhaps for lack of memory.", valid=True)
 
-    def _run(self, work: Work) -> Verdict | EtudeError:
+    def _run(self, source: str, bars: Sequence[float]) -> Assessment:
         raise NotImplementedError
 
     def close(self) -> None:
@@ -75,7 +67,7 @@ class Processes(Elsewhere):
         self._idle: list[Worker] = []
         self._lock = threading.Lock()
 
-    def _run(self, work: Work) -> Verdict | EtudeError:
+    def _run(self, source: str, bars: Sequence[float]) -> Assessment:
         with self._lock:
             if self._closed:
                 raise WorkerDied
@@ -83,9 +75,9 @@ class Processes(Elsewhere):
                 self._started.append(Worker(f"{__name__}:serve_search", self._settings, self._variables))
                 self._idle.append(self._started[-1])
             worker = self._idle.pop()
-        outcome: Verdict = worker.call(work)
+        assessment: Assessment = worker.call(source, bars)
         self._idle.append(worker)
-        return outcome
+        return assessment
 
     def close(self) -> None:
         with self._lock:
@@ -112,20 +104,23 @@ class Ray(Elsewhere):
                 ) from None
         if gpus and not ray.cluster_resources().get("GPU"):
             note("The Ray cluster has no GPU now, so candidates wait for one (search.worker_gpus).")
-        self._task = ray.remote(num_cpus=1, num_gpus=gpus, max_retries=0, max_calls=0)(_judge)
+        self._task = ray.remote(num_cpus=1, num_gpus=gpus, max_retries=0, max_calls=0)(_assess)
         self._running: set[Any] = set()
 
-    def _run(self, work: Work) -> Verdict | EtudeError:
-        self._running.add(job := self._task.remote(self._settings, work))
+    def _run(self, source: str, bars: Sequence[float]) -> Assessment:
+        self._running.add(job := self._task.remote(self._settings, source, bars))
         try:
-            outcome: Verdict | EtudeError = self._ray.get(job)
+            assessment: Assessment = self._ray.get(job)
         except self._ray.exceptions.RayTaskError as error:
-            return EtudeError(f"A Ray worker failed ({brief(error.cause)}). Each node needs Etude and the task's file.")
+            if isinstance(error.cause, EtudeError):
+                raise error.cause from None
+            advice = "Each node needs Etude and the task's file."
+            raise EtudeError(f"A Ray worker failed ({brief(error.cause)}). {advice}") from None
         except self._ray.exceptions.RayError as error:
             raise WorkerDied(brief(error)) from None
         finally:
             self._running.discard(job)
-        return outcome
+        return assessment
 
     def close(self) -> None:
         super().close()
@@ -147,17 +142,14 @@ def make_workers(assessor: Assessor, settings: Settings) -> Here | Elsewhere:
 
 
 @lru_cache(maxsize=1)
-def _opened(settings: bytes) -> tuple[Assessor, ExitStack]:
-    stack = ExitStack()
-    return stack.enter_context(assessing(pickle.loads(settings))), stack
+def _opened(settings: bytes) -> Assessor:
+    with assessing(pickle.loads(settings)) as assessor:
+        return assessor
 
 
-def _judge(settings: bytes, work: Work) -> Verdict | EtudeError:
-    try:
-        return _opened(settings)[0].judge(*work)
-    except EtudeError as error:
-        return error
+def _assess(settings: bytes, source: str, bars: Sequence[float]) -> Assessment:
+    return _opened(settings).assess_program(source, bars)
 
 
-def serve_search(settings: bytes) -> Callable[[Work], Verdict | EtudeError]:
-    return partial(_judge, settings)
+def serve_search(settings: bytes) -> Callable[..., Assessment]:
+    return partial(_assess, settings)

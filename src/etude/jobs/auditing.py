@@ -110,7 +110,7 @@ def _freeze(groups: list[Group], allocator: Pair, skill: float, sketcher: Sketch
 
 
 def _rewards(group: Group) -> list[float]:
-    """An unscored rollout is given its group's mean, and so no advantage."""
+    """A group's rewards. An unscored rollout is given the group's mean, and so no advantage."""
     known = [rollout.reward for rollout in group.rollouts if rollout.reward is not None] or [0.0]
     usual = known[0] + float(np.mean(np.subtract(known, known[0])))
     return [usual if rollout.reward is None else rollout.reward for rollout in group.rollouts]

@@ -20,7 +20,7 @@ def own_folder(settings: Settings) -> RunFolder:
 
 
 def branch_settings(settings: Settings) -> Settings:
-    """A branch that names no model takes all that it does not set from the run that it starts from."""
+    """The settings with what `start_from` adds. A branch that names no model inherits all that it does not set."""
     path = settings.get("start_from")
     if not isinstance(path, str | Path):
         return settings
@@ -49,7 +49,7 @@ def _model_settings(stored: Stored, inherited: Settings, settings: Settings) -> 
     if weights.saved_model:
         return weights.model_settings(inherited, roles)
     _check_alpha(stored.folder, inherited, settings)
-    model, bases = settings.get("model"), stored.folder.manifest().get("fingerprints", {}).get("bases")
+    model, bases = settings.get("model"), stored.folder.manifest()["fingerprints"]["bases"]
     if not isinstance(model, str | Path):
         return {}
     is_lost = str(model).startswith(FROM_PYTHON) or (bases and files_digest(str(model)) not in bases)
@@ -57,7 +57,7 @@ def _model_settings(stored: Stored, inherited: Settings, settings: Settings) -> 
 
 
 def _check_alpha(folder: RunFolder, inherited: Settings, settings: Settings) -> None:
-    """With another alpha an adapter's weights would load, and make another model."""
+    """Refuse another LoRA alpha, with which the adapter's weights would load and make another model."""
     if (rank := inherited.get("optim.lora_rank")) and settings.get("optim.lora_rank") == rank:
         old, new = (given.get("optim.lora_alpha") or 2 * rank for given in (inherited, settings))
         if old != new:
@@ -68,7 +68,7 @@ def _check_alpha(folder: RunFolder, inherited: Settings, settings: Settings) -> 
 
 
 def starting_checkpoint(path: str | None) -> Stored | None:
-    """None if there is none left, so that `branch_settings` has named those weights as the model."""
+    """The checkpoint that `start_from` means, or None if `branch_settings` has named a saved model instead."""
     if not path:
         return None
     stored = _stored(path)

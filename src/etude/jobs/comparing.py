@@ -83,7 +83,7 @@ def compare_job(
         raise EtudeError("Give a comparison's seeds with --seeds, as in --seeds 0,1,2.")
     if len(arms) * len(seeds) > MAX_RUNS:
         raise EtudeError(f"That is {len(arms) * len(seeds)} runs, and the limit is {MAX_RUNS}.")
-    base = override(settings_in(source), changes)
+    base = settings_in(source, changes)
     out = Path(changes.get("out") or f"{base.get('out') or 'runs/etude'}-compare").expanduser().absolute()
     whole = arm_settings(base, changes, arms)
     # Seed by seed, so that a comparison that is stopped early has every arm.
@@ -124,7 +124,10 @@ def arm_settings(base: Settings, changes: Settings, arms: dict[str, Settings]) -
 
 
 def _is_finished(name: str, settings: Settings, data: dict[str, TrainingData]) -> bool:
-    """Also checks the run, so that a fault in the last arm does not wait for the first. `data` is a cache."""
+    """Whether the run needs no more training. `data` is a cache.
+
+    The run is checked too, so that a fault in the last arm does not wait for the first.
+    """
     try:
         folder, inputs = RunFolder(Path(settings["out"])), job_inputs(settings)
         config = inputs.config
@@ -133,10 +136,10 @@ def _is_finished(name: str, settings: Settings, data: dict[str, TrainingData]) -
         if (key := repr((config.data, config.warm_start, config.reward.use))) not in data:
             data[key] = read_training_data(inputs)
         run = Continuation(folder, inputs, data[key], users_code(inputs))
+        run.check()
         if folder.has_begun():
             with closing(inputs.world):
-                run.sources = list(dict.fromkeys(model_sources(inputs).values()))
-        run.check()
+                run.check_models(list(dict.fromkeys(model_sources(inputs).values())))
     except Changed as error:
         raise EtudeError(f"In the arm '{name}': {error.finding} To compare afresh, choose another `out`.") from error
     except EtudeError as error:

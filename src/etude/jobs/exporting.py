@@ -8,7 +8,7 @@ from etude.config.section import FROM_PYTHON
 from etude.errors import EtudeError, explained
 from etude.jobs.stored_models import StoredWeights, check_bases
 from etude.runs.folder import RunFolder
-from etude.runs.saved_models import RECORD
+from etude.runs.saved_models import RECORD, written_files
 from etude.runs.stored import LEARNER, Stored
 from etude.types import ACTOR, State
 from etude.utils.console import note
@@ -25,10 +25,6 @@ def export_job(path: str | Path, out: Path | None, dtype: str, merge: bool, mode
         raise EtudeError(f"The type '{dtype}' is not one of: {', '.join(DTYPES)}.")
     stored = Stored.at(path)
     settings = stored.folder.settings()
-    if "task.use" in settings:
-        raise EtudeError(
-            f"{stored.folder.path} is a search, which has no language model. Its interface.py is the result."
-        )
     with explained():
         weights = StoredWeights.of(stored, prefer_checkpoint=bool(model))
         saved = weights.saved_model
@@ -56,10 +52,7 @@ def export_job(path: str | Path, out: Path | None, dtype: str, merge: bool, mode
 def _policy_names(saved: Path | None, states: dict[str, Any]) -> list[str]:
     if not saved:
         return [part.removeprefix(LEARNER) for part in states if part.startswith(LEARNER)]
-    written = read_record(saved / RECORD).get("checksums") or [
-        file.relative_to(saved) for file in saved.rglob("*.safetensors")
-    ]
-    roles = sorted({Path(file).parent.name for file in written if Path(file).suffix == ".safetensors"})
+    roles = sorted({Path(file).parent.name for file in written_files(saved) if file.endswith(".safetensors")})
     return [ACTOR] if "" in roles else roles
 
 

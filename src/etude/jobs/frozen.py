@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from etude.config import Config, Settings
 from etude.config.sources import override
@@ -16,9 +16,10 @@ from etude.jobs.preflight import preflight
 from etude.jobs.stored_models import StoredWeights, check_bases, keep_dtypes, roles_in
 from etude.runs.folder import RunFolder
 from etude.runs.stored import Stored, names_a_checkpoint
+from etude.runs.tables import text_table
 from etude.runs.upgrade import settings_in
 from etude.training.evaluation import subset
-from etude.types import Problem
+from etude.types import Problem, Row
 from etude.utils import plugins
 from etude.utils.console import note
 from etude.utils.cores import sharing_cores
@@ -26,8 +27,12 @@ from etude.utils.cores import sharing_cores
 if TYPE_CHECKING:
     from etude.training.policies import Policies
 
+AUDIT_LEGEND = """\
+Bias and error are relative to the full gradient of the same batch. An unbiased design's bias is about its standard
+error. Efficiency is noise × tokens with every rollout finished, over the same with the design; above 1 is better."""
 
-def evaluate_job(source_name: str | Path | None, changes: Settings) -> dict[str, Any]:
+
+def evaluate_job(source_name: str | Path | None, changes: Settings) -> Row:
     with plugins.loading_once(), _frozen(source_name, changes, "data.eval") as (policies, held_out, inputs):
         rows = []
         if source_name and Path(source_name).is_dir():
@@ -41,11 +46,11 @@ def _note_edits(folder: RunFolder, inputs: Inputs, changes: Settings) -> None:
     code = {
         place: piece for place, piece in users_code(inputs, JUDGING).items() if place.rpartition(".")[0] not in changes
     }
-    for place, parts in code_changes(code, folder.manifest().get("fingerprints", {}).get("code", {})).items():
+    for place, parts in code_changes(code, folder.manifest()["fingerprints"]["code"]).items():
         note(f"Since the run was trained, {described(code[place], parts)}. These figures are by the code as it is now.")
 
 
-def audit_job(source_name: str | None, changes: Settings, practice: int, batches: int, replays: int) -> dict[str, Any]:
+def audit_job(source_name: str | None, changes: Settings, practice: int, batches: int, replays: int) -> Row:
     def check(config: Config) -> None:
         if config.has_environment:
             raise EtudeError(
@@ -60,6 +65,31 @@ def audit_job(source_name: str | None, changes: Settings, practice: int, batches
         from etude.jobs.auditing import run_audit
 
         return run_audit(policies, inputs.source, bank, practice, batches, replays)
+
+
+def audit_text(result: Row) -> str:
+    rows = [
+        {
+            "Design": row["design"],
+            "Tokens": f"{row['tokens']:.0%}",
+            "Bias": f"{row['bias']:.4f}",
+            "Standard error": f"{row['bias_standard_error']:.4f}",
+            "Biased": "yes" if row["biased"] else "no",
+            "Mean squared error": f"{row['mse']:.3f}",
+            "Efficiency": "(biased)" if row["biased"] else f"{row['efficiency']:.2f}",
+        }
+        for row in result["designs"]
+    ]
+    facts = (
+        f"Rewards differ in {result['informative_groups']} of {result['groups']} groups. "
+        f"The predictor's skill is {result['predictor_skill']:.2f}, where 0 is none and 1 is perfect."
+    )
+    if not all(row["biased"] for row in result["designs"][2:4]):
+        facts += (
+            "\nA design without pair weights is biased, but here by too little to see. "
+            "More --replays or a lower allocation.budget bring it out."
+        )
+    return "\n\n".join([text_table(rows), AUDIT_LEGEND, f"{facts}\n{result['verdict']}"])
 
 
 @contextmanager

@@ -37,14 +37,14 @@ class Code:
     name: str
     fingerprinter: Fingerprinter
     parts: Parts
-    """As they were before any of it was called."""
+    """The fingerprints from before any of the code was called."""
 
     def __str__(self) -> str:
         return f"the {self.kind} '{self.name}'"
 
 
 def users_code(inputs: Inputs, kinds: Collection[str] = CODE.values()) -> dict[str, Code]:
-    """By its place in the settings. This loads it, so `plugins.loading_once` should be in force."""
+    """The user's code, by its place in the settings. This loads it, so `plugins.loading_once` should be in force."""
     found: dict[str, Code] = {}
     sources: dict[str, Source] = {}
     for place, kind, entry in _entries(inputs):
@@ -91,7 +91,7 @@ def described(piece: Code, parts: Sequence[str]) -> str:
 
 
 def mended(code: Mapping[str, Code], changes: Mapping[str, list[str]], failure: str) -> list[str]:
-    """Those of the changes that may be repairs: to the code that `failure` blames, or to the helpers that it shares."""
+    """The places whose changes may be repairs: to the code that `failure` blames, or to helpers that it shares."""
     named = [
         place for place, piece in code.items() if re.search(rf"(?<!\w){re.escape(piece.name)}(?![\w/]|\.py)", failure)
     ]
@@ -113,7 +113,7 @@ def without_state(code: Mapping[str, Code], stored: Mapping[str, Parts]) -> dict
 
 
 def model_fingerprints(inputs: Inputs, sources: Sequence["ModelSource"]) -> Row:
-    """`weights` has a digest by what each is of, and `bases` those of the files that the run's adapters need."""
+    """Digests of the models: `weights` by what each is of, and `bases` for the files that the run's adapters need."""
     from etude.utils.fingerprints.weights import files_digest, weights_digest
 
     weights: dict[str, str] = {}

@@ -9,9 +9,8 @@ from typing import TYPE_CHECKING, Any
 from etude.config import Config, Settings, load_config
 from etude.config.data_sources import SOURCE_KEYS, source_tables
 from etude.config.hidden import require_secrets
-from etude.config.schema import DISCOVERY, KEYS
 from etude.config.section import AUTO, FROM_PYTHON
-from etude.config.sources import INNER_PATHS, PATH_KEYS
+from etude.config.sources import INNER_PATHS
 from etude.data.context import with_context
 from etude.data.digests import encoded
 from etude.data.overlap import HeldOut
@@ -78,14 +77,14 @@ class Inputs:
         if key == "warm_start.data":
             return [problem for problem, _ in self._demonstrations]
         if key not in self._read:
-            self._read[key] = self._load(key, verbatim=False)
+            self._read[key] = self.read(key)
         return self._read[key]
 
-    def read_again_verbatim(self, key: str) -> list[Problem]:
-        """With rows of totals, number formats and Arrow's nulls left as they were saved."""
+    def read(self, key: str, verbatim: bool = False) -> list[Problem]:
+        """Read a setting's rows again. `verbatim` leaves totals, number formats and Arrow's nulls as saved."""
         if key == "warm_start.data":
-            return [problem for problem, _ in self._load_demonstrations(verbatim=True)]
-        return self._load(key, verbatim=True)
+            return [problem for problem, _ in self._load_demonstrations(verbatim)]
+        return self._load(key, verbatim)
 
     def _load(self, key: str, verbatim: bool) -> list[Problem]:
         source = self.source(key)
@@ -112,7 +111,7 @@ class Inputs:
         return self._with_context(showing_choices(without_placeholders(problems, config.data, rewards), config.data))
 
     def _with_context(self, problems: list[Problem]) -> list[Problem]:
-        """An environment says for itself what the model is shown, so it is given only what `data.context` lists."""
+        """The problems with their context columns shown. An environment gets only those that `data.context` lists."""
         settings = self.config.data
         if self.config.has_environment:
             settings = settings.model_copy(update={"context": [name for name in settings.context if name != AUTO]})
@@ -206,11 +205,10 @@ class Inputs:
 
 
 def read_inputs(settings: Settings) -> Inputs:
-    if foreign := [key for key in settings if key.partition(".")[0] in DISCOVERY and key in KEYS]:
-        raise EtudeError(f"{foreign[0]} is a setting of `etude discover`, and this command is for language models.")
-    settings = {key: _plain(value) if key in (*PATH_KEYS, "out") else value for key, value in settings.items()}
+    """Check the settings, with a description in place of each Python object."""
+    settings = {key: _plain(value) if key in (*Config.PATHS, "out") else value for key, value in settings.items()}
     objects: dict[str, Any] = {}
-    for key in PATH_KEYS:
+    for key in Config.PATHS:
         value = settings.get(key)
         if key in ("reward.use", "tools.use") and value is not None:
             entries = list(value) if isinstance(value, list | tuple) else [value]
@@ -250,7 +248,7 @@ def _plain(value: Any) -> Any:
 
 
 def try_rewards(grader: Grader, problem: Problem, group: int, reply_ids: Any) -> None:
-    """One made-up group, so that a broken reward shows before the model loads."""
+    """Grade one made-up group, so that a broken reward shows before the model loads."""
     text = problem.answer or TRIAL_REPLY
     try:
         grades = grader.grade([Attempt(problem, text, reply_ids(text))] * group)

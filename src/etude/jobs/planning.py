@@ -20,7 +20,7 @@ PHASES = {"always": "Always", "sampling": "While sampling", "update": "In the up
 
 
 def plan_job(settings: Settings, card: float | None = None) -> Row:
-    """For the model that needs the most. Sizes are in bytes."""
+    """The memory plan of the model that needs the most. Sizes are in bytes."""
     inputs = read_inputs(settings | ({"device": "cpu"} if card else {}))
     config, problems = inputs.config, inputs.problems("data.train")
 

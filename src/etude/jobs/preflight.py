@@ -24,7 +24,7 @@ class Cleared:
     """The problems of each set that fit the model."""
     sources: list["ModelSource"]
     load: Callable[[bool], "Policies"]
-    """Its argument says whether the models are to be trainable."""
+    """The function that loads the models. Its argument says whether they are to be trainable."""
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""`etude report`: a run's page written again, or several runs on one."""
+"""`etude report`, `choices` and `transcript`: the jobs that only read what a run has stored."""
 
 import os
 from collections.abc import Sequence
@@ -6,12 +6,17 @@ from pathlib import Path
 
 from etude.discovery.folder import SearchFolder
 from etude.discovery.report import write_search_report
-from etude.errors import EtudeError, unusable
+from etude.errors import EtudeError, suggestion, unusable
+from etude.runs.base_folder import read_manifest, schema_of
 from etude.runs.folder import RunFolder
 from etude.runs.overlay import write_overlay
 from etude.runs.report import write_report
+from etude.runs.tables import text_table
+from etude.runs.transcripts import at_step, transcript_text
+from etude.types import Row
 
 MAX_RUNS = 200
+PERIODS = 10
 REPORT = "report.html"
 OURS = '<meta name="generator" content="Etude">'
 
@@ -23,11 +28,10 @@ def report_job(paths: Sequence[Path], out: Path | None) -> Path:
         for path in paths
         for run in sorted(manifest.parent for manifest in path.glob("*/seed-*/manifest.json")) or [path]
     ]
-    folders = [RunFolder(path) for path in dict.fromkeys(path.resolve() for path in found)]
-    if len(folders) > MAX_RUNS:
-        raise EtudeError(f"That is {len(folders)} runs, and one page takes {MAX_RUNS}.")
-    searches = {"task.use" in folder.manifest().get("settings", {}) for folder in folders}
-    if len(searches) > 1:
+    if len(found := list(dict.fromkeys(path.resolve() for path in found))) > MAX_RUNS:
+        raise EtudeError(f"That is {len(found)} runs, and one page takes {MAX_RUNS}.")
+    folders = list(map(_open, found))
+    if len(set(map(type, folders))) > 1:
         raise EtudeError("Training runs and searches measure different things. Report each kind on its own.")
     report = folders[0].report if len(folders) == 1 else None
     page = (out or report or Path("overlay.html" if _is_reserved(Path(REPORT)) else REPORT)).absolute()
@@ -40,14 +44,18 @@ def report_job(paths: Sequence[Path], out: Path | None) -> Path:
         page.parent.mkdir(parents=True, exist_ok=True)
         if len(folders) > 1:
             root = os.path.commonpath([folder.path.parent for folder in folders])
-            write_overlay(page, {os.path.relpath(folder.path, root): folder for folder in folders}, searches == {True})
-        elif searches == {True}:
-            write_search_report(SearchFolder(folders[0].path), page)
+            write_overlay(page, {os.path.relpath(folder.path, root): folder for folder in folders})
+        elif isinstance(folders[0], SearchFolder):
+            write_search_report(folders[0], page)
         else:
             write_report(folders[0], page)
     except OSError as error:
         raise unusable(error) from error
     return page
+
+
+def _open(path: Path) -> RunFolder | SearchFolder:
+    return RunFolder(path) if schema_of(read_manifest(path)) is RunFolder.SCHEMA else SearchFolder(path)
 
 
 def _is_reserved(page: Path) -> bool:
@@ -61,3 +69,39 @@ def _is_reserved(page: Path) -> bool:
 def _is_ours(page: Path) -> bool:
     with page.open("rb") as file:
         return OURS.encode() in file.read(1024)
+
+
+def choices_job(run: Path, column: str | None) -> Row:
+    """For each value of a column, its share of the problems that each period of the run drew."""
+    folder = RunFolder.existing(run)
+    choices = folder.read_choices(PERIODS)
+    if not (known := choices.columns()):
+        raise EtudeError(f"{run} has no record of its choices: choices.jsonl is missing or empty.")
+    column = column or ("level" if "level" in known else "prompt_length")
+    if column not in known:
+        raise EtudeError(
+            f"No numbers or short texts are in '{column}'.{suggestion(column, known)} Try --by {', '.join(known)}."
+        )
+    timeline = choices.timeline(column)
+    return {
+        "column": column,
+        "steps": timeline.periods,
+        "shares": dict(zip(timeline.values, timeline.shares, strict=True)),
+    }
+
+
+def choices_text(result: Row) -> str:
+    rows = [
+        {f"{result['column']}, by steps": value}
+        | {period: f"{share:.0%}" for period, share in zip(result["steps"], shares, strict=True)}
+        for value, shares in result["shares"].items()
+    ]
+    return text_table(rows)
+
+
+def transcript_job(run: Path, step: int | None) -> str:
+    folder = RunFolder.existing(run)
+    if not (episodes := at_step(folder.transcripts.rows(), step)):
+        which = f" of step {step}" if step else ""
+        raise EtudeError(f"{run} has no transcript{which}. Teams write them, unless team.transcripts is 0.")
+    return "\n\n".join(map(transcript_text, episodes))

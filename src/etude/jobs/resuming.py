@@ -36,47 +36,41 @@ class Continuation:
     """Whether any run in the folder is to be renamed, and not resumed."""
     from_step: int | None = None
     """The checkpoint to resume from, if it is not the last."""
-    sources: Sequence["ModelSource"] = ()
-    """Set once the models are known, which takes longer than all the rest."""
 
     @cached_property
-    def _models(self) -> Row:
-        return model_fingerprints(self.inputs, self.sources)
+    def _found(self) -> Row:
+        """The manifest of the run to resume, or nothing. A run that stopped before its first step is not resumed."""
+        return self.folder.manifest() if self.folder.has_begun() and not self.afresh else {}
 
-    @property
-    def _resumes(self) -> bool:
-        """False too if the run stopped before its first step, perhaps because of a setting."""
-        return self.folder.has_begun() and not self.afresh
-
+    @cached_property
     def _stored(self) -> Row:
-        """The manifest of the run that is resumed, or nothing."""
-        return upgrade.with_data(self.folder.manifest(), self.data, self._last_saved) if self._resumes else {}
+        return self._found and upgrade.with_data(self._found, self.data, self._last_saved)
 
     def check(self) -> None:
-        """Refuse to write over anything but this same run."""
-        folder, config = self.folder, self.inputs.config
-        folder.check_holds_training(config)
-        if not (manifest := self._stored()):
+        """Refuse a folder that holds anything but a run of these settings, data and code."""
+        self.folder.check_writable(self.inputs.config)
+        if not (manifest := self._stored):
             return
-        stored = manifest.get("fingerprints", {})
-        changes = setting_changes(manifest["settings"], config, self.data.fingerprints.keys())
         digests = self.data.fingerprints
+        changes = setting_changes(manifest["settings"], self.inputs.config, digests.keys())
         changes += [f"{key} has other rows" for key, digest in manifest["data"].items() if digests.get(key) != digest]
-        edited = code_changes(self.code, stored.get("code", {}))
+        edited = code_changes(self.code, manifest["fingerprints"]["code"])
         repairs = self._repairs(edited)
         changes += [described(self.code[place], parts) for place, parts in edited.items() if place not in repairs]
-        if self.sources:
-            others = changed_parts(stored.get("weights", {}), self._models["weights"])
-            changes += [f"{what} {'have' if ' weights ' in what else 'has'} changed" for what in others]
         if changes:
-            raise Changed(folder.path, changes, folder.ways_on(config, self._weights_fit(stored, changes)))
+            self._refuse(changes, weights_fit=not any(change.partition(" ")[0] in MODEL_SHAPE for change in changes))
 
-    def _weights_fit(self, stored: Row, changes: Sequence[str]) -> bool:
-        """Whether this job's model can take the run's weights. An adapter needs the base that it was trained on."""
-        if any(change.partition(" ")[0] in MODEL_SHAPE for change in changes):
-            return False
-        bases = stored.get("bases")
-        return not (bases and self.sources) or bases == self._models["bases"] or self.folder.origin.exists()
+    def check_models(self, sources: Sequence["ModelSource"]) -> Row:
+        """Refuse a run that began with other weights, and return the models' fingerprints. It reads all their files."""
+        models, stored = model_fingerprints(self.inputs, sources), self._stored.get("fingerprints")
+        if stored and (others := changed_parts(stored["weights"], models["weights"])):
+            # An adapter fits only the base that it was trained on.
+            fits = stored["bases"] in ([], models["bases"]) or self.folder.origin.exists()
+            self._refuse([f"{what} {'have' if ' weights ' in what else 'has'} changed" for what in others], fits)
+        return models
+
+    def _refuse(self, changes: list[str], weights_fit: bool) -> None:
+        raise Changed(self.folder.path, changes, self.folder.ways_on(self.inputs.config, weights_fit))
 
     def _repairs(self, edited: Mapping[str, list[str]]) -> list[str]:
         status = self.folder.status()
@@ -88,19 +82,21 @@ class Continuation:
         return max(saved, default=0) if self.from_step is None else self.from_step
 
     @contextmanager
-    def claimed(self, allocation: str) -> Iterator[None]:
-        """Hold the folder. Nothing in it is altered until every check has passed. `allocation` is recorded."""
+    def claimed(self, sources: Sequence["ModelSource"], allocation: str) -> Iterator[None]:
+        """Hold the folder, which has passed `check`, and record this job in it, with the allocator in use."""
         folder = self.folder
         if self.afresh:
             folder.set_aside()
-            self.afresh = False
         with folder.locked():
-            self.check()
-            if not folder.has_begun() and folder.origin.exists():
+            if self._found != (folder.manifest() if folder.has_begun() else {}):
+                raise EtudeError(f"Another process has worked in {folder.path} meanwhile. Run the command again.")
+            folder.finish_saving()
+            models = self.check_models(sources)
+            if not self._found and folder.origin.exists():
                 discard(folder.origin)  # It may be of a start with another model.
-            for number, source in enumerate(self.sources):
-                source.origin = folder.origin / str(number) if len(self.sources) > 1 else folder.origin
-            code = self._record(allocation)
+            for number, source in enumerate(sources):
+                source.origin = folder.origin / str(number) if len(sources) > 1 else folder.origin
+            code = self._record(models, {"allocation": allocation, "dtypes": [one.dtype_name for one in sources]})
             if self.from_step is not None:
                 folder.go_back_to(self.from_step)
             try:
@@ -109,31 +105,29 @@ class Continuation:
                 # The job has changed the caller's objects, which the next one may be given.
                 with suppress(OSError):  # On a full disk, the job's own error is the one to tell.
                     folder.amend_fingerprints("code", without_state(self.code, code))
-                    if self.sources[0].is_callers:
-                        folder.accept_weights(self.sources[0].fingerprints()["weights"])
+                    if sources[0].is_callers:
+                        folder.accept_weights(sources[0].fingerprints()["weights"])
 
-    def _record(self, allocation: str) -> dict[str, Parts]:
-        """Write the manifest, and return its fingerprints of code."""
-        manifest = self._stored()
-        stored = manifest.get("fingerprints", {})
-        record: Row = {key: manifest.get(key, []) for key in ("mended", "upgraded")} | {"allocation": allocation}
-        record["dtypes"] = [source.dtype_name for source in self.sources]
-        code = {place: piece.parts for place, piece in self.code.items()}
-        code.update(stored.get("code", {}))
+    def _record(self, models: Row, record: Row) -> dict[str, Parts]:
+        """Write the manifest with the entries of `record`, and return its fingerprints of code."""
+        manifest = self._stored or {"fingerprints": {"code": {}, "weights": {}}, "mended": []}
+        stored = manifest["fingerprints"]
+        record = record | {key: manifest[key] for key in ("mended", "upgraded") if key in manifest}
+        code: dict[str, Parts] = {place: piece.parts for place, piece in self.code.items()} | stored["code"]
         for place, parts in code_changes(self.code, code).items():
             code[place], failure = self.code[place].parts, self.folder.status()["message"]
             change = described(self.code[place], parts)
             record["mended"].append({"step": self._last_saved, "change": change, "failure": failure})
             note(_mending(record["mended"][-1]))
         record["warnings"] = [*self.data.warnings, *map(_mending, record["mended"])]
-        fingerprints = self._models | {"code": code, "weights": self._models["weights"] | stored.get("weights", {})}
+        fingerprints = models | {"code": code, "weights": models["weights"] | stored["weights"]}
         self.folder.record(self.inputs.config, self.data.fingerprints, record | {"fingerprints": fingerprints})
         return code
 
     def is_finished(self) -> bool:
         """Whether the run's saved model is what these settings ask for. A run never goes back to an earlier end."""
         folder, config = self.folder, self.inputs.config
-        if not self._resumes:
+        if not self._found:
             return False
         saved, rows = self._last_saved, folder.read_metrics()
         written = folder.model_step() if self.from_step is None else None

@@ -29,11 +29,11 @@ class StoredWeights:
 
     stored: Stored
     saved_model: Path | None
-    """None if the weights are in a checkpoint."""
+    """The saved model's folder, or None if the weights are in a checkpoint."""
 
     @classmethod
     def of(cls, stored: Stored, prefer_checkpoint: bool) -> "StoredWeights":
-        """A saved model may have its adapter merged, and a checkpoint holds exactly the weights that were trained."""
+        """Find the weights. A checkpoint holds exactly those that were trained, while a saved model may be merged."""
         return cls(stored, None if prefer_checkpoint and stored.has_checkpoint else stored.saved_model())
 
     def model_settings(self, settings: Settings, roles: Callable[[], Sequence[str]]) -> Settings:
@@ -51,14 +51,14 @@ class StoredWeights:
 
 
 def keep_dtypes(folder: RunFolder, sources: Iterable["ModelSource"]) -> None:
-    """The models compute in the types that the run began with. An older run recorded none."""
-    for source, name in zip(sources, cycle(folder.manifest().get("dtypes", ["auto"]))):
+    """Make the models compute in the types that the run began with."""
+    for source, name in zip(sources, cycle(folder.manifest()["dtypes"])):
         source.keep_dtype(name)
 
 
 def check_bases(folder: RunFolder, sources: Iterable["ModelSource"]) -> None:
     """Refuse a base model whose weights are not those that the run's adapter was trained on."""
-    recorded = folder.manifest().get("fingerprints", {}).get("bases")
+    recorded = folder.manifest()["fingerprints"]["bases"]
     for source in sources if recorded else ():
         is_kept = Path(source.home or "").is_relative_to(folder.path)
         if source.will_have_adapter and source.home and not is_kept and source.base_digest() not in recorded:

@@ -48,7 +48,7 @@ def train_job(settings: Settings, afresh: bool = False, from_step: int | None = 
 
 
 def job_inputs(settings: Settings, afresh: bool = False) -> Inputs:
-    """With what a branch inherits, and what a resumed run keeps."""
+    """A training job's inputs, with the settings that a branch inherits and that a resumed run keeps."""
     settings = branch_settings(settings)
     inputs = read_inputs(settings if afresh else own_folder(settings).as_begun(settings))
     require_secrets(inputs.config)
@@ -66,11 +66,11 @@ def _train(run: Continuation, cleared: Cleared) -> None:
     from etude.training.storage import check_storage
 
     inputs, folder, config, demonstrations = run.inputs, run.folder, run.inputs.config, run.data.demonstrations
-    (bank, held_out, checks), run.sources = cleared.sets, cleared.sources
+    bank, held_out, checks = cleared.sets
     is_main = inputs.processes is None or inputs.processes.is_main
     is_finished = run.is_finished()
     if is_finished and not Stored(folder).has_checkpoint:
-        run.check()
+        run.check_models(cleared.sources)
         return note(f"This run has finished, at step {folder.model_step()}. The model is in {folder.model}.")
     if folder.has_begun() and not run.afresh:
         keep_dtypes(folder, cleared.sources)
@@ -87,7 +87,7 @@ def _train(run: Continuation, cleared: Cleared) -> None:
     is_new = run.afresh or not checkpoints.steps(folder.checkpoints)
     if origin := starting_checkpoint(config.start_from) if is_new else None:
         check_bases(origin.folder, (source for source in cleared.sources if not source.is_callers))
-    with run.claimed(methods.allocation), closing(cleared.load(True)) as policies:
+    with run.claimed(cleared.sources, methods.allocation), closing(cleared.load(True)) as policies:
         policies.add_learners(methods.objective)
         policies.begin()
         trainer = Trainer(policies, folder, methods, bank, subset(held_out, config.eval.problems))
@@ -107,7 +107,7 @@ def _train(run: Continuation, cleared: Cleared) -> None:
 
 @contextmanager
 def _launched(inputs: Inputs) -> Iterator[Inputs]:
-    """With the processes that `torchrun` or `accelerate launch` started, if one did. Only the main one speaks."""
+    """Join the processes that `torchrun` or `accelerate launch` started, if one did. Only the main one prints."""
     if os.environ.get("ACCELERATE_MIXED_PRECISION") == "fp8":
         raise EtudeError("Etude does not train in fp8. Launch it with --mixed_precision bf16, fp16 or no.")
     if os.environ.get("ACCELERATE_USE_DEEPSPEED") == "true":

@@ -20,7 +20,7 @@ class TrainingData:
 
     @cached_property
     def fingerprints(self) -> dict[str, str]:
-        """By setting, of its rows before any is left out. Each changes if any value in its rows does."""
+        """A digest of each setting's rows, before any is left out."""
         keys = ["data.train", "data.eval", "warm_start.data"]
         keys += ["warm_start.check_data"] if self.inputs.config.warm_start.check_data else []
         return {key: digest(self.inputs.as_read(key)) for key in keys}

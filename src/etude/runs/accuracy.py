@@ -20,6 +20,11 @@ def standing(rows: Sequence[Row]) -> list[Row]:
     return [row if stands(row) else row | dict.fromkeys(filter(VERDICT_KEY.fullmatch, row)) for row in rows]
 
 
+def evaluations(rows: list[Row], prefix: str = "eval_", name: str = "accuracy") -> list[Row]:
+    """The rows that have this held-out figure."""
+    return [row for row in rows if row.get(prefix + name) is not None]
+
+
 def judged_by(row: Row, prefix: str = "") -> str:
     """The phrase that follows an accuracy: the reward that judged it if there are several, and how much it judged."""
     judge, share = row.get("judge"), row.get(f"{prefix}judged")

@@ -8,7 +8,7 @@ from etude.types import Row
 
 
 def is_better(new: Row, old: Row) -> bool:
-    """By `accuracy` where both have one, and then by `reward`. A figure that was not measured is None."""
+    """Whether `new` beats `old`, by `accuracy` where both have one and then by `reward`. None is unmeasured."""
     if (new["reward"] is None) != (old["reward"] is None):
         return old["reward"] is None
     names = [name for name in ("accuracy", "reward") if new[name] is not None and old[name] is not None]

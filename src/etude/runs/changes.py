@@ -2,54 +2,16 @@
 
 import os
 from collections.abc import Collection, Sequence
+from itertools import filterfalse
 from pathlib import Path
 from typing import Any
 
-from etude.config import Config, Settings, judge, load_config
+from etude.config import Settings, load_as
+from etude.config.base import BaseConfig
 from etude.config.data_sources import SOURCE_KEYS
-from etude.config.engine import Engine
-from etude.config.sources import PATH_KEYS, flatten
+from etude.config.sources import flatten
 from etude.errors import EtudeError
 from etude.utils.secrets import redacted
-
-# Where a run ends, how often it is judged and saved, and limits of the machine.
-MAY_CHANGE = {
-    "steps",
-    "optim.updates",
-    "optim.use",
-    "token_limit",
-    "out",
-    "callbacks",
-    "eval.every",
-    "reward.timeout",
-    "reward.check",
-    "reward.as_trl",
-    "reward.retries",
-    "data.ignore",
-    "rollout.batch_tokens",
-    "optim.micro_batch_tokens",
-    "optim.gradient_checkpointing",
-    "optim.memory_gib",
-    "optim.parallel",
-    *(f"engine.{key}" for key in Engine.model_fields),
-    *(f"judge.{key}" for key in judge.MAY_CHANGE),
-    "eval.at_start",
-    "checkpoint.best",
-    "checkpoint.every",
-    "checkpoint.keep",
-    "checkpoint.model",
-    "tracker.use",
-    "tracker.project",
-    "tools.timeout",
-    "tools.variables",
-    "tools.headers",
-    "environment.max_failures",
-    "agent.max_failures",
-    "agent.calls",
-    "sandbox.seconds",
-    "sandbox.memory_mb",
-    "sandbox.allow_unisolated",
-}
 
 
 class Changed(EtudeError):
@@ -63,23 +25,26 @@ class Changed(EtudeError):
         super().__init__(f"{self.finding} {advice}")
 
 
-def setting_changes(stored: Settings, config: Config, data_keys: Collection[str] = ()) -> list[str]:
-    """`stored` is the manifest's copy, since config.toml may be what was edited. Data is compared by its rows."""
-    before = redacted(flatten(load_config(stored).model_dump()))
+def setting_changes(stored: Settings, config: BaseConfig, data_keys: Collection[str] = ()) -> list[str]:
+    """A phrase for each change that forbids resuming. The settings in `data_keys` are left to be compared by rows.
+
+    `stored` is the manifest's copy, since config.toml may be what was edited.
+    """
+    before = redacted(flatten(load_as(type(config), stored).model_dump()))
     after = redacted(flatten(config.model_dump()))
     changes = []
-    for key in SOURCE_KEYS:
+    for key in after.keys() & SOURCE_KEYS:
         old, new = (_without_paths(settings[key]) for settings in (before, after))
         changes += [f"the sources of {key} were {old!r} and are now {new!r}"] * (old != new)
-    for key in after.keys() - MAY_CHANGE - set(data_keys):
+    for key in filterfalse(config.may_change, after.keys() - data_keys):
         old, new = before[key], after[key]
-        if old != new and not (key in PATH_KEYS and _moved_together(old, before["out"], new, after["out"])):
+        if old != new and not (key in config.PATHS and _moved_together(old, before["out"], new, after["out"])):
             changes.append(f"{key} was {_differing(old, new)!r} and is now {_differing(new, old)!r}")
     return sorted(changes)
 
 
 def _differing(value: Any, other: Any) -> Any:
-    """Of two tables, only the entries that differ are shown."""
+    """The value to show: of a table, only the entries that differ from the other's."""
     if isinstance(value, dict) and isinstance(other, dict):
         return {name: entry for name, entry in value.items() if (name, entry) not in other.items()}
     return value

@@ -107,7 +107,7 @@ def load(folder: Path, step: int) -> dict[str, State]:
 
 
 def _read(path: Path) -> dict[str, State] | None:
-    """None if it is damaged."""
+    """A checkpoint's states, or None if it is damaged."""
     from safetensors import SafetensorError
     from safetensors.torch import load_file
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from etude.errors import EtudeError
-from etude.runs.accuracy import judged_by, reward_means, standing
+from etude.runs.accuracy import evaluations, judged_by, reward_means, standing
 from etude.runs.one_reply import one_reply_finding
 from etude.runs.tables import text_table
 from etude.types import Row
@@ -32,18 +32,15 @@ def estimate(values: Sequence[float]) -> Row:
     return {"mean": statistics.fmean(values), "margin": margin, "values": list(values)}
 
 
-def _evaluated(rows: list[Row], figure: str) -> list[Row]:
-    return [row for row in standing(rows) if row.get(f"eval_{figure}") is not None]
-
-
 def figure_at(rows: list[Row], axis: str, places: Any, figure: str) -> Any:
-    evaluated = _evaluated(rows, figure)
+    evaluated = evaluations(standing(rows), name=figure)
     return np.interp(places, [row[axis] for row in evaluated], [row[f"eval_{figure}"] for row in evaluated])
 
 
 def mean_curve(runs: list[list[Row]], axis: str, figure: str = "accuracy") -> tuple[list[float], list[Row]]:
     """A held-out figure over seeds, at the evaluations of the run that ends first on this axis."""
-    places = [row[axis] for row in _evaluated(min(runs, key=lambda rows: rows[-1][axis]), figure)]
+    shortest = min(runs, key=lambda rows: rows[-1][axis])
+    places = [row[axis] for row in evaluations(standing(shortest), name=figure)]
     columns = np.transpose([figure_at(rows, axis, places, figure) for rows in runs]).tolist()
     return places, list(map(estimate, columns))
 

@@ -21,7 +21,7 @@ class Examples:
 
 
 def examples(folder: RunFolder, has_accuracy: bool = True) -> list[Examples]:
-    """Without `has_accuracy`, the stored verdicts no longer stand."""
+    """The report's sections of examples. Without `has_accuracy`, the stored verdicts are ignored."""
     held_out, latest = list(folder.held_out.rows()), list(deque(folder.samples.rows(), LATEST_SAMPLES))
     for attempt in [] if has_accuracy else held_out + latest:
         attempt["correct"] = None
@@ -59,7 +59,7 @@ def _training(folder: RunFolder, samples: list[Row]) -> Iterable[Examples]:
 
 
 def _with_columns(sample: Row, drawn: list[Row]) -> Row:
-    """A step's choices are in the order of its groups, unless an episode has a group for each turn."""
+    """The sample with its problem's columns. Choices are in the groups' order, unless each turn has a group."""
     if "turn" in sample or sample.get("group", len(drawn)) >= len(drawn):
         return sample
     choice, prompt = drawn[sample["group"]], sample["prompt"]
@@ -81,7 +81,7 @@ def _distinct(attempts: Iterable[Row]) -> list[Row]:
 
 
 def _across_rewards(failures: list[Row]) -> list[Row]:
-    """Some from each level of reward, lowest first, so that outright failures do not crowd out partial credit."""
+    """Some failures from each level of reward, lowest first, so that zeros do not crowd out partial credit."""
     by_reward = defaultdict[float, list[Row]](list)
     for failure in failures:
         by_reward[_reward(failure)].append(failure)
@@ -93,5 +93,5 @@ def _across_rewards(failures: list[Row]) -> list[Row]:
 
 
 def _reward(attempt: Row) -> float:
-    """An attempt that no reward scored comes last."""
+    """An attempt's reward for sorting, with an unscored one last."""
     return float("inf") if attempt["reward"] is None else float(attempt["reward"])

@@ -12,7 +12,7 @@ from etude.runs.stored import LEARNER
 from etude.utils.files import replacing
 
 Weights = dict[str, Tensor]
-"""By policy and name, as 'actor/lm_head.weight'."""
+"""Tensors by policy and name, as in 'actor/lm_head.weight'."""
 
 
 def stored_step(file: Path) -> int | None:

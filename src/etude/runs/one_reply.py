@@ -21,7 +21,7 @@ class Usual(NamedTuple):
 
     prompt: str
     reply: str | None
-    """None if no reply made up over half of them."""
+    """The reply that made up over half of them, if one did."""
     excerpt: str
     answer: str | None
     """The row's answer or, if it has none, the reply where one of its columns holds just that."""
@@ -95,7 +95,7 @@ def one_reply_finding(rows: Sequence[Row]) -> str | None:
 
 
 def _reply(rollout: Rollout) -> str:
-    """An episode of several turns is all its tokens, since many end alike."""
+    """The text that replies are compared by. For several turns it is all the tokens, since many end alike."""
     return repr(rollout.tokens) if rollout.inserted or rollout.moves or rollout.messages else _text(rollout)
 
 

@@ -5,15 +5,16 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from etude.config import Settings, load_config
+from etude.config import Settings, load_as
 from etude.config.sources import flatten
 from etude.errors import EtudeError
-from etude.runs.accuracy import figure_text, judged_by, standing
+from etude.runs.accuracy import evaluations, figure_text, judged_by, standing
+from etude.runs.base_folder import BaseFolder
 from etude.runs.folder import RunFolder
 from etude.runs.one_reply import one_reply_finding
 from etude.runs.pages import Chart, write_page
 from etude.runs.pages.traces import AXIS_NAMES, colour, lines
-from etude.runs.summary import RECENT_STEPS, evaluations, measurement, run_state, set_names, setting_text
+from etude.runs.summary import RECENT_STEPS, measurement, run_state, set_names, setting_text
 from etude.types import Row
 from etude.utils.secrets import redacted
 
@@ -30,7 +31,9 @@ OVERLAID = {
 }
 
 
-def write_overlay(path: Path, folders: Mapping[str, RunFolder], searches: bool) -> None:
+def write_overlay(path: Path, folders: Mapping[str, BaseFolder]) -> None:
+    trainings = {name: folder for name, folder in folders.items() if isinstance(folder, RunFolder)}
+    searches = not trainings
     runs = {name: standing(folder.read_metrics()) for name, folder in folders.items()}
     differences, unit = _differences(folders), "candidate" if searches else "step"
     lengths = sorted({rows[-1]["step"] for rows in runs.values() if rows} - {0})
@@ -38,7 +41,7 @@ def write_overlay(path: Path, folders: Mapping[str, RunFolder], searches: bool) 
     overview = []
     for name, rows in runs.items():
         last = rows[-1] if rows else {"step": 0, "tokens": 0, "seconds": 0}
-        progress = {"Candidates": last["step"]} if searches else {"State": run_state(folders[name], rows)["headline"]}
+        progress = {"Candidates": last["step"]} if searches else {"State": run_state(trainings[name], rows)["headline"]}
         cost = {"Tokens": f"{last['tokens']:,}", "Seconds": f"{last['seconds']:,.0f}"}
         overview.append({"Run": name, "Settings that differ": differences[name] or "none"} | progress | cost)
     tables = {"Runs": overview}
@@ -90,7 +93,7 @@ def _lacks_accuracy(runs: Metrics, prefix: str) -> bool:
 
 
 def _held_out_table(runs: Metrics, prefix: str, figure: str) -> list[Row]:
-    """Where the runs' last evaluations are of different steps, also the last step at which all were evaluated."""
+    """Each run's first and latest figure and, if they end at different steps, that of the last step in common."""
     evaluated = {name: {row["step"]: row for row in evaluations(rows, prefix, figure)} for name, rows in runs.items()}
     trained = [set(steps) for steps in evaluated.values() if max(steps, default=0)]
     shared = max(set.intersection(*trained), default=0) if len(set(map(max, trained))) > 1 else None
@@ -126,7 +129,7 @@ def _recent_table(runs: Metrics, key: str, window: int, shortest: int | None, un
     return table if any(row["Latest"] for row in table) else []
 
 
-def _differences(folders: Mapping[str, RunFolder]) -> dict[str, str]:
+def _differences(folders: Mapping[str, BaseFolder]) -> dict[str, str]:
     """For each run, its values of the settings on which the runs do not all agree."""
     settings = {name: redacted(_settings(folder)) for name, folder in folders.items()}
     keys = dict.fromkeys(key for values in settings.values() for key in values if key != "out")
@@ -145,9 +148,9 @@ def _differences(folders: Mapping[str, RunFolder]) -> dict[str, str]:
     return {name: "\n".join(f"{key} = {text[key]}" for key in differing) for name, text in texts.items()}
 
 
-def _settings(folder: RunFolder) -> Settings:
-    """With defaults filled in, so that a setting that is newer than one of the runs is no difference."""
-    settings: Settings = folder.manifest().get("settings", {})
+def _settings(folder: BaseFolder) -> Settings:
+    """A run's settings with defaults filled in, so that one which it does not store is no difference."""
+    settings: Settings = folder.manifest()["settings"]
     with suppress(EtudeError):
-        return flatten(load_config(settings).model_dump())
+        return flatten(load_as(folder.SCHEMA, settings).model_dump())
     return settings

@@ -2,11 +2,12 @@
 
 import math
 import re
+from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 
 from etude.runs import summary
-from etude.runs.accuracy import standing
+from etude.runs.accuracy import evaluations, standing
 from etude.runs.comparison import Curves, comparison_legend, comparison_rows, figure_of, mean_curve, one_reply_findings
 from etude.runs.diagnosis import Diagnosis
 from etude.runs.events import safeguards_summary
@@ -64,14 +65,14 @@ def write_report(folder: RunFolder, path: Path | None = None) -> None:
         sets=summary.set_table(rows),
         sources=summary.source_table(rows),
         recent_steps=summary.RECENT_STEPS,
-        findings=[*folder.manifest().get("warnings", []), *Diagnosis(rows).findings().values()],
+        findings=[*folder.manifest()["warnings"], *Diagnosis(rows).findings().values()],
         safeguards=safeguards_summary(rows),
         episodes=at_step(folder.transcripts.rows(), None),
         prompt_text=prompt_text,
         reward_text=reward_text,
         outcome_text=outcome_text,
         last=rows[-1] if rows else {},
-        examples=examples(folder, has_accuracy=any(summary.evaluations(rows, p) for p in ("", "eval_"))),
+        examples=examples(folder, has_accuracy=any(evaluations(rows, p) for p in ("", "eval_"))),
     )
 
 
@@ -99,24 +100,21 @@ def _curves(rows: list[Row]) -> list[Chart]:
         Chart(f"{accuracy} by {name}", name, lines(ACCURACY, rows, axis), shares=True)
         for axis, name in AXIS_NAMES.items()
     ]
-    for kind, prefix, names, known, keys in (
-        ("held-out set", "eval", summary.set_names(rows), rows, ("accuracy", "reward")),
-        (
-            "source",
-            "source",
-            summary.source_names(rows),
-            summary.with_every_share(rows),
-            ("share", "accuracy", "reward"),
-        ),
-    ):
-        for key in keys:
-            traces = lines({f"{prefix}/{name}/{key}": name for name in names}, known)
-            charts.append(Chart(f"{key.capitalize()} by {kind}", "steps", traces, shares=key != "reward"))
+    charts += _by_name("held-out set", "eval", summary.set_names(rows), rows, "accuracy", "reward")
+    shared = summary.with_every_share(rows)
+    charts += _by_name("source", "source", summary.source_names(rows), shared, "share", "accuracy", "reward")
     by_role = {key: key.split("/")[1] for row in rows[-1:] for key in row if re.fullmatch("role/[^/]+/reward", key)}
     charts += [Chart(title, "steps", lines(series, rows), shares=True) for title, series in SHARES.items()]
     figures = {"Reward": FIGURES["Reward"], "Each reward, and other logged figures": _parts(rows, "reward")}
     figures |= {"Each reward, held out": _parts(rows, "eval_reward")} | FIGURES | {"Reward by role": by_role}
     return charts + [Chart(title, "steps", lines(series, rows)) for title, series in figures.items()]
+
+
+def _by_name(kind: str, prefix: str, names: list[str], rows: list[Row], *keys: str) -> Iterator[Chart]:
+    """A chart of each key, with a line for each held-out set or source."""
+    for key in keys:
+        traces = lines({f"{prefix}/{name}/{key}": name for name in names}, rows)
+        yield Chart(f"{key.capitalize()} by {kind}", "steps", traces, shares=key != "reward")
 
 
 def _parts(rows: list[Row], total: str) -> dict[str, str]:
@@ -127,7 +125,7 @@ def _parts(rows: list[Row], total: str) -> dict[str, str]:
 def _heat_maps(folder: RunFolder) -> list[Chart]:
     """What a curriculum drew, by the column that the settings name and by others that sort the problems."""
     settings = folder.settings()
-    if settings.get("curriculum.use", "uniform") == "uniform":
+    if settings["curriculum.use"] == "uniform":
         return []
     choices, named = folder.read_choices(PERIODS), settings["curriculum.column"]
     charts: list[Chart] = []

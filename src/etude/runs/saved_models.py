@@ -8,12 +8,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from etude.runs.upgrade import model_checksums
 from etude.types import Row
 from etude.utils.console import note
 from etude.utils.files import checksum, read_record, replacing, unused_name
 
 RECORD = "etude.json"
-"""It has the model's step, and the checksum of each file that Etude wrote."""
+"""The file beside a saved model that holds its step, and the checksum of each file that Etude wrote."""
 CARD = "README.md"
 # Left beside a newer model, any of these could be loaded in its place.
 LOADED = re.compile(
@@ -27,6 +28,11 @@ def _ready(folder: Path) -> Path:
 
 def _files(folder: Path) -> list[str]:
     return sorted(file.relative_to(folder).as_posix() for file in folder.rglob("*") if file.is_file())
+
+
+def written_files(folder: Path) -> dict[str, str]:
+    """The checksum of each file that Etude wrote in a model's folder."""
+    return model_checksums(folder, read_record(folder / RECORD))
 
 
 @contextmanager
@@ -53,12 +59,9 @@ def finish_saving(folder: Path) -> None:
 
 
 def _move_in(ready: Path, folder: Path) -> None:
-    new, old = (read_record(place / RECORD) for place in (ready, folder))
-    written, known = new["checksums"], old.get("checksums", {})
+    written, known = written_files(ready), written_files(folder)
 
     def is_users(name: str) -> bool:
-        if name not in known and old and name.endswith(".safetensors"):  # Not every version recorded these.
-            return False
         return (folder / name).is_file() and checksum(folder / name) not in (known.get(name), written.get(name))
 
     for name in [name for name in _files(ready) if name != RECORD]:
@@ -84,7 +87,7 @@ def _set_aside(file: Path) -> None:
 
 def withdraw(folder: Path) -> None:
     """Delete what Etude wrote in a model's folder, and the folder if nothing else is in it."""
-    for name, expected in read_record(folder / RECORD).get("checksums", {}).items():
+    for name, expected in written_files(folder).items():
         if (folder / name).is_file() and checksum(folder / name) == expected:
             (folder / name).unlink()
     (folder / RECORD).unlink(missing_ok=True)
@@ -95,8 +98,7 @@ def withdraw(folder: Path) -> None:
 
 def damaged_file(folder: Path) -> Path | None:
     """The first file of weights that is not as it was written."""
-    checksums: dict[str, str] = read_record(folder / RECORD).get("checksums", {})
-    for name, expected in checksums.items():
+    for name, expected in written_files(folder).items():
         if name.endswith(".safetensors") and not ((folder / name).is_file() and checksum(folder / name) == expected):
             return folder / name
     return None

@@ -16,12 +16,12 @@ LEARNER = "learner."
 class Stored:
     folder: RunFolder
     step: int | None = None
-    """Of a checkpoint. None is the latest."""
+    """The checkpoint's step, or None for the latest."""
     is_best: bool = False
 
     @classmethod
     def at(cls, path: str | Path) -> "Stored":
-        """`path` is a run's folder, one of its checkpoints, or its best/."""
+        """The weights at `path`, which is a run's folder, one of its checkpoints, or its best/."""
         path = Path(path).expanduser().resolve()
         if (step := re.fullmatch(r"step-(\d+)", path.name)) and path.parent.name == "checkpoints":
             stored = cls(RunFolder(path.parents[1]), int(step[1]))

@@ -6,11 +6,10 @@ import statistics
 from datetime import timedelta
 
 from etude.runs import checkpoints
-from etude.runs.accuracy import accuracy_text, figure_text, judged_by, reward_text
+from etude.runs.accuracy import accuracy_text, evaluations, figure_text, judged_by, reward_text
 from etude.runs.best import best_figure
 from etude.runs.folder import RunFolder
 from etude.types import Row
-from etude.utils.secrets import redacted
 
 # One batch is too few problems to quote, so training figures are means over so many steps.
 RECENT_STEPS = 10
@@ -27,7 +26,7 @@ STATES = {
 
 def run_state(folder: RunFolder, rows: list[Row]) -> Row:
     """The folder's status, with the `step` reached and a `headline`."""
-    status, settings, last = folder.status(), folder.manifest().get("settings", {}), rows[-1] if rows else {}
+    status, settings, last = folder.status(), folder.manifest()["settings"], rows[-1] if rows else {}
     # A step whose evaluation failed has a checkpoint and no row.
     step, tokens = max([last.get("step", 0), *checkpoints.steps(folder.checkpoints)]), last.get("tokens", 0)
     state, steps, limit = status["state"], settings.get("steps", step), settings.get("token_limit")
@@ -43,7 +42,7 @@ def run_state(folder: RunFolder, rows: list[Row]) -> Row:
 
 def facts(folder: RunFolder, rows: list[Row]) -> dict[str, str]:
     """What was trained, and where the results are."""
-    settings, saved = redacted(folder.manifest().get("settings", {})), checkpoints.steps(folder.checkpoints)
+    settings, saved = folder.manifest()["settings"], checkpoints.steps(folder.checkpoints)
     rank, step, best = settings.get("optim.lora_rank"), folder.model_step(), folder.best_record()
     found = {
         "Model": ", ".join(settings.get("team.models") or [str(settings.get("model", ""))])
@@ -75,11 +74,6 @@ def setting_text(value: object) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
 
 
-def evaluations(rows: list[Row], prefix: str = "eval_", name: str = "accuracy") -> list[Row]:
-    """The rows that have this held-out figure."""
-    return [row for row in rows if row.get(prefix + name) is not None]
-
-
 def leading_figure(rows: list[Row], prefix: str = "eval_") -> str:
     """Accuracy, or reward where there is none."""
     return "accuracy" if evaluations(rows, prefix) else "reward"
@@ -92,7 +86,7 @@ def measurement(row: Row, prefix: str = "eval_", name: str = "accuracy", label: 
 
 
 def result_text(rows: list[Row], step: int) -> str:
-    """`step` is where the run is, which may be past its last evaluation."""
+    """The run's result in a few sentences. `step` is where the run is, which may be past its last evaluation."""
     name = leading_figure(rows)
     if not (evaluated := evaluations(rows, name=name)):
         return _training_text(rows)
@@ -131,7 +125,7 @@ def source_names(rows: list[Row]) -> list[str]:
 
 
 def with_every_share(rows: list[Row]) -> list[Row]:
-    """A step that drew nothing from a source has no key for it, which means a share of 0."""
+    """The training rows, with a share of 0 for each source that a step drew nothing from."""
     none = {f"source/{name}/share": 0.0 for name in source_names(rows)}
     return [none | row for row in rows if row["step"]]
 
@@ -152,7 +146,7 @@ def source_table(rows: list[Row]) -> list[Row]:
     recent = with_every_share(rows)[-RECENT_STEPS:]
 
     def mean(name: str, key: str) -> float | None:
-        """Weighted by share, so that a step with one problem of the source counts for one problem."""
+        """A source's mean over steps, weighted by its share, so that each problem counts once."""
         pairs = [(row.get(f"source/{name}/{key}"), row[f"source/{name}/share"]) for row in recent]
         known = [(value, share) for value, share in pairs if value is not None and share]
         return statistics.fmean(*zip(*known, strict=True)) if known else None

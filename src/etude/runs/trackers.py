@@ -13,7 +13,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Protocol
 
-from etude.config import Config
+from etude.config.base import BaseConfig
 from etude.config.sources import flatten
 from etude.errors import EtudeError, brief
 from etude.protocols import Callback
@@ -25,7 +25,9 @@ from etude.utils.secrets import redacted, scrubbed
 IDS = "trackers.json"
 
 
-class Tracker(Protocol):
+class Connection(Protocol):
+    """A run's open record in one tracker."""
+
     identity: str | None
     """What lets a resumed run continue the same record."""
 
@@ -38,7 +40,7 @@ class Tracker(Protocol):
 class TensorBoard:
     identity: str | None = None
 
-    def __init__(self, config: Config, earlier: str | None, step: int) -> None:
+    def __init__(self, config: BaseConfig, earlier: str | None, step: int) -> None:
         writers = import_module("tensorboard.summary.writer.event_file_writer")
         self._events = import_module("tensorboard.compat.proto.event_pb2")
         self._writer = writers.EventFileWriter(os.path.join(config.out, "tensorboard"))
@@ -57,7 +59,7 @@ class TensorBoard:
 
 
 class Wandb:
-    def __init__(self, config: Config, earlier: str | None, step: int) -> None:
+    def __init__(self, config: BaseConfig, earlier: str | None, step: int) -> None:
         wandb = import_module("wandb")
         # A run that the caller's script began is logged to, and left open, as transformers does.
         self._is_callers = wandb.run is not None
@@ -77,7 +79,7 @@ class Wandb:
 
 
 class Trackio:
-    def __init__(self, config: Config, earlier: str | None, step: int) -> None:
+    def __init__(self, config: BaseConfig, earlier: str | None, step: int) -> None:
         about = _described(config)
         # Trackio resumes the latest run of a name, so no two runs may share one.
         about["name"] = earlier or f"{about['name']}-{secrets.token_hex(3)}"
@@ -92,7 +94,7 @@ class Trackio:
 
 
 class Mlflow:
-    def __init__(self, config: Config, earlier: str | None, step: int) -> None:
+    def __init__(self, config: BaseConfig, earlier: str | None, step: int) -> None:
         mlflow, about = import_module("mlflow"), _described(config)
         self._mlflow, self._is_callers = mlflow, mlflow.active_run() is not None
         if not self._is_callers:  # A run stays in the experiment that it began in.
@@ -111,7 +113,7 @@ class Mlflow:
             self._mlflow.end_run()
 
 
-KINDS: dict[str, Callable[[Config, str | None, int], Tracker]] = {
+KINDS: dict[str, Callable[[BaseConfig, str | None, int], Connection]] = {
     "tensorboard": TensorBoard,
     "wandb": Wandb,
     "mlflow": Mlflow,
@@ -119,7 +121,7 @@ KINDS: dict[str, Callable[[Config, str | None, int], Tracker]] = {
 }
 
 
-def _described(config: Config) -> Row:
+def _described(config: BaseConfig) -> Row:
     out = Path(config.out)
     name = f"{out.parent.name}/{out.name}" if out.name.startswith("seed-") else out.name
     return {"project": config.tracker.project, "name": name, "config": flatten(redacted(config.recorded()))}
@@ -127,7 +129,7 @@ def _described(config: Config) -> Row:
 
 @contextmanager
 def _without_secret_arguments() -> Iterator[None]:
-    """W&B records the command line as it starts."""
+    """Hide the secrets in `sys.argv`, which W&B records as it starts."""
     given, sys.argv = sys.argv, list(map(scrubbed, redacted(sys.argv)))
     try:
         yield
@@ -142,11 +144,11 @@ def check_installed(names: Sequence[str]) -> None:
 
 
 class Trackers(Callback):
-    def __init__(self, config: Config, step: int) -> None:
+    def __init__(self, config: BaseConfig, step: int) -> None:
         """`step` is the first that will be logged."""
         file = Path(config.out, IDS)
         earlier = json.loads(file.read_bytes()) if file.exists() else {}
-        self._open: dict[str, Tracker] = {}
+        self._open: dict[str, Connection] = {}
         for name in config.tracker.use:
             try:
                 with _without_secret_arguments():

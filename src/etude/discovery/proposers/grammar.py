@@ -51,7 +51,7 @@ class Point:
 
 
 @dataclass(frozen=True)
-class Pair:
+class PointPair:
     a: Point
     b: Point
     span: float
@@ -110,7 +110,7 @@ class Grammar:
             if is_grid(samples):
                 self._read_grid(name, samples)
         self.pairs = [
-            Pair(a, b, span)
+            PointPair(a, b, span)
             for a, b in combinations(self._points[:MAX_POINTS], 2)
             if (a.samples.shape[1], a.samples.dtype) == (b.samples.shape[1], b.samples.dtype)
             and (span := float(np.linalg.norm(a.samples - b.samples, axis=1).mean()))
@@ -172,7 +172,7 @@ class Grammar:
                     Point(f"{name} {pattern}", f"nearest({expression}, {here})", places, f"{expression}.any()")
                 )
 
-    def offset(self, pair: Pair) -> list[str]:
+    def offset(self, pair: PointPair) -> list[str]:
         """Features that say where one point is from another: each from the agent, in its frame, where there is one."""
         if pair.on_grid and self._agent and pair.a.samples.shape[1] == 2:
             others = [point for point in (pair.a, pair.b) if point is not self._agent]

@@ -66,7 +66,7 @@ class Mutator:
     def __init__(self, assessor: Assessor) -> None:
         self._assessor = assessor
         self._grammar = grammar = Grammar(assessor.probe)
-        withheld = [accessor(name, "s") for name in assessor.arena.layout if name not in assessor.arena.observable]
+        withheld = [accessor(name, "s") for name in assessor.arena.privileged]
         self._privileged = re.compile("|".join(rf"\b{re.escape(field)}(?!\w)" for field in withheld) or "(?!)")
         self._plain = [accessor(name, "s") for name in assessor.arena.observable]
         self._mode = assessor.config.search.mode

@@ -55,7 +55,7 @@ def _xml() -> str:
 
 
 class Go1(Robot):
-    """`severity` scales the pushes."""
+    """The quadruped's task. `severity` scales the pushes."""
 
     description = (
         "A four-legged Go1 robot stands at the origin, and every 1.5 s is pushed horizontally with 150 to 400 N for "
@@ -90,7 +90,7 @@ class Go1(Robot):
             "foot_positions": data.xpos[..., 5::4, :],
         }
 
-    def judge(self, xp: Any, view: dict[str, Any]) -> tuple[Any, Any]:
+    def error(self, xp: Any, view: dict[str, Any]) -> tuple[Any, Any]:
         position, orientation = view["position"], view["orientation"]
         uprightness = 1 - 2 * (orientation[..., 1] ** 2 + orientation[..., 2] ** 2)
         return xp.linalg.norm(position[..., :2], axis=-1), (position[..., 2] < LOWEST_TRUNK) | (uprightness < 0.5)

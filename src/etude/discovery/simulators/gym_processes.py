@@ -9,9 +9,8 @@ import cloudpickle
 
 from etude.discovery.simulators.gym_share import Environments
 from etude.discovery.simulators.worlds import blamed_on_the_task
-from etude.discovery.tasks import GymTask
+from etude.discovery.tasks import GymTask, load_task
 from etude.errors import EtudeError, brief
-from etude.utils import plugins
 from etude.utils.workers import Worker, WorkerDied
 
 
@@ -42,9 +41,7 @@ class RemoteEnvironments:
 def serve_task(pickled: bytes) -> Callable[..., Any]:
     """Load the task in a worker, and return the function that calls its environments' methods."""
     with _as_etude_errors():
-        task = pickle.loads(pickled)
-        task = plugins.load(task, "task", {}, "task") if isinstance(task, str) else task
-        environments = Environments(task() if callable(task) else task)
+        environments = Environments(load_task(pickle.loads(pickled)))
 
     @_as_etude_errors()
     def call(done: list[int], method: str, *arguments: Any) -> Any:

@@ -29,7 +29,7 @@ def _stacked(states: list[Fields]) -> Fields:
 
 
 def _number(reward: Any) -> float:
-    """Only the baseline reads the reward, so a task need not have one."""
+    """The reward as a float, or NaN. Only the baseline reads it, so a task need not have one."""
     try:
         return float(np.asarray(reward).item())
     except (TypeError, ValueError):
@@ -37,7 +37,7 @@ def _number(reward: Any) -> float:
 
 
 class Environments:
-    """Each numbered set of worlds borrows some of them."""
+    """A pool of environments, from which each numbered set of worlds borrows some."""
 
     def __init__(self, task: GymTask) -> None:
         self._task = task

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from etude.discovery.simulators.worlds import Actions, Array, Fields, Step, single, verdicts
+from etude.discovery.simulators.worlds import Actions, Array, Fields, Step, endings, single
 from etude.discovery.tasks import JaxTask
 from etude.errors import EtudeError
 from etude.sandbox.inside.state_view import fields_of_state
@@ -51,7 +51,7 @@ class JaxSimulator:
                     raise EtudeError(f"The task's reset makes '{name}' {old.dtype}, but its step gives it fractions.")
             after = jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), after, state)
             passes, fails = flag("success", after), flag("failure", after)
-            ended, timed_out, success = verdicts(passes, fails, age + 1 >= task.max_steps, task.judge_at_end)
+            ended, timed_out, success = endings(passes, fails, age + 1 >= task.max_steps, task.judge_at_end)
             current = jax.tree.map(lambda first, leaf: jax.lax.select(ended, first, leaf), start, after)
             measures = {
                 name: jnp.float32(single(jnp, measure(after), f"measure '{name}'", "biuf"))

@@ -39,7 +39,7 @@ def _xml() -> str:
 
 
 class Panda(Robot):
-    """`severity` scales the target's speed."""
+    """The arm's task. `severity` scales the target's speed."""
 
     description = (
         "A 7-joint Panda arm must keep its gripper on a target that moves along a smooth curve. An episode succeeds "
@@ -67,6 +67,6 @@ class Panda(Robot):
             "target_velocity": AMPLITUDES * rates * xp.cos(angles),
         }
 
-    def judge(self, xp: Any, view: dict[str, Any]) -> tuple[Any, Any]:
+    def error(self, xp: Any, view: dict[str, Any]) -> tuple[Any, Any]:
         error = xp.linalg.norm(view["gripper_position"] - view["target_position"], axis=-1)
         return error, xp.isnan(error)

@@ -12,7 +12,7 @@ from mujoco.batch import Batch
 from PIL import Image, ImageDraw
 
 from etude.discovery.simulators.jax_worlds import actions_of
-from etude.discovery.simulators.worlds import Array, Fields, Step, verdicts
+from etude.discovery.simulators.worlds import Array, Fields, Step, endings
 from etude.discovery.tasks import JaxTask
 
 CONTROL_SECONDS = 0.02
@@ -46,13 +46,13 @@ class Robot:
     def view(self, xp: Any, data: Any, luck: Any, step: Any) -> dict[str, Any]:
         raise NotImplementedError
 
-    def judge(self, xp: Any, view: dict[str, Any]) -> tuple[Any, Any]:
+    def error(self, xp: Any, view: dict[str, Any]) -> tuple[Any, Any]:
         """The error in metres, and whether the episode has failed."""
         raise NotImplementedError
 
     def state(self, xp: Any, data: Any, luck: Any, step: Any, mean_error: Any) -> dict[str, Any]:
         view = self.view(xp, data, luck, step)
-        error, failed = self.judge(xp, view)
+        error, failed = self.error(xp, view)
         mean_error = xp.where(step > 0, mean_error + (error - mean_error) / xp.maximum(step, 1), 0.0)
         return view | {"step": step, "mean_error": mean_error, "failed": failed, "skeleton": data.xpos}
 
@@ -171,7 +171,7 @@ class NativeWorlds:
         batch.step(nstep=self._robot.substeps)
         self._steps += 1
         after = current = self._fields()
-        ended, timed_out, success = verdicts(task.success(after), after["failed"], self._steps >= MAX_STEPS, True)
+        ended, timed_out, success = endings(task.success(after), after["failed"], self._steps >= MAX_STEPS, True)
         if ended.any():
             current = self._begin(ended.nonzero()[0])
         self._mean_error = after["mean_error"]

@@ -74,7 +74,7 @@ class Step:
     measures: dict[str, Array]
     own_rewards: Array | None = None
     terminated: Array | None = None
-    """These two are a Gymnasium environment's own, for the baseline. No program gets them."""
+    """A Gymnasium environment's own flag. Like `own_rewards`, it is for the baseline, and no program gets it."""
 
 
 class Worlds(Protocol):
@@ -111,7 +111,7 @@ def single(xp: Any, value: Any, what: str, kinds: str) -> Any:
     return array.reshape(())
 
 
-def verdicts(passes: Any, fails: Any, last: Any, judge_at_end: bool) -> tuple[Any, Any, Any]:
+def endings(passes: Any, fails: Any, last: Any, judge_at_end: bool) -> tuple[Any, Any, Any]:
     """Whether an episode has ended, has timed out, and has succeeded."""
     if judge_at_end:
         return last | fails, last & ~fails, passes & last & ~fails

@@ -62,7 +62,7 @@ def write_page(path: Path, kind: str, charts: Sequence[Chart], height: int = 320
 
 
 def _without_secrets(value: Any) -> Any:
-    """An older run's logs may quote a key. Markup, such as a chart's script, is left whole."""
+    """A value with any known secret hidden. Markup, such as a chart's script, is left whole."""
     return scrubbed(value) if type(value) is str else value
 
 

@@ -16,12 +16,11 @@ from typing import TYPE_CHECKING
 from etude.config import Settings, read_settings, recipes
 from etude.config.discovery import OPENAI_KEY
 from etude.config.methods import foreign_keys, without_foreign
-from etude.config.schema import KEYS
-from etude.config.sources import flatten, override
+from etude.config.sources import KEYS, flatten, override
 from etude.errors import EtudeError
 from etude.types import Problem, Row
 from etude.utils.console import hushed
-from etude.utils.files import read_record
+from etude.utils.files import checksum, read_record
 from etude.utils.secrets import redacted
 
 if TYPE_CHECKING:
@@ -52,18 +51,29 @@ DEFAULTED += ("optim.lr", "optim.schedule", "optim.warmup_steps", "rollout.probl
 PLACEHOLDERS = ("proof", "notfound", "not found", "n/a", "tbd", "todo")
 
 
-def _is_earlier(stored: Row) -> bool:
-    return bool("settings" in stored and stored.get("revision", 1) < REVISION)
+def _is_earlier(manifest: Row) -> bool:
+    return bool(manifest and manifest.get("revision", 1) < REVISION)
 
 
 def upgraded_manifest(stored: Row) -> Row:
+    # Without `dtypes`, a model's width played no part in the choice of its type, which is what "auto" says there.
+    lacking = {
+        "fingerprints": {"code": {}, "weights": {}, "bases": []},
+        "dtypes": ["auto"],
+        "warnings": [],
+        "mended": [],
+    }
     if not _is_earlier(stored):
-        return stored
+        return lacking | stored
     settings = redacted(stored["settings"])  # Secrets were stored as they were given.
     # A method's settings were ignored when it was not in use, so the run's command may give some.
     ignored = [key for key in foreign_keys(settings) if settings[key] != KEYS[key].default]
     today = {"revision": REVISION, "settings": _upgraded_settings(settings)}
-    return stored | today | {"upgraded": {"ignored": ignored, "has_row_digests": "fingerprints" not in stored}}
+    if digest := stored["data"].get("task.use"):  # It ended with a sketch of code that `fingerprints` now covers.
+        today["data"] = {"task.use": digest.partition(", success by ")[0]}
+    return (
+        lacking | stored | today | {"upgraded": {"ignored": ignored, "has_row_digests": "fingerprints" not in stored}}
+    )
 
 
 def _upgraded_settings(stored: Settings) -> Settings:
@@ -79,16 +89,16 @@ def _upgraded_settings(stored: Settings) -> Settings:
     return settings | ({"environment.instructions": instructions} if "environment.use" in settings else {})
 
 
-def settings_in(source: str | Path | None) -> Settings:
-    """The settings of a TOML file or a recipe, in today's form even if the file is an earlier run's config.toml."""
+def settings_in(source: str | Path | None, changes: Settings | None = None) -> Settings:
+    """The settings of a TOML file or a recipe, with `changes`. An earlier run's config.toml is put in today's form."""
     settings, file = read_settings(source), Path(source or "").expanduser()
     is_earlier = file.name == "config.toml" and _is_earlier(read_record(file.with_name("manifest.json")))
-    return _upgraded_settings(settings) if is_earlier else settings
+    return override(_upgraded_settings(settings) if is_earlier else settings, changes or {})
 
 
 def as_begun(manifest: Row, given: Settings) -> Settings:
     """The settings that go on with a run. An upgraded one keeps its own values of those that the command leaves out."""
-    if "upgraded" not in manifest or ("task.use" in given) != ("task.use" in manifest["settings"]):
+    if "upgraded" not in manifest:
         return given
     recipe = _recipe_of(given)
     own = {key: value for key, value in manifest["settings"].items() if key.startswith(DEFAULTED)}
@@ -104,9 +114,18 @@ def _recipe_of(given: Settings) -> Settings:
     return {key: value for key, value in recipe.items() if key.startswith(IN_RECIPES)}
 
 
-def unrecorded_status(has_final_model: bool) -> Row:
+def unrecorded_status(model_step: int | None, checkpoint_steps: Sequence[int]) -> Row:
     """The status of a run that has no status.json."""
+    has_final_model = model_step is not None and model_step >= max(checkpoint_steps, default=0)
     return {"state": "finished" if has_final_model else "running", "message": ""}
+
+
+def model_checksums(folder: Path, record: Row) -> dict[str, str]:
+    """The checksums of the files that Etude wrote for a saved model. If its record lists none, any weights count."""
+    if "checksums" in record:
+        return dict(record["checksums"])
+    weights = folder.rglob("*.safetensors") if record else ()
+    return {file.relative_to(folder).as_posix(): checksum(file) for file in weights}
 
 
 def with_data(manifest: Row, data: "TrainingData", step: int) -> Row:
@@ -129,7 +148,7 @@ def _rows_as_then(inputs: "Inputs", key: str) -> list[Problem]:
     """A setting's rows verbatim, less those with any placeholder, whatever the reward."""
     try:
         with hushed(True):
-            problems = inputs.read_again_verbatim(key)
+            problems = inputs.read(key, verbatim=True)
     except EtudeError:  # A generator gives its rows once, and is never tidied.
         problems = inputs.as_read(key)
     listed = {text.casefold() for text in inputs.config.data.placeholders}

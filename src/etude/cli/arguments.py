@@ -1,24 +1,34 @@
-"""What the commands share."""
+"""Reading a command's words, and keeping its standard output clean."""
 
 import os
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
-from typing import Annotated, Any, TextIO
+from typing import TextIO
 
-import typer
+from etude.config import Settings
+from etude.config.sources import parse_overrides
+from etude.errors import EtudeError
 
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")]
 
-
-def split_arguments(words: list[str] | None) -> tuple[str | None, dict[str, Any]]:
+def split_arguments(words: list[str] | None) -> tuple[str | None, Settings]:
     """The leading CONFIG, if there is one, and the key=value settings after it."""
-    from etude.config.sources import parse_overrides
-
     words = words or []
     if words and (os.path.exists(words[0]) or not ("=" in words[0] or words[0].startswith("-"))):
         return words[0], parse_overrides(words[1:])
     return None, parse_overrides(words)
+
+
+def parse_seeds(text: str) -> list[int]:
+    seeds: list[int] = []
+    for part in text.strip(" ,").split(","):
+        match = re.fullmatch(r"([0-9]{1,18})(?:-([0-9]{1,18}))?", part.strip())
+        span = range(int(match[1]), int(match[2] or match[1]) + 1) if match else range(0)
+        if not 0 < len(span) <= 1000:
+            raise EtudeError(f"--seeds has '{part}'. Write whole numbers, as in 0,1,2, or a range of up to 1000: 0-9.")
+        seeds += span
+    return list(dict.fromkeys(seeds))
 
 
 @contextmanager

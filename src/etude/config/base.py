@@ -35,7 +35,7 @@ class BaseConfig(Section):
     """The settings and whole sections that may differ when a run resumes, since they do not decide what it learns."""
 
     out: Annotated[str, Field(min_length=1)] = "runs/etude"
-    """The run's folder. With a file or a recipe, it defaults to `runs/NAME`."""
+    """The run's folder. With a file or a recipe called NAME, it defaults to `runs/NAME`."""
     seed: Count = 0
     """The seed of the problems' order, the sampling and new weights."""
     sandbox: Isolation = Isolation()

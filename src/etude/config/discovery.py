@@ -25,7 +25,7 @@ OPENAI_URL, OPENAI_KEY = "https://api.openai.com/v1", "OPENAI_API_KEY"
 
 class Task(Section):
     use: str | None = None
-    """`grid-easy`, `grid-medium`, `grid-hard`, `panda`, `go1`, or `file.py:name`."""
+    """The task: `grid-easy`, `grid-medium`, `grid-hard`, `panda`, `go1`, or `file.py:name`."""
     physics: Literal["auto", "native", "mjx"] = "auto"
     """The robots' MuJoCo. `auto` is MJX if JAX has an accelerator."""
     processes: Annotated[int, Field(ge=1, le=256)] | None = None

@@ -138,7 +138,8 @@ class Optim(Section):
     lora_targets: list[str] = []
     """LoRA's modules. By default, every linear layer but the output."""
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
-    """The type to compute in; trained weights stay in fp32. `auto` is 16 bits where that is faster and safe."""
+    """The type to compute in; trained weights stay in fp32. `auto` is bf16, or fp16 on a GPU without it. On a CPU it is
+    bf16 only with AMX, or with AVX-512's bf16 for a model at least 512 wide, and a run keeps its first type."""
     gradient_checkpointing: bool | Literal["auto"] = "auto"
     """Recompute activations, for a third more work. `auto` does when memory is short."""
     memory_gib: Annotated[float, Field(gt=0, le=1e6)] | None = None
@@ -187,7 +188,7 @@ class Eval(Section):
     samples: GroupSize = 1
     """Answers for each problem."""
     temperature: Amount | None = None
-    """By default, 0 for one sample, and otherwise `rollout.temperature`."""
+    """The sampling temperature. By default, 0 for one sample, and otherwise `rollout.temperature`."""
     max_tokens: Length | None = None
     """New tokens in an answer. By default, `rollout.max_tokens`."""
     reward: str | None = None

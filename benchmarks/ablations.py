@@ -29,12 +29,12 @@ from etude.runs.comparison import estimate
 ROOT = Path(__file__).parents[1]
 ARMS = {
     "defaults": nullcontext(),
-    "no step multiplier": patch("etude.learner.steering.MAX_BOLDNESS", 1.0),
+    "no step multiplier": patch("etude.learner.steering.MAX_MULTIPLIER", 1.0),
     "no limit on one step": patch("etude.learner.steering.STEP_SHARE", math.inf),
     "no rarity weight": patch("etude.algorithms.objectives.exploring.rarity", lambda group: 1.0),
-    "no unlikelihood loss": patch("etude.algorithms.objectives.exploring.DOUBT", 0.0),
+    "no unlikelihood loss": patch("etude.algorithms.objectives.exploring.UNLIKELIHOOD_WEIGHT", 0.0),
     "no wait for evidence": patch("etude.algorithms.curricula.control.EVIDENCE", -math.inf),
-    "no payoffs": patch("etude.algorithms.curricula.curator.Curator._learn_from_payoffs", lambda *_: None),
+    "no payoffs": patch("etude.algorithms.curricula.curator.Curator._payoffs", lambda *_: None),
 }
 # Each task has the arms whose rules acted in a trial run of it, or of a task like it, with seed 100.
 ON_BOTH = ["no limit on one step", "no rarity weight", "no unlikelihood loss", "no wait for evidence"]

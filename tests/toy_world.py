@@ -51,8 +51,9 @@ class ToyWorld:
             self.tokens += count - len(rollout.tokens)
             rollout.tokens, rollout.logprobs = [0] * count, [-0.5] * count
             rollout.finish = "stop" if count == length else None
-            noise = np.random.default_rng(rollout.seed).normal(0, 0.1, len(CHANCES))
-            rollout.hidden = noise + self._informative * np.eye(len(CHANCES))[rollout.prompt[0]]
+            if pause_at is not None:
+                noise = np.random.default_rng(rollout.seed).normal(0, 0.1, len(CHANCES))
+                rollout.hidden = noise + self._informative * np.eye(len(CHANCES))[rollout.prompt[0]]
             self._rollouts[id(rollout.tokens)] = rollout
 
     def grade(self, attempts):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from helpers import make_curriculum
 
-from etude.algorithms.curricula.contrast import contrast, outcomes
+from etude.algorithms.curricula.reward_scale import contrast
 from etude.config import load_config
 from etude.runs.events import events
 from etude.types import Group, Problem, Rollout, Update
@@ -89,15 +89,15 @@ def test_choosing_stops_when_it_does_no_better_than_even_draws(use):
     assert not any(row.get("curriculum/gave_up") for row in play(use, lambda right, _: float(right))[1])
 
 
-def outcome_of(rewards, lengths, texts="abcd"):
+def group_of(rewards, lengths, texts="abcd"):
     rollouts = [Rollout([0], 0, [1] * n, text=t, reward=r) for r, n, t in zip(rewards, lengths, texts, strict=True)]
-    return outcomes([Group(Problem("?", None, {}, ""), rollouts)])[0]
+    return Group(Problem("?", None, {}, ""), rollouts)
 
 
 def test_contrast_is_the_spread_that_neither_length_nor_noise_explains():
     rewards = [1.0, 0.9, 0.9, -5.0]
-    assert contrast(outcome_of(rewards, [1, 2, 3, 9]), 0) == pytest.approx(np.std(rewards, ddof=1))
-    assert contrast(outcome_of(rewards, [1, 2, 3, 9]), -1) == 0
-    assert contrast(outcome_of([1, 0, 0, 0], [3] * 4), -1) == 0.5
-    assert contrast(outcome_of([1, 0, 1, 0], [3] * 4, "aabb"), 0) == 0
-    assert contrast(outcome_of([1, 1, 0, 0], [3] * 4, "aabb"), 0) == pytest.approx(3**-0.5)
+    assert contrast(group_of(rewards, [1, 2, 3, 9]), 0) == pytest.approx(np.std(rewards, ddof=1))
+    assert contrast(group_of(rewards, [1, 2, 3, 9]), -1) == 0
+    assert contrast(group_of([1, 0, 0, 0], [3] * 4), -1) == 0.5
+    assert contrast(group_of([1, 0, 1, 0], [3] * 4, "aabb"), 0) == 0
+    assert contrast(group_of([1, 1, 0, 0], [3] * 4, "aabb"), 0) == pytest.approx(3**-0.5)

@@ -10,11 +10,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from etude.algorithms.curricula.curator import Curator, Draw, Rules, mixed, osmd_loss
+from etude.algorithms.curricula.curator import Curator, Draw, mixed
 from etude.algorithms.curricula.networks import EmbeddingHead, hashed_counts
 from etude.algorithms.curricula.payoff import Improvement
 from etude.algorithms.curricula.selection import draw_candidates, draw_exactly, inclusion
-from etude.algorithms.curricula.success import RareSuccessPredictor
+from etude.algorithms.curricula.success import SuccessModel
 from etude.types import Group, Problem, Rollout, Update
 
 ALL = Improvement(per_token=False, overhead=1)
@@ -47,6 +47,15 @@ def bank(size):
     return [Problem(str(place), None, {}, "") for place in range(size)]
 
 
+def curator_of(problems, network, candidates, **settings):
+    return Curator(bank=problems, network=network, candidates=candidates, seed=0, **settings)
+
+
+def osmd_loss(scores, draw, estimates, prior_logits=None, **settings):
+    prior_logits = torch.zeros_like(scores) if prior_logits is None else prior_logits
+    return curator_of([], None, 4, **settings).osmd_loss(scores, draw, estimates, prior_logits)
+
+
 def rollout(token, reward, weight=1.0):
     return Rollout([0], 0, [token], [0.0], "stop", reward=reward if weight else None, weight=weight)
 
@@ -71,18 +80,18 @@ def test_the_payoff_estimate_is_unbiased_over_every_set_of_candidates_and_every_
         probabilities = inclusion(mixed(logits[subset], 0.3).numpy(), 2)
         for drawn, times in Counter(tuple(draw_exactly(probabilities, Grid(offset))) for offset in offsets).items():
             drawn = np.array(drawn)
-            estimates = Draw([], drawn, probabilities[drawn], 3 / 5).estimate(gains[subset[drawn]], 5)
+            estimates = Draw(list(map(str, subset)), drawn, probabilities[drawn]).estimate(gains[subset[drawn]])
             mean[subset[drawn]] += estimates * times / len(offsets) / len(subsets)
     assert mean == pytest.approx(gains / 5, rel=0.005)
 
 
 @pytest.mark.parametrize(("size", "warmup_steps"), [(6, 0), (6, 1), (2, 0)])
 def test_the_curators_own_draws_are_unbiased_too(size, warmup_steps):
-    curator = Curator(bank(size), Table([2.0, 0, -1, 0.5, -3, 1]), Rules(4, 0, warmup_steps, floor=0.4), None, seed=0)
+    curator = curator_of(bank(size), Table([2.0, 0, -1, 0.5, -3, 1]), 4, warmup_steps=warmup_steps, floor=0.4)
     mean = np.zeros(size)
     for _ in range(2500):
         places = [int(problem.prompt) for problem in curator.draw(3)]
-        np.add.at(mean, places, curator._draws[-1].estimate(np.ones(3), size) / 2500)
+        np.add.at(mean, places, curator._pending[-1].estimate(np.ones(3)) / 2500)
     assert mean == pytest.approx(1 / size, rel=0.08)
 
 
@@ -135,20 +144,18 @@ def test_a_tiny_change_keeps_its_digits_and_the_geometric_mean_divides_by_length
 
 def test_unclipped_the_loss_is_minus_the_expected_estimate_and_the_clip_stops_only_further_gain():
     logits, estimates = torch.tensor([1.0, 0.0, -1.0, 0.3], requires_grad=True), torch.tensor([2.0, -1.0])
-    draw, chances = Draw([], np.array([0, 2]), np.array([0.5, 0.5]), 1.0), mixed(logits, 0.1)
-    assert osmd_loss(logits, draw, estimates, Rules(4, clip=9)).item() == pytest.approx(
-        -(chances[[0, 2]] @ estimates).item()
-    )
+    draw, chances = Draw([], np.array([0, 2]), np.array([0.5, 0.5])), mixed(logits, 0.1)
+    assert osmd_loss(logits, draw, estimates, clip=9).item() == pytest.approx(-(chances[[0, 2]] @ estimates).item())
     # Both were drawn with 1/4. The first is now far likelier, and the second far less likely.
-    assert not torch.autograd.grad(osmd_loss(logits, draw, estimates, Rules(4)), logits)[0].any()
-    slopes = torch.autograd.grad(osmd_loss(logits, draw, -estimates, Rules(4)), logits)[0]
+    assert not torch.autograd.grad(osmd_loss(logits, draw, estimates), logits)[0].any()
+    slopes = torch.autograd.grad(osmd_loss(logits, draw, -estimates), logits)[0]
     assert slopes[0] > 0 > slopes[2]
 
 
 @pytest.mark.parametrize("temperature", [None, 0.3], ids=["osmd", "regression"])
 def test_it_follows_a_drifting_best_arm(temperature):
-    rules = Rules(6, floor=0.1, entropy=0.1, epochs=2, regression_temperature=temperature)
-    curator, rng = Curator(bank(8), Table([0.0] * 8, rate=0.5), rules, None, seed=0), np.random.default_rng(0)
+    settings = {"floor": 0.1, "entropy": 0.1, "epochs": 2, "regression_temperature": temperature}
+    curator, rng = curator_of(bank(8), Table([0.0] * 8, rate=0.5), 6, **settings), np.random.default_rng(0)
     for best in (2, 7, 0, 5):
         for _ in range(80):
             problems = curator.draw(2)
@@ -161,22 +168,22 @@ def test_it_follows_a_drifting_best_arm(temperature):
 
 def test_with_a_prior_the_loss_is_that_of_the_summed_logits_and_pulls_toward_the_prior():
     own, prior = torch.tensor([1.0, 0.0, -1.0, 0.3]), torch.tensor([0.0, -2.0, -0.5, -4.0])
-    draw, estimates = Draw([], np.array([0, 2]), np.array([0.5, 0.5]), 1.0), torch.tensor([2.0, -1.0])
-    rules, p, q = Rules(4, clip=9, entropy=0.1, prior=2), (own + prior).softmax(0), prior.softmax(0)
+    draw, estimates = Draw([], np.array([0, 2]), np.array([0.5, 0.5])), torch.tensor([2.0, -1.0])
+    p, q = (own + prior).softmax(0), prior.softmax(0)
     expected = -mixed(own + prior, 0.1)[[0, 2]] @ estimates + 0.3 * (p * (p / q).log()).sum()
-    assert osmd_loss(own, draw, estimates, rules, prior).item() == pytest.approx(expected.item())
+    assert osmd_loss(own, draw, estimates, prior, clip=9, entropy=0.1, prior=2).item() == pytest.approx(expected.item())
 
 
 def test_the_prior_favours_the_half_solved_and_payoffs_overrule_it():
     def trained(payoff_of):
-        success = RareSuccessPredictor(Table([0.0] * 4, rate=0.5), 2)
-        rules = Rules(4, entropy=0.03, epochs=2, prior=2)
+        success = SuccessModel(Table([0.0] * 4, rate=0.5), 2)
+        settings = {"entropy": 0.03, "epochs": 2, "prior": 2, "success": success}
 
         def improvement(groups, *_):
             return np.array([payoff_of[int(group.problem.prompt)] for group in groups], float)
 
         improvement.metrics = {}
-        curator = Curator(bank(4), Table([0.0] * 4, rate=0.2), rules, improvement, 0, success)
+        curator = curator_of(bank(4), Table([0.0] * 4, rate=0.2), 4, improvement=improvement, **settings)
         for _ in range(100):
             solved = [(problem, (0, 2, 3, 4)[int(problem.prompt)]) for problem in curator.draw(2)]
             curator.observe([Group(p, [rollout(n, float(n < right)) for n in range(4)]) for p, right in solved], None)
@@ -191,7 +198,7 @@ def test_the_prior_finds_the_few_problems_that_are_ever_solved(seed):
     rng = np.random.default_rng(seed)
     easy = rng.random(400) < 0.15
     texts = ["".join(rng.choice(list("abcdefg "), int(rng.normal(130 if own else 240, 30)))) for own in easy]
-    success = RareSuccessPredictor(EmbeddingHead(hashed_counts, 0.01, seed), 2)
+    success = SuccessModel(EmbeddingHead(hashed_counts, 0.01, seed), 2)
     for _ in range(20):
         solved = [(place, rng.binomial(8, 0.1 * easy[place])) for place in rng.choice(400, 8)]
         groups = [
@@ -206,7 +213,7 @@ def test_the_prior_finds_the_few_problems_that_are_ever_solved(seed):
 
 @pytest.mark.parametrize("noise", [0, 0.05])
 def test_the_prior_counts_noisy_right_replies_and_not_partial_credit(noise):
-    rng, success = np.random.default_rng(0), RareSuccessPredictor(Table([0.0] * 3, rate=1.0), 2)
+    rng, success = np.random.default_rng(0), SuccessModel(Table([0.0] * 3, rate=1.0), 2)
     earned = [[0, 0, 1, 1], [0.4, 0.4, 0.6, 0.6], [0, 0, 0, 0]]
     for _ in range(60):
         replies = [[Rollout([0], 0, [1], text=str(r), reward=rng.normal(r, noise)) for r in own] for own in earned]
@@ -215,14 +222,14 @@ def test_the_prior_counts_noisy_right_replies_and_not_partial_credit(noise):
 
 
 def test_partial_credit_is_no_success_even_where_it_is_far_commoner():
-    success = RareSuccessPredictor(Table([0.0] * 16), 2)
+    success = SuccessModel(Table([0.0] * 16), 2)
     earned = [[0, 0.2, 1, 1]] + [[0, 0.1, 0.2, 0.2 + n / 150] for n in range(15)]
     groups = [Group(p, [rollout(*r) for r in enumerate(own)]) for p, own in zip(bank(16), earned, strict=True)]
     assert success.observe(groups).tolist() == [0.5] + [0] * 15
 
 
 def test_where_each_problem_has_its_own_offset_the_prior_favours_the_groups_that_teach():
-    success = RareSuccessPredictor(Table([0.0] * 6, rate=1.0), 2)
+    success = SuccessModel(Table([0.0] * 6, rate=1.0), 2)
     earned = [[0, 1], [2, 3], [4, 5], [1, 1], [3, 3], [5, 5]]
     for _ in range(60):
         success.observe([Group(p, [rollout(*r) for r in enumerate(earned[int(p.prompt)])]) for p in bank(6)])
@@ -231,7 +238,7 @@ def test_where_each_problem_has_its_own_offset_the_prior_favours_the_groups_that
 
 def test_it_neither_learns_while_dormant_nor_chooses_while_warming_up():
     table = Table([0.7] + [0.0] * 7, rate=0.1)
-    curator, seen = Curator(bank(8), table, Rules(8, dormant_steps=2, warmup_steps=2), None, seed=0), []
+    curator, seen = curator_of(bank(8), table, 8, dormant_steps=2, warmup_steps=2), []
     for _ in range(5):
         before = table.logits.tolist()
         groups = [Group(p, [rollout(0, 0.0), rollout(1, 1.0 + n)]) for n, p in enumerate(curator.draw(2))]
@@ -252,6 +259,16 @@ def test_a_step_reads_only_its_candidates_even_of_a_bank_too_large_to_hold():
             return Problem(str(place % 3), None, {}, "")
 
     endless = Endless()
-    Curator(endless, Table([0.0] * 3), Rules(32), None, seed=0).draw(4)
-    assert endless.reads == 32 + 4
+    curator_of(endless, Table([0.0] * 3), 32).draw(4)
+    assert endless.reads == 32
     assert len(set(draw_candidates(10**12, 32, 4, np.random.default_rng(0)))) == 32
+
+
+def test_a_batch_that_is_drawn_ahead_is_paid_for_its_own_problems():
+    table = Table([0.0] * 8, rate=0.5)
+    curator, rng = curator_of(bank(8), table, 8, regression_temperature=1), np.random.default_rng(0)
+    waiting = [curator.draw(3)]
+    for _ in range(30):
+        waiting.append(curator.draw(int(rng.integers(2, 5))))
+        curator.observe([Group(p, [rollout(0, 0.0), rollout(1, float(p.prompt == "5"))]) for p in waiting.pop(0)], None)
+    assert table.logits.nonzero().flatten().tolist() == [5]

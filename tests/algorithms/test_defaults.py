@@ -63,7 +63,7 @@ def test_the_allocator_skips_some_flat_groups_that_the_curriculum_had_to_draw(se
 
 def test_skipping_adds_no_bias_even_when_the_predictions_are_wrong():
     world, rng = ToyWorld(length=1), np.random.default_rng(0)
-    allocator = Skipping(lambda texts: rng.random(len(texts)) ** 2, 0.2)
+    allocator = Skipping(lambda problems: rng.random(len(problems)) ** 2, 0.2)
     groups = [group for _ in range(900) for group in world.collect(allocator)]
     assert np.mean([group.weight > 0 for group in groups]) < 0.9
     signal = sum(sample.advantage * (sample.rollout.reward or 0) for sample in credit(groups, RLOO))
@@ -117,7 +117,7 @@ def test_where_the_text_tells_nothing_every_rollout_is_finished(settings):
 
 @pytest.mark.parametrize("settings", [{"objective.use": "dapo"}, {"curriculum.use": "pcl"}, {"team.use": "plan-path"}])
 def test_auto_is_full_where_it_would_be_biased_or_has_no_predictor(settings):
-    assert isinstance(methods(**settings)[1], etude.Allocator)
+    assert type(methods(**settings)[1]) is etude.Allocator
 
 
 @pytest.mark.parametrize("size", [60, 5000])

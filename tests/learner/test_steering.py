@@ -12,7 +12,7 @@ import etude
 from etude.algorithms.objectives import OBJECTIVES
 from etude.config import load_config
 from etude.learner import optimizer
-from etude.learner.steering import MAX_BOLDNESS, STEP_SHARE, Slopes, SteeredRate, pull
+from etude.learner.steering import MAX_MULTIPLIER, STEP_SHARE, Slopes, SteeredRate, pull
 from etude.models.policy import Policy
 
 # Small enough for the first order to be exact.
@@ -45,7 +45,7 @@ def test_the_reported_move_is_the_one_that_plain_forward_passes_measure(objectiv
         moved = learner.update(samples).metrics["moved"]
         measured = float((logprobs(policy, samples) - before) @ weights / weights.abs().sum())
         assert moved == pytest.approx(measured, rel=0.03)
-        furthest = MAX_BOLDNESS * STEP_SHARE * TARGET  # A random model is as unsure as can be.
+        furthest = MAX_MULTIPLIER * STEP_SHARE * TARGET  # A random model is as unsure as can be.
         assert moved == pytest.approx(furthest) if step == 0 else moved <= furthest * 1.001
 
 

@@ -11,7 +11,7 @@ from small_runs import outcome
 
 import etude
 from etude.algorithms.credit import credit
-from etude.algorithms.objectives.exploring import doubt_wrong_habits
+from etude.algorithms.objectives.exploring import add_unlikelihood
 from etude.jobs.inputs import read_inputs
 from etude.jobs.reporting import report_job
 from etude.rewards.types import Attempt
@@ -138,7 +138,7 @@ def test_a_flat_group_just_under_another_is_not_pushed_down():
     grades = inputs.grader.grade([Attempt(problem, text, [1]) for text in ("0.99", "0.99", "1.05", "1.05")])
     rollouts = [Rollout([0], 0, [1], [math.log(0.9)], "stop", reward=g.reward, correct=g.correct) for g in grades]
     groups = [Group(problem, rollouts[:2]), Group(problem, rollouts[2:])]
-    samples, _ = doubt_wrong_habits(groups, credit(groups, DR_GRPO))
+    samples, _ = add_unlikelihood(groups, credit(groups, DR_GRPO))
     assert not any(sample.advantage for sample in samples)
 
 

@@ -13,12 +13,12 @@ from small_runs import outcome
 import etude
 from etude.algorithms.credit import credit, weighed
 from etude.algorithms.objectives.exploring import (
-    DOUBT,
     MAX_ODDS,
+    UNLIKELIHOOD_WEIGHT,
     Exploring,
-    doubt_wrong_habits,
-    favour_rare_successes,
+    add_unlikelihood,
     rarity,
+    weight_by_rarity,
 )
 from etude.learner.optimizer import Optimizer
 from etude.training.loop import Trainer
@@ -36,36 +36,43 @@ def test_the_expected_gradient_is_that_of_a_truncated_log_of_success(chance):
     size, expected = 5, 0.0
     for rewards in itertools.product([0.0, 1.0], repeat=size):
         groups = [group_of(rewards)]
-        samples, _ = favour_rare_successes(groups, credit(groups, DR_GRPO))
+        samples, _ = weight_by_rarity(groups, credit(groups, DR_GRPO))
         gradient = sum(sample.advantage * (sample.rollout.reward - chance) for sample in samples) / size
         expected += gradient * math.prod(chance if reward else 1 - chance for reward in rewards)
     series = sum((1 - chance) ** power for power in range(size - 1))
     assert expected == pytest.approx(series * chance * (1 - chance))
 
 
-def doubted(chance, rewards, correct=False, others=(0.0, 1.0)):
+def unlikelihood(chance, rewards, correct=False, others=(0.0, 1.0)):
     """The advantages of a group whose replies each had this chance, beside a group with a right reply."""
     groups = [group_of(rewards), group_of(others)]
     for rollout in groups[0].rollouts:
         rollout.logprobs, rollout.correct = [math.log(chance)], correct
     for rollout in groups[1].rollouts:
         rollout.correct = rollout.reward == 1
-    samples, _ = doubt_wrong_habits(groups, credit(groups, DR_GRPO))
+    samples, _ = add_unlikelihood(groups, credit(groups, DR_GRPO))
     return [sample.advantage for sample in samples[: len(rewards)]]
 
 
 @pytest.mark.parametrize("logit", [0.3, 2.0])
-def test_a_wrong_habit_follows_the_gradient_of_the_log_of_every_other_reply(logit):
+def test_a_likely_wrong_reply_follows_the_gradient_of_the_log_of_every_other_reply(logit):
     logit = torch.tensor(logit, dtype=torch.float64, requires_grad=True)
-    [wanted] = torch.autograd.grad(DOUBT * 0.7 * torch.log(1 - logit.sigmoid()), logit)
+    [wanted] = torch.autograd.grad(UNLIKELIHOOD_WEIGHT * 0.7 * torch.log(1 - logit.sigmoid()), logit)
     chance = logit.sigmoid().item()
-    assert [advantage * (1 - chance) for advantage in doubted(chance, [0.3, 0.3])] == pytest.approx([wanted.item()] * 2)
+    assert [advantage * (1 - chance) for advantage in unlikelihood(chance, [0.3, 0.3])] == pytest.approx(
+        [wanted.item()] * 2
+    )
 
 
-def test_only_a_likely_wrong_reply_of_a_flat_group_is_doubted_and_only_if_another_was_right():
-    assert doubted(1.0, [0, 0]) == [-DOUBT * MAX_ODDS] * 2
-    assert doubted(0.4, [0, 0]) == doubted(0.9, [0.5, 0.5], True) == doubted(0.9, [0, 0], others=[0, 0.9]) == [0, 0]
-    assert doubted(0.9, [0, 0.5]) == [-0.25, 0.25]
+def test_only_a_likely_wrong_reply_of_a_flat_group_is_pushed_down_and_only_if_another_was_right():
+    assert unlikelihood(1.0, [0, 0]) == [-UNLIKELIHOOD_WEIGHT * MAX_ODDS] * 2
+    assert (
+        unlikelihood(0.4, [0, 0])
+        == unlikelihood(0.9, [0.5, 0.5], True)
+        == unlikelihood(0.9, [0, 0], others=[0, 0.9])
+        == [0, 0]
+    )
+    assert unlikelihood(0.9, [0, 0.5]) == [-0.25, 0.25]
 
 
 def test_rarity_ignores_scale_and_offset_and_is_at_most_the_groups_size():

@@ -108,7 +108,7 @@ def test_a_fault_during_a_write_stops_the_run_and_loses_no_step(then, error, mon
 
 
 def test_the_fallback_shares_a_checkpoints_bytes_and_shrinks_when_that_goes(monkeypatch):
-    monkeypatch.setattr("etude.training.recovery.DOUBTFUL", -1)
+    monkeypatch.setattr("etude.training.recovery.NO_FALL_P", -1)
     train(steps=3)
     fallback, tensors = Path("run/fallback.safetensors"), SAVED / "step-000002" / checkpoints.TENSORS
     assert fallback.samefile(tensors)
@@ -120,7 +120,7 @@ def test_the_fallback_shares_a_checkpoints_bytes_and_shrinks_when_that_goes(monk
 
 
 def test_a_disk_without_hard_links_gets_a_copy_of_the_weights(monkeypatch):
-    monkeypatch.setattr("etude.training.recovery.DOUBTFUL", -1)
+    monkeypatch.setattr("etude.training.recovery.NO_FALL_P", -1)
     monkeypatch.setattr("os.link", lambda *_: run_out_of_room())
     train(steps=3)
     assert fallbacks.stored_step(fallback := Path("run/fallback.safetensors")) == 2

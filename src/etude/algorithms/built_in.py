@@ -1,8 +1,8 @@
 """The built-in curricula and allocators, by the names that the settings take."""
 
-import math
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -11,16 +11,15 @@ from etude.algorithms.allocation.pair import Pair, Plan
 from etude.algorithms.allocation.skipping import Skipping
 from etude.algorithms.allocation.vip import Vip
 from etude.algorithms.curricula.control import Control
-from etude.algorithms.curricula.curator import Curator, Rules
+from etude.algorithms.curricula.curator import Curator
 from etude.algorithms.curricula.guided import Guided
-from etude.algorithms.curricula.networks import EmbeddingHead, Network, Reader, WholeModel, hashed_counts
+from etude.algorithms.curricula.networks import EmbeddingHead, Network, TextEncoder, WholeModel, hashed_counts
 from etude.algorithms.curricula.payoff import Improvement
 from etude.algorithms.curricula.pcl import Pcl
 from etude.algorithms.curricula.sec import Sec
 from etude.algorithms.curricula.shortest import Shortest
-from etude.algorithms.curricula.success import RareSuccessPredictor
+from etude.algorithms.curricula.success import SuccessModel
 from etude.algorithms.curricula.uniform import Uniform
-from etude.algorithms.objectives.exploring import Exploring
 from etude.config import Config
 from etude.config.sources import TINY_MODEL
 from etude.errors import EtudeError
@@ -34,17 +33,17 @@ from etude.utils.seeds import derive_seed
 
 # Candidates for each problem of the batch, as in each method's paper.
 CANDIDATES = {"guided": 8, "curator": 8, "shortest": 8, "pcl": 4}
-# A prior can pick a few problems out of many, and without a model a candidate costs next to nothing.
+# A curator with a prior can pick a few problems out of many, and without a model a candidate costs next to nothing.
 PRIOR_CANDIDATES = 32
 # Unless `curriculum.candidates` is set, a bank is drawn evenly if a batch is this share of it, and `guided` looks at no
 # more of it in a step, so that a few problems cannot take over a run.
 MOST_CANDIDATES = 0.25
 # Beside a control, which draws `curriculum.floor` evenly, a floor only has to keep every chance above zero.
 CHOSEN_FLOOR = 0.001
-# The learning rate and the steps on each batch, for each network.
+# Each network's default learning rate, and its updates on each batch.
 TRAINING = {"head": (1e-2, 4), "whole": (1e-5, 1)}
 # With more epochs, the prior learns a few rare successes by heart.
-PRIOR_TRAINING = 1e-2, 2
+PRIOR_RATE, PRIOR_EPOCHS = 1e-2, 2
 
 
 def make_plan(config: Config) -> Plan:
@@ -55,12 +54,15 @@ def make_plan(config: Config) -> Plan:
 
 
 def _auto(run: Run) -> Allocator:
-    """Skips the groups that the curriculum expects to be flat, where it can foresee them and that adds no bias."""
+    """Skip the groups that the curriculum expects to be flat, if it makes such predictions and that adds no bias."""
+    config, variances = run.config, getattr(run.curriculum, "reward_variances", None)
     # A team's moves have other prompts than the problem's text, and each role's policy has its own successes.
-    is_alone = not run.config.team.use and run.config.team.policies == "shared"
-    if isinstance(run.curriculum, Guided | Curator) and run.objective.unbiased and is_alone:
-        return Skipping(run.curriculum.variances, run.config.allocation.floor)
-    return Allocator()
+    is_alone = not config.team.use and config.team.policies == "shared"
+    return (
+        Skipping(variances, config.allocation.floor)
+        if variances and run.objective.unbiased and is_alone
+        else Allocator()
+    )
 
 
 def _pair(run: Run) -> Allocator:
@@ -75,19 +77,13 @@ def _vip(run: Run) -> Allocator:
 def _guided(run: Run) -> Curriculum:
     config, bank = run.config, run.problems
     candidates = config.curriculum.candidates or min(_candidates(config), int(MOST_CANDIDATES * len(bank)))
-    return Guided(bank, _make_network(config), candidates, _epochs(config), run.seed, _control(config, bank))
-
-
-def _control(config: Config, bank: Sequence[Problem]) -> Control:
-    settings = config.curriculum
-    has_choice = (settings.candidates or int(MOST_CANDIDATES * len(bank))) > config.rollout.problems
-    first_step = _waits(config) if has_choice else math.inf
-    return Control(bank, settings.floor, first_step, config.seed, eager=settings.use == "curator")
+    success, control = SuccessModel(_make_network(config), _epochs(config)), _control(config, bank)
+    return Guided(**_chooser_settings(config, bank) | {"candidates": candidates}, success=success, control=control)
 
 
 def _pcl(run: Run) -> Curriculum:
     config = run.config
-    return Pcl(run.problems, _make_network(config), _candidates(config), _waits(config), _epochs(config), run.seed)
+    return Pcl(**_chooser_settings(config, run.problems), success=SuccessModel(_make_network(config), _epochs(config)))
 
 
 def _sec(run: Run) -> Curriculum:
@@ -97,7 +93,7 @@ def _sec(run: Run) -> Curriculum:
 
 def _shortest(run: Run) -> Curriculum:
     config = run.config
-    return Shortest(run.problems, _candidates(config), config.curriculum.ramp_steps or config.steps, run.seed)
+    return Shortest(**_chooser_settings(config, run.problems), ramp_steps=config.curriculum.ramp_steps or config.steps)
 
 
 ALLOCATORS: dict[str, Callable[[Run], Allocator]] = {
@@ -120,13 +116,14 @@ CURRICULA: dict[str, Callable[[Run], Curriculum]] = {
 
 def point_out_odd_settings(config: Config, objective: Objective) -> None:
     """Note the settings that leave a method nothing to do, or that bias the gradient."""
-    settings, allocation, waits = config.curriculum, config.allocation, _waits(config)
+    settings, allocation = config.curriculum, config.allocation
+    waits = settings.dormant_steps + settings.warmup_steps
     waits_were_set = waits > type(settings)().warmup_steps
     if waits_were_set and 0 < config.steps <= waits:
         note(f"The first {waits} steps are drawn uniformly (curriculum.dormant_steps, warmup_steps): all of this run.")
     if settings.use in CANDIDATES and settings.candidates == config.rollout.problems:
         note("curriculum.candidates equals rollout.problems, so there is nothing to choose.")
-    is_biased = not objective.unbiased or isinstance(objective, Exploring)
+    is_biased = not objective.unbiased or config.objective.use == "explore" or config.safeguards.explore
     if allocation.use in ("pair", "two-level") and is_biased:
         note(
             f"With objective.use={config.objective.use}, {allocation.use}'s gradient is biased: that objective's "
@@ -139,35 +136,33 @@ def point_out_odd_settings(config: Config, objective: Objective) -> None:
         )
 
 
-def _waits(config: Config) -> int:
-    return config.curriculum.dormant_steps + config.curriculum.warmup_steps
-
-
 def make_curator(config: Config, bank: Sequence[Problem]) -> Curator:
-    settings = config.curriculum
-    rules = Rules(
-        _candidates(config),
-        **settings.model_dump(include={"dormant_steps", "warmup_steps", "clip", "entropy", "prior"}),
+    settings, network = config.curriculum, _make_network(config)
+    is_per_token = settings.ratio == "geometric-mean"
+    # The model of success is always a head, since a second whole model would double the curator's cost.
+    success = SuccessModel(network.new_head(PRIOR_RATE, derive_seed(config.seed, "prior")), PRIOR_EPOCHS)
+    return Curator(
+        **_chooser_settings(config, bank),
+        **settings.model_dump(include={"clip", "entropy", "prior"}),
+        success=success if settings.prior else None,
+        control=_control(config, bank) if settings.prior else None,
+        network=network,
+        improvement=Improvement(is_per_token, settings.rescore) if settings.needs_log_ratios else None,
         floor=CHOSEN_FLOOR if settings.prior else settings.floor,
         epochs=_epochs(config),
         regression_temperature=settings.temperature if settings.update == "regression" else None,
     )
-    improvement = (
-        Improvement(settings.ratio == "geometric-mean", settings.rescore) if settings.needs_log_ratios else None
-    )
-    network = _make_network(config)
-    if not settings.prior:
-        return Curator(bank, network, rules, improvement, config.seed)
-    success, control = _success_predictor(network, config.seed), _control(config, bank)
-    return Curator(bank, network, rules, improvement, config.seed, success, control)
 
 
-def _success_predictor(beside: Network, seed: int) -> RareSuccessPredictor:
-    """Always a head, since a second whole model would double the curator's cost."""
-    (rate, epochs), seed = PRIOR_TRAINING, derive_seed(seed, "prior")
-    if isinstance(beside, EmbeddingHead):
-        return RareSuccessPredictor(beside.another(rate, seed), epochs)
-    return RareSuccessPredictor(EmbeddingHead(hashed_counts, rate, seed), epochs)
+def _chooser_settings(config: Config, bank: Sequence[Problem]) -> dict[str, Any]:
+    waits = config.curriculum.model_dump(include={"dormant_steps", "warmup_steps"})
+    return {"bank": bank, "candidates": _candidates(config), "seed": config.seed} | waits
+
+
+def _control(config: Config, bank: Sequence[Problem]) -> Control:
+    settings = config.curriculum
+    has_choice = (settings.candidates or int(MOST_CANDIDATES * len(bank))) > config.rollout.problems
+    return Control(bank, settings.floor if has_choice else 1.0, config.seed, eager=settings.use == "curator")
 
 
 def _candidates(config: Config) -> int:
@@ -206,5 +201,5 @@ def _make_network(config: Config) -> Network:
         raise EtudeError(f"curriculum.model is '{name}', an encoder-decoder. Name an encoder or a causal model.")
     else:
         body, tokenizer = loading.load_body(name, device, trust), loading.load_tokenizer(name, trust)
-    reader = Reader(body, tokenizer, loading.context_length(body.config))
-    return WholeModel(reader, rate) if settings.network == "whole" else EmbeddingHead(reader.embed, rate, seed)
+    encoder = TextEncoder(body, tokenizer, loading.context_length(body.config))
+    return WholeModel(encoder, rate) if settings.network == "whole" else EmbeddingHead(encoder.embed, rate, seed)

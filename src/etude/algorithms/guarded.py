@@ -30,7 +30,7 @@ class Guarded:
     """A user's object. What it lacks comes from the protocol, and its mistakes are told with their file and line."""
 
     def __init__(self, wrapped: Any, protocol: type[Component], arguments: Mapping[str, Any] | None = None) -> None:
-        """`arguments` are those that it was made with. Its saved state holds no secret of theirs."""
+        """`arguments` are those that the object was made with. Any secret in them is kept out of its saved state."""
         self._references = References(arguments or {})
         self.__wrapped__, self._protocol, self._name = wrapped, protocol, plugins.name_of(wrapped)
         self._snapshots = 0
@@ -67,7 +67,7 @@ class Guarded:
             raise EtudeError(f"{source} has metrics={metrics!r:.80}. They must be a dict of numbers.") from None
 
     def state(self) -> State:
-        """A copy, since it may be saved after the object has moved on."""
+        """The object's state is checked and copied, since it may be saved after the object has moved on."""
         self._warn_of_unsaved_changes()
         state, source = self._call("state"), partial(plugins.place_of, self.__wrapped__, "state")
         if not (isinstance(state, Mapping) and all(isinstance(key, str) for key in state)):
@@ -110,7 +110,7 @@ class Guarded:
 
 
 def _as_json(value: Any) -> Any:
-    """Refuses what JSON would give back changed. A tuple may come back as a list."""
+    """The value in JSON's types. Raises a TypeError for what JSON would change, except that a tuple becomes a list."""
     if isinstance(value, dict):
         if odd := [key for key in value if not isinstance(key, str)]:
             raise TypeError(f"the key {odd[0]!r:.40}")
@@ -124,7 +124,7 @@ def _as_json(value: Any) -> Any:
 
 
 def _fingerprint(value: Any) -> str:
-    """Changes when a plain value does. It is the same for anything else."""
+    """A text that changes when a plain value does. It is empty for any other object."""
     try:
         return json.dumps(value.tolist() if isinstance(value, np.ndarray) else value, skipkeys=True)
     except (TypeError, ValueError):

@@ -1,4 +1,4 @@
-"""From a setting to a curriculum, an allocator, an objective or a callback, be it built in or a user's own."""
+"""Makes the curriculum, allocator, objective or callback that a setting names, be it built in or a user's own."""
 
 import copy
 import inspect
@@ -61,7 +61,7 @@ class Registry:
         return objective
 
     def callbacks(self, entries: Sequence[Any], run: Run) -> dict[str, Callback]:
-        """By a name that is the same when the run resumes."""
+        """Make the callbacks, each under a name that is the same when the run resumes."""
         callbacks: dict[str, Callback] = {}
         for entry in entries:
             arguments = {key: value for key, value in entry.items() if key != "use"} if isinstance(entry, dict) else {}

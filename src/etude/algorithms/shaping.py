@@ -10,7 +10,7 @@ from etude.types import Group, Rollout
 def shaped(
     groups: Sequence[Group], clip: Sequence[float] | None, penalties: Mapping[Rollout | None, float]
 ) -> Iterator[None]:
-    """Within this, each reward is clipped to the range and then reduced by its penalty."""
+    """Inside this context, each reward is clipped to the range and then reduced by its penalty."""
     rewards = {r: reward for group in groups for r, reward in zip(group.scored, group.rewards, strict=True)}
     try:
         for rollout, reward in rewards.items():

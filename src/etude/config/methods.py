@@ -70,25 +70,48 @@ class Objective(Method):
         "maxrl": CLIPPING,
         "distill": (*CLIPPING, "teacher", "reward_weight"),
     }
+    use: str = AUTO
+    """A built-in objective, or `file.py:Class`. `auto` is `explore`, or `rloo` for a team."""
+    args: dict[str, Any] = {}
+    """Arguments for your class, or for `sapo` or `vespo`, whose constructors list them."""
     scale_rewards: Literal["none", "group", "batch", "advantages"] | None = None
+    """Divide advantages by the spread of the `group`'s or `batch`'s rewards, or of the batch's `advantages`."""
     ratio: Literal["token", "sequence", "geometric-mean"] | None = None
+    """Whether the importance ratio is each token's, the sequence's, or the geometric mean of its tokens'."""
     average: Literal["sequence-sum", "sequence-mean", "token-mean", "fixed-length"] | None = None
+    """What the sum of the tokens' losses is divided by. By default, the objective chooses."""
     reward_clip: Annotated[list[float], Field(min_length=2, max_length=2)] | None = None
+    """The least and the greatest reward that advantages see."""
     entropy: Amount = 0.0
+    """The weight of a bonus for the tokens' mean entropy. It costs two more passes of the output layer."""
     entropy_target: Amount | None = None
+    """Pay that bonus only after an update whose entropy was at most this, and adapt its weight, as Skywork-OR1 does."""
     entropy_step: Amount = 0.005
+    """By how much the bonus's weight rises after such an update, and falls after any other."""
     entropy_range: Annotated[list[Amount], Field(min_length=2, max_length=2)] = [0.0, 1.0]
+    """The least and the greatest that the bonus's adapted weight becomes."""
     router_loss: Amount = 0.0
+    """The weight of the loss that balances a mixture of experts. It costs a second pass of the model."""
     kl: Amount = 0.0
+    """The weight of the KL term, against the model as it was at step 0."""
     kl_form: Literal["loss", "weighted", "reward"] = "loss"
+    """Add the KL to the `loss`, or `weighted` by each token's ratio as in TRL's GRPO, or take it off the `reward`."""
     reference_every: Count = 0
+    """Updates between moves of the KL's reference model toward the policy. 0 never moves it."""
     reference_mix: Share = 0.6
+    """The share of the way to the policy that the reference moves."""
     max_ratio: Annotated[float, Field(gt=1)] | None = None
+    """An upper bound on the ratio that holds for negative advantages too."""
     clip_low: Annotated[float, Field(ge=0, le=1)] | None = None
+    """The ratio is clipped below at 1 minus this. By default, the objective chooses."""
     clip_high: Amount | None = None
+    """The ratio is clipped above at 1 plus this. By default, the objective chooses."""
     mask_truncated: bool = False
+    """Do not train on rollouts that were cut off."""
     teacher: str | None = None
+    """The model to distil."""
     reward_weight: Amount = 0.0
+    """The weight of the reward's advantage beside the teacher's."""
 
     @model_validator(mode="after")
     def _parts_fit(self) -> Self:
@@ -113,25 +136,48 @@ class Curriculum(Method):
         "sec": ("temperature", "rate"),
         "shortest": ("candidates", "ramp_steps"),
     }
+    use: str = AUTO
+    """A built-in curriculum, or `file.py:Class`. `auto` is `curator`, or `uniform` for a team or seeds."""
+    args: dict[str, Any] = {}
+    """Arguments for your class."""
     candidates: Annotated[int, Field(ge=1, le=1_000_000)] | None = None
+    """Problems to choose from. By default 8 batches' worth, 4 for `pcl`, and 32 for the default curator."""
     network: Literal["head", "whole"] = "head"
+    """Train a small `head` on a problem's embedding, or the `whole` of `curriculum.model`."""
     model: str | None = None
+    """The model that embeds the problems: a hub name, a folder or `tiny`. By default, hashed counts of the text."""
     lr: Annotated[float, Field(gt=0, le=1)] | None = None
+    """The network's learning rate. By default 0.01, or 1e-5 for `whole`."""
     epochs: Annotated[int, Field(ge=1, le=100)] | None = None
+    """The network's updates on each batch. By default 4, or 1 for `whole`."""
     dormant_steps: Count = 0
+    """First steps in which the draw is uniform and the network does not learn."""
     warmup_steps: Count = 5
+    """Further steps in which the network learns, but does not choose."""
     floor: Annotated[float, Field(ge=0.001, le=1)] = 0.1
+    """The least share of a batch that is drawn evenly."""
     clip: Annotated[float, Field(gt=0)] = 0.2
+    """How far one batch may move a problem's probability, as a share of it."""
     entropy: Amount = 0.03
+    """The weight of the curator's KL to its prior or, without one, of its bonus for a broad draw."""
     prior: Annotated[float, Field(ge=0, le=100)] = 8.0
+    """How strongly the curator favours problems that are solved half the time. 0 is the paper's form."""
     payoff: Literal["improvement", "advantage"] = "improvement"
+    """Pay a problem its measured `improvement`, or its mean absolute `advantage`, which saves a forward pass."""
     ratio: Literal["sequence", "geometric-mean"] = "sequence"
+    """Measure improvement by the `sequence`'s ratio, or its tokens' `geometric-mean`, which favours short replies."""
     update: Literal["osmd", "regression"] = "osmd"
+    """Train the curator by clipped mirror descent (`osmd`), or by `regression` on the payoffs."""
     rescore: Share = 0.04
+    """The share of a step's work that measuring improvement may add. 1 measures every group."""
     temperature: Annotated[float, Field(ge=1e-6)] = 0.2
+    """The temperature of the softmax for `regression`, and for `sec`, where it is in units of reward."""
     column: str = "level"
+    """The column that holds `sec`'s categories, and those of the report's first heat map."""
     rate: Share = 0.5
+    """How far each batch moves `sec`'s value of a category."""
     ramp_steps: Positive | None = None
+    """Steps until `shortest` draws from all lengths. By default, `steps`."""
 
     @property
     def needs_log_ratios(self) -> bool:
@@ -153,12 +199,22 @@ class Allocation(Method):
         "dynamic": ("max_batches",),
         "vip": ("budget", "warmup_steps"),
     }
+    use: str = AUTO
+    """A built-in allocator, or `file.py:Class`. `auto` skips groups that the curriculum expects to be flat."""
+    args: dict[str, Any] = {}
+    """Arguments for your class."""
     budget: Share | Literal["auto"] = 0.5
+    """The share of `full`'s tokens to generate, or `auto` to choose it at each step. `vip` takes only a share."""
     floor: Annotated[float, Field(ge=0.001, le=1)] = 0.05
+    """The least probability of finishing a rollout."""
     prefix: Annotated[int, Field(ge=0, le=1_000_000)] | None = None
+    """Tokens of each rollout to sample before choosing. By default about 7% of a reply, and 0 reads only the prompt."""
     warmup_steps: Positive = 2
+    """First steps that finish everything, for the predictor to learn from."""
     length_power: Annotated[float, Field(ge=0, le=1)] = 0.0
+    """A reply's length to this power counts as its gradient's noise. At 0, cheap rollouts are preferred."""
     max_batches: Annotated[int, Field(ge=1, le=100)] = 8
+    """The most that `dynamic` draws in a step, in multiples of `rollout.problems`."""
 
     @field_validator("budget", mode="before")
     @classmethod

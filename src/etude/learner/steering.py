@@ -15,11 +15,11 @@ TARGET = 1.5
 # The share of TARGET that one step may take. It binds in the first steps, and when gradients keep agreeing.
 STEP_SHARE = 0.3
 # The decay, at each step, of the running sums that set the rate.
-RECALL = 0.8
+DECAY = 0.8
 # A longer reply may move further, by the fourth root of its length over this.
 SHORT_REPLY = 16
-# While the policy's replies cost more nats a token than this, it moves further in proportion, up to MAX_BOLDNESS times.
-SURE, MAX_BOLDNESS = 0.5, 3.0
+# The distance is multiplied by the replies' nats a token over the first number, from 1 up to the second.
+CONFIDENT_NATS, MAX_MULTIPLIER = 0.5, 3.0
 
 
 class Slopes(NamedTuple):
@@ -32,7 +32,7 @@ class Slopes(NamedTuple):
 
 
 def pull(replies: Iterable[tuple[Sequence[int], int, float]]) -> float:
-    """The total weight of rollouts in the loss, from each one's tokens, trained length and signed weight.
+    """A batch's advantage mass, Σ |A|, from each rollout's tokens, trained length and signed weight in the loss.
 
     Equal rollouts with opposite advantages, as a noisy reward gives them, cancel here as they do in the gradient.
     """
@@ -47,30 +47,31 @@ class SteeredRate:
     def __init__(self, target: float = TARGET) -> None:
         self.target = target
         self.rate = 0.0
-        self._slope = self._pull = 0.0
-        self._boldness = MAX_BOLDNESS
+        self._slope = self._mass = 0.0
+        self._multiplier = MAX_MULTIPLIER
 
-    def steer(self, pull: float, slopes: Slopes, surprisal: float = 0.0) -> float:
+    def steer(self, mass: float, slopes: Slopes, surprisal: float = 0.0) -> float:
         """Set the rate for the coming step, and return the nats that it will move the rollouts.
 
-        `surprisal` is minus the mean log-probability of the batch's tokens.
+        `mass` is the batch's advantage mass, and `surprisal` minus the mean log-probability of the batch's tokens.
         """
-        if not (pull > 0 and slopes.gradient > 0):
+        if not (mass > 0 and slopes.gradient > 0):
             return 0.0
-        # An unsure policy has far to go and little to lose. It never rises again, as damage also makes a policy unsure.
-        self._boldness = min(self._boldness, max(1.0, surprisal / SURE))
-        target = self.target * self._boldness
+        # An unsure policy has far to go and little to lose. The multiplier never rises, since damage also
+        # makes a policy unsure.
+        self._multiplier = min(self._multiplier, max(1.0, surprisal / CONFIDENT_NATS))
+        target = self.target * self._multiplier
         # A ratio of sums, so that a batch with next to nothing to teach cannot raise the rate.
-        self._slope = RECALL * self._slope + slopes.gradient
-        self._pull = RECALL * self._pull + pull
-        self.rate = target * self._pull / self._slope
+        self._slope = DECAY * self._slope + slopes.gradient
+        self._mass = DECAY * self._mass + mass
+        self.rate = target * self._mass / self._slope
         if slopes.step > 0:
-            self.rate = min(self.rate, STEP_SHARE * target * pull / slopes.step)
-        return self.rate * slopes.step / pull
+            self.rate = min(self.rate, STEP_SHARE * target * mass / slopes.step)
+        return self.rate * slopes.step / mass
 
     def state(self) -> State:
-        return {"steering": [self.target, self.rate, self._slope, self._pull], "boldness": self._boldness}
+        return {"steering": [self.target, self.rate, self._slope, self._mass], "step_multiplier": self._multiplier}
 
     def restore(self, state: State) -> None:
-        self.target, self.rate, self._slope, self._pull = state["steering"]
-        self._boldness = state["boldness"]
+        self.target, self.rate, self._slope, self._mass = state["steering"]
+        self._multiplier = state["step_multiplier"]

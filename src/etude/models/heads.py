@@ -17,7 +17,7 @@ OUTLIER = 5.0
 
 
 class Head:
-    """A linear map plus one hidden layer, which starts by saying zero. It takes its shape from the first inputs.
+    """A linear map plus one hidden layer, whose output starts at zero. It takes its shape from the first inputs.
 
     The first `scalars` inputs each count in full. The rest, however many, together count as much as four of them.
     """
@@ -79,7 +79,7 @@ class Head:
 
 
 def adam_state(adam: torch.optim.AdamW, weights: Mapping[str, Tensor], prefix: str) -> State:
-    """The weights, with their moments."""
+    """The weights and Adam's moments for them, under keys that begin with `prefix`."""
     values = {f"{prefix}/weight/{name}": weight.detach() for name, weight in weights.items()}
     return values | moments(adam, weights, f"{prefix}/")
 

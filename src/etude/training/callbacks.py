@@ -1,4 +1,4 @@
-"""Telling every callback of each event, and the built-in ones: the terminal, the trackers and the live report."""
+"""Passes each event to the user's callbacks, and each row of metrics to the terminal, the trackers and the report."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -22,33 +22,19 @@ from etude.utils import plugins
 from etude.utils.console import note
 
 
-class OneReply(Callback):
-    """Says that the model gives one reply everywhere: at each such evaluation, and when training batches begin to."""
+class Terminal(Callback):
+    """Shows the progress, and says what the safeguards did and what looks wrong."""
 
-    def __init__(self) -> None:
-        self._held = False
+    def __init__(self, progress: Progress, earlier: list[Row]) -> None:
+        self._progress, self._diagnosis = progress, Diagnosis(earlier)
+        self._had_one_reply = False
 
     def on_log(self, metrics: Row) -> None:
-        if (finding := one_reply_finding([metrics])) and ("eval_one_reply" in metrics or not self._held):
+        # That the model gives one reply everywhere is said at each evaluation, but only once for a stretch of batches.
+        if (finding := one_reply_finding([metrics])) and ("eval_one_reply" in metrics or not self._had_one_reply):
             note(finding)
-        self._held = "one_reply" in metrics
-
-
-class ProgressBar(Callback):
-    def __init__(self, progress: Progress) -> None:
-        self._progress = progress
-
-    def on_log(self, metrics: Row) -> None:
+        self._had_one_reply = "one_reply" in metrics
         self._progress.show_row(metrics)
-
-
-class Findings(Callback):
-    """Says what the safeguards did, and what looks wrong."""
-
-    def __init__(self, earlier: list[Row]) -> None:
-        self._diagnosis = Diagnosis(earlier)
-
-    def on_log(self, metrics: Row) -> None:
         if math.isnan(metrics.get("grad_norm") or 0):
             note(f"Step {metrics['step']}'s gradient was not finite, so that update was skipped.")
         for finding in events(metrics) + self._diagnosis.news(metrics):
@@ -64,19 +50,21 @@ class LiveReport(Callback):
 
 
 class Callbacks(Callback):
+    """All of a run's callbacks as one."""
+
     def __init__(self, users: Mapping[str, Callback]) -> None:
         self._users = list(users.values())
         self._built_in: list[Callback] = []
 
     @contextmanager
     def logging(self, config: Config, folder: RunFolder, step: int) -> Iterator[None]:
-        """The built-in callbacks, for a run that goes on from this step."""
+        """Open the built-in callbacks, for a run that goes on from this step."""
         rows = folder.read_metrics()
         with (
             closing(Trackers(config, rows[-1]["step"] + 1 if rows else 0)) as trackers,
             Progress("step", step, config.steps, config.token_limit) as progress,
         ):
-            self._built_in = [OneReply(), ProgressBar(progress), Findings(rows), trackers, LiveReport(folder)]
+            self._built_in = [Terminal(progress, rows), trackers, LiveReport(folder)]
             yield
 
     def on_batch(self, groups: Sequence[Group]) -> None:
@@ -98,7 +86,7 @@ class Callbacks(Callback):
         return any(answers)
 
     def on_step(self, metrics: Row) -> bool:
-        """Each is asked, and may add to the row, but what the row holds already stays as it is."""
+        """Every callback is asked whether to stop. Each may add entries to the row, but not change any."""
         stops = False
         for callback in self._users:
             stops |= bool(callback.on_step(seen := copied(metrics)))

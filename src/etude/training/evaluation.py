@@ -13,7 +13,7 @@ from etude.runs.progress import heartbeat
 from etude.types import Group, Problem, Rollout, Row, rollouts_of
 
 Z_95 = statistics.NormalDist().inv_cdf(0.975)
-# Rollouts at a time, so that memory does not grow with the data.
+# This many rollouts are played at a time, so that memory does not grow with the data.
 CHUNK = 1024
 # A CPU is no faster with more, and would show no progress for minutes.
 CPU_CHUNK = 128
@@ -23,12 +23,12 @@ COLUMNS_KEPT, COLUMN_CHARS = 20, 1000
 
 Play = Callable[[Sequence[Problem], int], list[Group]]
 """Maps problems and a count to a group of that many finished, scored rollouts for each."""
-Judge = Callable[[Sequence[Group]], None]
+SetVerdicts = Callable[[Sequence[Group]], None]
 """Sets each scored rollout's `correct`."""
 
 
 def subset(problems: list[Problem], count: int | None) -> list[Problem]:
-    """`count` of the problems: the same for every run, and chosen at random, since files are often sorted."""
+    """Up to `count` problems of each set. They are random, since files are often sorted, and alike in every run."""
     sets = [list(same) for _, same in groupby(problems, lambda problem: problem.source)]
     return [
         p for one in sets for p in (one if count is None or count >= len(one) else random.Random(0).sample(one, count))
@@ -54,11 +54,11 @@ def interval(rates: Sequence[float], samples: int) -> list[float]:
 
 
 @dataclass
-class Tally:
-    """What is kept of a set's attempts."""
+class Attempts:
+    """A held-out set's attempts, reduced to what its figures need."""
 
     groups: list[Group] = field(default_factory=list)
-    """Their rollouts hold only scores and verdicts."""
+    """The groups, whose rollouts hold only scores and verdicts."""
     lengths: list[int] = field(default_factory=list)
     truncated: int = 0
     usual_replies: list[Usual] = field(default_factory=list)
@@ -92,7 +92,7 @@ class Tally:
         )
 
     def _accuracy(self, samples: int) -> Row:
-        """Over the replies that have a verdict. Beside those, an episode that failed counts as unsolved."""
+        """Accuracy and pass@k, over the replies that have a verdict and the failed episodes, which count as wrong."""
         if all(rollout.correct is None for group in self.groups for rollout in group.scored):
             return {"accuracy": None}
         verdicts = (
@@ -100,11 +100,11 @@ class Tally:
             for group in self.groups
         )
         counts = [(sum(each), len(each)) for each in verdicts if each]
-        result: Row = {"accuracy": statistics.fmean(right / judged for right, judged in counts)}
+        result: Row = {"accuracy": statistics.fmean(right / total for right, total in counts)}
         for k in sorted({samples, *(1 << power for power in range(samples.bit_length()))}):
-            rates = [pass_at(min(k, judged), right, judged) for right, judged in counts]
+            rates = [pass_at(min(k, total), right, total) for right, total in counts]
             result |= {f"pass@{k}": statistics.fmean(rates), f"pass@{k}_interval": interval(rates, samples)}
-        share = sum(judged for _, judged in counts) / (len(self.groups) * samples)
+        share = sum(total for _, total in counts) / (len(self.groups) * samples)
         return result | ({"judged": share} if share < 1 else {})
 
 
@@ -112,17 +112,20 @@ def measure(
     problems: Sequence[Problem],
     samples: int,
     play: Play,
-    judge: Judge,
+    set_verdicts: SetVerdicts,
     chunk: int = CHUNK,
     attempts: list[Row] | None = None,
 ) -> Row:
-    """Named sets' own figures are under `sets`. `attempts` gains a row for some problems of each set."""
-    whole, sets = Tally(), defaultdict[str | None, Tally](Tally)
+    """Play the problems and return their figures, with each named set's own under `sets`.
+
+    `attempts`, if given, gains a row for some problems of each set.
+    """
+    whole, sets = Attempts(), defaultdict[str | None, Attempts](Attempts)
     size, kept = max(1, chunk // samples), Counter[tuple[str | None, bool | None]]()
     shown: list[tuple[Row, Rollout]] = []
     with heartbeat(lambda: f"evaluating: {len(whole.groups)}/{len(problems)} problems"):
         for start in range(0, len(problems), size):
-            judge(groups := play(problems[start : start + size], samples))
+            set_verdicts(groups := play(problems[start : start + size], samples))
             for group in groups:
                 bare = replace(group, rollouts=list(map(_scores_only, group.rollouts)))
                 whole.add(group, bare)
@@ -131,10 +134,10 @@ def measure(
                 kept[kind := (group.problem.source, group.rollouts[place].correct)] += 1
                 if attempts is not None and kept[kind] <= ATTEMPTS_KEPT:
                     shown.append((attempt_row(group.problem, group.rollouts[place]), bare.rollouts[place]))
-    judge(whole.groups)  # Later scores may have shown that earlier ones were no verdicts.
+    set_verdicts(whole.groups)  # Later scores may have shown that earlier ones were no verdicts.
     if attempts is not None:
         attempts += [row | {"correct": rollout.correct} for row, rollout in shown]
-    named = {name: tally.figures(samples) for name, tally in sets.items() if name}
+    named = {name: of_set.figures(samples) for name, of_set in sets.items() if name}
     return whole.figures(samples) | ({"sets": named} if named else {})
 
 

@@ -88,7 +88,7 @@ class Trainer:
                 self._observe(batch, update)  # The curriculum learns.
 
     def _prepare(self, batch: Batch) -> float:
-        """Returns the seconds that it spent on saving, which are no part of the step's."""
+        """Check the batch and finish saving. Returns the seconds of saving, which are no part of the step's."""
         self._policies.undo_cuts(batch.groups)
         is_last = self._ends_with(batch)
         self._watch.check(batch.groups, is_last)
@@ -142,7 +142,7 @@ class Trainer:
         context.step, context.epoch = self._updates_before(step), self._epochs[step]
 
     def _updates_before(self, step: int) -> int:
-        """The step as rewards are told it."""
+        """The `global_step` that rewards see. It counts updates if `optim.updates` is set, as in TRL."""
         optim = self._config.optim
         return min(optim.updates, step * optim.epochs * optim.minibatches) if optim.updates else step
 
@@ -156,7 +156,7 @@ class Trainer:
 
     @contextmanager
     def _recording(self, batch: Batch, update: Update, started: float, sampled: float, before: Row) -> Iterator[None]:
-        """The weights have changed, so the step counts even if the block fails, with the curriculum of `before`."""
+        """Record the step after the block. If that fails, the step still counts, with the curriculum of `before`."""
         try:
             yield
         except Exception:
@@ -169,7 +169,7 @@ class Trainer:
 
     def _record(self, batch: Batch, update: Update, sample_seconds: float, update_seconds: float) -> None:
         config, tally = self._config, self._state.tally
-        self._policies.judge(batch.groups)
+        self._policies.set_verdicts(batch.groups)
         row = (
             batch_metrics(batch.groups)
             | source_metrics(batch.groups)
@@ -193,6 +193,7 @@ class Trainer:
         tally.unwritten |= self._watch.observe(batch.groups, tally.unwritten)
 
     def _close_step(self) -> None:
+        """Undo any damage, evaluate, call the callbacks, write the step's row, and save."""
         config, tally = self._config, self._state.tally
         self._recover()
         if self._is_over:
@@ -262,7 +263,7 @@ class Trainer:
         )
 
     def _review(self, review: Callable[[], Row]) -> Row:
-        """Hold a review, and add what it did and cost to the step's row. Returns those entries."""
+        """Run one of recovery's reviews, and add what it did and cost to the step's row. Returns those entries."""
         tally, started = self._state.tally, time.perf_counter()
         with uninterrupted():
             if (outcome := review()) and tally.unwritten:
@@ -290,7 +291,7 @@ class Trainer:
                 self._unannounced = path
 
     def _announce(self) -> None:
-        """Callbacks hear of a checkpoint once it is whole, and before the weights move on from it."""
+        """Tell the callbacks of a checkpoint once it is whole, and before the weights move on from it."""
         if self._unannounced:
             self._writer.wait()
             path, self._unannounced = self._unannounced, None
@@ -303,7 +304,7 @@ class Trainer:
 
     @contextmanager
     def _running(self) -> Iterator[None]:
-        """At the end, write the model. After a fault, save the last whole step."""
+        """Wrap the loop. At its end this writes the model, and after a fault it saves the last whole step."""
         tally = self._state.tally
         with closing(self._callbacks):
             try:
@@ -363,7 +364,7 @@ class Trainer:
         return True
 
     def start_from_here(self) -> None:
-        """The weights as they are now are step 0."""
+        """Make the present weights those of step 0, and save them."""
         for learner in self._policies.learners.values():
             learner.anchor()
         with uninterrupted():

@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from etude.algorithms.allocation.skipping import Skipping
 from etude.algorithms.built_in import point_out_odd_settings
 from etude.algorithms.curricula.mixture import Mixture
 from etude.algorithms.registry import Registry
@@ -16,16 +15,17 @@ from etude.models.source import ModelSource
 from etude.protocols import Allocator, Callback, Curriculum, Objective, Run
 from etude.training.teacher import Teacher
 from etude.types import Problem
+from etude.utils import plugins
 
 Source = Callable[[str], Any]
-"""What a setting points at: an object, a name, or None."""
+"""Maps a setting's key to what it points at: an object, a name, or None."""
 
 
 @dataclass(frozen=True)
 class Methods:
     curriculum: Curriculum
     allocator_for: Callable[[str], Allocator]
-    """By role."""
+    """Makes the allocator for a role."""
     objective: Objective
     callbacks: Mapping[str, Callback]
     allocation: str
@@ -58,7 +58,7 @@ def _make_curriculum(registry: Registry, entry: Any, run: Run) -> Curriculum:
 
 
 def make_methods(config: Config, source: Source, bank: list[Problem], students: Sequence[ModelSource]) -> Methods:
-    """Each is made once here, so that a mistake shows before the model loads."""
+    """Make each method once, so that a mistake shows before the model loads."""
     registry, run = Registry(), Run(config, bank)
     objective = make_objective(config, source, bank, students, registry)
     point_out_odd_settings(config, objective)
@@ -71,5 +71,5 @@ def make_methods(config: Config, source: Source, bank: list[Problem], students: 
 
     allocation = config.allocation.use
     if allocation == AUTO:
-        allocation = "skipping" if isinstance(unused[0], Skipping) else "full"
+        allocation = "skipping" if plugins.overrides(unused[0], Allocator, "probabilities") else "full"
     return Methods(curriculum, allocator_for, objective, registry.callbacks(source("callbacks"), run), allocation)

@@ -32,7 +32,7 @@ def measure_prompts(source: ModelSource, problems: Sequence[Problem]) -> None:
 
 
 def job_of(config: Config, source: ModelSource, model: Any, lora_rank: int = 0, trains: bool = True) -> Job:
-    """`model` is loaded, or is the source's skeleton. With `lora_rank`, it is yet to be given its adapter."""
+    """The memory plan's job for a loaded model or a skeleton. `lora_rank` is that of an adapter yet to be added."""
     rollout, optim, size = config.rollout, config.optim, source.processes.size
     turns = config.environment.turns if config.environment.use else 1
     room = (source.context or 1 << 30) - source.prompt_tokens
@@ -94,7 +94,7 @@ def jobs_of(
 
 
 def _sharing_a_device(jobs: dict[ModelSource, Job]) -> dict[ModelSource, Job]:
-    """The models take turns to work, so each job loses only the memory that the others always hold."""
+    """Take from each job the memory that the other models always hold. They take turns to use the rest."""
     if len(jobs) < 2:
         return jobs
     held = {source: sum(plan(job).always.values()) for source, job in jobs.items()}

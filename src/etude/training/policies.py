@@ -29,7 +29,6 @@ from etude.runs.one_reply import one_reply_text
 from etude.training import warm_start
 from etude.training.evaluation import CHUNK, CPU_CHUNK, Play, measure, subset
 from etude.training.planning import loaded_jobs
-from etude.training.rescoring import Rescorer
 from etude.training.serving import open_server
 from etude.training.unscored import nothing_scored
 from etude.training.worker import PolicyWorker
@@ -45,7 +44,7 @@ class Policies:
         self.context = grader.context if grader else Context()
         self.panel = grader.panel if grader else NO_REWARDS
         self.verdicts = self._make_verdicts(config.eval.reward, config.eval.threshold)
-        """What accuracy counts."""
+        """Decides which replies accuracy counts as right."""
         self._explanation: str | None = None
         drop_finished_runs()
         policies: dict[str, Policy] = {}
@@ -62,7 +61,7 @@ class Policies:
             name: PolicyWorker(config, name, source, policies[name], jobs[source], self._server)
             for name, source in sources.items()
         }
-        """By the name of their policy."""
+        """Each policy's worker, by the policy's name."""
         for worker in {worker.source: worker for worker in self.workers.values()}.values():
             worker.introduce(worker.source.name)
         rollout = config.rollout
@@ -72,7 +71,6 @@ class Policies:
         self._grader: Grader | SharedGrader | None = grader
         if grader and self.processes.size > 1:
             self._grader = SharedGrader(grader, self.processes, config.seed)
-        self.rescorer = Rescorer(self.workers, self.processes, rollout.temperature)
 
     def begin(self) -> None:
         """Bring every process, and any server, to the main process's weights."""
@@ -93,29 +91,30 @@ class Policies:
         return {name: worker.learner for name, worker in self.workers.items() if worker.learner}
 
     def update(self, samples: Sequence[Sample]) -> Update:
-        workers = self.workers.items()
-        for _, worker in workers:
+        for worker in self.workers.values():
             worker.rest()
-        return joined({name: worker.update([s for s in samples if s.policy == name]) for name, worker in workers})
+        return joined({name: learner.update(_of_policy(samples, name)) for name, learner in self.learners.items()})
+
+    def total_logprob(self, samples: Sequence[Sample]) -> float:
+        return sum(worker.total_logprob(_of_policy(samples, name)) for name, worker in self.workers.items())
 
     def undo_cuts(self, groups: Sequence[Group]) -> None:
         """Give a server's rollouts the log-probabilities before top-k, top-p and min-p, as the other engines do."""
         if not (self._server and is_cut(self.sampling)):
             return
-        samples = [
-            sample for sample in credit(groups, Objective()) if sample.logprobs
-        ]  # These are the rollouts' lists.
+        # A sample shares its rollout's list of log-probabilities, so changing one changes the other.
+        samples = [sample for sample in credit(groups, Objective()) if sample.logprobs]
         for name, worker in self.workers.items():
-            worker.undo_cuts([sample for sample in samples if sample.policy == name], self.sampling)
+            worker.undo_cuts(_of_policy(samples, name), self.sampling)
         for rollout in rollouts_of(groups):
             if rollout.moves:
                 rollout.logprobs = [logprob for move in rollout.moves for logprob in move.rollouts[0].logprobs]
 
     def reference_gaps(self, samples: Sequence[Sample]) -> dict[Rollout | None, float]:
-        """For each rollout, its sampled log-probability less the reference's: an estimate of its KL."""
+        """Each rollout's sampled log-probability minus the reference model's, which estimates its KL."""
         gaps: dict[Rollout | None, float] = defaultdict(float)
         for name, learner in self.learners.items():
-            of_policy = [sample for sample in samples if sample.policy == name and sample.logprobs]
+            of_policy = [sample for sample in _of_policy(samples, name) if sample.logprobs]
             for sample, reference in zip(of_policy, learner.reference_logprobs(of_policy), strict=True):
                 gaps[sample.rollout] += sum(sample.logprobs) - reference
         return gaps
@@ -141,7 +140,7 @@ class Policies:
         branching: str | None = None,
         everywhere: PolicyWorker | None = None,
     ) -> Runner:
-        """`everywhere`, if given, takes every role."""
+        """A runner that samples so. The worker `everywhere`, if given, takes every role."""
         world, spec, samplers = self._world, self._world.spec(), {}
         for index, role in enumerate(spec.roles):
             swapped = spec.roles[(index + self.config.team.swap) % len(spec.roles)]
@@ -163,8 +162,11 @@ class Policies:
         assert self._grader
         return self._grader.grade(attempts)
 
-    def judge(self, groups: Sequence[Group]) -> None:
-        """Give the rollouts the verdicts that accuracy counts, which `eval` bears on and training must not read."""
+    def set_verdicts(self, groups: Sequence[Group]) -> None:
+        """Set each rollout's `correct` to the verdict that accuracy counts.
+
+        It replaces the verdict that training saw, which depends neither on `eval`'s settings nor on earlier batches.
+        """
         self.verdicts.judge(groups)
         if (explanation := self.verdicts.explanation()) and explanation != self._explanation:
             self._explanation = explanation
@@ -176,7 +178,7 @@ class Policies:
         return Verdicts(self.panel, named, threshold)
 
     def playing(self, sampling: Sampling, seed: int, everywhere: PolicyWorker | None = None) -> Play:
-        """Whole episodes, with nothing chosen by reward. `everywhere`, if given, takes every role."""
+        """A function that plays whole episodes, with no move chosen by reward. `everywhere` is as for `runner`."""
         # A warm start is measured as a team whatever the method, so that the controls can share it.
         in_roles = partial(self._world.roles, alone=everywhere is None and self.config.team.method == "single")
         with in_roles():
@@ -191,7 +193,7 @@ class Policies:
         return play
 
     def warm_up(self, demonstrations: Demonstrations, checks: list[Problem], code: Sequence[Any]) -> None:
-        """Policies of one model start alike, so only the first of them is trained.
+        """Run the warm start. Policies of one model start alike, so only the first of them is trained.
 
         `code` holds the fingerprints of the user's rewards and environments, for the cache's key.
         """
@@ -214,11 +216,11 @@ class Policies:
         play = self.playing(sampling, derive_seed(self.config.seed, "eval"))
         on_cpu = not self._server and all(worker.policy.device.type == "cpu" for worker in self.workers.values())
         chunk = CPU_CHUNK * self.processes.size if on_cpu else CHUNK
-        result = measure(problems, settings.samples, play, self.judge, chunk, attempts)
+        result = measure(problems, settings.samples, play, self.set_verdicts, chunk, attempts)
         return result | {"temperature": sampling.temperature} | self.verdicts.metrics
 
     def evaluate_alone(self, problems: Sequence[Problem], rows: Sequence[Row] = ()) -> Row:
-        """An evaluation that is the whole job. `rows` are the metrics of the run whose weights these are."""
+        """Evaluate as a job of its own. `rows` are the metrics of the run whose weights these are."""
         self.verdicts.recall(rows[-1] if rows else {})
         attempts: list[Row] = []
         result = self.evaluate(problems, attempts)
@@ -251,12 +253,12 @@ class Policies:
             return warm_start.demonstration(*demonstrations[index], worker.source.prompter, policy.context)
 
         # It decides where the warm start ends, so the settings of evaluation play no part.
-        judge_checks = self._make_verdicts().judge
+        set_verdicts = self._make_verdicts().judge
 
         def check() -> Row:
             worker.sync()
             play, attempts = self.playing(self.sampling, derive_seed(settings.seed, "warm start"), worker), list[Row]()
-            result = measure(checks, 1, play, judge_checks, attempts=attempts)
+            result = measure(checks, 1, play, set_verdicts, attempts=attempts)
             self.check_scored(result, attempts, "that warm_start.until is measured on")
             return result
 
@@ -277,6 +279,10 @@ class Policies:
             policy.dtype,
         )
         team = config.team.use, config.team.turns, config.team.args
-        judge = config.reward, config.environment, config.agent, config.tools, team, code
-        stop = (digest(checks), self.sampling, judge) if settings.until else None
+        scoring = config.reward, config.environment, config.agent, config.tools, team, code
+        stop = (digest(checks), self.sampling, scoring) if settings.until else None
         warm_start.cached(policy, repr((settings, shown, form, stop)), train, worker.load)
+
+
+def _of_policy(samples: Sequence[Sample], name: str) -> list[Sample]:
+    return [sample for sample in samples if sample.policy == name]

@@ -24,14 +24,16 @@ from etude.training.writing import BackgroundWriter
 from etude.types import Group, Problem, Row, State, rollouts_of
 from etude.utils.seeds import derive_seed
 
-# The latest groups whose mean rewards stand for the weights as they are, and the few in which a sudden fall shows.
+# The mean rewards of this many of the latest groups stand for the present weights. A sudden fall shows in the fewer.
 WINDOW, SUDDEN = 48, 12
-# One-sided p-values: of a fall in the batches' rewards that leads to a trial,
-SUSPICIOUS, SUSPICIOUS_AT_CHECKPOINT, SUSPICIOUS_AT_END = 0.001, 0.01, 0.05
-# of one that keeps the fallback as it is, and of a lost trial.
-DOUBTFUL, PROVEN = 0.1, 0.005
+# A fall in those rewards leads to a trial if its one-sided p-value is under these.
+TRIAL_P, TRIAL_P_AT_CHECKPOINT, TRIAL_P_AT_END = 0.001, 0.01, 0.05
+# A fall whose p-value is over this is taken for no fall, so that a checkpoint may become the fallback.
+NO_FALL_P = 0.1
+# The run goes back if the fallback's lead in a trial has a p-value under this.
+GO_BACK_P = 0.005
 TRIAL_PROBLEMS, TRIAL_ATTEMPTS = 64, 2
-# The last update is tried if so many of its batch's better replies lost this many nats on average.
+# The last update is tried if up to so many of its batch's better replies lost this many nats on average.
 RESCORED, SUSPICIOUS_NATS = 32, 0.3
 
 
@@ -56,32 +58,32 @@ class Recovery:
         self._at_fallback = True
         """Whether the next batch comes from the fallback's own weights."""
         self._before: list[float] = []
-        """Groups' mean rewards at their highest fallback, so that small falls cannot add up unseen."""
+        """Groups' mean rewards at the fallback where they were highest, so that small falls cannot add up unseen."""
         self._recent: list[float] = []
 
     def observe(self, groups: Sequence[Group], step: int, is_checkpoint: bool) -> None:
-        """A batch that the present weights sampled. Only such a batch can vouch for them as the next fallback."""
+        """Take in a batch that the present weights sampled. Only such a batch can vouch for them as a fallback."""
         means = [mean for mean in map(_mean_reward, groups) if mean is not None]
         kept = max(WINDOW, len(means))
         if self._at_fallback:
             self._before, self._at_fallback = (self._before + means)[-kept:], False
             return
         self._recent = (self._recent + means)[-kept:]
-        if is_checkpoint and means and min(self._chance_of_fall(), _chance_of_ranks(self._before, means)) > DOUBTFUL:
+        if is_checkpoint and means and min(self._p_of_fall(), _rank_test(self._before, means)) > NO_FALL_P:
             self._fallback_step = step
             self._before = max(self._recent, self._before or self._recent, key=statistics.fmean)
             self.store(step)
 
     def review(self, step: int, is_checkpoint: bool) -> Row:
         """If rewards have fallen, hold the trial, and go back if the fallback wins it. Returns what happened."""
-        suspicious = self._chance_of_fall() < (SUSPICIOUS_AT_CHECKPOINT if is_checkpoint else SUSPICIOUS)
+        suspicious = self._p_of_fall() < (TRIAL_P_AT_CHECKPOINT if is_checkpoint else TRIAL_P)
         if not suspicious or self._stored_step(self._file) != self._fallback_step:
             return {}
-        chance, outcome = self._trial(step, self._file, self._fallback_step)
-        if chance > DOUBTFUL:  # The problems or the reward have changed, so these rewards are the new normal.
+        p_value, outcome = self._trial(step, self._file, self._fallback_step)
+        if p_value > NO_FALL_P:  # The problems or the reward have changed, so these rewards are the new normal.
             self._before = self._recent[-SUDDEN:]
         self._recent = []
-        self._at_fallback |= chance < PROVEN
+        self._at_fallback |= p_value < GO_BACK_P
         return outcome
 
     def before_last_update(self, step: int) -> None:
@@ -95,12 +97,12 @@ class Recovery:
         outcome: Row = {}
         has_moved = groups is None or self._lost_good_replies(groups)
         has_earlier = self._stored_step(self._before_last) == step - 1
-        if has_moved and has_earlier and (trial := self._trial(step, self._before_last, step - 1))[0] < PROVEN:
+        if has_moved and has_earlier and (trial := self._trial(step, self._before_last, step - 1))[0] < GO_BACK_P:
             outcome = trial[1]
-        suspicious = self._chance_of_fall(self._policies.config.rollout.problems) < SUSPICIOUS_AT_END
+        suspicious = self._p_of_fall(self._policies.config.rollout.problems) < TRIAL_P_AT_END
         if (suspicious or (has_moved and not has_earlier)) and self._stored_step(self._file) == self._fallback_step:
-            chance, further = self._trial(step, self._file, self._fallback_step)
-            if chance < PROVEN:
+            p_value, further = self._trial(step, self._file, self._fallback_step)
+            if p_value < GO_BACK_P:
                 outcome = further | {TRIAL_TOKENS: further[TRIAL_TOKENS] + outcome.get(TRIAL_TOKENS, 0)}
                 self._recent, self._at_fallback = [], True
         return outcome
@@ -109,7 +111,7 @@ class Recovery:
         self._before_last.unlink(missing_ok=True)
 
     def _lost_good_replies(self, groups: Sequence[Group]) -> bool:
-        """A sound update keeps the replies that were paid most about as likely, and one forward pass shows that."""
+        """Whether the update made its batch's better replies much less likely, which a sound one does not."""
         rewards = {rollout: reward for g in groups for rollout, reward in zip(g.scored, g.rewards, strict=True)}
         best = max(rewards.values(), default=0.0)
         least = min(best, statistics.fmean(rewards.values())) if rewards else best
@@ -118,30 +120,30 @@ class Recovery:
         samples = samples[:: math.ceil(len(samples) / RESCORED) or 1]
         if not samples:
             return False
-        lost = sum(sum(sample.logprobs) for sample in samples) - self._policies.rescorer(samples)
+        lost = sum(sum(sample.logprobs) for sample in samples) - self._policies.total_logprob(samples)
         return not lost < SUSPICIOUS_NATS * len(samples)  # NaN is suspicious too.
 
     def _trial(self, step: int, file: Path, its_step: int) -> tuple[float, Row]:
         """Go back to the file's weights if they win. Returns the p-value of their lead, and what happened."""
         now, earlier = self._play(step), fallbacks.read(file)
         current = {name: weight.detach().to("cpu", copy=True) for name, weight in self._weights().items()}
-        chance = 1.0
+        p_value = 1.0
         try:
             self._load(earlier)
             then = self._play(step)
             means = zip(map(_mean_reward, now), map(_mean_reward, then), strict=True)
             pairs = [(new, old) for new, old in means if new is not None and old is not None]
-            chance = _chance_of_losses(pairs)
+            p_value = _signed_rank_test(pairs)
         finally:
-            if chance >= PROVEN:
+            if p_value >= GO_BACK_P:
                 self._load(current)
         outcome = {TRIAL_TOKENS: sum(len(rollout.tokens) for rollout in rollouts_of(now + then))}
-        if chance >= PROVEN:
-            return chance, outcome
+        if p_value >= GO_BACK_P:
+            return p_value, outcome
         for learner in self._policies.learners.values():
             learner.slow_down()
         new, old = map(statistics.fmean, zip(*pairs, strict=True))
-        return chance, outcome | {
+        return p_value, outcome | {
             WENT_BACK: its_step,
             "safeguard/damaged_reward": new,
             "safeguard/restored_reward": old,
@@ -166,11 +168,11 @@ class Recovery:
         self._writer.wait()
         return fallbacks.stored_step(file)
 
-    def _chance_of_fall(self, sudden: int = SUDDEN) -> float:
-        return min(_chance_of_ranks(self._before, latest) for latest in (self._recent, self._recent[-sudden:]))
+    def _p_of_fall(self, sudden: int = SUDDEN) -> float:
+        return min(_rank_test(self._before, latest) for latest in (self._recent, self._recent[-sudden:]))
 
     def _play(self, step: int) -> list[Group]:
-        """The same problems and random draws, whatever the weights."""
+        """Play a trial's problems. They and the random draws depend on the step, and not on the weights."""
         seed = derive_seed(self._policies.config.seed, "trial", step)
         set_seed(seed % 2**32)
         problems = random.Random(seed).choices(self._bank, k=TRIAL_PROBLEMS)
@@ -199,8 +201,8 @@ def _mean_reward(group: Group) -> float | None:
     return statistics.fmean(rewards) if rewards else None
 
 
-def _chance_of_ranks(before: list[float], recent: list[float]) -> float:
-    """How likely so low a rank is by luck. Ranks, so that the reward's scale and outliers do not matter."""
+def _rank_test(before: list[float], recent: list[float]) -> float:
+    """The p-value that recent rewards are lower. It goes by ranks, so that scale and outliers do not matter."""
     if not (before and recent) or len({*before, *recent}) < 2:
         return 1.0
     from scipy.stats import mannwhitneyu
@@ -208,8 +210,8 @@ def _chance_of_ranks(before: list[float], recent: list[float]) -> float:
     return float(mannwhitneyu(recent, before, alternative="less", method="asymptotic").pvalue)
 
 
-def _chance_of_losses(pairs: list[tuple[float, float]]) -> float:
-    """How likely the first of a pair is to lose so by luck. Signed ranks, so that a small bonus hides no large loss."""
+def _signed_rank_test(pairs: list[tuple[float, float]]) -> float:
+    """The p-value that the first of a pair is lower. Unlike a sign test, it lets no small bonus hide a large loss."""
     from scipy.stats import wilcoxon
 
     gaps = [new - old for new, old in pairs if new != old]

@@ -27,6 +27,8 @@ CALLBACK = "callback."
 
 @dataclass
 class Tally:
+    """A run's totals so far."""
+
     step: int = 0
     tokens: int = 0
     seconds: float = 0.0
@@ -38,7 +40,7 @@ class RunState:
     def __init__(
         self, folder: RunFolder, policies: Policies, parts: Mapping[str, Stateful], writer: BackgroundWriter
     ) -> None:
-        """`parts` is all that has a state, other than the learners."""
+        """`parts` holds everything that has a state, other than the learners."""
         self.tally = Tally()
         self.weights_replaced = False
         """Whether the weights have changed without a step, since the last checkpoint."""
@@ -51,7 +53,7 @@ class RunState:
         self.take_snapshot()
 
     def take_snapshot(self, prefix: str = "") -> None:
-        """Of the parts whose names begin so."""
+        """Note the states of the parts whose names begin with `prefix`, for the next checkpoint."""
         fresh = {name: part.state() for name, part in self._parts.items() if name.startswith(prefix)}
         self._snapshot = (self._snapshot or {}) | fresh
 
@@ -71,7 +73,7 @@ class RunState:
             raise
 
     def finish_step(self, before: Mapping[str, State], failed: Collection[str] = ()) -> None:
-        """The parts that `failed` to take in this step, or that cannot give their state, keep the one from `before`."""
+        """Take a step's snapshot. A part that `failed` in it, or cannot give its state, keeps that of `before`."""
         snapshot, faults = dict(before), []
         for name in (name for name in self._parts if name not in failed):
             try:

@@ -42,7 +42,7 @@ class Storage:
 
     @property
     def peak(self) -> int:
-        """An old checkpoint goes only once the new one is whole, and so does the old best model."""
+        """The most bytes held at once. An old checkpoint or best model goes only once the new one is whole."""
         each = self.checkpoint + self.model * self.checkpoints_have_models
         passing = max(each * (self.saves > self.keep), self.model)
         fallbacks = 2 * self.weights * self.has_fallbacks

@@ -14,7 +14,7 @@ from etude.types import Sample
 
 
 class Teacher:
-    """Its vocabulary is checked at once. Its weights load when first needed, and so only in the main process."""
+    """A teacher's vocabulary is checked at once. Its weights load when needed, so only in the main process."""
 
     def __init__(self, model: Any, students: Sequence[ModelSource], config: Config) -> None:
         optim = config.optim.model_copy(update={"lora_rank": 0, "quantize": None})

@@ -8,9 +8,9 @@ from etude.types import Group, Problem, State
 
 # A run stops after so many steps in a row with nothing scored, if by then this many problems should have had a score.
 STEPS, PROBLEMS = 5, 32
-# One of several rewards may be meant for a few rows. It must score one of so many problems, or of the whole bank,
+# One of several rewards may be meant for a few rows. It must score one of this many problems, or of the whole bank.
 MANY_PROBLEMS = 1024
-# or of these, if the run ends sooner.
+# If the run ends sooner, it must have scored one of this many.
 PROBLEMS_BY_THE_END = 64
 ADVICE = "Is a `return` missing? Try it on rows that have a `completion`, with `etude inspect`."
 
@@ -28,7 +28,7 @@ class UnscoredWatch:
         self._covering, self._bank_size = covering, bank_size
         self._problems = self._scored = 0
         self._steps_since = self._problems_since = 0
-        """Since the last step in which something was scored."""
+        """The steps and problems since the last step in which something was scored."""
         self._asked: Counter[str] = Counter()
         """For each reward, how many problems it has been asked about."""
         self._answered: set[str] = set()

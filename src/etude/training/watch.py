@@ -1,4 +1,4 @@
-"""What is watched in every batch: that it was scored, that it teaches, and that replies depend on their problems."""
+"""Checks that every batch was scored, that it teaches, and that its replies depend on their problems."""
 
 from collections.abc import Sequence
 
@@ -19,18 +19,18 @@ class Watch:
         self._unscored = UnscoredWatch(policies.panel.covering, len(bank))
 
     def check(self, groups: Sequence[Group], is_last: bool) -> None:
-        """Before a batch's update. Raises if the rewards give None."""
+        """Raise before a batch's update if the rewards keep giving None."""
         if self._needs_rewards:
             self._unscored.observe(groups)
             self._unscored.check(groups, is_last)
 
     def check_end(self, groups: Sequence[Group]) -> None:
-        """When a callback ends the run after this batch."""
+        """Make the last step's check, when a callback ends the run after this batch."""
         if self._needs_rewards and groups:
             self._unscored.check(groups, is_last=True)
 
     def observe(self, groups: Sequence[Group], row: Row) -> Row:
-        """After a batch's update. Returns what to add to its row."""
+        """Take in a batch after its update, and return what to add to its row."""
         if self._needs_rewards:
             self._signal.observe(row, self._masks)
         return {} if self._has_held_out else self._replies.observe(groups)

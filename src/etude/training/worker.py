@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Sequence
-from dataclasses import fields
+from dataclasses import fields, replace
 from functools import partial
 from operator import add
 from pathlib import Path
@@ -31,7 +31,7 @@ from etude.models.source import ModelSource
 from etude.protocols import Objective
 from etude.training.optimizing import schedule_of
 from etude.training.warm_start import SupervisedLearner
-from etude.types import Engine, Sample, Sampling, State, Update
+from etude.types import Engine, Sample, Sampling, State
 from etude.utils.console import note
 
 # The mean distance between two programs' log-probabilities that rounding explains, and that 4-bit weights do.
@@ -39,7 +39,7 @@ ROUNDING_GAP, QUANTIZED_GAP = 0.25, 1.5
 
 
 class PolicyWorker:
-    """Every process has one. The main process calls the public methods, and all take part."""
+    """Every process has a worker for each policy. The main process calls the public methods, and all take part."""
 
     def __init__(
         self, config: Config, name: str, source: ModelSource, policy: Policy, job: Job, server: Server | None = None
@@ -65,6 +65,7 @@ class PolicyWorker:
             keep_freed_memory(self._plan.keeps_freed)
 
     def introduce(self, name: str | None) -> None:
+        """Tell the user where the model runs, and of anything that slows it."""
         policy, size = self.policy, self._processes.size
         how = f" {size} processes train it, with {'FSDP' if policy.is_sharded else 'DDP'}." if size > 1 else ""
         note(f"{name} on {policy.device}, in {str(policy.dtype).removeprefix('torch.')}.{how}")
@@ -88,23 +89,25 @@ class PolicyWorker:
         for sample, shifts in zip(samples, kept, strict=True):
             sample.logprobs[:] = map(add, sample.logprobs, shifts)
 
-    def update(self, samples: Sequence[Sample]) -> Update:
-        assert self.learner
-        return self.learner.update(samples)
+    def total_logprob(self, samples: Sequence[Sample]) -> float:
+        """The sum of the samples' trained tokens' log-probabilities, under the present weights."""
+        return self._processes.run_on_all(self._total_logprob, [replace(sample, rollout=None) for sample in samples])
+
+    def _total_logprob(self, samples: list[Sample]) -> float:
+        scorer = Scorer(self.policy, self._config.rollout.temperature, self.micro_batch_tokens)
+        scored = scorer.on_host(samples[self._processes.rank :: self._processes.size])
+        return sum(self._processes.gather(sum(float(logprobs.sum()) for logprobs in scored)))
 
     def rest(self) -> None:
-        """Free what sampling holds, for the update."""
-        if self._server:
-            self._processes.run_on_all(self._server.rest)
-        else:
-            self._processes.run_on_all(self._release)
+        """Free the memory that sampling holds, so that the update can use it."""
+        self._processes.run_on_all(self._server.rest if self._server else self._release)
 
     def _release(self) -> None:
         if self._local:
             self._local.release()
 
     def sync(self) -> None:
-        """The engine samples from the weights as they are now."""
+        """Make the engine sample from the weights as they are now."""
         self._processes.run_on_all(self._sync)
 
     def _sync(self) -> None:

@@ -24,7 +24,7 @@ class BackgroundWriter:
         self._last: Future[None] | None = None
 
     def on_host(self, state: State) -> State:
-        """The state as a write may be given it. Wait first, so that the host never holds two copies."""
+        """The state with its tensors on the host, for a write. Call `wait` first, or the host may hold two copies."""
         copies = self._is_gpu and not self._is_gathered  # Paged moments claim to be on the CPU already.
         return {key: v.detach().to("cpu", copy=copies) if isinstance(v, Tensor) else v for key, v in state.items()}
 

@@ -51,7 +51,7 @@ class Frozen:
 
 
 def unweighted(rewards: Tensor, finished: Tensor, _: Tensor) -> Tensor:
-    """Leave-one-out, as if the finished rollouts were the whole group."""
+    """Leave-one-out advantages that take the finished rollouts to be the whole group."""
     return _against_the_rest(rewards, finished) * finished.shape[-1] / finished.sum(-1, keepdim=True).clamp(min=1)
 
 
@@ -149,7 +149,7 @@ def _cost(batch: Frozen, blind: bool) -> Floats:
 
 
 def _efficiency(sums: Floats) -> float:
-    """Noise × tokens when finishing everything, over the same with the design."""
+    """A design's efficiency is noise × tokens when everything is finished, over the same with the design."""
     _, error, _, _, noise, tokens, full = sums
     return float(noise * full / ((noise + error) * tokens)) if noise > 0 else 0.0
 

@@ -1,6 +1,14 @@
 """The convex problem: which probabilities of finishing make the gradient least noisy for the tokens.
 
-docs/allocation.md derives it. Arrays are [groups, size].
+A group is kept with probability q, and each of its rollouts finished with probability π. If rollouts' gradients are
+orthogonal, with squared norms n, and their rewards have means m and variances v, the gradient's second moment is
+
+    V = Σ_groups (1/q) Σ_i n_i [ Σ_{j≠i} d_ij / (π_i π_j) + b_i / π_i ]
+    d_ij = (m_i - m_j)² + v_i + v_j
+    b_i  = Σ_{j≠k, both ≠ i} [ v_i + (m_i - m_j)(m_i - m_k) ]
+
+V is minimised subject to Σ q π cost ≤ the tokens, and q π ≥ a floor. That is convex in log q and log π. A damped fixed
+point solves it at a given price of a token, and bisection finds the price. Arrays are [groups, size].
 """
 
 import math
@@ -78,10 +86,7 @@ class Design:
 
 
 class SecondMoment:
-    """The gradient's second moment under a design: V = Σ_groups (Σ_{i≠j} d_ij / (π_i π_j) + Σ_i b_i / π_i) / q.
-
-    d_ij = E(r_i - r_j)² · (n_i + n_j) / 2 is kept as six factors, so that the work is linear in a group's size.
-    """
+    """Computes V. The table d_ij · (n_i + n_j) / 2 is kept as six factors, so the work is linear in a group's size."""
 
     def __init__(self, forecast: Forecast) -> None:
         size, variance, n = forecast.mean.shape[1], forecast.variance, forecast.length**forecast.length_power

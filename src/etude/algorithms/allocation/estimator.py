@@ -1,4 +1,4 @@
-"""The estimator that Etude trains with, for a caller's own tensors, which it checks."""
+"""PAIR's estimator for a caller's own tensors. It checks them, and calls the function that Etude trains with."""
 
 import torch
 from torch import Tensor

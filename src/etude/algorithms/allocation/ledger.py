@@ -11,7 +11,7 @@ MAX_CHANGE = 0.25
 
 
 def full_tokens(expected: Floats, lengths: Floats, weights: Floats) -> float:
-    """What finishing everything would have taken. Weighting only the errors of `expected` keeps it steady."""
+    """Estimate the tokens of finishing everything. Only the errors of `expected` are weighted, for less noise."""
     return max(float((expected + weights * (lengths - expected)).sum()), float(lengths.sum()))
 
 
@@ -21,6 +21,7 @@ class Ledger:
     full: float = 0.0
     """An unbiased estimate of what finishing everything would have taken."""
     debt: float = 0.0
+    """The tokens that earlier steps spent over their budgets, or under them if it is negative."""
 
     def allowance(self, fair: float) -> float:
         """The tokens that a step may spend: its `fair` share, corrected for earlier steps' overspending or saving."""

@@ -23,6 +23,8 @@ FIRST_PREFIX = 4
 
 @dataclass(frozen=True)
 class Plan:
+    """The allocator's settings, from which it makes a design for each batch."""
+
     budget: float | Literal["auto"] = 0.5
     floor: float = 0.05
     prefix: int | None = None
@@ -33,7 +35,7 @@ class Plan:
     length_power: float = 0.0
 
     def design(self, forecast: Forecast, skill: float, allowance: Callable[[float], float]) -> Design:
-        """`allowance` turns a fair share of tokens into those that this step may take."""
+        """The design for a batch. `allowance` turns its share of the budget into the tokens that it may take."""
         spent, forecast = float(forecast.prefixes.sum()), replace(forecast, length_power=self.length_power)
         if self.budget == 1 or (self.budget == "auto" and skill < POOR_SKILL):
             return Design.full(*forecast.cost.shape)
@@ -110,6 +112,7 @@ class Pair(Allocator):
             )
 
     def _fit_prefix(self, reply_length: float) -> None:
+        """Unless the settings fix the prefix, make its length follow the replies'."""
         plan = self._plan
         wanted = reply_length * PREFIX_SHARE * (0.5 if plan.budget == "auto" else plan.budget - plan.floor)
         # Each change unsettles the predictor, so small ones are not made.

@@ -14,19 +14,19 @@ from etude.types import Group, Rollout, State
 from etude.utils.seeds import derive_seed
 
 # The predictor trains on this many of the latest rollouts, since older policies tell little about this one.
-REMEMBERED = 2048
-BATCH = 256
-UPDATES = 6
-RATE = 1e-2
+WINDOW = 2048
+# After each batch it takes this many updates, each on this many rollouts, at this learning rate.
+UPDATES, BATCH, RATE = 6, 256, 1e-2
 # The decay, at each step, of the predictor's running errors.
-RECALL = 0.9
+DECAY = 0.9
 # Forecasts are drawn toward the batch's average unless they have this skill, or this correlation with the rewards.
 TRUSTED_SKILL, TRUSTED_CORRELATION = 0.25, 0.25
 # A new predictor is trusted, and keeps this share of that credit at each step that puts it to the test.
 CREDIT_KEPT = 0.7
 # No reward is taken to vary by less than this share of the batch's average.
-DOUBT = 0.02
+MIN_VARIANCE_SHARE = 0.02
 CALIBRATION_BINS = 5
+# The first features are the scalars that `_features` lists.
 SCALARS = 4
 
 
@@ -53,7 +53,7 @@ class Predictor:
         """By rollout: reward, half its squared distance from its group's others, log of tokens left, weight."""
         self._errors = [0.0, 0.0]
         """Recent squared errors in the reward: the predictor's, and those of always predicting the average."""
-        self._boldness = 0.0
+        self._spread = 0.0
         """The predictions' recent squared distance from that average."""
         self._credit = 1.0
         self._fits = 0
@@ -69,12 +69,15 @@ class Predictor:
 
     @property
     def trust(self) -> float:
-        """Skill alone will not do: a young head that ranks problems well is overconfident, and so shows none."""
+        """How far, from 0 to 1, a forecast follows the predictions instead of the batch's average.
+
+        Skill alone will not do: a young head that ranks problems well is overconfident, and so shows none.
+        """
         own, plain = self._errors
-        scale = 2 * math.sqrt(self._boldness * plain)
-        correlation = (self._boldness + plain - own) / scale if scale > 1e-20 else 0.0
+        scale = 2 * math.sqrt(self._spread * plain)
+        correlation = (self._spread + plain - own) / scale if scale > 1e-20 else 0.0
         earned = self._credit + (1 - self._credit) * correlation / TRUSTED_CORRELATION
-        return min(1 - DOUBT, max(0.0, earned, self.skill / TRUSTED_SKILL))
+        return min(1 - MIN_VARIANCE_SHARE, max(0.0, earned, self.skill / TRUSTED_SKILL))
 
     def predict(self, groups: Sequence[Group]) -> Prediction:
         """Forecast each rollout's reward and remaining tokens. The groups must be of one size."""
@@ -112,7 +115,7 @@ class Predictor:
         report = self._assess(prediction.mean[rows], reward, weight) if self.ready else {}
 
         outcomes = torch.as_tensor(np.stack([reward, spread, log_cost, weight], 1))
-        room = max(REMEMBERED, len(rows))
+        room = max(WINDOW, len(rows))
         self._features = torch.cat([self._features, prediction.features[rows]])[-room:]
         self._outcomes = torch.cat([self._outcomes, outcomes])[-room:]
         self._fit()
@@ -123,7 +126,7 @@ class Predictor:
         return low, high - low
 
     def _mean_logit(self) -> float:
-        """Where successes are rare, a head that began at even odds would spend dozens of steps on learning this."""
+        """The log-odds of the mean reward, which a head would take dozens of steps to learn if successes are rare."""
         (low, span), (reward, *_, weight) = self._range(), self._outcomes.unbind(1)
         successes = float(weight @ (reward - low)) / (span or 1)
         return math.log((successes + 0.5) / (float(weight.sum()) - successes + 0.5))
@@ -150,13 +153,14 @@ class Predictor:
         self._fits += 1
 
     def _assess(self, predicted: Floats, reward: Floats, weight: Floats) -> dict[str, float]:
+        """Add a batch to the running errors, before training on it, and return the metrics."""
         weight = weight / weight.sum()
         known, known_weight = self._outcomes[:, 0].numpy(), self._outcomes[:, 3].numpy()
         average = np.average(known, 0, known_weight)
         errors = [float(weight @ (reward - guess) ** 2) for guess in (predicted, average)]
-        self._boldness = RECALL * self._boldness + float(weight @ (predicted - average) ** 2)
+        self._spread = DECAY * self._spread + float(weight @ (predicted - average) ** 2)
         self._credit *= CREDIT_KEPT
-        self._errors = [RECALL * old + new for old, new in zip(self._errors, errors, strict=True)]
+        self._errors = [DECAY * old + new for old, new in zip(self._errors, errors, strict=True)]
         low, span = self._range()
         bins = ((predicted - low) / (span or 1) * CALIBRATION_BINS).astype(int).clip(0, CALIBRATION_BINS - 1)
         return {
@@ -169,26 +173,26 @@ class Predictor:
 
     def state(self) -> State:
         memory = {"features": self._features, "outcomes": self._outcomes}
-        record = {"errors": self._errors, "boldness": self._boldness, "credit": self._credit}
-        return self._head.state() | memory | record | {"lessons": self._fits}
+        record = {"errors": self._errors, "spread": self._spread, "credit": self._credit}
+        return self._head.state() | memory | record | {"fits": self._fits}
 
     def restore(self, state: State) -> None:
         self._head.restore(state)
         self._features, self._outcomes = state["features"].clone(), state["outcomes"].clone()
-        self._errors, self._fits = state["errors"], state["lessons"]
-        self._boldness, self._credit = state["boldness"], state["credit"]
+        self._errors, self._fits = state["errors"], state["fits"]
+        self._spread, self._credit = state["spread"], state["credit"]
 
 
 def _features(rollout: Rollout) -> Floats:
-    """The hidden state has not read the last token; the log-probabilities tell whether that was a surprise."""
+    """The head's inputs. The hidden state has not read the last token, so the log-probabilities tell of that."""
     size, logprobs = len(rollout.prompt), rollout.logprobs
     scalars = [size, math.log(size), sum(logprobs), min(logprobs, default=0.0)]
     return np.concatenate([scalars, [] if rollout.hidden is None else rollout.hidden])
 
 
 def _outcomes(group: Group) -> dict[Rollout, tuple[float, float, int, float]]:
-    scored = [rollout for rollout in group.rollouts if rollout.weight and rollout.reward is not None]
-    if not scored:
+    """Each scored rollout's reward, half its squared distance from the others', its length and its weight."""
+    if not (scored := group.scored):
         return {}
     reward, weight = np.array([(rollout.reward, rollout.weight) for rollout in scored], dtype=float).T
     gap = reward - np.average(reward, weights=weight)

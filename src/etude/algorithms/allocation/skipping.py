@@ -7,7 +7,7 @@ import numpy as np
 from etude.algorithms.allocation.design import OVERHEAD, Floats
 from etude.algorithms.allocation.ledger import Ledger, full_tokens
 from etude.protocols import Allocator
-from etude.types import Group, State
+from etude.types import Group, Problem, State
 
 SWEEPS = 20
 
@@ -22,14 +22,14 @@ def chances_of_keeping(variances: Floats, floor: float) -> Floats:
 
 
 class Skipping(Allocator):
-    def __init__(self, variances: Callable[[Sequence[str]], Floats], floor: float) -> None:
-        """`variances` predicts how much each problem's reward varies, from its text."""
+    def __init__(self, variances: Callable[[Sequence[Problem]], Floats], floor: float) -> None:
+        """`variances` predicts how much each problem's reward varies."""
         self._variances = variances
         self._floor = floor
         self._ledger = Ledger()
 
     def probabilities(self, groups: Sequence[Group]) -> Floats:
-        return chances_of_keeping(self._variances([group.problem.text for group in groups]), self._floor)
+        return chances_of_keeping(self._variances([group.problem for group in groups]), self._floor)
 
     def observe(self, groups: Sequence[Group]) -> None:
         tokens = np.array([sum(len(rollout.tokens) for rollout in group.rollouts) for group in groups])

@@ -13,14 +13,14 @@ from etude.protocols import Allocator
 from etude.types import Group, State
 from etude.utils.seeds import derive_seed
 
-FEWEST = 2
+MIN_GROUP = 2
 
 
 def group_sizes(variance: Floats, cost: Floats, tokens: float, most: int, dither: Floats) -> NDArray[np.int64]:
     """clip(1 + sqrt(variance / λ), 2, most), rounded at random by `dither`, at the least λ that `tokens` allow."""
 
     def sizes(scale: float) -> NDArray[np.int64]:
-        return np.asarray((1 + scale * np.sqrt(variance / variance.min()) + dither).clip(FEWEST, most), np.int64)
+        return np.asarray((1 + scale * np.sqrt(variance / variance.min()) + dither).clip(MIN_GROUP, most), np.int64)
 
     low, high = 0.0, float(most)
     for _ in range(30):
@@ -45,7 +45,7 @@ class Vip(Allocator):
         """For each batch that is being sampled: its prediction, whether that steered it, and the seconds spent."""
 
     def probabilities(self, groups: Sequence[Group]) -> Floats:
-        """1 for the first so many rollouts of each group, and 0 for the rest."""
+        """Set each group's size, by giving its first rollouts a probability of 1 and the rest 0."""
         started, most = time.perf_counter(), self.oversampling * self._group
         prediction = self._predictor.predict(groups)
         variance, cost = prediction.forecast.variance[:, 0], prediction.forecast.cost[:, 0]

@@ -1,12 +1,15 @@
-"""The share of each batch that is drawn evenly. It is the control that shows whether choosing the rest pays."""
+"""The share of each batch that is drawn evenly. It shows whether choosing the rest pays, and starves no problem.
+
+A group's value is 4s(1 - s) for its success rate s. It teaches if that is above zero.
+"""
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 
 import numpy as np
 
-from etude.algorithms.curricula.contrast import Outcome
-from etude.algorithms.curricula.selection import Floats
+from etude.algorithms.curricula.selection import DECAY, Floats
+from etude.algorithms.curricula.success import reward_variance
 from etude.algorithms.curricula.uniform import Uniform
 from etude.types import Group, Problem, State
 
@@ -16,27 +19,23 @@ FEW_TEACH, MOST_TEACH = 0.2, 0.8
 EVIDENCE = 2.0
 # After this many steps, choosing is compared with even draws. If it does worse, it stops for twice as many.
 TRIAL_STEPS = 10
-# When the network's skill is under this, the allocator is told that all problems' variances are equal.
-POOR_SKILL = 0.1
-# The decay, at each step, of the sums in `Record`.
-RECALL = 0.9
 
 
 @dataclass
-class Record:
-    """Sums over recent groups."""
+class Sums:
+    """Decayed sums over recent groups."""
 
     even: list[float] = field(default_factory=lambda: [0.0] * 3)
     """Sums of 1, of the value, and of whether the group taught, over the evenly drawn groups."""
     chosen: list[float] = field(default_factory=lambda: [0.0] * 3)
-    """Sums of 1, of the value, and of whether the group taught, over the chosen groups."""
+    """The same sums over the chosen groups."""
     predictions: list[float] = field(default_factory=lambda: [0.0] * 6)
-    """Sums of 1, the prediction p, the value v, p², v² and pv."""
+    """Sums of 1, the predicted value p, the value v, p², v² and pv."""
 
-    def add(self, weights: Floats, chosen: Floats, values: Floats, teach: Floats, predicted: Floats) -> None:
+    def add(self, weights: Floats, is_chosen: Floats, predicted: Floats, values: Floats) -> None:
         ones = np.ones(len(values))
-        self.even = _decayed(self.even, [ones, values, teach], weights * (1 - chosen))
-        self.chosen = _decayed(self.chosen, [ones, values, teach], weights * chosen)
+        self.even = _decayed(self.even, [ones, values, np.sign(values)], weights * (1 - is_chosen))
+        self.chosen = _decayed(self.chosen, [ones, values, np.sign(values)], weights * is_chosen)
         terms = [ones, predicted, values, predicted**2, values**2, predicted * values]
         self.predictions = _decayed(self.predictions, terms, weights)
 
@@ -50,60 +49,62 @@ class Record:
 
 
 def _decayed(sums: list[float], terms: list[Floats], weights: Floats) -> list[float]:
-    return [RECALL * total + float(term @ weights) for total, term in zip(sums, terms, strict=True)]
+    return [DECAY * total + float(term @ weights) for total, term in zip(sums, terms, strict=True)]
 
 
 class Control:
-    def __init__(self, bank: Sequence[Problem], floor: float, first_step: float, seed: int, eager: bool) -> None:
-        """`floor` is the least even share. Nothing is chosen before `first_step`, which may be infinite.
+    def __init__(self, bank: Sequence[Problem], floor: float, seed: int, eager: bool) -> None:
+        """`floor` is the least share of a batch that is drawn evenly.
 
         If `eager`, the first trial needs no evidence where few groups teach, since there it would come late.
         """
         self._even = Uniform(bank, seed)
         self._floor = floor
         self._eager = eager
-        self._first_step = first_step
-        self._record = Record()
+        self._sums = Sums()
         self._next_trial = 0
         self._choosing_since: int | None = None
         self._chosen: set[int] = set()
         """The identities of the problems that were chosen and have not been observed yet."""
 
-    def to_choose(self, count: int, rng: np.random.Generator) -> int:
-        return 0 if self._choosing_since is None else int((1 - self._even_share()) * count + rng.random())
+    def how_many_to_choose(self, count: int, rng: np.random.Generator) -> int:
+        return int((1 - self._even_share()) * count + rng.random()) if self.is_choosing else 0
 
     def fill(self, chosen: list[Problem], count: int) -> list[Problem]:
+        """The chosen problems, followed by enough even draws to make `count`."""
         self._chosen.update(map(id, chosen))
         return chosen + self._even.draw(count - len(chosen))
 
-    def record(self, seen: Sequence[Outcome], values: Floats, teach: Floats, predicted: Floats) -> None:
-        weights, chosen = np.array([(o.group.weight, id(o.group.problem) in self._chosen) for o in seen]).T
-        self._record.add(weights, chosen, values, teach, predicted)
+    def record(self, groups: Sequence[Group], predicted: Floats, observed: Floats) -> None:
+        """Take in scored groups, with their predicted and observed success rates."""
+        weights, is_chosen = np.array([(group.weight, id(group.problem) in self._chosen) for group in groups]).T
+        self._sums.add(weights, is_chosen, reward_variance(predicted), reward_variance(observed))
 
-    def decide(self, groups: Sequence[Group], steps: int) -> dict[str, float]:
-        """Settle whether to choose from now on, and return the metrics."""
+    def decide(self, groups: Sequence[Group], steps: int, may_start: bool) -> dict[str, float]:
+        """After a batch, settle whether to choose from now on, and return the metrics."""
         self._chosen.difference_update(id(group.problem) for group in groups)
-        record = self._record
+        sums = self._sums
         metrics = {"predictor/skill": self.skill(), "curriculum/even_teach": self.teaching_share()}
-        metrics = metrics if record.even[0] else {}  # Neither has been measured yet.
+        metrics = metrics if sums.even[0] else {}  # Neither has been measured yet.
         if self._choosing_since is None:
-            is_predictive = record.correlation() * record.predictions[0] ** 0.5 > EVIDENCE
+            is_predictive = sums.correlation() * sums.predictions[0] ** 0.5 > EVIDENCE
             is_worth_trying = self._eager and not self._next_trial and 0 < self.teaching_share() <= FEW_TEACH
-            is_due = steps >= max(self._first_step, self._next_trial)
+            is_due = may_start and steps >= self._next_trial
             if is_due and (is_predictive or is_worth_trying) and self._even_share() < 1:
-                self._choosing_since, record.chosen = steps, [0.0] * 3
-        elif steps >= self._choosing_since + TRIAL_STEPS and not record.choosing_pays():
+                self._choosing_since, sums.chosen = steps, [0.0] * 3
+        elif steps >= self._choosing_since + TRIAL_STEPS and not sums.choosing_pays():
             self._choosing_since, self._next_trial = None, steps + 2 * TRIAL_STEPS
             metrics["curriculum/gave_up"] = 1
         return metrics
 
     @property
-    def trusts_predictions(self) -> bool:
-        return self._choosing_since is not None and self.skill() >= POOR_SKILL
+    def is_choosing(self) -> bool:
+        return self._choosing_since is not None
 
     def teaching_share(self) -> float:
-        count, _, teach = self._record.even
-        return teach / (count or 1)
+        """The share of recent even draws whose groups taught."""
+        count, _, taught = self._sums.even
+        return taught / (count or 1)
 
     def _even_share(self) -> float:
         """Where even draws teach already, choosing has little to gain, and could starve a kind of problem."""
@@ -111,13 +112,13 @@ class Control:
 
     def skill(self) -> float:
         """The share of the variance of groups' values that was predicted."""
-        return max(0.0, self._record.correlation()) ** 2
+        return max(0.0, self._sums.correlation()) ** 2
 
     def state(self) -> State:
         trial = {"next_trial": self._next_trial, "choosing_since": self._choosing_since}
-        return self._even.state() | trial | {"sums": asdict(self._record)}
+        return self._even.state() | trial | {"sums": asdict(self._sums)}
 
     def restore(self, state: State) -> None:
         self._even.restore(state)
-        self._record = Record(**state["sums"])
+        self._sums = Sums(**state["sums"])
         self._next_trial, self._choosing_since = state["next_trial"], state["choosing_since"]

@@ -1,8 +1,18 @@
-"""Actor-Curator: a network reads each candidate's text, and learns to draw the problems that improve the policy."""
+"""Actor-Curator (arXiv 2602.20532): a network scores candidates, and learns to draw those that improve the policy.
+
+1. M of the bank's N problems are candidates. Their chances p are the softmax of their logits, mixed with a floor.
+2. The batch of m is drawn without replacement, each problem with probability P = min(1, c·p), where these sum to m.
+3. After the update, a drawn problem's payoff g is its share of the policy's improvement. Then g / (M·P), with zero for
+   the other problems, is unbiased over both draws.
+4. The network takes steps of clipped online stochastic mirror descent (OSMD) on those estimates.
+
+The importance weights are our derivation. The prior is our addition, since payoffs are too noisy to learn from
+quickly: it adds `prior` × log 4s(1 - s) to each logit, where s is the problem's predicted success.
+"""
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -10,35 +20,15 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from etude.algorithms.curricula.contrast import outcomes
-from etude.algorithms.curricula.control import Control
+from etude.algorithms.curricula.chooser import Chooser
 from etude.algorithms.curricula.networks import Network
 from etude.algorithms.curricula.payoff import Improvement, mean_absolute_advantages
-from etude.algorithms.curricula.selection import Floats, Indices, draw_candidates, draw_exactly, inclusion
-from etude.algorithms.curricula.success import SuccessPredictor
-from etude.protocols import Curriculum
-from etude.types import Group, Problem, State, Update, first_groups, state_under
+from etude.algorithms.curricula.selection import DECAY, Floats, Indices, draw_exactly, inclusion
+from etude.types import Group, Problem, State, Update, first_groups
 from etude.utils.seeds import derive_seed
 
-# The share of the payoffs' running magnitude that is kept at each step.
-RECALL = 0.9
-# No payoff counts for more than so many times that magnitude.
+# No payoff counts for more than this many times the payoffs' running root mean square.
 MAX_PAYOFF = 5.0
-
-
-@dataclass(frozen=True)
-class Rules:
-    candidates: int
-    dormant_steps: int = 0
-    warmup_steps: int = 0
-    floor: float = 0.1
-    clip: float = 0.2
-    entropy: float = 0.0
-    epochs: int = 1
-    regression_temperature: float | None = None
-    """If set, the network is fitted to the payoffs instead, and they are drawn at this temperature."""
-    prior: float = 0.0
-    """The power of s(1 - s) in a problem's chance, where s is its predicted success."""
 
 
 @dataclass(frozen=True)
@@ -49,174 +39,122 @@ class Draw:
     drawn: Indices
     probabilities: Floats
     """Each drawn problem's probability of being drawn, given the candidates."""
-    coverage: float
-    """q: how many times a problem of the bank is expected among the candidates."""
-    even: int = 0
-    """How many problems the control drew after them."""
+    start: int = 0
+    """How many problems the curator had given out before these."""
 
-    def estimate(self, gains: Floats, size: int) -> Floats:
-        """The drawn problems' payoff estimates. With zero for all others, they are unbiased over both stages."""
-        return gains / (size * self.coverage * self.probabilities)
-
-
-NO_CHOICE = Draw([], np.zeros(0, np.int64), np.zeros(0), 0.0)
+    def estimate(self, payoffs: Floats) -> Floats:
+        """Each drawn problem's share of the mean payoff over the bank, which is unbiased if the others get zero."""
+        return payoffs / (len(self.texts) * self.probabilities)
 
 
 def mixed(logits: Tensor, floor: float) -> Tensor:
+    """The softmax of the logits, with a share `floor` of it spread evenly."""
     return (1 - floor) * logits.softmax(0) + floor / len(logits)
 
 
-def _variance(success: Floats) -> Floats:
-    """Of a reward of 0 or 1, as a share of the most that it can be."""
-    return 4 * success * (1 - success)
+@dataclass(eq=False, kw_only=True)
+class Curator(Chooser):
+    network: Network
+    improvement: Improvement | None = None
+    """It measures the payoffs. Without it, a group's payoff is its mean absolute advantage."""
+    floor: float = 0.1
+    clip: float = 0.2
+    entropy: float = 0.0
+    epochs: int = 1
+    regression_temperature: float | None = None
+    """If set, the network is fitted to the payoffs by squared error, and its scores are divided by this."""
+    prior: float = 0.0
+    """The power of 4s(1 - s) in a problem's chance. It needs `success`."""
 
-
-def osmd_loss(logits: Tensor, draw: Draw, estimates: Tensor, rules: Rules, prior: Tensor | None = None) -> Tensor:
-    """-mean min(ρ g, clip(ρ) g) over the drawn, plus a pull to the prior. Unclipped, it is -Σ p_φ(x) Û(x).
-
-    The `prior`'s logits are added to the network's. Without them, the pull is an entropy bonus.
-    """
-    prior = torch.zeros_like(logits) if prior is None else prior
-    logits = logits + prior
-    chances = mixed(logits, rules.floor)
-    drawn_with = torch.as_tensor(draw.probabilities, dtype=logits.dtype) / len(draw.drawn)
-    ratio, gains = chances[draw.drawn] / drawn_with, estimates * drawn_with
-    surrogate = torch.minimum(ratio * gains, ratio.clamp(1 - rules.clip, 1 + rules.clip) * gains).sum()
-    divergence = (logits.softmax(0) * (logits.log_softmax(0) - prior.log_softmax(0))).sum()
-    return -surrogate + rules.entropy * (1 + rules.prior) * divergence
-
-
-class Curator(Curriculum):
-    def __init__(
-        self,
-        bank: Sequence[Problem],
-        network: Network,
-        rules: Rules,
-        improvement: Improvement | None,
-        seed: int,
-        success: SuccessPredictor | None = None,
-        control: Control | None = None,
-    ) -> None:
-        """Without `improvement`, the payoff is the group's mean |A|. Without `success`, the prior is uniform.
-
-        A `control`, which judges by `success`, says how much of a batch to choose. Without one, all of it is chosen.
-        """
-        self._bank = bank
-        self.network = network
-        self._rules = rules
-        self._improvement = improvement
-        self._seed = seed
-        self.success = success
-        self._control = control
-        self._steps = self._calls = 0
+    def __post_init__(self) -> None:
+        super().__post_init__()
         self._magnitude = [0.0, 0.0]
-        """A running sum of mean squared payoffs, and of the weights in it."""
-        self._draws: list[Draw] = []
+        """A decayed sum of batches' mean squared payoffs, and of the weights in it."""
+        self._pending: list[Draw] = []
+        """The draws whose groups have not been observed yet."""
+        self._given = self._observed = 0
 
     def logits(self, texts: Sequence[str]) -> Tensor:
-        return self.network.scores(texts).double() / (self._rules.regression_temperature or 1) + self._prior(texts)
+        scores = self.network.scores(texts).double() / (self.regression_temperature or 1)
+        return scores + self._prior_logits(texts)
 
-    def _prior(self, texts: Sequence[str]) -> Tensor:
-        """Every group shows how hard its problem is, so this is learned in far fewer steps than the noisy payoffs."""
+    def _prior_logits(self, texts: Sequence[str]) -> Tensor:
         if not self.success:
             return torch.zeros(len(texts))
         odds = self.success.logits(texts)
-        return self._rules.prior * (logsigmoid(odds) + logsigmoid(-odds) + math.log(4))
-
-    def variances(self, texts: Sequence[str]) -> Floats:
-        """Each problem's predicted reward variance, in any unit. All are equal until the prior has shown skill."""
-        if not (self.success and self._control and self._control.trusts_predictions):
-            return np.ones(len(texts))
-        predicted, skill = _variance(self.success.chances(texts)), self._control.skill()
-        # Unless it is shrunk to the mean, a lucky success in a group that was written off gets a very large weight.
-        return skill * predicted + (1 - skill) * float(predicted.mean()) + 1e-8
+        return self.prior * (logsigmoid(odds) + logsigmoid(-odds) + math.log(4))
 
     def draw(self, count: int) -> list[Problem]:
-        rng = np.random.default_rng(derive_seed(self._seed, "curator", self._steps, self._calls))
-        self._calls += 1
-        wanted = self._control.to_choose(count, rng) if self._control else count
-        self.metrics = {"curriculum/chosen": wanted / count} if self._control else {}
-        draw, chosen = self._choose(wanted, rng) if wanted else (NO_CHOICE, [])
-        self._draws.append(replace(draw, even=count - wanted))
-        return self._control.fill(chosen, count) if self._control else chosen
+        problems = super().draw(count)
+        self._given += count
+        return problems
 
-    def _choose(self, count: int, rng: np.random.Generator) -> tuple[Draw, list[Problem]]:
-        rules = self._rules
-        places = draw_candidates(len(self._bank), rules.candidates, count, rng)
-        texts = [self._bank[place].text for place in places]
-        chooses = self._steps >= rules.dormant_steps + rules.warmup_steps
-        chances = mixed(self.logits(texts) if chooses else torch.zeros(len(texts)).double(), rules.floor).numpy()
-        probabilities = inclusion(chances, count)
+    def choose(self, texts: list[str], count: int, rng: np.random.Generator) -> Indices:
+        logits = self.logits(texts) if self.is_warm else torch.zeros(len(texts)).double()
+        probabilities = inclusion(mixed(logits, self.floor).numpy(), count)
         drawn = draw_exactly(probabilities, rng)
+        self._pending.append(Draw(texts, drawn, probabilities[drawn], self._given))
         spread = probabilities / count
         self.metrics["curriculum/breadth"] = math.exp(-spread @ np.log(spread)) / len(spread)
-        draw = Draw(texts, drawn, probabilities[drawn], len(places) / len(self._bank))
-        return draw, [self._bank[place] for place in places[drawn]]
+        return drawn
 
     def observe(self, groups: Sequence[Group], update: Update) -> None:
-        """The groups are in the order of the draws. Later draws, for a batch that is sampled ahead, wait."""
-        ends = np.cumsum([0, *(len(draw.drawn) + draw.even for draw in self._draws)])
-        count = int(np.searchsorted(ends[1:], len(first_groups(groups)), "right"))
-        draws = [(draw, start) for draw, start in zip(self._draws[:count], ends, strict=False) if draw.texts]
-        del self._draws[:count]
-        self._steps += 1
-        self._calls = 0
-        if self._steps <= self._rules.dormant_steps:
-            return
-        if draws:
-            self._learn_from_payoffs(groups, update, draws)
-        if self.success and (seen := outcomes(groups)):
-            predicted = self.success.chances([outcome.group.problem.text for outcome in seen])
-            variances = _variance(self.success.observe(groups))
-            if self._control:
-                self._control.record(seen, variances, np.sign(variances), _variance(predicted))
-        if self._control:
-            self.metrics |= self._control.decide(groups, self._steps)
+        """The groups are in the order of the draws. Later draws, for a batch that is sampled ahead, stay pending."""
+        first, self._observed = self._observed, self._observed + len(first_groups(groups))
+        draws = [draw for draw in self._pending if draw.start < self._observed]
+        del self._pending[: len(draws)]
+        if draws and self.steps >= self.dormant_steps and (payoffs := self._payoffs(groups, update)) is not None:
+            by_draw = [payoffs[draw.start - first :][: len(draw.drawn)] for draw in draws]
+            baseline = float(np.concatenate(by_draw).mean())
+            for draw, its_payoffs in zip(draws, by_draw, strict=True):
+                self._learn(draw, its_payoffs, baseline)
+        super().observe(groups, update)
 
-    def _learn_from_payoffs(self, groups: Sequence[Group], update: Update, draws: list[tuple[Draw, int]]) -> None:
-        """Each draw comes with the place of its first problem in the batch."""
-        if self._improvement:
-            rng = np.random.default_rng(derive_seed(self._seed, "rescore", self._steps))
-            payoffs = self._improvement(groups, update, rng)
-            self.metrics |= self._improvement.metrics
+    def _payoffs(self, groups: Sequence[Group], update: Update) -> Floats | None:
+        """Each problem's payoff over the running root mean square, or None while every payoff has been zero."""
+        if self.improvement:
+            rng = np.random.default_rng(derive_seed(self.seed, "rescore", self.steps + 1))
+            payoffs = self.improvement(groups, update, rng)
+            self.metrics |= self.improvement.metrics
         else:
             payoffs = mean_absolute_advantages(groups)
         payoffs = np.add.reduceat(payoffs, first_groups(groups))  # A team's problem earns what all its moves do.
         self.metrics["curriculum/payoff"] = float(payoffs.mean())
-        self._magnitude = [RECALL * self._magnitude[0] + float(np.mean(payoffs**2)), RECALL * self._magnitude[1] + 1]
-        if magnitude := math.sqrt(self._magnitude[0] / self._magnitude[1]):
-            gains = (payoffs / magnitude).clip(-MAX_PAYOFF, MAX_PAYOFF)
-            by_draw = [gains[start : start + len(draw.drawn)] for draw, start in draws]
-            baseline = float(np.concatenate(by_draw).mean())
-            for (draw, _), draw_gains in zip(draws, by_draw, strict=True):
-                self._learn(draw, draw_gains, baseline)
+        self._magnitude = [DECAY * self._magnitude[0] + float(np.mean(payoffs**2)), DECAY * self._magnitude[1] + 1]
+        magnitude = math.sqrt(self._magnitude[0] / self._magnitude[1])
+        return (payoffs / magnitude).clip(-MAX_PAYOFF, MAX_PAYOFF) if magnitude else None
 
-    def _learn(self, draw: Draw, gains: Floats, baseline: float) -> None:
-        rules = self._rules
-        if rules.regression_temperature:
-            targets = torch.as_tensor(gains, dtype=torch.float32)
-            texts = [draw.texts[place] for place in draw.drawn]
-            self.network.train(texts, [lambda scores: (scores - targets).square().mean()] * rules.epochs)
+    def _learn(self, draw: Draw, payoffs: Floats, baseline: float) -> None:
+        if self.regression_temperature:
+            targets = torch.as_tensor(payoffs, dtype=torch.float32)
+            texts = [draw.texts[index] for index in draw.drawn]
+            self.network.train(texts, [lambda scores: (scores - targets).square().mean()] * self.epochs)
             return
         # Probabilities sum to 1, so a payoff common to all changes nothing but the noise.
-        estimates = draw.estimate(gains - baseline, len(self._bank)) * len(draw.texts)
-        payoffs = torch.as_tensor(estimates, dtype=torch.float32)
-        loss = partial(osmd_loss, draw=draw, estimates=payoffs, rules=rules, prior=self._prior(draw.texts))
-        self.network.train(draw.texts, [loss] * rules.epochs)
+        estimates = torch.as_tensor(draw.estimate(payoffs - baseline) * len(draw.texts), dtype=torch.float32)
+        loss = partial(self.osmd_loss, draw=draw, estimates=estimates, prior=self._prior_logits(draw.texts))
+        self.network.train(draw.texts, [loss] * self.epochs)
+
+    def osmd_loss(self, scores: Tensor, draw: Draw, estimates: Tensor, prior: Tensor) -> Tensor:
+        """-mean min(ρ g, clip(ρ) g) over the drawn problems, plus a multiple of KL(p ‖ prior).
+
+        ρ is a problem's chance now over P / m. Unclipped, the first term is minus the expected estimate under p.
+        With an even prior, the second is an entropy bonus.
+        """
+        logits = scores + prior
+        drawn_with = torch.as_tensor(draw.probabilities, dtype=logits.dtype) / len(draw.drawn)
+        ratio, gains = mixed(logits, self.floor)[draw.drawn] / drawn_with, estimates * drawn_with
+        surrogate = torch.minimum(ratio * gains, ratio.clamp(1 - self.clip, 1 + self.clip) * gains).sum()
+        divergence = (logits.softmax(0) * (logits.log_softmax(0) - prior.log_softmax(0))).sum()
+        return -surrogate + self.entropy * (1 + self.prior) * divergence
 
     def state(self) -> State:
-        progress = {"steps": self._steps, "magnitude": self._magnitude}
-        prior = {f"prior/{key}": value for key, value in self.success.state().items()} if self.success else {}
-        control = {f"control/{key}": value for key, value in self._control.state().items()} if self._control else {}
-        improvement = self._improvement.state() if self._improvement else {}
-        return self.network.state() | progress | prior | control | improvement
+        improvement = self.improvement.state() if self.improvement else {}
+        return super().state() | self.network.state() | improvement | {"magnitude": self._magnitude}
 
     def restore(self, state: State) -> None:
+        super().restore(state)
         self.network.restore(state)
-        self._steps, self._magnitude = state["steps"], state["magnitude"]
-        if self._improvement:
-            self._improvement.restore(state)
-        if self.success:
-            self.success.restore(state_under(state, "prior"))
-        if self._control:
-            self._control.restore(state_under(state, "control"))
+        self._magnitude = state["magnitude"]
+        if self.improvement:
+            self.improvement.restore(state)

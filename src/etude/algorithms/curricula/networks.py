@@ -22,6 +22,7 @@ BUCKETS = 256
 CACHED = 100_000
 BATCH_TOKENS = {"cpu": 1024}
 LARGE_BATCH_TOKENS = 16_384
+# The first features are the text's length and its logarithm.
 SCALARS = 2
 
 Loss = Callable[[Tensor], Tensor]
@@ -33,7 +34,10 @@ class Network(Stateful, Protocol):
         """A score for each text, on the CPU and without gradients. All are zero before any training."""
 
     def train(self, texts: Sequence[str], losses: Sequence[Loss]) -> None:
-        """One step on each loss, in turn."""
+        """Take one optimiser step on each loss, in turn."""
+
+    def new_head(self, rate: float, seed: int) -> "Network":
+        """An untrained network that costs little beside this one."""
 
 
 def hashed_counts(texts: Sequence[str]) -> Tensor:
@@ -49,8 +53,8 @@ def hashed_counts(texts: Sequence[str]) -> Tensor:
     return torch.as_tensor(np.array(rows))
 
 
-class Reader:
-    """A language model's last hidden states, averaged over a text."""
+class TextEncoder:
+    """Embeds a text as the mean of a language model's last hidden states."""
 
     def __init__(self, model: Any, tokenizer: Any, context: int | None) -> None:
         self.model = model.eval()
@@ -59,7 +63,7 @@ class Reader:
         tokenizer.truncation_side = "left"
 
     def batches(self, texts: Sequence[str], alone: bool = False) -> list[tuple[list[int], list[list[int]]]]:
-        """The texts' places and tokens, with those of like length together."""
+        """Batches of the texts' indices and token ids, with texts of like length together, or each `alone`."""
         tails = [text[-MAX_CHARS:] for text in texts]
         ids = [row or [0] for row in self._tokenizer(tails, truncation=True, max_length=self._limit)["input_ids"]]
         order = sorted(range(len(ids)), key=lambda place: -len(ids[place]))
@@ -88,7 +92,7 @@ class Reader:
 
 
 class Features:
-    """Texts' lengths and embeddings. A text is embedded when it is first a candidate."""
+    """Gives texts' lengths and embeddings, and caches those of the latest texts."""
 
     def __init__(self, embed: Callable[[Sequence[str]], Tensor]) -> None:
         self._embed = embed
@@ -107,14 +111,14 @@ class Features:
 
 
 class EmbeddingHead:
-    """A head on the text's features."""
+    """A small trained head on fixed features of the text."""
 
     def __init__(self, embed: Callable[[Sequence[str]], Tensor], rate: float, seed: int) -> None:
         self._features = Features(embed)
         self._head = Head(1, SCALARS, rate, seed)
 
-    def another(self, rate: float, seed: int) -> "EmbeddingHead":
-        """A new head on the same features, so that no text is embedded twice."""
+    def new_head(self, rate: float, seed: int) -> Network:
+        """The new head shares these features, so that no text is embedded twice."""
         head = copy.copy(self)
         head._head = Head(1, SCALARS, rate, seed)
         return head
@@ -140,24 +144,27 @@ class EmbeddingHead:
 class WholeModel:
     """A language model with a scalar output, every weight of which is trained."""
 
-    def __init__(self, reader: Reader, rate: float) -> None:
-        self._reader = reader
+    def __init__(self, encoder: TextEncoder, rate: float) -> None:
+        self._encoder = encoder
         with torch.no_grad():
-            self._output = torch.zeros_like(reader([[0]])[0]).requires_grad_()
-        self._weights = {"output": self._output} | dict(reader.model.requires_grad_().named_parameters("model"))
+            self._output = torch.zeros_like(encoder([[0]])[0]).requires_grad_()
+        self._weights = {"output": self._output} | dict(encoder.model.requires_grad_().named_parameters("model"))
         # The output starts at zero, and at the body's rate would stay there.
         groups = [{"params": [self._output], "lr": max(rate, 0.3 / len(self._output))}]
-        groups.append({"params": list(reader.model.parameters())})
+        groups.append({"params": list(encoder.model.parameters())})
         self._adam = torch.optim.AdamW(groups, rate, weight_decay=0.0, fused=True)
 
+    def new_head(self, rate: float, seed: int) -> Network:
+        return EmbeddingHead(hashed_counts, rate, seed)
+
     def _scores(self, ids: list[list[int]]) -> Tensor:
-        pooled = self._reader(ids)
+        pooled = self._encoder(ids)
         return torch.nn.functional.layer_norm(pooled, pooled.shape[1:]) @ self._output
 
     @torch.no_grad()
     def scores(self, texts: Sequence[str]) -> Tensor:
         scores = torch.zeros(len(texts))
-        for places, ids in self._reader.batches(texts) if self._adam.state else ():
+        for places, ids in self._encoder.batches(texts) if self._adam.state else ():
             scores[places] = self._scores(ids).cpu()
         return scores
 
@@ -166,7 +173,7 @@ class WholeModel:
         for loss in losses:
             scores = self.scores(texts).requires_grad_()
             [score_grads] = torch.autograd.grad(loss(scores), scores)
-            for places, ids in self._reader.batches(texts):
+            for places, ids in self._encoder.batches(texts):
                 self._scores(ids).backward(score_grads[places].to(self._output.device))
             torch.nn.utils.clip_grad_norm_(self._weights.values(), 1.0)
             self._adam.step()

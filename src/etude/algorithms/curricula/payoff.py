@@ -6,14 +6,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from etude.algorithms.credit import advantages
-from etude.algorithms.curricula.selection import Floats, draw_exactly
+from etude.algorithms.curricula.selection import DECAY, Floats, draw_exactly
 from etude.types import Group, State, Update
 
-# What sampling a token and training on one cost, where rescoring one costs 1.
+# The cost of sampling a token and of training on one, where rescoring one costs 1.
 SAMPLING_COST, TRAINING_COST = 1.5, 3.0
 # A log-ratio is cut off here, where one rollout would otherwise drown all the others.
 MAX_LOG_RATIO = 3.0
-RECALL = 0.9
 
 
 def shares(groups: Sequence[Group]) -> list[Floats]:
@@ -27,7 +26,10 @@ def mean_absolute_advantages(groups: Sequence[Group]) -> Floats:
 
 
 class Improvement:
-    """Â = mean_j (ratio_j - 1) · A_j for each group. Advantages sum to zero, so taking away 1 only saves digits.
+    """Measures each group's payoff, mean_j (ratio_j - 1) · A_j, by rescoring its rollouts after the update.
+
+    A ratio is a rollout's probability after the update over that before, so the payoffs' mean is the gain in expected
+    reward. It leans positive, since the update was fitted to these very rollouts.
 
     Rescoring is held to about `overhead` of a step by drawing groups. The rest get what their mean |A| predicts, and
     the drawn ones' departures from that are weighted, so that the estimate stays unbiased.
@@ -37,7 +39,7 @@ class Improvement:
         self._per_token = per_token
         self._overhead = overhead
         self._sums = [0.0, 0.0]
-        """Running sums of recent payoffs, and of their groups' mean |A|."""
+        """Decayed sums of recent payoffs, and of their groups' mean |A|."""
         self.metrics: dict[str, float] = {}
 
     def __call__(self, groups: Sequence[Group], update: Update, rng: np.random.Generator) -> Floats:
@@ -60,7 +62,7 @@ class Improvement:
         payoffs: Floats = sizes * (self._sums[0] / self._sums[1] if self._sums[1] else 0.0)
         payoffs[drawn] = measured / chance + payoffs[drawn] * (1 - 1 / chance)
         new = measured.sum(), sizes[drawn].sum()
-        self._sums = [RECALL * old + float(added) for old, added in zip(self._sums, new, strict=True)]
+        self._sums = [DECAY * old + float(added) for old, added in zip(self._sums, new, strict=True)]
         self.metrics = {"curriculum/rescored": len(drawn) / len(groups)}
         if len(drawn) > 2 and measured.std() and sizes[drawn].std() > 1e-12:
             self.metrics["curriculum/payoff_correlation"] = float(np.corrcoef(measured, sizes[drawn])[0, 1])

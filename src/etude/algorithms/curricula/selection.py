@@ -1,10 +1,13 @@
-"""The two stages of choosing a batch. Neither's cost depends on the size of the bank."""
+"""Random draws of candidates from a bank, and of a batch from candidates. No cost depends on the size of the bank."""
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 Floats = NDArray[np.float64]
 Indices = NDArray[np.int64]
+
+# The share of each of the curricula's running sums that is kept at each step, so that they span about ten steps.
+DECAY = 0.9
 
 
 def draw_candidates(size: int, wanted: int, batch: int, rng: np.random.Generator) -> Indices:
@@ -12,6 +15,11 @@ def draw_candidates(size: int, wanted: int, batch: int, rng: np.random.Generator
     if size < batch:
         return np.tile(np.arange(size), -(-2 * batch // size))
     return rng.choice(size, min(size, max(wanted, batch)), replace=False)
+
+
+def smallest_first(values: ArrayLike, rng: np.random.Generator) -> Indices:
+    """The indices that sort the values, with ties in random order."""
+    return np.lexsort((rng.random(np.size(values)), values))
 
 
 def inclusion(chances: Floats, count: int) -> Floats:
@@ -24,7 +32,7 @@ def inclusion(chances: Floats, count: int) -> Floats:
 
 
 def draw_exactly(probabilities: Floats, rng: np.random.Generator) -> Indices:
-    """Systematic sampling in a random order: each place with its own probability, and as many as they sum to."""
+    """Draw each index with its own probability, and as many as those sum to, by systematic sampling."""
     order = rng.permutation(len(probabilities))
     ends = probabilities[order].cumsum()
     points = rng.random() + np.arange(np.ceil(ends[-1]))

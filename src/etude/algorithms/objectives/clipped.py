@@ -45,16 +45,16 @@ class Clipped(Objective):
         return [gap / (spread + STD_EPSILON) for gap in self._gaps(group)]
 
     def _gaps(self, group: Group) -> list[float]:
-        """Each scored rollout's reward less the baseline."""
+        """Each scored rollout's reward minus the baseline."""
         by_rollout = dict(zip(group.rollouts, advantages(group.rollouts, self.baseline), strict=True))
         return [by_rollout[rollout] for rollout in group.scored]
 
     def log_ratio_sums(self, tokens: Tokens) -> Tensor:
-        """One for each rollout."""
+        """Each rollout's log-ratio, which is the sum of its tokens'."""
         return tokens.sums(tokens.logprobs - tokens.old_logprobs)
 
     def ratios(self, tokens: Tokens) -> Tensor:
-        """For each token, its own ratio or its rollout's."""
+        """The ratio at each token, which is the token's own or its rollout's, as `ratio` says."""
         if self.ratio == "token":
             return tokens.ratio
         sums = self.log_ratio_sums(tokens)

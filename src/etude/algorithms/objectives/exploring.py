@@ -19,16 +19,16 @@ from etude.protocols import Objective, Run, Tokens
 from etude.types import Group, Rollout, Sample, State, rollouts_of
 
 # The weight of the unlikelihood term, where the log-success term has 1.
-DOUBT = 0.5
+UNLIKELIHOOD_WEIGHT = 0.5
 # The cap on a reply's odds p / (1 - p). Above it, they are decided by the sampler's rounding.
 MAX_ODDS = 50.0
 
 Weighed = tuple[list[Sample], dict[str, float]]
-"""New samples, and the metrics of what was done to them."""
+"""A batch's new samples, with the metrics of the change."""
 
 
 class Exploring(Objective):
-    """Another objective, with its groups weighted by rarity and its likely wrong replies pushed down."""
+    """Wraps another objective, and adds the weight of rare successes and the unlikelihood loss to its advantages."""
 
     def __init__(self, base: Objective) -> None:
         self.__wrapped__ = base
@@ -40,9 +40,9 @@ class Exploring(Objective):
         self.average, self.unbiased, self.needs_rewards = base.average, base.unbiased, base.needs_rewards
 
     def weigh_samples(self, groups: Sequence[Group], samples: list[Sample]) -> list[Sample]:
-        samples, of_rarity = favour_rare_successes(groups, self.__wrapped__.weigh_samples(groups, samples))
-        samples, of_doubt = doubt_wrong_habits(groups, samples)
-        self._metrics = of_rarity | of_doubt
+        samples, of_rarity = weight_by_rarity(groups, self.__wrapped__.weigh_samples(groups, samples))
+        samples, of_unlikelihood = add_unlikelihood(groups, samples)
+        self._metrics = of_rarity | of_unlikelihood
         return samples
 
     @property
@@ -69,14 +69,14 @@ class Exploring(Objective):
 
 
 def rarity(group: Group) -> float:
-    """The rewards' range over their mean's height in it: from 1 up to the group's size, for one success in it."""
+    """A group's weight, (highest - lowest) / (mean - lowest) of its rewards. A lone success gives the group's size."""
     rewards = [rollout.reward for rollout in group.rollouts if rollout.reward is not None]
     lowest = min(rewards, default=0.0)
     heights = [reward - lowest for reward in rewards]
     return max(heights) / statistics.fmean(heights) if any(heights) else 1.0
 
 
-def favour_rare_successes(groups: Sequence[Group], samples: list[Sample]) -> Weighed:
+def weight_by_rarity(groups: Sequence[Group], samples: list[Sample]) -> Weighed:
     """Scale each sample's advantage by its group's rarity, and report the mean weight of those that have one."""
     weights: dict[Rollout | None, float] = {}
     for group in groups:
@@ -86,23 +86,23 @@ def favour_rare_successes(groups: Sequence[Group], samples: list[Sample]) -> Wei
     return samples, {"safeguard/rarity": statistics.fmean(applied)} if applied else {}
 
 
-def doubt_wrong_habits(groups: Sequence[Group], samples: list[Sample]) -> Weighed:
-    """In flat groups, push down a reply that is likelier than not and earns less than the batch's right ones."""
+def add_unlikelihood(groups: Sequence[Group], samples: list[Sample]) -> Weighed:
+    """In groups that are all wrong alike, raise log(1 - p) for replies with p > 1/2 that earn less than right ones."""
     right = [r.reward for r in rollouts_of(groups) if r.correct and r.reward is not None]
     if not right:
         return samples, {}
     best = statistics.median(right)
     stuck = [g for g in groups if len({r.reward for r in g.rollouts}) == 1 and _all_wrong(g)]
     gaps: dict[Rollout | None, float] = {r: best - r.reward for r in rollouts_of(stuck) if r.reward is not None}
-    doubted: dict[int, Sample] = {}
+    changed: dict[int, Sample] = {}
     for index, sample in enumerate(samples):
         gap, chance = gaps.get(sample.rollout, 0.0), math.exp(sum(sample.logprobs))
         if gap > 0 and sample.logprobs and chance > 0.5:
             # The gradient of log(1 - p) is that of log p, times minus the odds.
             odds = chance / max(1 - chance, chance / MAX_ODDS)
-            doubted[index] = replace(sample, advantage=-DOUBT * gap * sample.weight * odds, odds=odds)
-    samples = [doubted.get(index, sample) for index, sample in enumerate(samples)]
-    return samples, {"safeguard/doubted": len(doubted) / len(samples)} if samples else {}
+            changed[index] = replace(sample, advantage=-UNLIKELIHOOD_WEIGHT * gap * sample.weight * odds, odds=odds)
+    samples = [changed.get(index, sample) for index, sample in enumerate(samples)]
+    return samples, {"safeguard/doubted": len(changed) / len(samples)} if samples else {}
 
 
 def _all_wrong(group: Group) -> bool:

@@ -12,7 +12,7 @@ class MaxRl(Clipped):
         super().__init__("mean", "none", "token", "sequence-sum")
 
     def advantages(self, group: Group) -> Sequence[float]:
-        """(reward - mean) / mean. A logarithm needs positive rewards, so a group's negative ones are raised to zero."""
+        """The advantage is (reward - mean) / mean. A group with a negative reward is shifted to start at zero."""
         lowest = min(0.0, *group.rewards)
         heights = [reward - lowest for reward in group.rewards]
         mean = statistics.fmean(heights, [rollout.weight for rollout in group.scored])

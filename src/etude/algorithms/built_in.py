@@ -76,9 +76,8 @@ def _vip(run: Run) -> Allocator:
 
 def _guided(run: Run) -> Curriculum:
     config, bank = run.config, run.problems
-    candidates = config.curriculum.candidates or min(_candidates(config), int(MOST_CANDIDATES * len(bank)))
-    success, control = SuccessModel(_make_network(config), _epochs(config)), _control(config, bank)
-    return Guided(**_chooser_settings(config, bank) | {"candidates": candidates}, success=success, control=control)
+    success = SuccessModel(_make_network(config), _epochs(config))
+    return Guided(**_chooser_settings(config, bank), success=success, control=_control(config, bank))
 
 
 def _pcl(run: Run) -> Curriculum:
@@ -155,8 +154,9 @@ def make_curator(config: Config, bank: Sequence[Problem]) -> Curator:
 
 
 def _chooser_settings(config: Config, bank: Sequence[Problem]) -> dict[str, Any]:
+    candidates = config.curriculum.candidates or _usual_candidates(config, bank)
     waits = config.curriculum.model_dump(include={"dormant_steps", "warmup_steps"})
-    return {"bank": bank, "candidates": _candidates(config), "seed": config.seed} | waits
+    return {"bank": bank, "candidates": candidates, "seed": config.seed} | waits
 
 
 def _control(config: Config, bank: Sequence[Problem]) -> Control:
@@ -165,13 +165,11 @@ def _control(config: Config, bank: Sequence[Problem]) -> Control:
     return Control(bank, settings.floor if has_choice else 1.0, config.seed, eager=settings.use == "curator")
 
 
-def _candidates(config: Config) -> int:
+def _usual_candidates(config: Config, bank: Sequence[Problem]) -> int:
     settings = config.curriculum
     is_cheap_prior = settings.use == "curator" and settings.prior and not settings.model
-    return (
-        settings.candidates
-        or (PRIOR_CANDIDATES if is_cheap_prior else CANDIDATES[settings.use]) * config.rollout.problems
-    )
+    count = (PRIOR_CANDIDATES if is_cheap_prior else CANDIDATES[settings.use]) * config.rollout.problems
+    return min(count, int(MOST_CANDIDATES * len(bank))) if settings.use == "guided" else count
 
 
 def _epochs(config: Config) -> int:

@@ -19,7 +19,7 @@ def draw_candidates(size: int, wanted: int, batch: int, rng: np.random.Generator
 
 def smallest_first(values: ArrayLike, rng: np.random.Generator) -> Indices:
     """The indices that sort the values, with ties in random order."""
-    return np.lexsort((rng.random(np.size(values)), values))
+    return np.lexsort((rng.random(np.size(values)), np.asarray(values)))
 
 
 def inclusion(chances: Floats, count: int) -> Floats:

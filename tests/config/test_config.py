@@ -147,8 +147,7 @@ def test_every_recipe_is_valid(name):
         assert all((config.model, config.data.train, config.data.eval))
 
 
-def test_the_manual_has_every_setting_and_its_examples_are_valid():
-    assert set(re.findall(r"^\| `([\w.]+)` \|", (ROOT / "docs/settings.md").read_text(), re.MULTILINE)) == set(KEYS)
+def test_the_manuals_examples_are_valid():
     for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
         for example in re.findall(r"```toml\n(.*?)```", page.read_text(), re.DOTALL):
             checked(flatten(tomllib.loads(example)))

@@ -10,6 +10,7 @@ from etude.runs.accuracy import accuracy_text, evaluations, figure_text, judged_
 from etude.runs.best import best_figure
 from etude.runs.folder import RunFolder
 from etude.types import Row
+from etude.utils.secrets import redacted
 
 # One batch is too few problems to quote, so training figures are means over so many steps.
 RECENT_STEPS = 10
@@ -42,7 +43,7 @@ def run_state(folder: RunFolder, rows: list[Row]) -> Row:
 
 def facts(folder: RunFolder, rows: list[Row]) -> dict[str, str]:
     """What was trained, and where the results are."""
-    settings, saved = folder.manifest()["settings"], checkpoints.steps(folder.checkpoints)
+    settings, saved = redacted(folder.manifest()["settings"]), checkpoints.steps(folder.checkpoints)
     rank, step, best = settings.get("optim.lora_rank"), folder.model_step(), folder.best_record()
     found = {
         "Model": ", ".join(settings.get("team.models") or [str(settings.get("model", ""))])

@@ -1,4 +1,4 @@
-"""Gymnasium tasks for `etude discover task=benchmarks/control_tasks.py:NAME`. The mutator was tuned on none of them."""
+"""Gymnasium tasks for `etude discover task=benchmarks/control_tasks.py:NAME`. The mutator was tuned on neither."""
 
 from typing import Any
 
@@ -24,12 +24,5 @@ reacher = GymTask(
     description="End with a two-joint arm's fingertip within 2 cm of a target. The observation is the joints' cosines "
     "and sines, the target, the joints' velocities, and the fingertip's offset from the target.",
     success=lambda state: np.linalg.norm(state.observation[8:10]) < 0.02,
-    judge_at_end=True,
-)
-pusher = GymTask(
-    env="Pusher-v5",
-    description="With a seven-joint arm, push a cylinder so that it ends within 5 cm of a goal on the table. The "
-    "observation is the joints' angles and velocities, then the places of the fingertip, the cylinder and the goal.",
-    success=lambda state: np.linalg.norm(state.observation[17:19] - state.observation[20:22]) < 0.05,
     judge_at_end=True,
 )

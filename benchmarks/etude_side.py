@@ -1,19 +1,12 @@
 """Steps of `etude.train` on a workload, with TRL's problems and objective."""
 
-from contextlib import contextmanager
 from unittest.mock import patch
 
-from workloads import GROUP, LEARNING_RATE, Workload, clocks, reward, spans
+from measuring.timing import clocks, spans
+from workloads import GROUP, LEARNING_RATE, Workload, reward
 
 import etude
 from etude.algorithms.curricula.uniform import Uniform
-
-
-@contextmanager
-def unsaved():
-    """Runs write no checkpoint and no model."""
-    with patch("etude.training.loop.Trainer._save"), patch("etude.runs.folder.RunFolder.write_model"):
-        yield
 
 
 def run(model, tokenizer, workload: Workload, rows, problems, steps, dtype, out, settings) -> dict:
@@ -24,11 +17,12 @@ def run(model, tokenizer, workload: Workload, rows, problems, steps, dtype, out,
         marks.extend([clocks()] if row["step"] else [])
         return row["step"] == steps
 
-    # TRL is told to take the rows in order and never to stop early. Etude has no setting for either.
+    # TRL is told to take the rows in order, and never to stop early or save. Etude has no settings for these.
     with (
         patch.object(Uniform, "draw", lambda self, count: [self._bank[next(position)] for _ in range(count)]),
         patch("etude.models.loading.stop_ids", return_value=frozenset()),
-        unsaved(),
+        patch("etude.training.loop.Trainer._save"),
+        patch("etude.runs.folder.RunFolder.write_model"),
     ):
         metrics = etude.train(
             model=model,

@@ -1,13 +1,11 @@
 """The peak that `etude plan` foresees, against that of two real steps, on random models of real shapes.
 
-    python benchmarks/planned_memory.py [CASE]...
-
 Every reply runs to its limit, and every group teaches. Each case has a cap on its memory. On a CPU the peak is the
-growth of the process's resident memory, and on a GPU what torch allocated. Exits with 1 if a plan is out by over 20%.
+growth of the process's resident memory, and on a GPU what torch allocated.
+The experiment `memory-plan` runs the CPU's cases, and `make gpu` the GPU's.
 """
 
 import json
-import sys
 import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -42,7 +40,7 @@ CPU_CASES = {
     "all weights": Case("SmolLM2-135M", 128, 64, SMALL, 4.5),
     "LoRA, long prompts": Case("SmolLM2-135M", 1024, 32, SMALL | LORA, 4),
     "checkpointing": Case("SmolLM2-135M", 1024, 32, SMALL | LORA | {"optim.gradient_checkpointing": True}, 4),
-    "large vocabulary": Case("Gemma-3-270M", 128, 64, SMALL | {"objective.kl": 0.01}, 9),
+    "all weights with KL": Case("Gemma-3-270M", 128, 64, SMALL | {"objective.kl": 0.01}, 9),
     "LoRA": Case("Qwen3-0.6B", 128, 64, SMALL | LORA, 6),
     "hybrid": Case("Qwen3.5-0.8B", 128, 64, SMALL | LORA),
 }
@@ -82,13 +80,3 @@ def measure(case: Case) -> dict:
         planned, measured = shapes.apart(peaks, case, folder)
     passed = abs(planned - measured) <= TOLERANCE * measured
     return {"shape": case.shape, "planned_gib": planned, "measured_gib": measured, "passed": passed}
-
-
-if __name__ == "__main__":
-    cases, results = CPU_CASES if shapes.DEVICE == "cpu" else GPU_CASES, []
-    if unknown := set(sys.argv[1:]) - set(cases):
-        sys.exit(f"There is no case '{min(unknown)}'. The cases are: {'; '.join(cases)}.")
-    for name in sys.argv[1:] or cases:
-        results.append(measure(cases[name]))
-        print(json.dumps({"case": name} | results[-1]), flush=True)
-    sys.exit(not all(result["passed"] for result in results))

@@ -7,19 +7,21 @@ import multiprocessing
 import os
 import sys
 import tempfile
+from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
 from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
 
 os.environ.update(OMP_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false", TRANSFORMERS_VERBOSITY="error")
 
-from courses import COURSES, Choice, Course, as_settings
-from racers import run_etude, run_trl, starting_model
+from measuring.figures import geometric_mean, text
+from measuring.options import cached, seed_list
+from race.courses import COURSES, Choice, Course, as_settings
+from race.racers import run_etude, run_trl, starting_model
 
-from etude.runs.comparison import estimate
 from etude.runs.tables import text_table
-from etude.utils.files import write_text
 
 PLAIN = {"curriculum.use": "uniform", "allocation.use": "full"}
 # Each arm changes one thing. `engine` is TRL's algorithm in Etude, `tuning` takes Etude's objective, batch and rate,
@@ -69,9 +71,7 @@ def race(course: Course, start: str, arm: str, seed: int, kept: Path) -> list[di
         course = replace(course, numbered=True, most_steps=UNSHARED_STEPS, held_out=1, target=math.inf)
     choice = course.tuned.get(TUNED_AS.get(arm, "allocation"))
     file = kept / f"{course.name}-{arm}-{'x'.join(map(str, choice or ['defaults']))}-{seed}.json"
-    if not file.exists():
-        write_text(file, json.dumps(run(course, start, arm, choice, seed)))
-    return json.loads(file.read_text())
+    return cached(file, lambda: run(course, start, arm, choice, seed))
 
 
 def race_in_turn(course: Course, start: str, arms: list[str], seed: int, kept: Path) -> dict[str, list[dict]]:
@@ -92,13 +92,6 @@ def tune(course: Course, start: str, arm: str) -> dict:
     return {"arm": arm, "best": choices[0], "trials": [[*choice, own] for choice, own in seconds.items()]}
 
 
-def typical(values: list[float]) -> dict:
-    """The geometric mean, with its 95% t interval. Gains then multiply to the whole."""
-    logs = estimate([math.log(value) for value in values])
-    interval = logs["margin"] and [math.exp(logs["mean"] + side * logs["margin"]) for side in (-1, 1)]
-    return {"mean": math.exp(logs["mean"]), "interval": interval, "values": values}
-
-
 def summarise(course: Course, seeds: list[int], curves: dict[str, list[list[dict]]]) -> dict:
     def end(point: dict) -> dict:
         return point if point["accuracy"] >= course.target else point | {"seconds": course.patience}
@@ -106,10 +99,10 @@ def summarise(course: Course, seeds: list[int], curves: dict[str, list[list[dict
     ends = {arm: [end(curve[-1]) for curve in own] for arm, own in curves.items()}
 
     def gain(slow: str, fast: str, axis: str = "seconds") -> dict:
-        return typical([a[axis] / b[axis] for a, b in zip(ends[slow], ends[fast], strict=True)])
+        return geometric_mean([a[axis] / b[axis] for a, b in zip(ends[slow], ends[fast], strict=True)])
 
     arms = {
-        arm: {axis: typical([end[axis] for end in own]) for axis in ("seconds", "tokens", "step")}
+        arm: {axis: geometric_mean([end[axis] for end in own]) for axis in ("seconds", "tokens", "step")}
         | {"reached": sum(end["accuracy"] >= course.target for end in own)}
         | {"problems_group_rate": course.tuned.get(TUNED_AS[arm]), "curves": curves[arm]}
         for arm, own in ends.items()
@@ -130,36 +123,53 @@ def summarise(course: Course, seeds: list[int], curves: dict[str, list[list[dict
 def sharing_gain(shared: list[list[dict]], unshared: list[list[dict]]) -> dict:
     """How many times as long the same steps take without a common beginning."""
     ends = [list(zip(*curves, strict=False))[-1] for curves in zip(shared, unshared, strict=True)]
-    return typical([slow["seconds"] / fast["seconds"] for fast, slow in ends])
+    return geometric_mean([slow["seconds"] / fast["seconds"] for fast, slow in ends])
 
 
 def as_text(result: dict) -> str:
-    def shown(mean: float, interval: list[float] | None, form: str, **_) -> str:
-        return f"{mean:{form}}" + (f" ({interval[0]:{form}} to {interval[1]:{form}})" if interval else "")
-
     rows = [
         {
             "Arm": LABELS.get(arm, f"+ {arm}"),
             "Reached": f"{own['reached']} of {len(result['seeds'])}",
-            "Seconds": shown(**own["seconds"], form=".1f"),
-            "Tokens": shown(**own["tokens"], form=",.0f"),
+            "Seconds": text(own["seconds"]),
+            "Tokens": text(own["tokens"], ",.0f"),
             "Steps": f"{own['step']['mean']:.0f}",
-            "Gain": shown(**result["gains"][arm], form=".2f") if arm in result["gains"] else "",
+            "Gain": text(result["gains"].get(arm), ".2f"),
         }
         for arm, own in result["arms"].items()
     ]
-    speedup = shown(result["speedup"], result["speedup_interval"], ".1f")
+    speedup = text({"mean": result["speedup"], "interval": result["speedup_interval"]})
     verdict = f"On {result['course']}, Etude reaches {result['target']:.0%} this many times sooner: {speedup}."
     if sharing := result.get("common_beginning_gain"):
-        verdict += f"\nA factor of {shown(**sharing, form='.2f')} is from running the prompts' common beginning once."
+        verdict += f"\nA factor of {text(sharing, '.2f')} is from running the prompts' common beginning once."
     return f"{text_table(rows)}\n\n{verdict}\nA run that did not reach the target counts at the time limit."
 
 
-def seed_list(text: str) -> list[int]:
-    seeds = [int(seed) for seed in text.split(",")]
-    if len(set(seeds)) < len(seeds) or min(seeds) < 0:
-        raise argparse.ArgumentTypeError(f"seeds must differ and be 0 or more, not {text}")
-    return seeds
+@contextmanager
+def on_own_cores(course: Course, processes: int) -> Iterator[tuple[ProcessPoolExecutor, str, Path]]:
+    """A pool whose processes each have a core, the model that the course starts from, and a temporary folder."""
+    cores, free = FORK.SimpleQueue(), sorted(os.sched_getaffinity(0))[:processes]
+    for core in free:
+        cores.put(core)
+    with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(len(free), FORK, take_a_core, [cores]) as pool:
+        yield pool, pool.submit(starting_model, course, Path(folder)).result(), Path(folder)
+
+
+def run_race(course: Course, seeds: list[int], arms: list[str], processes: int, keep: Path | None) -> dict:
+    arms = arms + [UNSHARED] * bool(course.data)
+    with on_own_cores(course, processes) as (pool, start, folder):
+        # Seed by seed, so that all arms meet the machine's drift alike.
+        runs = [
+            pool.submit(race_in_turn, course, start, side, seed, keep or folder)
+            for seed in seeds
+            for side in (arms[:1], arms[1:])
+        ]
+        curves = {arm: [run.result()[arm] for run in runs if arm in run.result()] for arm in arms}
+    unshared = curves.pop(UNSHARED, None)
+    result = summarise(course, seeds, curves)
+    if unshared:
+        result["common_beginning_gain"] = sharing_gain(curves["allocation"], unshared)
+    return result
 
 
 def read_options() -> argparse.Namespace:
@@ -167,7 +177,7 @@ def read_options() -> argparse.Namespace:
     parser.add_argument("--seeds", type=seed_list, default="0,1,2,3,4", help="default: %(default)s")
     parser.add_argument("--course", choices=COURSES, default="chains-wide", help="default: %(default)s")
     parser.add_argument("--data", type=Path, help="the folder with an example's data files: see its README")
-    parser.add_argument("--json", action="store_true", help="print only JSON, which race_plot.py draws")
+    parser.add_argument("--json", action="store_true", help="print only JSON")
     parser.add_argument("--skip", nargs="+", choices=list(ARMS)[1:-1], default=[], help="arms to leave out")
     parser.add_argument("--tune", nargs="+", choices=set(TUNED_AS.values()), help="search the grid instead of racing")
     parser.add_argument("--processes", type=int, default=2, help="runs at once, each on a core of its own")
@@ -195,29 +205,13 @@ def main() -> None:
         course.task()
     except OSError as error:
         sys.exit(f"Cannot read {error.filename}: {error.strerror}. The example's README says how to make it.")
-    cores, free = FORK.SimpleQueue(), sorted(os.sched_getaffinity(0))[: options.processes]
-    for core in free:
-        cores.put(core)
-    with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(len(free), FORK, take_a_core, [cores]) as pool:
-        start = pool.submit(starting_model, course, Path(folder)).result()
-        if options.tune:
+    if options.tune:
+        with on_own_cores(course, options.processes) as (pool, start, _):
             for search in [pool.submit(tune, course, start, arm) for arm in options.tune]:
                 print(json.dumps(search.result()))
-            return
-        arms = [arm for arm in ARMS if arm not in options.skip]
-        arms += [UNSHARED] * bool(options.data)
-        kept = options.keep or Path(folder)
-        # Seed by seed, so that all arms meet the machine's drift alike.
-        runs = [
-            pool.submit(race_in_turn, course, start, side, seed, kept)
-            for seed in options.seeds
-            for side in (arms[:1], arms[1:])
-        ]
-        curves = {arm: [run.result()[arm] for run in runs if arm in run.result()] for arm in arms}
-    unshared = curves.pop(UNSHARED, None)
-    result = summarise(course, options.seeds, curves)
-    if unshared:
-        result["common_beginning_gain"] = sharing_gain(curves["allocation"], unshared)
+        return
+    arms = [arm for arm in ARMS if arm not in options.skip]
+    result = run_race(course, options.seeds, arms, options.processes, options.keep)
     print(json.dumps(result) if options.json else as_text(result))
 
 

@@ -2,10 +2,11 @@
 
 import torch
 from datasets import Dataset
+from measuring.timing import clocks, spans
 from peft import LoraConfig
 from transformers import TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
-from workloads import GROUP, LEARNING_RATE, Workload, clocks, reward, spans
+from workloads import GROUP, LEARNING_RATE, Workload, reward
 
 
 class StepClock(TrainerCallback):

@@ -1,13 +1,11 @@
 """Sampling and the update apart, against plain `transformers`, on a random model of Qwen2.5-1.5B's shape, on a GPU.
 
-Needs only torch, transformers and peft, and no download:  PYTHONPATH=src python benchmarks/update_speed.py
+`make gpu ARGS=update_against_transformers` runs it. It needs only torch, transformers and peft, and no download.
 """
 
-import json
 import os
 import random
 import statistics
-import sys
 import time
 from importlib.util import find_spec
 from unittest.mock import patch
@@ -104,10 +102,3 @@ def measure(shape: str = "Qwen2.5-1.5B", problems: int = 16, prompt: int = 128, 
         with patch.dict(os.environ, ETUDE_NO_KERNEL="1"):
             result["update"]["etude_seconds_without_liger"] = timed(parts["update"][1])
     return result | {"passed": max(gaps.values()) < TOLERANCE and result["update"]["speed"] >= TARGET}
-
-
-if __name__ == "__main__":
-    if DEVICE != "cuda":
-        sys.exit("This benchmark needs a CUDA GPU.")
-    print(json.dumps(found := measure()))
-    sys.exit(not found["passed"])

@@ -1,0 +1,1 @@
+"""What the experiments share: their options, arms of training runs, clocks, intervals, and the stored results."""

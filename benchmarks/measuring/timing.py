@@ -1,0 +1,49 @@
+"""The clocks that the experiments read."""
+
+import resource
+import statistics
+import time
+from collections.abc import Callable
+from itertools import pairwise
+
+import etude
+
+
+def clocks() -> dict[str, float]:
+    """The time by the wall clock, and the processor time of this process and of its descendants that have ended."""
+    children = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return {
+        "seconds": time.perf_counter(),
+        "processor_seconds": time.process_time() + children.ru_utime + children.ru_stime,
+    }
+
+
+def spans(marks: list[dict[str, float]]) -> dict[str, list[float]]:
+    """For each clock, the time from each of its readings to the next."""
+    return {clock: [end[clock] - start[clock] for start, end in pairwise(marks)] for clock in marks[0]}
+
+
+def timed(work: Callable[[], object]) -> float:
+    """The processor seconds of one call."""
+    started = clocks()
+    work()
+    return spans([started, clocks()])["processor_seconds"][0]
+
+
+def ratio(ours: Callable[[], float], theirs: Callable[[], float], repeats: int) -> float:
+    """The median ratio of two costs. They are measured in turn, so that both meet the machine's drift alike."""
+    return statistics.median(ours() / theirs() for _ in range(repeats))
+
+
+class StepClock(etude.Callback):
+    """Reads the clocks, and the count of generated tokens, after each step of a run."""
+
+    def __init__(self) -> None:
+        self._marks: list[dict[str, float]] = []
+
+    def on_step(self, metrics: dict) -> None:
+        self._marks.append(clocks() | {"tokens": metrics["tokens"]})
+
+    def steps(self) -> dict[str, list[float]]:
+        """What each step took, but for the first, which warms up, and the last, which also checks the model."""
+        return spans(self._marks[:-1])

@@ -1,0 +1,1 @@
+"""The parts of the race against TRL, which time_to_target.py runs."""

@@ -153,5 +153,7 @@ if __name__ == "__main__":
             main(sys.argv[1:])
     except EtudeError as error:
         sys.exit(str(error))
+    except ModuleNotFoundError as error:
+        sys.exit(f"This experiment needs the package '{error.name}'. `make setup` installs what all of them need.")
     except KeyboardInterrupt:
         sys.exit(130)

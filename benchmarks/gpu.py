@@ -1,4 +1,4 @@
-"""Check on a GPU what has been run only on CPUs. It downloads nothing, and adds each result to one JSON file.
+"""Check Etude's correctness, memory and speed on a GPU. It downloads nothing, and adds each result to one JSON file.
 
 Parts run in the order given, or all of them, most valuable first. Exits with 1 if a check fails.
 """

@@ -32,12 +32,8 @@ IS_GPU = shapes.DEVICE == "cuda"
 MEAN_SHARE = 0.6
 # Etude's steps. The first warms up. TRL does the same work whatever the rewards, so it takes only the first two.
 KINDS = ("warm-up", "informative", "half_flat")
-# By TRL's sampler: the speed to reach on each kind of step. "batching" is transformers' continuous batching.
-TARGETS = {
-    "vllm": {"half_flat": 2.0, "informative": 1.4},
-    "generate": {"informative": 4.0},
-    "batching": {"informative": 4.0},
-}
+# By TRL's sampler: the speed to reach on each kind of step.
+TARGETS = {"vllm": {"half_flat": 2.0, "informative": 1.4}, "generate": {"informative": 4.0}}
 # Without vLLM, TRL warms up on short replies, since a whole step takes it minutes.
 WARM_UP_TOKENS = 32
 
@@ -202,14 +198,13 @@ def time_etude(race: Race, folder: str, file: Path, gib: float = math.inf) -> di
 def time_trl(race: Race, folder: str, sampler: str) -> dict:
     """Its step and its peak, with the first of its settings that fits."""
     common = {"use_liger_kernel": IS_GPU and bool(find_spec("liger_kernel"))}
-    common |= {"use_transformers_continuous_batching": sampler == "batching"}
     if sampler == "vllm":
         card = min(1.0, race.card_gigabytes * 1e9 / torch.cuda.mem_get_info()[1])
         common |= {"use_vllm": True, "vllm_mode": "colocate", "vllm_enable_sleep_mode": True}
         common |= {"vllm_gpu_memory_utilization": race.vllm_share * card}
         common |= {"vllm_max_model_length": race.prompt + race.limit + 1}
     for rows, recomputes in race.trl_choices:
-        settings = common | {"per_device_train_batch_size": rows, "activation_checkpointing": recomputes}
+        settings = common | {"per_device_train_batch_size": rows, "gradient_checkpointing": recomputes}
         try:
             step, peak = watched(race.card_gigabytes * 1e9 / GIB, trl_step, race, folder, settings)
         except RuntimeError as error:

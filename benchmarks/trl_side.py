@@ -22,7 +22,8 @@ class StepClock(TrainerCallback):
 
 
 def run(model, tokenizer, workload: Workload, rows, problems, steps, dtype, out, settings) -> dict:
-    chosen = {"per_device_train_batch_size": GROUP, "activation_checkpointing": False}
+    # transformers 5.17, which Etude supports, does not know this setting's newer name.
+    chosen = {"per_device_train_batch_size": GROUP, "gradient_checkpointing": False}
     chosen |= {"generation_kwargs": {"min_new_tokens": workload.new_tokens}} | settings
     config = GRPOConfig(
         output_dir=out,

@@ -47,7 +47,7 @@ class Training:
 
 
 class Discovery:
-    modules = ("etude.discovery.search", "etude.discovery.winner", "ribs.archives")
+    modules = ("etude.discovery.search", "etude.discovery.winner")
 
     def run(self, out):
         from line_world import QUICK, task

@@ -9,7 +9,6 @@ from measuring.options import Options
 from measuring.results import Table
 
 import etude
-from etude.data.seeded import FIRST_HELD_OUT
 
 EXAMPLES = {"Function calls": "function_calls.train", "Word problems": "word_problems.train"}
 BY_HAND = {"optim.warmup_steps": 3, "curriculum.use": "uniform", "objective.use": "rloo"}
@@ -53,9 +52,7 @@ def environment(options: Options) -> Table:
 
     It needs the `textarena` extra. A run takes about 12 minutes.
     """
-    # A comparison needs held-out rows, so these name the games that the example is tested on.
-    games = [{"seed": seed} for seed in range(FIRST_HELD_OUT, FIRST_HELD_OUT + 128)]
-    task = example("guess_the_number.train").settings() | {"data.eval": games}
+    task = example("guess_the_number.train").settings()
     [arm] = compare(options, None, task, {"defaults": {}}, options.seeds([3, 4, 5])).values()
     columns = {"Games won": "eval_accuracy", "Hints followed": "eval_reward/follows_hints"}
     columns |= {"Well formed": "eval_reward/well_formed"}

@@ -361,7 +361,7 @@ def test_try_prints_only_json():
 
 
 def test_the_manuals_gymnasium_example_runs(capsys):
-    """At a small budget. docs/results.md has it as written."""
+    """At a small budget. The experiment `mutator` runs it in full."""
     _, definition, use = re.findall(r"```python\n(.*?)```", (TESTS.parent / "docs/discovery.md").read_text(), re.DOTALL)
     Path("car.py").write_text(definition)
     assert discover(task="car.py:task", ppo__short_steps=0, out="runs/car")["failures"] == 0

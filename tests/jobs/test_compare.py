@@ -113,3 +113,15 @@ def test_a_failed_run_is_named_and_the_others_finish():
     assert re.search(r"bad, seed 0: failed.*absent", result.stderr)
     assert "Traceback" not in result.stderr
     assert Path("run-compare/good/seed-0/model").is_dir()
+
+
+def test_an_environments_held_out_seeds_are_enough_to_compare_on(monkeypatch):
+    Path("game.py").write_text(
+        "class Game:\n    def reset(self, seed=None, options=None):\n        return str(seed % 9), {}\n\n"
+        "    def step(self, reply):\n        return '', float(len(reply) % 2), True, False, {}\n"
+    )
+    job = {"model": "tiny", "environment.use": "game.py:Game", "environment.eval_seeds": 4, "out": "games"}
+    job |= {"steps": 1, "rollout.problems": 2, "rollout.max_tokens": 2}
+    monkeypatch.setattr("etude.jobs.comparing.train_all", lambda runs, _: [train(**own) for own in runs.values()])
+    result = compare_job(None, job, make_arms([], ["rollout.group=2,4"]), [0], 1)
+    assert [arm["name"] for arm in result["arms"]] == ["rollout.group=2", "rollout.group=4"]

@@ -9,6 +9,7 @@ import json
 import shutil
 from pathlib import Path
 
+import pyarrow.parquet
 import pytest
 import torch
 from helpers import TESTS
@@ -20,11 +21,13 @@ import etude
 from etude.config import SearchConfig, load_as, load_config
 from etude.discovery.folder import SearchFolder
 from etude.discovery.rates import rate_interval
+from etude.jobs.inputs import read_inputs
 from etude.jobs.reporting import report_job
 from etude.jobs.training import job_inputs
 from etude.runs import checkpoints
 from etude.runs.folder import RunFolder
 from etude.runs.upgrade import as_begun, settings_in, upgraded_manifest
+from etude.runs.upgrade.rows import problems_as_then
 from etude.runs.upgrade.states import upgraded_states
 
 
@@ -125,6 +128,23 @@ def test_a_run_without_fingerprints_goes_on_and_gains_them(name):
     Path("judges.py").write_text(Path("judges.py").read_text().replace("/ 20", "/ 10"))
     with pytest.raises(etude.EtudeError, match="the code of the reward 'digits' has changed"):
         etude.train(f"{name}.toml", out=name, steps=5)
+
+
+@pytest.mark.parametrize("source", ["saved.csv", "saved.parquet"])
+def test_rows_that_are_now_tidied_keep_their_earlier_digest(source):
+    rows = [{"prompt": "1+1?", "answer": " 2,50", "level": 1}, {"prompt": "Total", "answer": " 2,50", "level": 1}]
+    Path("saved.csv").write_text("prompt;answer;level\n1+1?; 2,50;1\nTotal; 2,50;1\n")
+    if source.endswith(".parquet"):
+        rows = [{"prompt": "1+1?", "info": {"a": 1, "b": None}}, {"prompt": "2+2?", "info": {"a": None, "b": 2}}]
+        pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), source)
+    inputs = read_inputs({"data.train": source})
+    assert [problem.row for problem in problems_as_then(inputs, "data.train")] == rows
+    assert [problem.row for problem in inputs.as_read("data.train")] != rows
+
+
+def test_a_drop_in_run_keeps_its_router_loss_of_zero():
+    manifest = upgraded_manifest(manifest_of("steered", **{"data.ignore": ["tools"]}))
+    assert as_begun(manifest, {"objective.router_loss": 0.01})["objective.router_loss"] == 0
 
 
 def test_a_run_without_fingerprints_refuses_other_rows():

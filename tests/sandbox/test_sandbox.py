@@ -207,7 +207,7 @@ def test_code_is_found_quickly_in_a_long_reply():
 
 
 def test_gold_solutions_pass_and_mbpps_prompts_hold_no_test(shared):
-    """A sample, with the rows that need most; benchmarks/overheads.py runs them all."""
+    """A sample, with the rows that need most; `benchmarks/run.py code-reward` runs them all."""
     data = load_config({}).data
     human, mbpp = (load_problems(os.fspath(shared / name), "train", data) for name in ("humaneval.jsonl", "mbpp.jsonl"))
     assert not any("assert" in problem.prompt for problem in mbpp)

@@ -50,17 +50,16 @@ def load_problems(source: Any, split: Split, settings: Data) -> list[Problem]:
     return showing_choices(read_problems(source, split, settings), settings)
 
 
-def read_problems(
-    source: Any,
-    split: Split,
-    settings: Data,
-    completion: str | None = None,
-    needs_prompt: bool = True,
-    verbatim: bool = False,
-) -> list[Problem]:
+def layout_of(settings: Data, completion: str | None = None) -> Layout:
     prompts = {name.lower() for name in _prompt_names(settings)}
     named = {name.lower() for name in (settings.answer, completion) if name}
-    layout = Layout(prompts, {*prompts, *ANSWER_COLUMNS, *COMPLETION_COLUMNS, *named}, settings.decimal, verbatim)
+    return Layout(prompts, {*prompts, *ANSWER_COLUMNS, *COMPLETION_COLUMNS, *named}, settings.decimal)
+
+
+def read_problems(
+    source: Any, split: Split, settings: Data, completion: str | None = None, needs_prompt: bool = True
+) -> list[Problem]:
+    layout = layout_of(settings, completion)
     read, here = _problem if needs_prompt else _options, os.getcwd() + os.sep
     problems = [read(row, place.removeprefix(here), settings) for place, row in read_rows(source, split, layout)]
     if not problems:
@@ -113,15 +112,13 @@ def lowered_columns(row: Row, settings: Data) -> Row:
     return columns
 
 
-def load_demonstrations(
-    source: Any, settings: Data, column: str | None, verbatim: bool = False
-) -> list[tuple[Problem, str]]:
+def load_demonstrations(source: Any, settings: Data, column: str | None) -> list[tuple[Problem, str]]:
     """Problems, each with a reply to imitate. Their columns need not be mapped as the training data's are."""
     try:
-        problems = read_problems(source, "demonstrations", settings, column, verbatim=verbatim)
+        problems = read_problems(source, "demonstrations", settings, column)
     except MissingColumn:
         settings = settings.model_copy(update={"prompt": None, "answer": None})
-        problems = read_problems(source, "demonstrations", settings, column, verbatim=verbatim)
+        problems = read_problems(source, "demonstrations", settings, column)
     pairs = []
     for problem in showing_choices(problems, settings):
         reply = None if column else _last_reply(problem.row, problem.place)

@@ -23,7 +23,7 @@ USUAL_SPLITS = {"train": ("train",), "demonstrations": ("train",), "eval": ("tes
 
 def read_rows(source: Any, split: tasks.Split, layout: Layout) -> Iterable[Placed]:
     if not isinstance(source, str):
-        return _numbered(f"the {split} data", _choose_split(source, split, f"The {split} data"), layout)
+        return _numbered(f"the {split} data", choose_split(source, split, f"The {split} data"), layout)
     if source in tasks.TASKS:
         return _numbered(source, tasks.TASKS[source].rows(split), layout)
     workbook = WORKBOOK.fullmatch(source)
@@ -41,21 +41,24 @@ def read_rows(source: Any, split: tasks.Split, layout: Layout) -> Iterable[Place
     elif suffix in SUFFIXES and not os.path.isdir(path):
         nearby = map(str, path.parent.iterdir()) if os.path.isdir(path.parent) else []
         raise EtudeError(f"There is no file {path}.{suggestion(source, nearby)}")
-    return _numbered(source, _load_dataset(source, split), layout)
+    return _numbered(source, load_dataset(source, split), layout)
+
+
+def as_python(rows: Any) -> Any:
+    """A data set whose rows are plain Python. `with_transform` is a format too, but must be kept."""
+    is_formatted = hasattr(rows, "with_format") and getattr(rows, "format", {}).get("type") != "custom"
+    return rows.with_format(None) if is_formatted else rows
 
 
 def _numbered(name: str, rows: Any, layout: Layout) -> Iterable[Placed]:
-    # Rows are wanted as plain Python, but `with_transform` is a format too, and must be kept.
-    if hasattr(rows, "with_format") and getattr(rows, "format", {}).get("type") != "custom":
-        rows = rows.with_format(None)
     if not isinstance(rows, Iterable) or hasattr(rows, "iloc"):
         raise EtudeError(f"{name} must be a file, a `datasets.Dataset` or a list of dicts, not {type(rows).__name__}.")
-    if hasattr(rows, "with_format") and not layout.verbatim:
-        rows = unpadded_rows(rows, layout.is_prompt)
+    if hasattr(rows, "with_format"):
+        rows = unpadded_rows(as_python(rows), layout.is_prompt)
     return ((f"{name}, row {number}", row) for number, row in enumerate(rows, 1))
 
 
-def _choose_split(data: Any, split: tasks.Split, name: str) -> Any:
+def choose_split(data: Any, split: tasks.Split, name: str) -> Any:
     if not isinstance(data, Mapping):
         return data
     for usual in USUAL_SPLITS[split]:
@@ -66,7 +69,7 @@ def _choose_split(data: Any, split: tasks.Split, name: str) -> Any:
     )
 
 
-def _load_dataset(source: str, split: tasks.Split) -> Any:
+def load_dataset(source: str, split: tasks.Split) -> Any:
     import datasets
 
     datasets.disable_progress_bars()
@@ -91,4 +94,4 @@ def _load_dataset(source: str, split: tasks.Split) -> Any:
             f"'{source}' is not a file, a built-in task or a hub data set that can be reached."
             f"{suggestion(source, tasks.TASKS)} ({brief(error)})"
         ) from error
-    return _choose_split(data, split, source)
+    return choose_split(data, split, source)

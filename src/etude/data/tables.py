@@ -30,8 +30,6 @@ class Layout:
     texts: Collection[str]
     """The columns that stay text, though they hold numbers: prompts, answers and demonstrations."""
     decimal: str = "auto"
-    verbatim: bool = False
-    """Whether rows of totals, number formats and Arrow's nulls are left as they were saved."""
 
     def is_prompt(self, name: str) -> bool:
         return name.lower() in self.prompts
@@ -65,20 +63,18 @@ def table_rows(grid: Grid, layout: Layout) -> list[Placed]:
         for place, cells in grid.records
         if "".join(cells).strip() and [cell.strip() for cell in cells] != header
     ]
-    if not layout.verbatim:
-        prompt_at = next((index for index, name in enumerate(header) if layout.is_prompt(name)), None)
-        records, totals = without_totals(records, prompt_at)
-        if totals:
-            note(f"Leaving out the totals in {'; '.join(totals[:3])}{', and more' * (len(totals) > 3)}.")
+    prompt_at = next((index for index, name in enumerate(header) if layout.is_prompt(name)), None)
+    records, totals = without_totals(records, prompt_at)
+    if totals:
+        note(f"Leaving out the totals in {'; '.join(totals[:3])}{', and more' * (len(totals) > 3)}.")
     rows = [(place, _row(place, header, cells, grid.delimiter)) for place, cells in records]
     names = [name for name in header if name and not layout.is_prompt(name)]
     texts = [name for name in names if name.lower() in layout.texts]
-    if not layout.verbatim:
-        read_numbers(rows, names, texts, grid.delimiter or ",", layout.decimal)
+    read_numbers(rows, names, texts, grid.delimiter or ",", layout.decimal)
     type_plain_numbers([row for _, row in rows], [name for name in names if name not in texts])
     for name in filter(layout.is_prompt, header):
         for place, row in rows:
-            row[name] = _messages(row[name], place, layout.verbatim)
+            row[name] = _messages(row[name], place)
     return list(rows)
 
 
@@ -97,9 +93,9 @@ def _row(place: str, header: list[str], cells: list[str], delimiter: str | None)
     return {name: cell for name, cell in zip(header, cells, strict=False) if name}
 
 
-def _messages(cell: str, place: str, verbatim: bool) -> Any:
+def _messages(cell: str, place: str) -> Any:
     """The conversation that a prompt's cell holds as JSON or as Python prints it, or else the cell's text."""
-    opens_as_turns = MESSAGES.match(cell) or (not verbatim and SHAREGPT_TURNS.match(cell))
+    opens_as_turns = MESSAGES.match(cell) or SHAREGPT_TURNS.match(cell)
     if not (opens_as_turns and cell.rstrip().endswith("]")):
         return str(cell)
     if isinstance(messages := decoded(cell), str):

@@ -76,6 +76,13 @@ def _is_whole_table(row: Any) -> bool:
 
 
 def csv_grid(path: Path, layout: Layout) -> Grid:
+    skipped, delimiter, header = csv_start(path, layout)
+    is_spaced = 0 < header.count(delimiter) == header.count(f"{delimiter} ")
+    return Grid(csv_records(path, skipped, delimiter, is_spaced), delimiter)
+
+
+def csv_start(path: Path, layout: Layout) -> tuple[int, str, str]:
+    """The number of lines above a CSV file's header, its delimiter, and the header's line."""
     csv.field_size_limit(MAX_ROW_CHARS)
     top = list(islice(_lines(path), HEADER_LINES))
     delimiters = "\t" if path.suffix.lower() == ".tsv" else DELIMITERS
@@ -86,12 +93,10 @@ def csv_grid(path: Path, layout: Layout) -> Grid:
         delimiter = max(delimiters, key="".join(top[skipped : skipped + 1]).count)
     else:
         skipped, delimiter = candidates[found]
-    header = "".join(top[skipped : skipped + 1])
-    is_spaced = not layout.verbatim and 0 < header.count(delimiter) == header.count(f"{delimiter} ")
-    return Grid(_records(path, skipped, delimiter, is_spaced), delimiter)
+    return skipped, delimiter, "".join(top[skipped : skipped + 1])
 
 
-def _records(path: Path, skipped: int, delimiter: str, is_spaced: bool) -> Iterator[tuple[str, list[str]]]:
+def csv_records(path: Path, skipped: int, delimiter: str, is_spaced: bool) -> Iterator[tuple[str, list[str]]]:
     lines = islice(_lines(path), skipped, None)
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=is_spaced, strict=True)
     while True:

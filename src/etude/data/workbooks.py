@@ -39,8 +39,7 @@ def workbook_grid(path: Path, sheet_name: str | None, usual_names: Sequence[str]
         ):
             name = _choose_sheet(path, results, sheet_name, usual_names, layout)
             place = f"{path}, sheet '{name}'" if len(results.worksheets) > 1 else str(path)
-            merges = {} if layout.verbatim else _merges(results[name])
-            rows = list(_rows(place, results[name], formulas[name], merges))
+            rows = list(_rows(place, results[name], formulas[name], _merges(results[name])))
     except EtudeError:
         raise
     except Exception as error:  # The zip, XML and workbook readers raise many kinds.

@@ -131,7 +131,7 @@ def _is_finished(name: str, settings: Settings, data: dict[str, TrainingData]) -
     try:
         folder, inputs = RunFolder(Path(settings["out"])), job_inputs(settings)
         config = inputs.config
-        if config.data.eval is None:
+        if config.data.eval is None and not (config.has_seeds and config.environment.eval_seeds):
             raise EtudeError("No held-out data is set, so there is nothing to compare. Add data.eval=FILE.")
         if (key := repr((config.data, config.warm_start, config.reward.use))) not in data:
             data[key] = read_training_data(inputs)

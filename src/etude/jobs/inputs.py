@@ -77,16 +77,10 @@ class Inputs:
         if key == "warm_start.data":
             return [problem for problem, _ in self._demonstrations]
         if key not in self._read:
-            self._read[key] = self.read(key)
+            self._read[key] = self._load(key)
         return self._read[key]
 
-    def read(self, key: str, verbatim: bool = False) -> list[Problem]:
-        """Read a setting's rows again. `verbatim` leaves totals, number formats and Arrow's nulls as saved."""
-        if key == "warm_start.data":
-            return [problem for problem, _ in self._load_demonstrations(verbatim)]
-        return self._load(key, verbatim)
-
-    def _load(self, key: str, verbatim: bool) -> list[Problem]:
+    def _load(self, key: str) -> list[Problem]:
         source = self.source(key)
         config = self.config
         if source is None and key in SOURCE_KEYS and config.has_seeds:
@@ -96,8 +90,8 @@ class Inputs:
             return self.world.problems(held_out=key == "data.eval")
         needs_prompt = not (config.environment.use or config.agent.use) or self.world.needs_prompts
         split = SPLITS.get(key, "train")
-        load = partial(read_problems, split=split, settings=config.data, needs_prompt=needs_prompt, verbatim=verbatim)
-        if key in SOURCE_KEYS and (tables := self._tables(key)):
+        load = partial(read_problems, split=split, settings=config.data, needs_prompt=needs_prompt)
+        if key in SOURCE_KEYS and (tables := self.tables(key)):
             loaded = {table["name"]: load(table["use"]) for table in tables}
             return [replace(problem, source=name) for name, problems in loaded.items() for problem in problems]
         return [] if source is None else load(source)
@@ -133,16 +127,18 @@ class Inputs:
         # An environment may read any column. If its rows are all alike, it makes up the problems itself.
         return HeldOut(problems if len({encoded(problem.row) for problem in problems}) > 1 else [], None)
 
-    def _tables(self, key: str) -> list[dict[str, Any]]:
+    def tables(self, key: str) -> list[dict[str, Any]]:
         """A table for each of a setting's several sources, with any objects in place of their descriptions."""
-        sources = self.config.data.train_sources if key == "data.train" else self.config.data.eval_sources
+        sources = {"data.train": self.config.data.train_sources, "data.eval": self.config.data.eval_sources}.get(
+            key, []
+        )
         tables = [source.model_dump() for source in sources]
         for table, objects in zip(tables, self.objects.get(key, []) if tables else [], strict=False):
             table |= objects
         return tables
 
     def source_rewards(self) -> dict[str, Any]:
-        tables = self._tables("data.eval") + self._tables("data.train")
+        tables = self.tables("data.eval") + self.tables("data.train")
         rewards = {table["name"]: table["reward"] for table in tables if table["reward"]}
         if lost := [name for name, reward in rewards.items() if str(reward).startswith(FROM_PYTHON)]:
             raise EtudeError(
@@ -152,17 +148,14 @@ class Inputs:
 
     @cached_property
     def _demonstrations(self) -> Demonstrations:
-        return self._load_demonstrations(verbatim=False)
-
-    def _load_demonstrations(self, verbatim: bool) -> Demonstrations:
         config, source = self.config, self.source("warm_start.data")
         if source is None:
             return []
         if config.team.use and not config.warm_start.completion:
-            problems = showing_choices(self._load("warm_start.data", verbatim), config.data)
+            problems = showing_choices(self._load("warm_start.data"), config.data)
             if completion_of(problems[0]) is None and "messages" not in problems[0].row:
                 return self.world.demonstrations(problems)
-        return load_demonstrations(source, config.data, config.warm_start.completion, verbatim)
+        return load_demonstrations(source, config.data, config.warm_start.completion)
 
     @cached_property
     def demonstrated(self) -> tuple[Demonstrations, list[str]]:

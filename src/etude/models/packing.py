@@ -1,4 +1,7 @@
-"""Sequences packed into one row of tokens, with each shared prefix held once."""
+"""Sequences packed into one row of tokens, with each shared prefix held once.
+
+Prefix Grouper (arXiv 2506.05433) also runs a group's prompt once.
+"""
 
 from array import array
 from collections.abc import Callable, Iterator, Sequence

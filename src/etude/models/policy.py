@@ -116,7 +116,10 @@ class Policy:
             weight.grad = None
 
     def combine_gradients(self) -> float:
-        """Add the processes' gradients up, and return the norm. A process may have had nothing to learn from."""
+        """Add the processes' gradients up, and return the norm. A process may have had nothing to learn from.
+
+        DistributedDataParallel would not do, because processes differ in their number of backward passes.
+        """
         touched = self.processes.gather([master.grad is not None for master in self.masters.values()])
         grads = []
         for master, *anywhere in zip(self.masters.values(), *touched, strict=True):

@@ -24,7 +24,6 @@ from etude.models.hardware import choose_device, choose_dtype
 from etude.rewards.functions import function_name
 from etude.runs import checkpoints
 from etude.runs.changes import Changed
-from etude.runs.folder import RunFolder
 from etude.runs.stored import Stored
 from etude.trl import hub, loading
 from etude.trl.config import BadConfig, GRPOConfig, OnlineConfig, RLOOConfig
@@ -34,7 +33,6 @@ from etude.trl.forwarding import from_trl
 from etude.trl.machine import leave_unsharded, reporters
 from etude.trl.members import Members
 from etude.trl.metrics import evaluation_logs
-from etude.trl.older import UNLIMITED_TOKENS
 from etude.trl.reward_models import as_function
 from etude.trl.steps import StepPlan
 from etude.trl.translation import (
@@ -186,7 +184,6 @@ class OnlineTrainer(Members):
         evaluates = args.eval_strategy != "no" or args.eval_on_start
         settings = self._settings(settings | {"data.eval": _named(self.eval_dataset) if evaluates else None})
         from_step = _step_to_resume(out, resume_from_checkpoint)
-        settings |= self._as_begun(out, settings) if resume_from_checkpoint else {}
         self.state, self.control = self._first_state(plan), TrainerControl()
         events, started = Events(self, plan), time.monotonic()
         settings["callbacks"] = [events, *(settings.get("callbacks") or [])]
@@ -210,14 +207,6 @@ class OnlineTrainer(Members):
         self.log(summary)
         self.control = self.callback_handler.on_train_end(args, self.state, self.control)
         return TrainOutput(self.state.global_step, loss, summary)
-
-    def _as_begun(self, out: Path, settings: Settings) -> Settings:
-        """A resumed run keeps its own values of what the script leaves to Etude."""
-        left = ["data.max_prompt_tokens"] * (settings.get("data.max_prompt_tokens") == UNLIMITED_TOKENS)
-        if self.args.router_aux_loss_coef is None and "objective.router_loss" not in own_settings(self.args):
-            left.append("objective.router_loss")
-        stored = RunFolder(out).manifest()["settings"]
-        return {key: stored[key] for key in left if key in stored}
 
     def _rows(self) -> Any:
         """The rows to train on. Of a stream, as many are read as the run can use."""

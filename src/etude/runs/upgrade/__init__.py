@@ -6,8 +6,6 @@ entry keeps what its first command and its earlier checkpoints still need.
 After a change to what a run stores, or to a default, raise `REVISION`, and say here what earlier runs meant.
 """
 
-import hashlib
-import json
 import tomllib
 from collections.abc import Sequence
 from pathlib import Path
@@ -17,14 +15,12 @@ from etude.config import Settings, read_settings, recipes
 from etude.config.discovery import OPENAI_KEY
 from etude.config.methods import foreign_keys, without_foreign
 from etude.config.sources import KEYS, flatten, override
-from etude.errors import EtudeError
-from etude.types import Problem, Row
-from etude.utils.console import hushed
+from etude.runs.upgrade.rows import problems_as_then, row_digest, without_placeholders
+from etude.types import Row
 from etude.utils.files import checksum, read_record
 from etude.utils.secrets import redacted
 
 if TYPE_CHECKING:
-    from etude.jobs.inputs import Inputs
     from etude.jobs.training_data import TrainingData
 
 # A manifest without a revision is of the first.
@@ -48,7 +44,6 @@ IN_RECIPES = ("objective.use", "ppo.", "search.seeds", "search.episodes")
 # and all those that a run's first command may have left to a default which has changed.
 DEFAULTED = (*TRAINING_WITHOUT, *SEARCH_WITHOUT, *IN_RECIPES, "environment.instructions", "curriculum.payoff")
 DEFAULTED += ("optim.lr", "optim.schedule", "optim.warmup_steps", "rollout.problems")
-PLACEHOLDERS = ("proof", "notfound", "not found", "n/a", "tbd", "todo")
 
 
 def _is_earlier(manifest: Row) -> bool:
@@ -68,6 +63,8 @@ def upgraded_manifest(stored: Row) -> Row:
     settings = redacted(stored["settings"])  # Secrets were stored as they were given.
     # A method's settings were ignored when it was not in use, so the run's command may give some.
     ignored = [key for key in foreign_keys(settings) if settings[key] != KEYS[key].default]
+    if settings.get("data.ignore") == ["tools"] and "objective.router_loss" not in settings:
+        ignored.append("objective.router_loss")  # TRL's trainers now give a mixture its own weight for that loss.
     today = {"revision": REVISION, "settings": _upgraded_settings(settings)}
     if digest := stored["data"].get("task.use"):  # It ended with a sketch of code that `fingerprints` now covers.
         today["data"] = {"task.use": digest.partition(", success by ")[0]}
@@ -137,31 +134,10 @@ def with_data(manifest: Row, data: "TrainingData", step: int) -> Row:
         return manifest
     digests, has_other_bank = dict(manifest["data"]), False
     if upgraded["has_row_digests"]:
-        rows = {key: _rows_as_then(data.inputs, key) for key in digests}
-        digests |= {key: data.fingerprints.get(key) for key in rows if _row_digest(rows[key]) == digests[key]}
-        has_other_bank = _places(rows["data.train"]) != _places(data.bank)
+        rows = {key: problems_as_then(data.inputs, key) for key in digests}
+        digests |= {key: data.fingerprints.get(key) for key in rows if row_digest(rows[key]) == digests[key]}
+        has_other_bank = (
+            not len(rows["data.train"]) == len(data.bank) == len(without_placeholders(data.bank, data.inputs))
+        )
     upgraded = {"ignored": upgraded["ignored"], "step": step, "has_other_bank": has_other_bank}
     return manifest | {"data": digests, "upgraded": upgraded}
-
-
-def _rows_as_then(inputs: "Inputs", key: str) -> list[Problem]:
-    """A setting's rows verbatim, less those with any placeholder, whatever the reward."""
-    try:
-        with hushed(True):
-            problems = inputs.read(key, verbatim=True)
-    except EtudeError:  # A generator gives its rows once, and is never tidied.
-        problems = inputs.as_read(key)
-    listed = {text.casefold() for text in inputs.config.data.placeholders}
-    skipped = set() if key == "warm_start.data" else {*listed, *PLACEHOLDERS} if "auto" in listed else listed
-    return [problem for problem in problems if (problem.answer or "").casefold() not in skipped]
-
-
-def _row_digest(problems: Sequence[Problem]) -> str:
-    total, encoder = hashlib.sha256(), json.JSONEncoder(default=lambda value: type(value).__name__)
-    for problem in problems:
-        total.update(encoder.encode(problem.row).encode())
-    return total.hexdigest()
-
-
-def _places(problems: Sequence[Problem]) -> set[tuple[str | None, str]]:
-    return {(problem.source, problem.place) for problem in problems}

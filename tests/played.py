@@ -8,9 +8,9 @@ from etude.envs.factory import Factory
 from etude.envs.opening import env_spec
 from etude.envs.spec import EnvSpec
 from etude.models.prompts import Prompter
+from etude.rollout.driver import Player, finish
 from etude.rollout.episode import Rules
 from etude.rollout.runner import Runner
-from etude.rollout.scheduler import Sampler, finish
 from etude.types import Problem, Sampling
 
 TOKENIZER = byte_tokenizer(PLAIN)
@@ -41,6 +41,6 @@ def play(
 ):
     spec = env if isinstance(env, EnvSpec) else env_spec(Factory(env, arguments or {}), turns, seconds)
     spec = replace(spec, kind="team") if branching else replace(spec, max_failures=0.5)
-    sampler = Sampler("actor", Prompter(TOKENIZER), engine or Engine(), context)
-    runner = Runner(Rules(spec, dict.fromkeys(spec.roles, sampler), branching, discount=discount), Sampling(9), (0,))
+    player = Player("actor", Prompter(TOKENIZER), engine or Engine(), context)
+    runner = Runner(Rules(spec, dict.fromkeys(spec.roles, player), branching, discount=discount), Sampling(9), (0,))
     return finish(runner.run([Problem(prompt, None, {"name": prompt}, prompt) for prompt in prompts], size)).groups

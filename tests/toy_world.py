@@ -8,9 +8,9 @@ from etude.config import load_config
 from etude.envs.question import QUESTION
 from etude.rewards.grader import Grade
 from etude.rollout.batches import Collector
+from etude.rollout.driver import Player, finish
 from etude.rollout.episode import Rules
 from etude.rollout.runner import Grading, Runner
-from etude.rollout.scheduler import Sampler, finish
 from etude.types import ACTOR, Problem, Sampling
 
 CHANCES = (0.0, 0.0, 0.5, 1.0)
@@ -63,7 +63,7 @@ class ToyWorld:
         """The next batch's groups. The first call's arguments hold for all."""
         if self._collector is None:
             config = load_config({"rollout.problems": problems, "rollout.group": group})
-            rules = Rules(QUESTION, {ACTOR: Sampler(ACTOR, self, self)})
+            rules = Rules(QUESTION, {ACTOR: Player(ACTOR, self, self)})
             runner = Runner(rules, Sampling(200), (0,), Grading(self.grade))
             self._collector = Collector(config, curriculum or self, runner, lambda role: allocator)
         self._rollouts.clear()

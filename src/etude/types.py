@@ -139,6 +139,8 @@ class Rollout:
     """Why a server would not sample it. Its episode then fails."""
     stop: tuple[str, ...] = ()
     """The rollout's own stop strings, which apply beside those of `Sampling`."""
+    problem_index: int | None = None
+    """Its group's `problem_index`, by which processes keep together the rollouts that share a prompt."""
 
     @property
     def reply(self) -> list[int]:

@@ -24,10 +24,10 @@ from etude.algorithms.credit import credit
 from etude.config import load_config
 from etude.envs.agents.world import AgentWorld
 from etude.models.prompts import Prompter
-from etude.rollout import scheduler
+from etude.rollout import driver
+from etude.rollout.driver import Player, finish
 from etude.rollout.episode import Rules
 from etude.rollout.runner import Runner
-from etude.rollout.scheduler import Sampler, finish
 from etude.types import Problem, Sampling
 
 HI = [{"role": "user", "content": "Hi"}]
@@ -39,9 +39,9 @@ def run(agent, replies=None, template=PLAIN, size=1, context=None, engine=None, 
     config = load_config({"agent.use": "<python> agent"} | {f"agent.{key}": value for key, value in settings.items()})
     script = iter(replies or ())
     engine = engine or Engine(lambda _: next(script, "ok</s>"))
-    sampler = Sampler("actor", Prompter(byte_tokenizer(template)), engine, context)
+    player = Player("actor", Prompter(byte_tokenizer(template)), engine, context)
     with closing(AgentWorld(config, None, agent)) as world:
-        runner = Runner(Rules(world.spec(), {"actor": sampler}), Sampling(99), (0,))
+        runner = Runner(Rules(world.spec(), {"actor": player}), Sampling(99), (0,))
         groups = finish(runner.run([Problem("Hi", None, {}, "here")] * problems, size)).groups
     texts = [
         (TOKENIZER.decode(s.tokens), TOKENIZER.decode([t for t, on in zip(s.tokens, s.mask, strict=True) if on]))
@@ -372,7 +372,7 @@ def test_the_engine_is_given_stop_strings_and_the_agent_logprobs_and_models():
 
 
 def test_agents_that_take_turns_behind_a_lock_all_play(monkeypatch):
-    monkeypatch.setattr(scheduler, "STALL_SECONDS", 0.05)
+    monkeypatch.setattr(driver, "STALL_SECONDS", 0.05)
     lock = threading.Lock()
 
     def agent(problem, base_url, api_key):

@@ -21,9 +21,9 @@ from etude.models.prompts import Prompter
 from etude.models.source import ModelSource
 from etude.models.tiny import VOCABULARY, tiny_tokenizer
 from etude.rollout.batches import Collector
+from etude.rollout.driver import Player, finish
 from etude.rollout.episode import Rules
 from etude.rollout.runner import Runner
-from etude.rollout.scheduler import Sampler, finish
 from etude.teams import Environment, Outcome, Problem
 from etude.training.policies import Policies
 from etude.types import Sampling
@@ -59,9 +59,9 @@ class Team:
             {"team.use": "x", "rollout.problems": 3, "rollout.group": 4, "team.turns": 2}
             | {key.replace("__", "."): value for key, value in settings.items()}
         )
-        samplers = {role: Sampler(role, Prompter(tiny_tokenizer()), engine) for role in environment.roles}
+        players = {role: Player(role, Prompter(tiny_tokenizer()), engine) for role in environment.roles}
         branching = config.team.continuation if config.team.method == "at-grpo" else None
-        runner = Runner(Rules(TeamWorld(config, environment()).spec(), samplers, branching), Sampling(8), (0,))
+        runner = Runner(Rules(TeamWorld(config, environment()).spec(), players, branching), Sampling(8), (0,))
         self._collector = Collector(config, self, runner, lambda role: make_allocator())
 
     def draw(self, count):

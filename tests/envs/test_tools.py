@@ -21,10 +21,10 @@ from etude.envs.tool_format import CallFormat
 from etude.envs.toolbox import Toolbox
 from etude.learner.scoring import Scorer
 from etude.models.prompts import Prompter
+from etude.rollout.driver import Player, finish
 from etude.rollout.episode import Rules
-from etude.rollout.lots import Lottery
+from etude.rollout.inclusion import InclusionSampler
 from etude.rollout.runner import Runner
-from etude.rollout.scheduler import Sampler, finish
 from etude.types import ACTOR, Group, Problem, Sampling
 
 CALL = '<tool_call>{"name": "add", "arguments": {"a": 2, "b": 3}}</tool_call>'
@@ -50,10 +50,10 @@ class Script:
             rollout.logprobs, rollout.finish = [-1.0] * len(rollout.tokens), "stop"
 
 
-def play(prompter, engine, form, rounds, max_tokens, problem, size=1, lotteries={}):  # noqa: B006
+def play(prompter, engine, form, rounds, max_tokens, problem, size=1, inclusions={}):  # noqa: B006
     spec = with_tools(Toolbox(load_config({}), [add]), rounds, defaultdict(list))
-    rules = Rules(spec, {ACTOR: Sampler(ACTOR, prompter, engine, tools=form)}, token_budget=max_tokens)
-    return finish(Runner(rules, Sampling(max_tokens), (0,)).run([problem], size, lotteries)).groups[0].rollouts
+    rules = Rules(spec, {ACTOR: Player(ACTOR, prompter, engine, tools=form)}, token_budget=max_tokens)
+    return finish(Runner(rules, Sampling(max_tokens), (0,)).run([problem], size, inclusions)).groups[0].rollouts
 
 
 def run(toolbox, calls):
@@ -63,7 +63,7 @@ def run(toolbox, calls):
 def converse(template, *replies, max_tokens=1000, rounds=8):
     tokenizer = byte_tokenizer(template)
     prompter, problem = Prompter(tokenizer), Problem("2+3?", "5", {}, "here")
-    form = CallFormat(prompter, Toolbox(load_config({}), [add]))
+    form = CallFormat(prompter, Toolbox(load_config({}), [add]).schemas())
     [rollout] = play(prompter, Script(tokenizer, *replies), form, rounds, max_tokens, problem)
     [sample] = credit([Group(problem, [rollout])], DR_GRPO)
     trained = tokenizer.decode([token for token, on in zip(sample.tokens, sample.mask, strict=True) if on])
@@ -160,7 +160,7 @@ def test_the_learner_agrees_with_the_sampler_across_results(pause_at):
     allocator = etude.Allocator()
     allocator.prefix = pause_at
     engine, problem = make_engine(policy, 4096), Problem("?", None, {}, "here")
-    rollouts = play(prompter, engine, AlwaysCalls(), 3, 24, problem, 12, {ACTOR: Lottery(allocator, 0)})
+    rollouts = play(prompter, engine, AlwaysCalls(), 3, 24, problem, 12, {ACTOR: InclusionSampler(allocator, 0)})
     samples = credit([Group(None, rollouts)], DR_GRPO)
     assert max(len(rollout.inserted) for rollout in rollouts) == 3
     assert max(len(sample.tokens) for sample in samples) == 3 + 24
@@ -201,4 +201,4 @@ def test_a_run_with_tools_shows_rewards_the_whole_conversation(monkeypatch):
 )
 def test_bad_tools_are_named(tools, template, message):
     with pytest.raises(etude.EtudeError, match=message):
-        CallFormat(Prompter(byte_tokenizer(template)), Toolbox(load_config({}), tools))
+        CallFormat(Prompter(byte_tokenizer(template)), Toolbox(load_config({}), tools).schemas())

@@ -16,9 +16,9 @@ import etude
 from etude.jobs.inputs import read_inputs
 from etude.jobs.training_data import read_training_data
 from etude.models.prompts import Prompter
+from etude.rollout.driver import Player, finish
 from etude.rollout.episode import Rules
 from etude.rollout.runner import Runner
-from etude.rollout.scheduler import Sampler, finish
 from etude.types import Sampling
 
 verifiers = pytest.importorskip("verifiers")
@@ -46,8 +46,8 @@ def play(inputs, reply, size=2, context=None):
         return reply(seen, int(re.search(r"(\d+)\+1\?", seen)[1]) + 1) + "</s>"
 
     with closing(inputs.world) as world:
-        sampler = Sampler("actor", Prompter(TOKENIZER), Engine(scripted), context)
-        runner = Runner(Rules(world.spec(), {"actor": sampler}), Sampling(9), (0,))
+        player = Player("actor", Prompter(TOKENIZER), Engine(scripted), context)
+        runner = Runner(Rules(world.spec(), {"actor": player}), Sampling(9), (0,))
         return finish(runner.run(inputs.problems("data.train")[:2], size)).groups
 
 

@@ -12,7 +12,7 @@ import etude
 from etude.algorithms.objectives import OBJECTIVES
 from etude.config import load_config
 from etude.learner import optimizer
-from etude.learner.steering import MAX_MULTIPLIER, STEP_SHARE, Slopes, SteeredRate, pull
+from etude.learner.steering import MAX_MULTIPLIER, STEP_SHARE, Slopes, SteeredRate, advantage_mass
 from etude.models.policy import Policy
 
 # Small enough for the first order to be exact.
@@ -89,8 +89,8 @@ def test_an_unsure_policy_moves_further_until_it_has_once_been_sure():
 
 
 def test_equal_replies_with_noisy_rewards_cancel_and_long_ones_may_move_further():
-    assert pull([([1, 2], 1, 0.5), ([1, 2], 1, -0.5), ([1, 3], 1, -0.25)]) == 0.25
-    assert pull([([1], 256, 1.0)]) == 2
+    assert advantage_mass([([1, 2], 1, 0.5), ([1, 2], 1, -0.5), ([1, 3], 1, -0.25)]) == 0.25
+    assert advantage_mass([([1], 256, 1.0)]) == 2
 
 
 def test_auto_is_the_default_and_a_number_is_that_rate():

@@ -13,8 +13,8 @@ from tiny_models import DEVICE, plain_logprobs, relative_error, take_gradient
 import etude
 from etude.config import load_config
 from etude.engines import make_engine
-from etude.envs.tool_format import CallFormat, Offered
-from etude.envs.toolbox import Call
+from etude.envs.tool_calls import Call
+from etude.envs.tool_format import CallFormat
 from etude.learner.scoring import Scorer
 from etude.models.prompts import Prompter
 from etude.models.source import ModelSource
@@ -99,7 +99,7 @@ def test_an_update_changes_the_language_model_alone_and_what_is_saved_loads(fami
 @each_family
 def test_a_tool_call_is_read_and_answered(family):
     prompter = Prompter(tokenizer_of(family))
-    calling = CallFormat(prompter, Offered(TOOLS))
+    calling = CallFormat(prompter, TOOLS)
     prompt, reply = prompter.encode(problem("Why?")), prompter.encode_text(family.calls)
     assert (calling.native, reply[-1] in prompter.turn_ends) == (family.native, True)
     call = Call("add", {"a": 1, "b": "2"})

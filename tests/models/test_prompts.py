@@ -8,9 +8,9 @@ from etude.algorithms.credit import credit
 from etude.envs.question import QUESTION
 from etude.jobs.inputs import read_inputs
 from etude.models.prompts import Prompter
+from etude.rollout.driver import Player, finish
 from etude.rollout.episode import Rules
 from etude.rollout.runner import Grading, Runner
-from etude.rollout.scheduler import Sampler, finish
 from etude.types import ACTOR, Problem, Sampling
 
 START, END, TURN = 0, 1, 2
@@ -84,7 +84,7 @@ def test_training_uses_the_sampled_pieces_and_the_prompt_they_came_from():
             for rollout in rollouts:
                 rollout.tokens, rollout.finish = pieces, "stop"
 
-    rules = Rules(QUESTION, {ACTOR: Sampler(ACTOR, Prompter(tokenizer), Engine())})
+    rules = Rules(QUESTION, {ACTOR: Player(ACTOR, Prompter(tokenizer), Engine())})
     asked = problem([*turns(user="Hi", assistant="hm|Yo"), *turns(user="So?")])
     [group] = finish(Runner(rules, Sampling(5), (0,), Grading(grader.grade)).run([asked], 2)).groups
     sampled = group.rollouts[0]

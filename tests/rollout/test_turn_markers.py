@@ -4,10 +4,10 @@ import pytest
 from chat_models import byte_tokenizer
 from families import Family, tokenizer_of
 
-from etude.envs.tool_format import CallFormat, Offered
+from etude.envs.tool_format import CallFormat
 from etude.models.prompts import Prompter
 from etude.rollout.conversation import Conversation
-from etude.rollout.scheduler import Sampler
+from etude.rollout.driver import Player
 from etude.types import Problem, Rollout
 
 ADD = {
@@ -22,10 +22,10 @@ RESULT = "\n<tool_response>\nnext\n</tool_response><|assistant|>"
 def continued(tokenizer, text, tools=False, **ending):
     """The reply, and all that is added for the observation 'next'."""
     prompter = Prompter(tokenizer)
-    calling = CallFormat(prompter, Offered([{"type": "function", "function": ADD}])) if tools else None
-    sampler = Sampler("actor", prompter, None, tools=calling)
+    calling = CallFormat(prompter, [{"type": "function", "function": ADD}]) if tools else None
+    player = Player("actor", prompter, None, tools=calling)
     rollout = Rollout([], 0, prompter.encode_text(text), **{"finish": "stop"} | ending)
-    reply = (talk := Conversation(sampler, rollout)).read()
+    reply = (talk := Conversation(player, rollout)).read()
     assert [call.arguments for call in reply.tool_calls] == [{"a": 1}] * tools
     assert talk.extend("next")
     return tokenizer.decode(talk.latest.prompt)

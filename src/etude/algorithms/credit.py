@@ -1,8 +1,9 @@
 """Rewards to advantages, and groups to samples."""
 
 import math
-from collections.abc import Sequence, Sized
+from collections.abc import Mapping, Sequence, Sized
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -42,17 +43,20 @@ def advantages(rollouts: Sequence[Rollout], baseline: str = "leave-one-out") -> 
     return [scale * by_rollout.get(rollout, 0.0) for rollout in rollouts]
 
 
-def credit(groups: Sequence[Group], objective: Objective, mask_truncated: bool = False) -> list[Sample]:
+def credit(
+    groups: Sequence[Group], objective: Objective, mask_truncated: bool = False, rewards: Mapping[Rollout, float] = {}
+) -> list[Sample]:
     """A sample for every rollout of the batch, in order. Those that teach nothing count in the loss's denominator.
 
-    A whole episode has one advantage, and a sample for each of its prompts.
+    A whole episode has one advantage, and a sample for each of its prompts. The objective is shown any `rewards` in
+    place of the rollouts' own.
     """
-    samples = []
-    objective.begin_batch(kept := [group for group in groups if not group.dropped])
-    for group in kept:
+    samples, kept = [], [group for group in groups if not group.dropped]
+    objective.begin_batch(shown := [_with_rewards(group, rewards) for group in kept] if rewards else kept)
+    for group, as_shown in zip(kept, shown, strict=True):
         by_rollout: dict[Rollout, float] = {}
         if len(scored := group.scored) > 1:
-            given = _numbers(objective.advantages(group), len(scored), objective, "advantages", "`group.scored`")
+            given = _numbers(objective.advantages(as_shown), len(scored), objective, "advantages", "`group.scored`")
             by_rollout = dict(zip(scored, given, strict=True))
         for rollout in group.rollouts:
             weight, advantage = group.weight * rollout.weight, group.weight * by_rollout.get(rollout, 0.0)
@@ -64,6 +68,10 @@ def credit(groups: Sequence[Group], objective: Objective, mask_truncated: bool =
                 samples.append(Sample(tokens, mask, advantage, logprobs, policy, part.version, weight, rollout))
     _credit_tokens([sample for sample in samples if sample.logprobs], objective)
     return samples
+
+
+def _with_rewards(group: Group, rewards: Mapping[Rollout, float]) -> Group:
+    return replace(group, rollouts=[replace(r, reward=rewards.get(r, r.reward)) for r in group.rollouts])
 
 
 def weighed(groups: Sequence[Group], samples: list[Sample], objective: Objective) -> list[Sample]:

@@ -27,7 +27,7 @@ class SharedEngine:
 
     def generate(self, rollouts: Sequence[Rollout], sampling: Sampling, pause_at: int | None = None) -> None:
         open_ones = (rollout for rollout in rollouts if rollout.finish is None)
-        groups = [list(same) for _, same in groupby(open_ones, lambda rollout: id(rollout.prompt))]
+        groups = [list(same) for _, same in groupby(open_ones, lambda rollout: (rollout.problem_index, rollout.prompt))]
         homes = [self._homes.get(group[0]) for group in groups]
         # Replies' lengths are not known yet. A paused group's prompt has been run.
         costs = [

@@ -2,11 +2,9 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from etude.envs.tool_calls import MAX_CALLS, Call, json_call, read_calls
-from etude.envs.toolbox import Toolbox
 from etude.errors import EtudeError
 from etude.models import thoughts
 from etude.models.turns import results_turn, tool_instructions
@@ -16,24 +14,14 @@ if TYPE_CHECKING:
     from etude.models.prompts import Prompter
 
 
-@dataclass(frozen=True)
-class Offered:
-    """Tools that an agent describes, and calls itself."""
-
-    described: list[Row]
-
-    def schemas(self) -> list[Row]:
-        return self.described
-
-
 class CallFormat:
     """The chat template's own format, if a call that it writes can be read back. Otherwise tags in plain turns."""
 
-    def __init__(self, prompter: "Prompter", toolbox: Toolbox | Offered) -> None:
+    def __init__(self, prompter: "Prompter", schemas: list[Row]) -> None:
         if not prompter.has_template:
             raise EtudeError("Tools need a tokenizer with a chat template, and data.chat=true.")
         self._prompter = prompter
-        self._schemas = toolbox.schemas()
+        self._schemas = schemas
         self.native = self._round_trips()
         if self.native:
             prompter.offer(arguments={"tools": self._schemas})

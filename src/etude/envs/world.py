@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from etude.config import Config
 from etude.envs.calls import EnvCall, close_all, run_all
@@ -19,6 +19,9 @@ from etude.rewards.calling import CALL_SECONDS
 from etude.rewards.grader import Grader
 from etude.types import Demonstrations, Problem
 from etude.utils import plugins
+
+if TYPE_CHECKING:
+    from etude.models.prompts import Prompter
 
 # A reset may be costly, so only so many are tried. Too long a prompt among the rest is noticed in its step.
 TRIED_RESETS = 16
@@ -52,6 +55,10 @@ class World:
         """Open the tools that the model is offered. `entries` are what `tools.use` points at."""
         self._toolbox = Toolbox(self.config, entries) if entries or self.config.tools.mcp else None
         return self._toolbox
+
+    def offer_tools(self, toolbox: Toolbox | None, prompter: "Prompter") -> None:
+        """Describe any tools in the prompter's prompts, in the format that its chat template allows."""
+        self.tools = CallFormat(prompter, toolbox.schemas()) if toolbox else None
 
     def problems(self, held_out: bool) -> list[Problem]:
         """The problems of an environment that brings its own."""

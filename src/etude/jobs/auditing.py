@@ -19,8 +19,8 @@ from etude.errors import EtudeError
 from etude.learner.scoring import Scorer
 from etude.learner.sketch import Sketcher
 from etude.protocols import Allocator, Run
-from etude.rollout.lots import Lottery, design_of
-from etude.rollout.scheduler import finish
+from etude.rollout.driver import finish
+from etude.rollout.inclusion import InclusionSampler, design_of
 from etude.runs.progress import Progress
 from etude.training.policies import Policies
 from etude.types import ACTOR, Group, Problem, Row
@@ -65,14 +65,14 @@ def run_audit(
     if config.allocation.is_custom:
         run = Run(config, bank, curriculum=curriculum, objective=OBJECTIVES["rloo"]())
         users = Registry().allocator(source("allocation.use"), run)
-    lotteries = {ACTOR: Lottery(rehearsal := Rehearsal(pair, users), config.seed)}
+    inclusions = {ACTOR: InclusionSampler(rehearsal := Rehearsal(pair, users), config.seed)}
     runner = policies.runner(sampling, (derive_seed(config.seed, "audit"),))
     sketcher = Sketcher(worker.policy, Scorer(worker.policy, sampling.temperature, worker.micro_batch_tokens))
     frozen, designs = [], []
     with Progress("batch", 0, practice + batches) as progress:
         for done in range(1, practice + batches + 1):
             skill, problems = pair.predictor.skill, curriculum.draw(config.rollout.problems)
-            groups = finish(runner.run(problems, config.rollout.group, lotteries)).groups
+            groups = finish(runner.run(problems, config.rollout.group, inclusions)).groups
             if done > practice:
                 frozen.append(_freeze(groups, pair, skill, sketcher, config))
                 designs += [rehearsal.design] if rehearsal.design else []

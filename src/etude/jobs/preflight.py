@@ -37,7 +37,6 @@ def preflight(inputs: Inputs, demonstrations: Demonstrations, *sets: list[Proble
             world.rehearse(sets[0][0])
         toolbox = world.toolbox(inputs.source("tools.use"))
 
-        from etude.envs.tool_format import CallFormat
         from etude.training.planning import measure_prompts
         from etude.training.policies import Policies
         from etude.training.serving import check_engine
@@ -45,7 +44,7 @@ def preflight(inputs: Inputs, demonstrations: Demonstrations, *sets: list[Proble
         sources = model_sources(inputs)
         first, distinct = next(iter(sources.values())), list(dict.fromkeys(sources.values()))
         check_engine(config, [*sources.values()])
-        world.tools = CallFormat(first.prompter, toolbox) if toolbox else None
+        world.offer_tools(toolbox, first.prompter)
         openings = [_fitting(problems, world.openings(problems), first, config) for problems in sets]
         kept = [[problem for problem, _ in pairs] for pairs in openings]
         for source in distinct:

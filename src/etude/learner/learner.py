@@ -17,7 +17,7 @@ from etude.learner.correction import Correction, EntropyBonus, Regularisers, kl_
 from etude.learner.optimizer import Optimizer, Overflow
 from etude.learner.schedule import Schedule
 from etude.learner.scoring import Scorer
-from etude.learner.steering import Slopes, SteeredRate, pull
+from etude.learner.steering import Slopes, SteeredRate, advantage_mass
 from etude.models.hardware import to_device
 from etude.models.policy import Policy
 from etude.protocols import Average, Objective, Tokens, ratio_of
@@ -218,7 +218,7 @@ class Learner:
             return {"grad_norm": self._optimizer.step(scheduled)}
         lengths = [sum(sample.mask) for sample in samples]
         weight = partial(token_weight, self._objective.average, sequences=len(samples), tokens=sum(lengths))
-        total = pull(
+        total = advantage_mass(
             (sample.tokens, length, sample.advantage / sample.odds * weight(length, max_tokens=self._max_tokens))
             for sample, length in zip(samples, lengths, strict=True)
             if length and sample.advantage

@@ -31,7 +31,7 @@ class Slopes(NamedTuple):
     """The slope along the step that Adam will take, with its momentum."""
 
 
-def pull(replies: Iterable[tuple[Sequence[int], int, float]]) -> float:
+def advantage_mass(replies: Iterable[tuple[Sequence[int], int, float]]) -> float:
     """A batch's advantage mass, Σ |A|, from each rollout's tokens, trained length and signed weight in the loss.
 
     Equal rollouts with opposite advantages, as a noisy reward gives them, cancel here as they do in the gradient.

@@ -49,7 +49,7 @@ class Verdicts:
         self._graded -= self._gives_acc
         return [self._verdict(*reply) for reply in replies]
 
-    def judge(self, groups: Sequence[Group]) -> None:
+    def mark(self, groups: Sequence[Group]) -> None:
         """Set `correct` on the groups' scored rollouts."""
         scored = {rollout: (group.problem, self.scores_of(rollout)) for group in groups for rollout in group.scored}
         for rollout, verdict in zip(scored, self([*scored.values()]), strict=True):
@@ -59,13 +59,13 @@ class Verdicts:
         return rollout.details
 
     def _verdict(self, problem: Problem, details: Row) -> bool | None:
-        for name in self._judges(self._panel.covering(problem)):
+        for name in self._deciders(self._panel.covering(problem)):
             if (score := details.get(name)) is not None:
                 acc = details.get(f"{name}/acc")  # verl's scorers report it beside a shaped score.
                 return bool(score >= self._threshold if acc is None else acc == 1)
         return None
 
-    def _judges(self, names: Sequence[str]) -> list[str]:
+    def _deciders(self, names: Sequence[str]) -> list[str]:
         """Of a problem's rewards, those that can tell right from wrong. The first that scores a reply decides."""
         if self._named and self._named in names:
             return [self._named]
@@ -80,7 +80,7 @@ class Verdicts:
 
     def explanation(self) -> str | None:
         """What accuracy counts, or why there is none, unless that goes without saying."""
-        shared, judges = self._panel.shared, self._judges(self._panel.shared)
+        shared, deciders = self._panel.shared, self._deciders(self._panel.shared)
         counting = f"To count a score of at least eval.threshold ({self._threshold:g}) as right, set eval.reward="
         if self._graded:
             which = "" if len(self._panel.weights) == 1 else " on its problems"
@@ -89,21 +89,25 @@ class Verdicts:
                 f"'{name}' gives scores other than 0 and 1, so there is no accuracy{which}, and the run goes by "
                 f"reward. {counting}{name}, in a new `out` or with `etude eval RUN`."
             )
-        if shared and not judges:
+        if shared and not deciders:
             return (
                 "No reward says what a right reply is, so there is no accuracy, and the run goes by reward. "
                 f"{counting}{' or '.join(shared)}, in a new `out` or with `etude eval RUN`."
             )
-        if not judges or (len(shared) == 1 and judges[0] in self._panel.verifiers):
+        if not deciders or (len(shared) == 1 and deciders[0] in self._panel.verifiers):
             return None
-        rule = "an `acc` of 1" if judges[0] in self._gives_acc else f"a score of at least {self._threshold:g}"
-        return f"Accuracy counts {rule} from '{judges[0]}'."
+        rule = "an `acc` of 1" if deciders[0] in self._gives_acc else f"a score of at least {self._threshold:g}"
+        return f"Accuracy counts {rule} from '{deciders[0]}'."
 
     @property
     def metrics(self) -> Row:
         """What the scores have shown, and the `judge` that accuracy counts if a problem has several rewards."""
-        judges = self._judges(self._panel.shared) if len(self._panel.shared) > 1 else []
-        found = {"judge": judges and judges[0], "graded": sorted(self._graded), "gives_acc": sorted(self._gives_acc)}
+        deciders = self._deciders(self._panel.shared) if len(self._panel.shared) > 1 else []
+        found = {
+            "judge": deciders and deciders[0],
+            "graded": sorted(self._graded),
+            "gives_acc": sorted(self._gives_acc),
+        }
         return {key: value for key, value in found.items() if value}
 
     def recall(self, row: Row) -> None:

@@ -16,9 +16,9 @@ from etude.models import thoughts
 from etude.models.turns import in_plain_turns
 from etude.protocols import Step
 from etude.rollout.conversation import Conversation, cut_at_stop, token_texts
+from etude.rollout.driver import Generate, Play, Player, together
 from etude.rollout.episode import Episode
 from etude.rollout.failures import EpisodeFailure
-from etude.rollout.scheduler import Generate, Play, Sampler, together
 from etude.types import Group, Messages, Rollout, Row, rollouts_of
 from etude.utils.seeds import derive_seed
 
@@ -26,8 +26,8 @@ from etude.utils.seeds import derive_seed
 class Chat(Conversation):
     """A conversation of an agent's, made of requests that each added to the one before."""
 
-    def __init__(self, sampler: Sampler, whole: Rollout, instructions: str, messages: Messages) -> None:
-        super().__init__(sampler, whole)
+    def __init__(self, player: Player, whole: Rollout, instructions: str, messages: Messages) -> None:
+        super().__init__(player, whole)
         self.instructions, self.messages = instructions, messages
 
     def added_by(self, messages: Messages) -> Messages:
@@ -69,8 +69,8 @@ class AgentEpisode(Episode):
     def open(self, size: int = 1) -> Group:
         """The move that answers the first request or, if the agent has made none, an empty one."""
         if not self.moves:
-            sampler = self.rules.samplers[self.spec.roles[0]]
-            self._add(Rollout(sampler.prompter.encode_text("?"), self.seed, finish="stop"), sampler)
+            player = self.rules.players[self.spec.roles[0]]
+            self._add_move([Rollout(player.prompter.encode_text("?"), self.seed, finish="stop")], player)
         return self.moves[0]
 
     def play(self) -> Play[None]:
@@ -149,43 +149,40 @@ class AgentEpisode(Episode):
         """The conversation that a request continues or begins, with the reply's rollout as its `latest`."""
         messages, instructions = request.messages, request.instructions
         role = role_of(request.body.model, self.spec.roles)
-        sampler = self._offering(role, request.tools, request.body.chat_template_kwargs or {})
+        player = self._offering(role, request.tools, request.body.chat_template_kwargs or {})
         for talk in reversed(self._chats):
-            if talk.sampler is sampler and talk.instructions == instructions and (added := talk.added_by(messages)):
+            if talk.player is player and talk.instructions == instructions and (added := talk.added_by(messages)):
                 if not talk.extend(added):
                     raise self._too_long()
                 talk.messages = messages
                 break
         else:
-            talk = self._begin(sampler, instructions, messages, request.body.continue_final_message)
+            talk = self._begin(player, instructions, messages, request.body.continue_final_message)
         talk.latest.limit = min(filter(None, (talk.latest.limit, request.max_tokens)), default=None)
         talk.latest.stop, self._overflowed = request.stops, False
         return talk
 
-    def _begin(self, sampler: Sampler, instructions: str, messages: Messages, continues: bool) -> Chat:
+    def _begin(self, player: Player, instructions: str, messages: Messages, continues: bool) -> Chat:
         shown = _with_instructions(messages, instructions)
-        shown = shown if sampler.tools and sampler.tools.native else in_plain_turns(shown)
-        if (key := (sampler, json.dumps([shown, continues]))) not in self._cache:
+        shown = shown if player.tools and player.tools.native else in_plain_turns(shown)
+        if (key := (player, json.dumps([shown, continues]))) not in self._cache:
             # A row's prompt that ends with the assistant's turn is continued. OpenAI's API opens a new turn.
             new_turn = {"chat_template_kwargs": {"add_generation_prompt": True, "continue_final_message": False}}
-            problem = replace(self.problem, prompt=sampler.prompter.defused(shown), row={} if continues else new_turn)
-            if sampler.context_length and sampler.prompter.overlong(problem, sampler.context_length - 1):
+            problem = replace(self.problem, prompt=player.prompter.defused(shown), row={} if continues else new_turn)
+            if player.context_length and player.prompter.overlong(problem, player.context_length - 1):
                 raise self._too_long()
-            self._cache[key] = sampler.prompter.encode(problem)
+            self._cache[key] = player.prompter.encode(problem)
         if self._chats or not self.moves:
-            self._add(Rollout([], 0), sampler)
+            self._add_move([Rollout([], 0)], player)
         # If the first request lagged, its group already holds the rollout that `open` gave.
-        [rollout], self.moves[-1].policy = self.moves[-1].rollouts, sampler.policy
+        [rollout], self.moves[-1].policy = self.moves[-1].rollouts, player.policy
         rollout.prompt = self._cache[key]
         # The first has an environment's seed, so that a game trains alike in either form.
         rollout.seed = derive_seed(self.seed, "conversation", len(self.openings)) if self.openings else self.seed
-        rollout.opening, rollout.keeps_history, rollout.finish = shown, sampler.keeps_history, None
+        rollout.opening, rollout.keeps_history, rollout.finish = shown, player.keeps_history, None
         self.openings.append(messages)
-        self._chats.append(Chat(sampler, rollout, instructions, messages))
+        self._chats.append(Chat(player, rollout, instructions, messages))
         return self._chats[-1]
-
-    def _add(self, rollout: Rollout, sampler: Sampler) -> None:
-        self.moves.append(Group(self.problem, [rollout], sampler.policy, problem_index=self.problem_index))
 
     def _too_long(self) -> Refusal:
         self._overflowed = True
@@ -193,8 +190,8 @@ class AgentEpisode(Episode):
 
     def _answer(self, request: Request, talk: Chat) -> Play[None]:
         latest = talk.latest
-        yield Generate(talk.sampler, [latest])
-        was_cut = cut_at_stop(latest, request.stops, talk.sampler)
+        yield Generate(talk.player, [latest])
+        was_cut = cut_at_stop(latest, request.stops, talk.player)
         reply = talk.read(reads_calls=request.body.tool_choice != "none" and not was_cut)
         if request.body.parallel_tool_calls is False:
             reply.tool_calls = reply.tool_calls[:1]
@@ -210,7 +207,7 @@ class AgentEpisode(Episode):
     def _logprobs(self, request: Request, talk: Chat) -> list[tuple[str, float]]:
         if request.body.top_logprobs:
             self.rules.tell_once("top_logprobs", "`top_logprobs` is empty: only each sampled token's own is known.")
-        texts = token_texts(talk.latest.reply, talk.sampler) if request.body.logprobs else []
+        texts = token_texts(talk.latest.reply, talk.player) if request.body.logprobs else []
         return list(zip(texts, talk.latest.logprobs, strict=False))  # The stop token has no text.
 
     def sum_up(self) -> Rollout:

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from etude.config import Config
 from etude.errors import EtudeError
 from etude.protocols import Allocator, Curriculum
+from etude.rollout.driver import Work
 from etude.rollout.failures import KINDS
-from etude.rollout.lots import Lottery
+from etude.rollout.inclusion import InclusionSampler
 from etude.rollout.runner import Played, Runner
-from etude.rollout.scheduler import Work
 from etude.rollout.team_episode import TeamEpisode, team_metrics
 from etude.runs.metrics import Timed
 from etude.types import Group, Problem, Row, Stateful, rollouts_of
@@ -47,7 +47,7 @@ class Collector:
         spec = runner.rules.spec
         # A team's roles have lengths and rewards of their own, so each has its own allocator.
         names = {role: f"allocator.{role}" for role in spec.roles} if config.team.use else {spec.roles[0]: "allocator"}
-        self._inclusions = {role: Lottery(allocator_for(role), config.seed) for role in names}
+        self._inclusions = {role: InclusionSampler(allocator_for(role), config.seed) for role in names}
         self._allocator = self._inclusions[spec.roles[0]].allocator
         self.parts: dict[str, Stateful] = {"environment": runner} | {names[r]: self._inclusions[r] for r in names}
         if config.engine.depth > 1 and plugins.overrides(self._allocator, Allocator, "more_problems"):

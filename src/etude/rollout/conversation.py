@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from etude.envs.tool_format import assistant_message
 from etude.protocols import Prompt, Reply
-from etude.rollout.scheduler import Sampler
+from etude.rollout.driver import Player
 from etude.types import Rollout
 from etude.utils.seeds import derive_seed
 
@@ -13,8 +13,8 @@ from etude.utils.seeds import derive_seed
 class Conversation:
     """A prompt with the replies and observations that follow it, which are trained as one sequence."""
 
-    def __init__(self, sampler: Sampler, whole: Rollout) -> None:
-        self.sampler = sampler
+    def __init__(self, player: Player, whole: Rollout) -> None:
+        self.player = player
         self.whole = whole
         """The first reply's rollout, to which each later observation and reply is added."""
         self.latest = whole
@@ -24,7 +24,7 @@ class Conversation:
 
     def read(self, reads_calls: bool = True) -> Reply:
         """Take in `latest` once it is sampled. If it calls tools, the reply's text is what it says beside the calls."""
-        whole, latest, tools = self.whole, self.latest, self.sampler.tools
+        whole, latest, tools = self.whole, self.latest, self.player.tools
         if latest is not whole:
             whole.tokens += latest.tokens
             whole.logprobs += latest.logprobs
@@ -32,7 +32,7 @@ class Conversation:
             whole.text, whole.in_thought = latest.text, latest.in_thought
         self.reply = Reply("<think>" * latest.in_thought + latest.text)
         if tools and reads_calls and latest.finish == "stop" and not latest.in_thought:
-            closing = sorted(self.sampler.prompter.turn_ends)[:1] if latest.stopped_by_text else []
+            closing = sorted(self.player.prompter.turn_ends)[:1] if latest.stopped_by_text else []
             said, calls = tools.read(latest.prompt, latest.tokens + closing)
             if calls:
                 self.reply = Reply(said)
@@ -42,18 +42,18 @@ class Conversation:
 
     def extend(self, observation: Prompt, token_budget: int | None = None) -> bool:
         """Add an observation, and make `latest` the next reply's rollout. With no room to reply, return False."""
-        whole, latest, reply, sampler = self.whole, self.latest, self.reply, self.sampler
+        whole, latest, reply, player = self.whole, self.latest, self.reply, self.player
         assert reply is not None
         messages = [{"role": "user", "content": observation}] if isinstance(observation, str) else observation
-        if sampler.tools and reply.tool_calls:
+        if player.tools and reply.tool_calls:
             said = assistant_message(str(reply), reply.tool_calls)
             results = [message["content"] for message in messages]
-            inserted = sampler.tools.after(reply.tool_calls, results, self._stop_token())
+            inserted = player.tools.after(reply.tool_calls, results, self._stop_token())
         else:
             said = {"role": "assistant", "content": str(reply)}
-            inserted = sampler.prompter.between_replies(sampler.prompter.defused(messages), self._stop_token())
+            inserted = player.prompter.between_replies(player.prompter.defused(messages), self._stop_token())
         sequence = latest.prompt + latest.tokens + inserted
-        limits = [sampler.context_length, token_budget and len(whole.prompt) + token_budget]
+        limits = [player.context_length, token_budget and len(whole.prompt) + token_budget]
         room = min(filter(None, limits), default=1 << 30) - len(sequence)
         if room <= 0:
             return False
@@ -69,20 +69,20 @@ class Conversation:
         if not self.latest.tokens or self.latest.finish != "stop":
             return None
         last = self.latest.tokens[-1]
-        return last if self.latest.ends_in_stop_token or self.sampler.prompter.is_special(last) else None
+        return last if self.latest.ends_in_stop_token or self.player.prompter.is_special(last) else None
 
     def close(self) -> None:
         """Let the engine drop the conversation's cache."""
         self.latest.history = None
 
 
-def cut_at_stop(rollout: Rollout, stops: Sequence[str], sampler: Sampler) -> bool:
+def cut_at_stop(rollout: Rollout, stops: Sequence[str], player: Player) -> bool:
     """End a sampled reply with the token that completes a stop string, and its text before that string."""
     if not (places := [place for stop in stops if (place := rollout.text.find(stop)) >= 0]):
         return False
 
     def has_stopped(count: int) -> bool:
-        [text] = sampler.prompter.transcribe([rollout.tokens[:count]])
+        [text] = player.prompter.transcribe([rollout.tokens[:count]])
         return any(stop in text for stop in stops)
 
     count = bisect_left(range(len(rollout.tokens)), True, key=has_stopped)
@@ -91,12 +91,12 @@ def cut_at_stop(rollout: Rollout, stops: Sequence[str], sampler: Sampler) -> boo
     return True
 
 
-def token_texts(tokens: list[int], sampler: Sampler) -> list[str]:
+def token_texts(tokens: list[int], player: Player) -> list[str]:
     """The text that each token adds. A character of several tokens goes to the last of them."""
     texts, start, shown = [], 0, 0
     for end in range(1, len(tokens) + 1):
         # With the token before, since a tokenizer may drop its first token's space.
-        before, after = sampler.prompter.transcribe([tokens[start:shown], tokens[start:end]])
+        before, after = player.prompter.transcribe([tokens[start:shown], tokens[start:end]])
         if after.endswith("\ufffd") and end < len(tokens):
             texts.append("")
         else:

@@ -13,8 +13,8 @@ from etude.envs.spec import EnvSpec, HoldsSession, Invalid
 from etude.errors import EtudeError
 from etude.protocols import Env, Prompt, Reply, Step
 from etude.rollout.conversation import Conversation
+from etude.rollout.driver import Generate, Play, Player
 from etude.rollout.failures import EpisodeFailure
-from etude.rollout.scheduler import Generate, Play, Sampler
 from etude.types import ACTOR, Group, Problem, Rollout, Row
 from etude.utils import plugins
 from etude.utils.console import note
@@ -23,12 +23,12 @@ from etude.utils.seeds import derive_seed
 Limit = Literal["context", "calls"]
 
 
-@dataclass
+@dataclass(frozen=True)
 class Rules:
     """What all the episodes of a runner have in common."""
 
     spec: EnvSpec
-    samplers: Mapping[str, Sampler]
+    players: Mapping[str, Player]
     """Each role's policy."""
     branching: str | None = None
     """For AT-GRPO: "greedy" goes on from each move's best candidate, and "random" from its first."""
@@ -54,7 +54,7 @@ class Episode:
     """Whether a conversation may go on after its first reply."""
 
     def __init__(self, rules: Rules, problem: Problem, problem_index: int, seed: int, cache: dict[Any, Any]) -> None:
-        """A batch's episodes share `cache`, so that each prompt is tokenised once and a group holds one list."""
+        """A batch's episodes share `cache`, so that each prompt is tokenised once."""
         self.rules, self.spec, self.seed, self._cache = rules, rules.spec, seed, cache
         self.problem, self.problem_index = problem, problem_index
         self.env: Any = None
@@ -101,12 +101,17 @@ class Episode:
 
     def open(self, size: int = 1) -> Group:
         """Begin the next move, with so many candidates, which have a prompt and a seed but no tokens yet."""
-        sampler, tokens, made = self.rules.samplers[self.role], self._prompt_tokens(), len(self.steps)
+        player, tokens, made = self.rules.players[self.role], self._prompt_tokens(), len(self.steps)
         seeds = [derive_seed(self.seed, made, index) for index in range(size)] if made or size > 1 else [self.seed]
-        may_go_on = sampler.keeps_history and self.has_observations and made + 1 < self.spec.max_moves
+        may_go_on = player.keeps_history and self.has_observations and made + 1 < self.spec.max_moves
         finish: Any = "stop" if self.failure else None
         rollouts = [Rollout(tokens, s, finish=finish, opening=self._prompt, keeps_history=may_go_on) for s in seeds]
-        self.moves.append(Group(self.problem, rollouts, sampler.policy, problem_index=self.problem_index))
+        return self._add_move(rollouts, player)
+
+    def _add_move(self, rollouts: list[Rollout], player: Player) -> Group:
+        for rollout in rollouts:
+            rollout.problem_index = self.problem_index
+        self.moves.append(Group(self.problem, rollouts, player.policy, problem_index=self.problem_index))
         return self.moves[-1]
 
     def play(self) -> Play[None]:
@@ -118,7 +123,7 @@ class Episode:
 
     def move(self) -> Play[None]:
         """Reply to the open prompt and to each observation, until the episode ends or a new prompt is due."""
-        with closing(Conversation(self._sampler, self.moves[-1].rollouts[0])) as talk:
+        with closing(Conversation(self._player, self.moves[-1].rollouts[0])) as talk:
             while True:
                 yield from self._generate([talk.latest])
                 [step] = yield from self._try([self.env], [talk.read()])
@@ -133,28 +138,28 @@ class Episode:
         return self.spec.roles[len(self.steps) % len(self.spec.roles)]
 
     @property
-    def _sampler(self) -> Sampler:
-        """The role's sampler, with the tools that this problem has."""
+    def _player(self) -> Player:
+        """The role's player, with the tools that this problem has."""
         return self._offering(self.role, self.spec.tools_of(self.problem) if self.spec.tools_of else [], {})
 
-    def _offering(self, role: str, tools: list[Row], chat_args: Row) -> Sampler:
+    def _offering(self, role: str, tools: list[Row], chat_args: Row) -> Player:
         if not (tools or chat_args):
-            return self.rules.samplers[role]
+            return self.rules.players[role]
         if (key := (role, json.dumps([tools, chat_args]))) not in self._cache:
-            self._cache[key] = self.rules.samplers[role].offering(tools, chat_args)
-        sampler: Sampler = self._cache[key]
-        return sampler
+            self._cache[key] = self.rules.players[role].offering(tools, chat_args)
+        player: Player = self._cache[key]
+        return player
 
     def _prompt_tokens(self) -> list[int]:
-        sampler, prompt = self._sampler, self._prompt
-        if (key := (sampler, self.problem_index, repr(prompt))) not in self._cache:
-            shown = self.problem if prompt is None else replace(self.problem, prompt=sampler.prompter.defused(prompt))
-            self._cache[key] = sampler.prompter.encode(shown)
+        player, prompt = self._player, self._prompt
+        if (key := (player, self.problem_index, repr(prompt))) not in self._cache:
+            shown = self.problem if prompt is None else replace(self.problem, prompt=player.prompter.defused(prompt))
+            self._cache[key] = player.prompter.encode(shown)
         tokens: list[int] = self._cache[key]
         return tokens
 
     def _generate(self, rollouts: list[Rollout]) -> Play[None]:
-        yield Generate(self.rules.samplers[self.role], rollouts)
+        yield Generate(self.rules.players[self.role], rollouts)
         if not all(rollout.tokens for rollout in rollouts):  # The model has made no move, so there is nothing to score.
             cause = f"The first prompt of {self.problem.place} fills the model's context. Shorten it."
             raise EpisodeFailure(cause, "context")
@@ -203,7 +208,7 @@ class Episode:
         return checked_prompt(prompt, self.spec.place_of(method), self.problem.place, self.role)
 
     def _fills_context(self, tokens: int) -> bool:
-        context = self.rules.samplers[self.role].context_length
+        context = self.rules.players[self.role].context_length
         return context is not None and tokens >= context
 
     def _out_of_context(self) -> None:

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from etude.rollout.batches import Batch
+from etude.rollout.driver import Waiting, Work, wait_for_any
 from etude.rollout.resets import global_state, set_global_state
-from etude.rollout.scheduler import Waiting, Work, wait_for_any
 
 
 @dataclass

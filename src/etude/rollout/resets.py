@@ -14,8 +14,8 @@ import torch
 
 from etude.envs.spec import EnvSpec, Resets, Traits
 from etude.errors import EtudeError
+from etude.rollout.driver import Play, Work, finish
 from etude.rollout.episode import Episode, close_episodes
-from etude.rollout.scheduler import Play, Work, finish
 from etude.utils import plugins
 from etude.utils.seeds import derive_seed
 

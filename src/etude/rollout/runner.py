@@ -10,11 +10,11 @@ from etude.rewards.grader import Grade
 from etude.rewards.types import Attempt
 from etude.rewards.verdicts import NO_REWARDS, Panel
 from etude.rollout.agent_episode import AgentEpisode
+from etude.rollout.driver import Driver, Play, Work
 from etude.rollout.episode import Episode, Rules, close_episodes
 from etude.rollout.failures import FailureWatch
-from etude.rollout.lots import Lottery
+from etude.rollout.inclusion import InclusionSampler
 from etude.rollout.resets import Resetter, check_one_problem
-from etude.rollout.scheduler import Driver, Play, Work
 from etude.rollout.team_episode import TeamEpisode
 from etude.rollout.verdicts import EpisodeVerdicts
 from etude.types import Group, Problem, Rollout, Row, Sampling, State, rollouts_of
@@ -23,7 +23,7 @@ from etude.utils.seeds import derive_seed
 EPISODES: dict[str, type[Episode]] = {"environment": Episode, "team": TeamEpisode, "agent": AgentEpisode}
 
 Numbered = list[tuple[int, Problem]]
-Inclusions = Mapping[str, Lottery]
+Inclusions = Mapping[str, InclusionSampler]
 """By role, what chooses the rollouts to finish. All are finished for a role that has none."""
 
 
@@ -64,7 +64,9 @@ class Runner:
         self._resetter = Resetter(rules.spec, self.traits, derive_seed(*seed, "reset"), self._drive)
         self._failures = FailureWatch(rules.spec.max_failures or 0.0, f"{rules.spec.section}.max_failures")
 
-    def run(self, problems: Sequence[Problem], size: int, inclusions: Mapping[str, Lottery] = {}) -> Work[Played]:
+    def run(
+        self, problems: Sequence[Problem], size: int, inclusions: Mapping[str, InclusionSampler] = {}
+    ) -> Work[Played]:
         """Play groups of `size`: each problem's whole episodes or, with branching, each move's candidates."""
         numbered, played, waves = list(enumerate(problems, self.opened)), Played(), 1
         self.opened += len(problems)
@@ -140,14 +142,14 @@ class Runner:
     def _drive(self, plays: Iterable[Play[None]]) -> Work[None]:
         return Driver(plays, self._sampling, self._spec.seconds).run()
 
-    def _choose(self, inclusion: Lottery | None, role: str, groups: list[Group]) -> None:
+    def _choose(self, inclusion: InclusionSampler | None, role: str, groups: list[Group]) -> None:
         """Sample the allocator's prefix, and draw the rollouts to finish."""
         if inclusion:
             if (prefix := inclusion.allocator.prefix) is not None:
-                self.rules.samplers[role].engine.generate(rollouts_of(groups), self._sampling, pause_at=prefix)
+                self.rules.players[role].engine.generate(rollouts_of(groups), self._sampling, pause_at=prefix)
             inclusion.draw(groups)
 
-    def _report(self, inclusion: Lottery | None, groups: list[Group], played: Played) -> None:
+    def _report(self, inclusion: InclusionSampler | None, groups: list[Group], played: Played) -> None:
         if inclusion:
             inclusion.allocator.observe(groups)
             played.allocations.append(dict(inclusion.allocator.metrics))
@@ -179,7 +181,7 @@ class Runner:
         """Give the verdicts that this batch alone supports, as a grader does."""
         if not (self._grading and self._grading.alone):
             self.traits.reports_success |= any(episode.reports_success for episode in played.episodes)
-            EpisodeVerdicts(self._grading.panel if self._grading else NO_REWARDS, self._spec).judge(played.groups)
+            EpisodeVerdicts(self._grading.panel if self._grading else NO_REWARDS, self._spec).mark(played.groups)
 
     def _grades(self, rollouts: Mapping[Episode, Rollout]) -> dict[Episode, Grade]:
         if not self._grading:
@@ -197,7 +199,7 @@ class Runner:
         problem = graded(episode.env, problem, rollout.opening or problem.prompt) if graded else problem
         # As in TRL, a completion's ids include its tools' results.
         ids = rollout.with_inserted(rollout.tokens) if self.rules.token_budget else rollout.tokens
-        parsed = self.rules.samplers[self._spec.roles[0]].prompter.parsed(episode.moves[-1].rollouts[0])
+        parsed = self.rules.players[self._spec.roles[0]].prompter.parsed(episode.moves[-1].rollouts[0])
         return Attempt(problem, rollout.text, ids, rollout.messages, rollout.in_thought, parsed)
 
     def state(self) -> State:

@@ -7,8 +7,8 @@ from typing import Any
 
 from etude.protocols import Env, Step
 from etude.rollout.conversation import Conversation
+from etude.rollout.driver import Play, together
 from etude.rollout.episode import Episode
-from etude.rollout.scheduler import Play, together
 from etude.runs.metrics import batch_metrics
 from etude.types import Group, Rollout, Row
 from etude.utils import plugins
@@ -38,11 +38,11 @@ class TeamEpisode(Episode):
 
     def move(self) -> Play[None]:
         """Finish the open move's candidates, pay each what its step earns, and go on from one."""
-        move, sampler = self.moves[-1], self._sampler
+        move, player = self.moves[-1], self._player
         # Candidate 0 is finished even if the allocator left it out, so that the episode has a fair draw to go on from.
         finished = [each for each in move.rollouts if each.weight or each.finish or each is move.rollouts[0]]
         yield from self._generate(finished)
-        replies = {each.text: Conversation(sampler, each).read() for each in finished}  # Equal replies share a step.
+        replies = {each.text: Conversation(player, each).read() for each in finished}  # Equal replies share a step.
         envs = (yield from self._forks(self.env, len(replies))) if len(replies) > 1 else [self.env]
         steps = yield from self._try(envs, list(replies.values()))
         by_text = dict(zip(replies, zip(envs, steps, strict=True), strict=True))

@@ -38,12 +38,12 @@ class EpisodeVerdicts(Verdicts):
         return super()._verdict(problem, details)
 
     def explanation(self) -> str | None:
-        judges, name = self._judges(self._panel.shared), self._name
+        deciders, name = self._deciders(self._panel.shared), self._name
         if self._named:
             return super().explanation()
         if ENVIRONMENT in self._gives_acc:
             return None
-        if not (self._has_lone_reward and judges):
+        if not (self._has_lone_reward and deciders):
             return f"{name} has not reported `success`, so there is no accuracy, and the run goes by reward."
         return (super().explanation() or "").replace(f"'{ENVIRONMENT}'", name) or None
 

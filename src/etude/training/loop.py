@@ -11,7 +11,7 @@ from pathlib import Path
 from accelerate.utils import set_seed
 
 from etude.algorithms.credit import credit, weighed
-from etude.algorithms.shaping import shaped
+from etude.algorithms.shaping import shaped_rewards
 from etude.errors import EtudeError, brief
 from etude.protocols import Objective
 from etude.rollout.batches import Batch, Collector
@@ -115,8 +115,9 @@ class Trainer:
             gaps = self._policies.reference_gaps(unweighted)
             tokens = sum(len(sample.logprobs) for sample in unweighted)
             batch.metrics["kl"] = sum(gaps.values()) / tokens if tokens else None
-        with shaped(batch.groups, settings.reward_clip, {rollout: settings.kl * gap for rollout, gap in gaps.items()}):
-            samples = credit(batch.groups, self._objective, settings.mask_truncated)
+        penalties = {rollout: settings.kl * gap for rollout, gap in gaps.items()}
+        rewards = shaped_rewards(batch.groups, settings.reward_clip, penalties)
+        samples = credit(batch.groups, self._objective, settings.mask_truncated, rewards)
         samples = weighed(batch.groups, samples, self._objective)
         share = self._callbacks.rate_share()
         for learner in self._policies.learners.values():

@@ -21,9 +21,9 @@ from etude.rewards.grader import Grade, Grader
 from etude.rewards.shared import SharedGrader
 from etude.rewards.types import Attempt, Context
 from etude.rewards.verdicts import NO_REWARDS, RIGHT, Verdicts
+from etude.rollout.driver import Player, finish
 from etude.rollout.episode import Rules
 from etude.rollout.runner import Grading, Runner
-from etude.rollout.scheduler import Sampler, finish
 from etude.rollout.verdicts import EpisodeVerdicts
 from etude.runs.one_reply import one_reply_text
 from etude.training import warm_start
@@ -141,17 +141,17 @@ class Policies:
         everywhere: PolicyWorker | None = None,
     ) -> Runner:
         """A runner that samples so. The worker `everywhere`, if given, takes every role."""
-        world, spec, samplers = self._world, self._world.spec(), {}
+        world, spec, players = self._world, self._world.spec(), {}
         for index, role in enumerate(spec.roles):
             swapped = spec.roles[(index + self.config.team.swap) % len(spec.roles)]
             name = ACTOR if list(self.workers) == [ACTOR] else swapped
             worker, is_remote = everywhere or self.workers[name], bool(self.config.engine.url and self._server)
             prompter, context = worker.source.prompter, worker.policy.context
             is_local = self.processes.size == 1 and not self._server
-            samplers[role] = Sampler(name, prompter, worker.engine, context, world.tools, is_remote, is_local)
-        # As in TRL, tools' results count toward the limit on tokens.
-        rules = Rules(spec, samplers, branching, sampling.max_tokens if world.tools else None)
-        rules.discount = self.config.team.discount if branching and self.config.team.credit == "return" else None
+            players[role] = Player(name, prompter, worker.engine, context, world.tools, is_remote, is_local)
+        budget = sampling.max_tokens if world.tools else None  # As in TRL, tools' results count toward the limit.
+        discount = self.config.team.discount if branching and self.config.team.credit == "return" else None
+        rules = Rules(spec, players, branching, budget, discount)
         grading = Grading(self._grade, not world.pays, self.panel) if world.grader else None
         return Runner(rules, sampling, seed, grading)
 
@@ -167,7 +167,7 @@ class Policies:
 
         It replaces the verdict that training saw, which depends neither on `eval`'s settings nor on earlier batches.
         """
-        self.verdicts.judge(groups)
+        self.verdicts.mark(groups)
         if (explanation := self.verdicts.explanation()) and explanation != self._explanation:
             self._explanation = explanation
             note(explanation)
@@ -253,7 +253,7 @@ class Policies:
             return warm_start.demonstration(*demonstrations[index], worker.source.prompter, policy.context)
 
         # It decides where the warm start ends, so the settings of evaluation play no part.
-        set_verdicts = self._make_verdicts().judge
+        set_verdicts = self._make_verdicts().mark
 
         def check() -> Row:
             worker.sync()

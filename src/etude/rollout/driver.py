@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from etude.envs.calls import EnvCall, Pending, start_all
-from etude.envs.tool_format import CallFormat, Offered
+from etude.envs.tool_format import CallFormat
 from etude.errors import EtudeError
 from etude.rollout.failures import EpisodeFailure
 from etude.types import Engine, Rollout, Row, Sampling
@@ -33,7 +33,7 @@ STALL_SECONDS = 1.0
 
 
 @dataclass(frozen=True, eq=False)
-class Sampler:
+class Player:
     """A policy, as the runner sees it."""
 
     policy: str
@@ -46,17 +46,17 @@ class Sampler:
     keeps_history: bool = False
     """Whether its engine can take up a conversation where the last turn ended."""
 
-    def offering(self, tools: list[Row], chat_args: Row) -> "Sampler":
+    def offering(self, tools: list[Row], chat_args: Row) -> "Player":
         """The same policy, with these tools and arguments for the chat template in its prompts."""
         (prompter := copy.copy(self.prompter)).offer(chat_args)
-        return replace(self, prompter=prompter, tools=CallFormat(prompter, Offered(tools)) if tools else None)
+        return replace(self, prompter=prompter, tools=CallFormat(prompter, tools) if tools else None)
 
 
 @dataclass(frozen=True)
 class Generate:
     """A request to finish these rollouts, and to give each its text."""
 
-    sampler: Sampler
+    player: Player
     rollouts: Sequence[Rollout]
 
 
@@ -74,9 +74,9 @@ def together(plays: Sequence[Play[Any]]) -> Play[None]:
             answers = {play: [next(results) for _ in calls] for play, calls in asking.items()}
         else:
             wanted = {play: request for play, request in requests.items() if isinstance(request, Generate)}
-            sampler = next(iter(wanted.values())).sampler
-            answers = {play: None for play, request in wanted.items() if request.sampler.engine is sampler.engine}
-            yield Generate(sampler, [rollout for play in answers for rollout in wanted[play].rollouts])
+            player = next(iter(wanted.values())).player
+            answers = {play: None for play, request in wanted.items() if request.player.engine is player.engine}
+            yield Generate(player, [rollout for play in answers for rollout in wanted[play].rollouts])
         for play, answer in answers.items():
             if (request := _resume(play, answer)) is None:
                 del requests[play]
@@ -211,12 +211,12 @@ class Driver:
             self._gather(self._patience)
             self._patience = 0.0
             return self._take_answers()
-        sampler = self._to_sample[min(self._to_sample)].sampler
-        engine = sampler.engine
-        indices = sorted(index for index, request in self._to_sample.items() if request.sampler.engine is engine)
+        player = self._to_sample[min(self._to_sample)].player
+        engine = player.engine
+        indices = sorted(index for index, request in self._to_sample.items() if request.player.engine is engine)
         requests = {index: self._to_sample.pop(index) for index in indices}
         rollouts = [rollout for request in requests.values() for rollout in request.rollouts]
-        if sampler.is_remote:
+        if player.is_remote:
             self._being_sampled[in_thread(engine.generate, rollouts, self._sampling)] = requests
             return None
         started = time.monotonic()
@@ -226,7 +226,7 @@ class Driver:
 
     def _deliver(self, requests: dict[int, Generate]) -> None:
         rollouts = [rollout for request in requests.values() for rollout in request.rollouts]
-        prompter = next(iter(requests.values())).sampler.prompter
+        prompter = next(iter(requests.values())).player.prompter
         for rollout, text in zip(rollouts, prompter.transcribe([rollout.reply for rollout in rollouts]), strict=True):
             rollout.text, rollout.in_thought = text, prompter.leaves_thought_open(rollout.prompt, text)
         for index, request in requests.items():

@@ -40,7 +40,7 @@ def design_of(allocator: Allocator, groups: Sequence[Group]) -> Design | None:
     return Design(chances[:, None], np.ones(shape)) if chances.ndim == 1 else Design(np.ones((shape[0], 1)), chances)
 
 
-class Lottery:
+class InclusionSampler:
     """An allocator, and the seeded draws that are made from its probabilities."""
 
     def __init__(self, allocator: Allocator, seed: int) -> None:

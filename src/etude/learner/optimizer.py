@@ -98,6 +98,10 @@ class Optimizer:
         self._policy.refresh()
         return norm
 
+    def reset(self) -> None:
+        """Forget Adam's moments."""
+        self._adam.state.clear()
+
     def drop_momentum(self) -> None:
         drop_momentum(self._adam)
 

@@ -367,7 +367,7 @@ class Trainer:
     def start_from_here(self) -> None:
         """Make the present weights those of step 0, and save them."""
         for learner in self._policies.learners.values():
-            learner.anchor()
+            learner.start_afresh()
         with uninterrupted():
             self._state.save()
             self._writer.wait()

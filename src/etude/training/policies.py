@@ -264,11 +264,10 @@ class Policies:
 
         def step(samples: list[Sample], rate: float) -> float:
             worker.rest()
-            return worker.supervised.step(samples, rate)
+            return worker.imitator.step(samples, rate)["loss"]
 
         def train() -> None:
             warm_start.imitate(step, len(demonstrations), sample, settings, check)
-            worker.supervised.finish()
 
         if not settings.cache or policy.is_sharded:
             return train()
@@ -277,6 +276,7 @@ class Policies:
             sample(0).tokens,
             config.data.model_dump(exclude={"train", "eval", "placeholders", "ignore"}),
             policy.dtype,
+            config.optim.model_dump(include={"use", "betas", "epsilon", "weight_decay", "max_grad_norm"}),
         )
         team = config.team.use, config.team.turns, config.team.args
         scoring = config.reward, config.environment, config.agent, config.tools, team, code

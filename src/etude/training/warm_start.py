@@ -2,7 +2,6 @@
 
 import hashlib
 from collections.abc import Callable
-from contextlib import suppress
 
 import numpy as np
 from filelock import FileLock
@@ -11,9 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from etude.config.schema import WarmStart
 from etude.errors import EtudeError
-from etude.learner.optimizer import Optimizer, Overflow
 from etude.learner.schedule import Schedule
-from etude.learner.scoring import Scorer
 from etude.models.policy import Policy
 from etude.models.prompts import Prompter
 from etude.runs.progress import Progress
@@ -32,41 +29,6 @@ def demonstration(problem: Problem, reply: str, prompter: Prompter, context: int
     if context and len(prompt) + len(tokens) > context:
         raise EtudeError(f"{problem.place} has {len(prompt) + len(tokens)} tokens, but the model reads {context}.")
     return Sample(prompt + tokens, [False] * len(prompt) + [True] * len(tokens), advantage=1.0)
-
-
-class SupervisedLearner:
-    """Supervised steps, which the processes share."""
-
-    def __init__(self, policy: Policy, scorer: Scorer) -> None:
-        self._policy, self._processes = policy, policy.processes
-        self._scorer = scorer
-        self._optimizer: Optimizer | None = None
-        self._processes.register(self)
-
-    def step(self, samples: list[Sample], rate: float) -> float:
-        return self._processes.run_on_all(self._step, samples, rate)
-
-    def _step(self, samples: list[Sample], rate: float) -> float:
-        optimizer = self._optimizer = self._optimizer or Optimizer(self._policy)
-        tokens = sum(sum(sample.mask) for sample in samples)
-
-        def backpropagate(batch: list[Sample]) -> float:
-            loss = -self._scorer(batch).sum() / tokens
-            optimizer.backward(loss)
-            return loss.item()
-
-        local = samples[self._processes.rank :: self._processes.size]
-        while True:
-            total = self._scorer.within_memory(local, lambda batches: sum(map(backpropagate, batches)))
-            with suppress(Overflow):
-                optimizer.step(rate)
-                return sum(self._processes.gather(total))
-
-    def finish(self) -> None:
-        self._processes.run_on_all(self._forget)
-
-    def _forget(self) -> None:
-        self._optimizer = None
 
 
 def imitate(

@@ -18,6 +18,7 @@ from etude.engines.vllm.cuts import log_kept
 from etude.engines.vllm.engine import VllmEngine
 from etude.engines.vllm.server import Server
 from etude.learner.correction import Correction, Regularisers
+from etude.learner.imitation import ImitationLearner
 from etude.learner.learner import Learner
 from etude.learner.optimizer import Optimizer
 from etude.learner.reading import Reader
@@ -30,7 +31,6 @@ from etude.models.policy import Policy
 from etude.models.source import ModelSource
 from etude.protocols import Objective
 from etude.training.optimizing import schedule_of
-from etude.training.warm_start import SupervisedLearner
 from etude.types import Engine, Sample, Sampling, State
 from etude.utils.console import note
 
@@ -59,7 +59,6 @@ class PolicyWorker:
             self.engine = SharedEngine(self.engine, self._processes)
         if server:
             self.engine = WithHiddenStates(self.engine, self._reader.last_states)
-        self.supervised = SupervisedLearner(policy, self._scorer(1.0))
         self.learner: Learner | None = None
         if policy.device.type == "cpu":
             keep_freed_memory(self._plan.keeps_freed)
@@ -143,11 +142,13 @@ class PolicyWorker:
         corrects = (self._server is not None or engine.depth > 0) and engine.correction != "none"
         bounds = engine.correction_cap, engine.correction_masks, engine.correction_floor
         betas = optim.betas[0], optim.betas[1]
+        optimizer = Optimizer(self.policy, betas, optim.weight_decay, optim.max_grad_norm, optim.epsilon, optim.use)
+        self.imitator = ImitationLearner(self.policy, self._scorer(1.0), optimizer)
         self.learner = Learner(
             self.policy,
             objective,
             self._scorer(config.rollout.temperature),
-            Optimizer(self.policy, betas, optim.weight_decay, optim.max_grad_norm, optim.epsilon, optim.use),
+            optimizer,
             schedule_of(config),
             config.rollout.max_tokens,
             optim.epochs,

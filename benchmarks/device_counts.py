@@ -18,15 +18,15 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from etude.algorithms.objectives import OBJECTIVES
 from etude.engines import make_engine
 from etude.engines.sampler import choose
-from etude.learner.head import token_logprobs
 from etude.learner.learner import Learner
+from etude.learner.lm_head import token_logprobs
 from etude.learner.optimizer import Optimizer
 from etude.learner.schedule import Schedule
 from etude.learner.scoring import Scorer
 from etude.learner.steering import SteeredRate
 from etude.models.adapters import add_lora
 from etude.models.footprint import count_weights, footprint
-from etude.models.memory import CHUNK_LOGITS, GIB, Job, plan
+from etude.models.memory import CHUNK_LOGITS, GIB, Workload, plan
 from etude.models.policy import Policy
 from etude.runs.tables import text_table
 from etude.types import Rollout, Sample, Sampling
@@ -150,10 +150,10 @@ def update_syncs() -> int:
 def cache_tokens(gib: float, lora_rank: int) -> int:
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(AutoConfig.for_model("qwen3", **QWEN3_1_7B))
-    job = Job(
+    workload = Workload(
         count_weights(model, lora_rank), footprint(model), int(gib * GIB), True, 2, 64, 8, 200, 4096, has_flash=True
     )
-    return plan(job).cache_tokens
+    return plan(workload).cache_tokens
 
 
 def main() -> None:

@@ -57,7 +57,7 @@ def device_tests(options: Options) -> dict:
     files = [
         "engines/test_engine.py",
         "engines/test_triton_kernels.py",
-        "engines/test_tree.py",
+        "engines/test_scheduler.py",
         "learner",
         *["models/test_families.py"] * (not lacking("trl")),
     ]

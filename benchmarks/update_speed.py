@@ -22,7 +22,7 @@ from etude.learner.schedule import Schedule
 from etude.learner.scoring import Scorer
 from etude.models.footprint import count_weights, footprint
 from etude.models.hardware import capacity, choose_dtype, has_flash
-from etude.models.memory import Job, plan
+from etude.models.memory import Workload, plan
 from etude.models.policy import Policy
 from etude.types import Group, Rollout, Sampling, rollouts_of
 
@@ -52,7 +52,7 @@ def measure(shape: str = "Qwen2.5-1.5B", problems: int = 16, prompt: int = 128, 
     model = random_model(shape)
     device, dtype = model.device, choose_dtype("auto", model.device, fp16_is_safe=True)
     sizes = capacity(device), DEVICE == "cuda", dtype.itemsize, problems, GROUP, prompt, new
-    planned = plan(Job(count_weights(model), footprint(model), *sizes, has_flash=has_flash(device, dtype)))
+    planned = plan(Workload(count_weights(model), footprint(model), *sizes, has_flash=has_flash(device, dtype)))
     policy = Policy(model, dtype, frozenset())
     engine, optimizer = make_engine(policy, planned.cache_tokens), Optimizer(policy)
     scorer = Scorer(policy, 1, planned.micro_batch_tokens, planned.recomputes)

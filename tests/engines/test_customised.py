@@ -68,7 +68,7 @@ def assert_runs_its_own_code(policy, engine, recomputes=False):
     rollouts = [Rollout([5, 6, 7][: 2 + seed % 2], seed) for seed in range(3)]
     engine.generate(rollouts, Sampling(3, trains=True))
     samples = [Sample(r.prompt + r.tokens, [False] * len(r.prompt) + [True] * len(r.tokens), 1.0) for r in rollouts]
-    scored = Scorer(policy, 1.0, 1000, recomputes, replay=getattr(engine, "replay", None))(samples)
+    scored = Scorer(policy, 1.0, 1000, recomputes, training_pass=getattr(engine, "training_pass", None))(samples)
     scored.sum().backward()
     gradient = take_gradient(policy)
     expected = torch.cat([plain_logprobs(policy.model, sample.tokens, sample.mask) for sample in samples])
@@ -107,9 +107,9 @@ def test_a_hook_that_changes_nothing_is_called_and_the_fast_path_returns_without
         engine.generate([Rollout([5], 0)], Sampling(1))
         calls.clear()  # Those of the probe.
         engine.generate([Rollout([6], 0)], Sampling(2))
-        Scorer(policy, 1.0, 1000, replay=engine.replay)([Sample([5, 6], [False, True], 1.0)])
+        Scorer(policy, 1.0, 1000, training_pass=engine.training_pass)([Sample([5, 6], [False, True], 1.0)])
     assert calls == [False, False, True]
-    assert engine.replay is None or engine.replay.is_usable
+    assert engine.training_pass is None or engine.training_pass.is_usable
     assert_runs_its_own_code(policy, engine)
 
 

@@ -29,9 +29,9 @@ def make_rollouts(groups=4, size=3):
     return [Rollout(prompt, seed=100 * number + i) for number, prompt in enumerate(prompts) for i in range(size)]
 
 
-def sampled(policy, sampling=SAMPLING, batch_tokens=10_000, engine=None):
+def sampled(policy, sampling=SAMPLING, cache_tokens=10_000, engine=None):
     rollouts = make_rollouts()
-    (engine or make_engine(policy, batch_tokens)).generate(rollouts, sampling)
+    (engine or make_engine(policy, cache_tokens)).generate(rollouts, sampling)
     return rollouts
 
 
@@ -56,13 +56,13 @@ def test_every_architecture_samples_from_its_own_distribution(name):
 def test_sampling_without_a_compiler(name, monkeypatch):
     monkeypatch.setattr("etude.engines.kernels.library", lambda _: None)
     policy = make_policy(name, stop_ids=STOPS)
-    assert_agree(policy, sampled(policy, batch_tokens=200))
+    assert_agree(policy, sampled(policy, cache_tokens=200))
 
 
 @pytest.mark.parametrize("name", ["llama", "mistral", "gemma3_text"])
 def test_bf16_sampling_stays_near_a_plain_pass(name):
     policy = make_policy(name, stop_ids=STOPS, dtype=torch.bfloat16)
-    assert_agree(policy, sampled(policy, Sampling(14), batch_tokens=400), temperature=1, tolerance=0.15)
+    assert_agree(policy, sampled(policy, Sampling(14), cache_tokens=400), temperature=1, tolerance=0.15)
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt2", "bloom"])
@@ -90,7 +90,7 @@ def test_tokens_depend_on_the_seed_and_not_on_batching_or_pauses(name):
     policy = make_policy(name, stop_ids=STOPS)
     whole = [rollout.tokens for rollout in sampled(policy)]
     assert len(set(map(tuple, whole))) > 8
-    assert [rollout.tokens for rollout in sampled(policy, batch_tokens=1)] == whole
+    assert [rollout.tokens for rollout in sampled(policy, cache_tokens=1)] == whole
 
     split = make_rollouts()
     for worker in (split[::2], split[1::2]):
@@ -107,10 +107,10 @@ def test_tokens_depend_on_the_seed_and_not_on_batching_or_pauses(name):
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen3", "gpt2", "bloom", "mamba"])
-@pytest.mark.parametrize("batch_tokens", [30, 100, 10_000])  # Room for few, some or all of the paused rollouts.
-def test_paused_rollouts_show_their_hidden_state_and_any_of_them_can_go_on(name, batch_tokens):
+@pytest.mark.parametrize("cache_tokens", [30, 100, 10_000])  # Room for few, some or all of the paused rollouts.
+def test_paused_rollouts_show_their_hidden_state_and_any_of_them_can_go_on(name, cache_tokens):
     policy = make_policy(name, stop_ids=STOPS)
-    whole, rollouts, engine = sampled(policy), make_rollouts(), make_engine(policy, batch_tokens)
+    whole, rollouts, engine = sampled(policy), make_rollouts(), make_engine(policy, cache_tokens)
     for pause_at in (0, 1, 4):
         engine.generate(rollouts, SAMPLING, pause_at)
         assert [r.tokens for r in rollouts] == [r.tokens[:pause_at] for r in whole]

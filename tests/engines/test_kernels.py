@@ -42,7 +42,7 @@ def test_the_compiled_stack_equals_a_plain_pass(name, rank, threads, monkeypatch
                 weight.data.normal_(std=0.05)
     policy = Policy(model, torch.float32, frozenset([3]))
     engine = make_engine(policy, 10_000)
-    assert engine.replay
+    assert engine.training_pass
     prompts = [list(range(5, 6 + length)) for length in range(20)]
     rollouts = [Rollout(prompts[seed // 7], seed) for seed in range(140)]  # More rows than one product takes.
     engine.generate(rollouts, Sampling(12))

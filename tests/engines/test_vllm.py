@@ -26,10 +26,10 @@ import etude
 from etude.clients.hosts import is_local
 from etude.engines import make_engine
 from etude.engines.vllm import client
-from etude.engines.vllm.cuts import log_kept
 from etude.engines.vllm.process import flags, variables
+from etude.engines.vllm.truncation import log_kept
 from etude.learner.correction import Correction
-from etude.learner.reading import Reader
+from etude.learner.distributed_scoring import DistributedScorer
 from etude.models.memory import GIB, SERVER_BYTES
 from etude.trl import GRPOConfig
 from etude.trl.translation import engine_settings
@@ -252,14 +252,14 @@ def test_a_continuation_starts_from_the_prefix_with_a_seed_of_its_own(base):
 def test_the_trainers_hidden_states_are_those_of_the_in_process_engine(name):
     policy, rollouts = make_policy(name), [Rollout([3, 4, 5][: 1 + seed % 3], seed) for seed in range(5)]
     make_engine(policy, 1000).generate(rollouts, Sampling(9), pause_at=3)
-    states = Reader(policy, 8).last_states([rollout.prompt + rollout.tokens[:-1] for rollout in rollouts])
+    states = DistributedScorer(policy, 8).last_states([rollout.prompt + rollout.tokens[:-1] for rollout in rollouts])
     assert np.allclose(states, [rollout.hidden for rollout in rollouts], atol=1e-4)
 
 
 @pytest.mark.parametrize("name", ["llama", "bloom"])
 def test_a_statistic_is_taken_of_each_trained_tokens_distribution(name):
     policy, samples = make_policy(name), make_samples()
-    given = Reader(policy, 16).statistics(samples, 0.7, lambda logprobs: logprobs.amax(1))
+    given = DistributedScorer(policy, 16).statistics(samples, 0.7, lambda logprobs: logprobs.amax(1))
     for sample, values in zip(samples, given, strict=True):
         logits = policy.model(input_ids=torch.tensor([sample.tokens[:-1]], device=policy.device)).logits[0]
         assert values == pytest.approx((logits[sample.mask[1:]] / 0.7).log_softmax(1).amax(1).tolist(), abs=1e-4)

@@ -18,7 +18,7 @@ from tiny_models import (
 )
 
 from etude import EtudeError
-from etude.learner import head
+from etude.learner import lm_head
 from etude.learner.scoring import Scorer
 from etude.models import packing
 from etude.models.packing import Packing, packed_batches
@@ -53,7 +53,7 @@ def test_lora_equals_a_plain_pass(name):
 
 @pytest.mark.parametrize("name", ["mistral", "phi"])
 def test_small_chunks_and_many_attention_blocks_change_nothing(name, monkeypatch):
-    monkeypatch.setattr(head, "CHUNK_LOGITS", {False: 40 * 7, True: 40 * 7})
+    monkeypatch.setattr(lm_head, "CHUNK_LOGITS", {False: 40 * 7, True: 40 * 7})
     monkeypatch.setattr(packing, "CALL_COST", 0)
     assert_equals_plain(make_policy(name))
 

@@ -22,7 +22,7 @@ from etude.learner import optimizer
 from etude.learner.scoring import Scorer
 from etude.models.footprint import count_weights, footprint
 from etude.models.hardware import capacity
-from etude.models.memory import GIB, Job, plan
+from etude.models.memory import GIB, Workload, plan
 from etude.models.source import ModelSource
 
 SHAPES = {
@@ -135,8 +135,8 @@ def test_an_adapters_weights_are_counted_before_it_is_made(name):
 
 def test_blocks_are_recomputed_only_where_memory_is_short():
     model = ModelSource(qwen3("1.7B")["model"], None, load_config({})).skeleton()
-    job = Job(count_weights(model, 16), footprint(model), 80 * GIB, True, 2, 8, 8, 512, 2048)
-    plans = [plan(replace(job, capacity=size * GIB)) for size in (80, 24, 10)]
+    workload = Workload(count_weights(model, 16), footprint(model), 80 * GIB, True, 2, 8, 8, 512, 2048)
+    plans = [plan(replace(workload, capacity=size * GIB)) for size in (80, 24, 10)]
     assert [(each.fits, each.recomputes) for each in plans] == [(True, False), (True, False), (True, True)]
     assert plans[0].micro_batch_tokens > plans[1].micro_batch_tokens
     assert plans[0].cache_tokens > plans[1].cache_tokens > plans[2].cache_tokens

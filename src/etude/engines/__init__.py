@@ -6,7 +6,7 @@ from etude.models.policy import Policy
 from etude.types import Engine
 
 
-def make_engine(policy: Policy, batch_tokens: int, taped: int = 0, taped_logits: int = 0) -> Engine:
+def make_engine(policy: Policy, cache_tokens: int, saved_tokens: int = 0, saved_logits: int = 0) -> Engine:
     if policy.why_unsupported:
-        return GeneralEngine(policy, batch_tokens)
-    return LocalEngine(policy, batch_tokens, taped, taped_logits)
+        return GeneralEngine(policy, cache_tokens)
+    return LocalEngine(policy, cache_tokens, saved_tokens, saved_logits)

@@ -15,7 +15,7 @@ Passes = Generator[tuple[Tensor, Tensor], Tensor, None]
 
 
 @dataclass(frozen=True)
-class Work:
+class ForwardBatch:
     """The tree's new nodes, which a backend is to run."""
 
     tree: PrefixTree
@@ -24,7 +24,7 @@ class Work:
     outputs_sb: Indices
     """The nodes whose logits are wanted, as [steps, rows]. Only the first step's keys are known."""
     decoding: int
-    """So many of the first rows add one token to a row of the last work. The others end prompts."""
+    """So many of the first rows add one token to a row of the last batch. The others end prompts."""
     trains: bool
     """Whether an update may follow."""
 
@@ -68,9 +68,9 @@ class Backend(Protocol):
         """Drop all other nodes. `numbers` has the nodes' new numbers."""
 
     def hold(self, node: int) -> None:
-        """A sequence may later go on from this output of the last work."""
+        """A sequence may later go on from this output of the last batch."""
 
     def resumable(self, tree: PrefixTree, node: int) -> int:
         """The node, or its nearest ancestor, from which a sequence can go on."""
 
-    def run(self, work: Work) -> Passes: ...
+    def run(self, batch: ForwardBatch) -> Passes: ...

@@ -11,8 +11,8 @@ from transformers.activations import ACT2FN
 
 from etude.engines.kernels import matmul, project
 from etude.models.attention import Layout, hidden_states, offset_rms_norm, rms_norm
+from etude.models.compatibility import disagree, probe_tokens
 from etude.models.customisation import has_custom_code
-from etude.models.fit import disagree, probe_tokens
 from etude.models.packing import Packing
 from etude.models.rotary import Rotary
 

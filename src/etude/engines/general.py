@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
-from etude.engines.jobs import Job, keep_hidden, stages
+from etude.engines.request import Request, by_rotary_regime, keep_hidden
 from etude.engines.sampler import choose
 from etude.errors import is_out_of_memory
-from etude.models.fit import plain_logits, probe_tokens
+from etude.models.compatibility import plain_logits, probe_tokens
 from etude.models.policy import Policy
 from etude.types import Rollout, Sampling
 
@@ -20,9 +20,9 @@ MAX_ROWS = 128
 
 
 class GeneralEngine:
-    def __init__(self, policy: Policy, batch_tokens: int) -> None:
+    def __init__(self, policy: Policy, cache_tokens: int) -> None:
         self._policy = policy
-        self._batch_tokens = batch_tokens
+        self._cache_tokens = cache_tokens
         self._version = 0
         self._hidden: Tensor | None = None
         self._probe(policy.current_code())
@@ -40,17 +40,19 @@ class GeneralEngine:
         if (code := self._policy.current_code()) != self._code:
             self._probe(code)
         with nullcontext() if pause_at is None else self._watching_head():
-            for _, jobs in stages(rollouts, self._policy, sampling, pause_at, self._version):
-                self._extend(jobs, sampling)
+            for _, requests in by_rotary_regime(rollouts, self._policy, sampling, pause_at, self._version):
+                self._extend(requests, sampling)
 
-    def _extend(self, jobs: list[Job], sampling: Sampling) -> None:
-        jobs.sort(key=lambda job: job.length)
-        longest = jobs[-1].length + max(job.room for job in jobs)
-        rows = max(1, min(MAX_ROWS, self._batch_tokens // longest))
+    def _extend(self, requests: list[Request], sampling: Sampling) -> None:
+        requests.sort(key=lambda request: request.length)
+        longest = requests[-1].length + max(request.remaining for request in requests)
+        rows = max(1, min(MAX_ROWS, self._cache_tokens // longest))
         # With padding, one row's reply could carry another row past the model's last position, or out of its regime.
-        limit = min(self._policy.context or longest, self._policy.rotary.longest(jobs[-1].length) + 1)
+        limit = min(self._policy.context or longest, self._policy.rotary.longest(requests[-1].length) + 1)
         pads = self._pads and longest <= limit
-        for alike in [jobs] if pads else [list(same) for _, same in groupby(jobs, lambda job: job.length)]:
+        for alike in (
+            [requests] if pads else [list(same) for _, same in groupby(requests, lambda request: request.length)]
+        ):
             for start in range(0, len(alike), rows):
                 (self._run if self._caches else self._run_uncached)(alike[start : start + rows], sampling)
 
@@ -64,28 +66,30 @@ class GeneralEngine:
         finally:
             self._hidden = None
 
-    def _advance(self, jobs: list[Job], logits: Tensor, sampling: Sampling) -> Tensor:
-        draws = torch.tensor([1.0 if job.done else float(job.draws[len(job.rollout.tokens)]) for job in jobs])
+    def _advance(self, requests: list[Request], logits: Tensor, sampling: Sampling) -> Tensor:
+        draws = torch.tensor(
+            [1.0 if request.done else float(request.draws[len(request.rollout.tokens)]) for request in requests]
+        )
         chosen, logprobs = choose(logits, draws.to(logits.device, torch.float32), sampling)
-        for job, token, logprob in zip(jobs, chosen.tolist(), logprobs.tolist(), strict=True):
-            job.append(token, logprob)
+        for request, token, logprob in zip(requests, chosen.tolist(), logprobs.tolist(), strict=True):
+            request.append(token, logprob)
         if self._hidden is not None:
-            keep_hidden([[job] for job in jobs], self._hidden)
+            keep_hidden([[request] for request in requests], self._hidden)
         return chosen
 
-    def _run(self, jobs: list[Job], sampling: Sampling) -> None:
+    def _run(self, requests: list[Request], sampling: Sampling) -> None:
         model, device = self._policy.network, self._policy.device
-        sequences = [job.sequence for job in jobs]
+        sequences = [request.sequence for request in requests]
         width = max(map(len, sequences))
         tokens = torch.tensor([[0] * (width - len(row)) + row for row in sequences], device=device)
         mask = torch.tensor([[0] * (width - len(row)) + [1] * len(row) for row in sequences], device=device)
 
         def force_our_choice(_: Tensor, logits: Tensor) -> Tensor:
-            chosen = self._advance(jobs, logits, sampling)
+            chosen = self._advance(requests, logits, sampling)
             return torch.full_like(logits, -torch.inf).scatter_(1, chosen[:, None], 0)
 
         def all_done(*_: Any, **__: Any) -> Tensor:
-            return torch.full((len(jobs),), all(job.done for job in jobs), device=device)
+            return torch.full((len(requests),), all(request.done for request in requests), device=device)
 
         # The model's defaults, such as a repetition penalty, would change the distribution.
         defaults, model.generation_config = model.generation_config, GenerationConfig(pad_token_id=0)
@@ -93,7 +97,7 @@ class GeneralEngine:
             model.generate(
                 input_ids=tokens,
                 attention_mask=mask,
-                max_new_tokens=max(1, *(job.room for job in jobs)),
+                max_new_tokens=max(1, *(request.remaining for request in requests)),
                 logits_processor=LogitsProcessorList([force_our_choice]),
                 stopping_criteria=StoppingCriteriaList([all_done]),
             )
@@ -101,26 +105,26 @@ class GeneralEngine:
             model.generation_config = defaults
 
     @torch.no_grad()
-    def _run_uncached(self, jobs: list[Job], sampling: Sampling) -> None:
-        while jobs := [job for job in jobs if not job.done]:
-            tokens = torch.tensor([job.sequence for job in jobs], device=self._policy.device)
-            self._advance(jobs, plain_logits(self._policy.outermost, tokens)[:, -1], sampling)
+    def _run_uncached(self, requests: list[Request], sampling: Sampling) -> None:
+        while requests := [request for request in requests if not request.done]:
+            tokens = torch.tensor([request.sequence for request in requests], device=self._policy.device)
+            self._advance(requests, plain_logits(self._policy.outermost, tokens)[:, -1], sampling)
 
     @torch.no_grad()
     def _agrees(self, prompts: list[list[int]]) -> bool:
         """Whether `generate` on this batch gives the log-probabilities of a plain forward pass."""
-        jobs = [Job(Rollout(prompt, seed), self._policy, 4, None) for seed, prompt in enumerate(prompts)]
+        requests = [Request(Rollout(prompt, seed), self._policy, 4, None) for seed, prompt in enumerate(prompts)]
         try:
-            self._run(jobs, Sampling(4))
+            self._run(requests, Sampling(4))
         except Exception as error:  # Any failure in an architecture's own code means the same thing.
             if is_out_of_memory(error):
                 raise
             return False
-        for job in jobs:
-            tokens = torch.tensor([job.sequence], device=self._policy.device)
+        for request in requests:
+            tokens = torch.tensor([request.sequence], device=self._policy.device)
             logprobs = plain_logits(self._policy.outermost, tokens)[0, :-1].float().log_softmax(-1)
-            plain = logprobs.gather(1, tokens[0, 1:, None])[len(job.rollout.prompt) - 1 :, 0].cpu()
-            gap = (plain - torch.tensor(job.rollout.logprobs)).abs().mean()
+            plain = logprobs.gather(1, tokens[0, 1:, None])[len(request.rollout.prompt) - 1 :, 0].cpu()
+            gap = (plain - torch.tensor(request.rollout.logprobs)).abs().mean()
             if not gap < (1e-3 if self._policy.dtype == torch.float32 else 0.25):
                 return False
         return True

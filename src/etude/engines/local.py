@@ -4,32 +4,32 @@ from collections.abc import Sequence
 
 import torch
 
-from etude.engines.compiled import CompiledStack, can_compile
-from etude.engines.compiled_backend import CompiledBackend
+from etude.engines.compiled.backend import CompiledBackend
+from etude.engines.compiled.stack import CompiledStack, can_compile
+from etude.engines.compiled.training_pass import CompiledTrainingPass
 from etude.engines.fused import fuse
 from etude.engines.general import GeneralEngine
-from etude.engines.jobs import stages
 from etude.engines.paged.backend import PagedBackend
-from etude.engines.replay import Replay
+from etude.engines.request import by_rotary_regime
 from etude.engines.scheduler import Scheduler
 from etude.models.policy import Policy
 from etude.types import Rollout, Sampling
 
 
 class LocalEngine:
-    def __init__(self, policy: Policy, batch_tokens: int, taped: int = 0, taped_logits: int = 0) -> None:
-        """For `replay`, it records the activations of `taped` tokens of a training batch, and some of their logits."""
+    def __init__(self, policy: Policy, cache_tokens: int, saved_tokens: int = 0, saved_logits: int = 0) -> None:
+        """The compiled backend saves so many tokens' activations and logits, for `training_pass`."""
         self._policy = policy
-        self._batch_tokens, self._version = batch_tokens, 0
+        self._cache_tokens, self._version = cache_tokens, 0
         self._general: GeneralEngine | None = None
         self.fused = fuse(policy.network)
-        self.replay: Replay | None = None
+        self.training_pass: CompiledTrainingPass | None = None
         if self.fused and can_compile(policy.network, policy.device, policy.dtype):
-            backend = CompiledBackend(policy, CompiledStack(self.fused), batch_tokens, taped, taped_logits)
+            backend = CompiledBackend(policy, CompiledStack(self.fused), cache_tokens, saved_tokens, saved_logits)
             self.scheduler = Scheduler(policy, backend)
-            self.replay = Replay(self.scheduler, backend, policy)
+            self.training_pass = CompiledTrainingPass(self.scheduler, backend, policy)
         else:
-            self.scheduler = Scheduler(policy, PagedBackend(policy, self.fused, batch_tokens))
+            self.scheduler = Scheduler(policy, PagedBackend(policy, self.fused, cache_tokens))
         self._code = self._other_code = policy.current_code()
         self._others: dict[int, Scheduler] = {}
         """By rotary regime, those that run the model's own code where `scheduler` does not apply."""
@@ -44,15 +44,15 @@ class LocalEngine:
         code = self._policy.current_code()
         if code != self._code and self._policy.why_unsupported:
             self.release()
-            self._general = self._general or GeneralEngine(self._policy, self._batch_tokens)
+            self._general = self._general or GeneralEngine(self._policy, self._cache_tokens)
             self._general.sync(self._version)
             return self._general.generate(rollouts, sampling, pause_at)
-        for regime, jobs in stages(rollouts, self._policy, sampling, pause_at, self._version):
+        for regime, requests in by_rotary_regime(rollouts, self._policy, sampling, pause_at, self._version):
             scheduler = (
-                self.scheduler if code == self._code and not regime else self._other(code, regime, jobs[0].length)
+                self.scheduler if code == self._code and not regime else self._other(code, regime, requests[0].length)
             )
             self.release(but=scheduler)  # Each may take all the memory.
-            scheduler.extend(jobs, sampling)
+            scheduler.extend(requests, sampling)
 
     def _other(self, code: object, regime: int, length: int) -> Scheduler:
         """Keys and values hold only for the code and the regime that made them, so each has a tree of its own."""
@@ -61,7 +61,7 @@ class LocalEngine:
         if regime not in self._others:
             # Dynamic NTK has a regime for every length, so only the latest is kept beside the first.
             self._others = {0: self._others[0]} if 0 in self._others else {}
-            self._others[regime] = Scheduler(self._policy, PagedBackend(self._policy, None, self._batch_tokens, length))
+            self._others[regime] = Scheduler(self._policy, PagedBackend(self._policy, None, self._cache_tokens, length))
         return self._others[regime]
 
     def release(self, but: Scheduler | None = None) -> None:

@@ -14,9 +14,9 @@ from weakref import WeakSet
 import numpy as np
 import torch
 
-from etude.engines.backend import Backend, Work
-from etude.engines.jobs import Job, Row, by_prompt, draws_of, keep_hidden
+from etude.engines.backend import Backend, ForwardBatch
 from etude.engines.prefix_tree import ROOT, PrefixTree
+from etude.engines.request import Request, by_prompt, draws_of, keep_hidden
 from etude.engines.sampler import choose
 from etude.models.hardware import to_device
 from etude.models.packing import Indices, shared_length
@@ -45,16 +45,16 @@ class Bookmark:
 
 
 @dataclass
-class Batch:
+class Queues:
     """The rollouts of one call."""
 
-    waiting: deque[Job]
-    groups: dict[Job, int]
+    waiting: deque[Request]
+    groups: dict[Request, int]
     """Rollouts with one prompt have one number."""
     common: int
     """The length of the beginning that all prompts share."""
-    entering: list[Job] = field(default_factory=list)
-    running: dict[Job, int] = field(default_factory=dict)
+    entering: list[Request] = field(default_factory=list)
+    running: dict[Request, int] = field(default_factory=dict)
     """Each rollout's node before its latest token."""
     ended: int = 0
     ended_tokens: int = 0
@@ -88,185 +88,190 @@ class Scheduler:
         self.backend.clear()
         self._stamp = self._policy.stamp()
 
-    def extend(self, jobs: list[Job], sampling: Sampling) -> None:
+    def extend(self, requests: list[Request], sampling: Sampling) -> None:
         if sampling.trains != self._trains:
             # What an evaluation leaves would change the passes, and so their rounding, and a resumed run lacks it.
             self._trains, self._stamp = sampling.trains, None
         self.follow_weights()
-        self.backend.allow(max(job.reach for job in jobs))
-        groups = by_prompt(jobs)
-        numbers = {job: number for number, group in enumerate(groups) for job in group}
+        self.backend.allow(max(request.max_length for request in requests))
+        groups = by_prompt(requests)
+        numbers = {request: number for number, group in enumerate(groups) for request in group}
         prompts = [group[0].rollout.prompt for group in groups]
-        batch = Batch(deque(numbers), numbers, shared_length(min(prompts), max(prompts)))
+        queues = Queues(deque(numbers), numbers, shared_length(min(prompts), max(prompts)))
         try:
-            self._prune(batch)
-            while batch.running or batch.waiting:
-                self._admit(batch)
-                self._make_room(batch)
-                self._step(batch, sampling)
+            self._prune(queues)
+            while queues.running or queues.waiting:
+                self._admit(queues)
+                self._make_room(queues)
+                self._step(queues, sampling)
         except BaseException:
             self.forget()  # It may name nodes that were never run.
             raise
 
-    def _admit(self, batch: Batch) -> None:
-        running, waiting, backend = batch.running, batch.waiting, self.backend
+    def _admit(self, queues: Queues) -> None:
+        running, waiting, backend = queues.running, queues.waiting, self.backend
         if not waiting or len(running) >= backend.max_rows:
             return
-        seen = batch.ended_tokens + sum(len(job.rollout.tokens) for job in running)
-        expected = max(EXPECTED_TOKENS, seen // max(1, batch.ended + len(running)))
-        groups, room, count = set[int](), backend.capacity - batch.common, -len(running)
-        for job in [*running, *islice(waiting, backend.max_rows - len(running))]:
-            room -= min(job.until, max(expected, int((1 + 2 * SLACK) * len(job.rollout.tokens)))) + backend.page - 1
-            if batch.groups[job] not in groups:
-                groups.add(batch.groups[job])
-                room -= len(job.rollout.prompt) - batch.common
+        seen = queues.ended_tokens + sum(len(request.rollout.tokens) for request in running)
+        expected = max(EXPECTED_TOKENS, seen // max(1, queues.ended + len(running)))
+        groups, room, count = set[int](), backend.capacity - queues.common, -len(running)
+        for request in [*running, *islice(waiting, backend.max_rows - len(running))]:
+            room -= (
+                min(request.until, max(expected, int((1 + 2 * SLACK) * len(request.rollout.tokens)))) + backend.page - 1
+            )
+            if queues.groups[request] not in groups:
+                groups.add(queues.groups[request])
+                room -= len(request.rollout.prompt) - queues.common
             if room < 0:
                 break
             count += 1
         if 0 < count < len(waiting) and not backend.keeps_outputs:
             whole = count  # A group enters whole, so that its prompt runs once.
-            while whole and batch.groups[waiting[whole - 1]] == batch.groups[waiting[count]]:
+            while whole and queues.groups[waiting[whole - 1]] == queues.groups[waiting[count]]:
                 whole -= 1
             count = whole * (whole >= LEAST_ENTERING * len(running)) if running or whole else count
-        batch.entering = [waiting.popleft() for _ in range(max(count, not running))]
+        queues.entering = [waiting.popleft() for _ in range(max(count, not running))]
 
-    def _steps(self, batch: Batch) -> int:
-        """How many tokens the next work gives each rollout."""
-        running = batch.running
-        if batch.entering or self.backend.max_burst == 1:
+    def _steps(self, queues: Queues) -> int:
+        """How many tokens the next batch gives each rollout."""
+        running = queues.running
+        if queues.entering or self.backend.max_burst == 1:
             return 1
-        if len(running) > SHARING_FROM and len(self._tips(batch)) <= (1 - SHARING_SAVES) * len(running):
+        if len(running) > SHARING_FROM and len(self._tips(queues)) <= (1 - SHARING_SAVES) * len(running):
             return 1
-        shortest = min(len(job.rollout.tokens) for job in running)
+        shortest = min(len(request.rollout.tokens) for request in running)
         wanted = max(min(shortest, SHORT_BURST), int(BURST_SHARE * shortest))
-        return min(wanted, self.backend.max_burst, *(job.room for job in running))
+        return min(wanted, self.backend.max_burst, *(request.remaining for request in running))
 
-    def _tips(self, batch: Batch) -> set[tuple[int, int]]:
+    def _tips(self, queues: Queues) -> set[tuple[int, int]]:
         """The distinct pairs of a node and a token to run after it."""
-        return {(node, job.rollout.tokens[-1]) for job, node in batch.running.items()}
+        return {(node, request.rollout.tokens[-1]) for request, node in queues.running.items()}
 
-    def _starts(self, jobs: Iterable[Job]) -> Iterator[tuple[int, list[Job]]]:
+    def _starts(self, requests: Iterable[Request]) -> Iterator[tuple[int, list[Request]]]:
         """Neighbours with the same tokens, and the last node of theirs that need not be run."""
         tree, rerun = self.tree, int(not self.backend.keeps_outputs)
 
-        def after_bookmark(job: Job) -> tuple[int, list[int]]:
+        def after_bookmark(request: Request) -> tuple[int, list[int]]:
             """So that a turn does not walk the whole conversation."""
-            mark = job.rollout.history
+            mark = request.rollout.history
             node = mark.node if isinstance(mark, Bookmark) and mark in self._bookmarks else ROOT
-            node = tree.parent(node) if tree.length(node) > job.length - rerun else node
-            return node, job.sequence_from(tree.length(node))
+            node = tree.parent(node) if tree.length(node) > request.length - rerun else node
+            return node, request.sequence_from(tree.length(node))
 
-        for (node, keys), alike in groupby(jobs, after_bookmark):
+        for (node, keys), alike in groupby(requests, after_bookmark):
             yield self.backend.resumable(tree, tree.longest_prefix(keys[: len(keys) - rerun], node)), list(alike)
 
-    def _cost(self, batch: Batch) -> int:
-        """The most room that the next work can take."""
-        steps, page = self._steps(batch), self.backend.page
-        parents = list(batch.running.values()) if steps > 1 else [node for node, _ in self._tips(batch)]
+    def _cost(self, queues: Queues) -> int:
+        """The most room that the next batch can take."""
+        steps, page = self._steps(queues), self.backend.page
+        parents = list(queues.running.values()) if steps > 1 else [node for node, _ in self._tips(queues)]
         prompts = (
-            row[0].length - self.tree.length(node) + 2 * (page - 1) for node, row in self._starts(batch.entering)
+            row[0].length - self.tree.length(node) + 2 * (page - 1) for node, row in self._starts(queues.entering)
         )
         return self.backend.cost(parents, steps) + sum(prompts)
 
-    def _make_room(self, batch: Batch) -> None:
-        """If the next work might not fit, drop finished rollouts' tokens, then idle ones', then running ones'."""
+    def _make_room(self, queues: Queues) -> None:
+        """If the next batch might not fit, drop finished rollouts' tokens, then idle ones', then running ones'."""
         backend = self.backend
-        most = len(batch.running) * (backend.max_burst + 2 * backend.page)
-        if not batch.entering and backend.used + most <= backend.capacity:
+        most = len(queues.running) * (backend.max_burst + 2 * backend.page)
+        if not queues.entering and backend.used + most <= backend.capacity:
             return
-        if backend.used + self._cost(batch) <= backend.capacity:
+        if backend.used + self._cost(queues) <= backend.capacity:
             return
-        kept = self._lineage(batch, with_idle=True)
-        while not self._leaves_room(kept, batch) and not self._leaves_room(kept := self._lineage(batch), batch):
-            jobs = [*batch.running, *batch.entering]
-            if len(jobs) == 1:  # From the start, it has no pages that it left half filled.
-                batch.running, batch.entering = {}, jobs
+        kept = self._lineage(queues, with_idle=True)
+        while not self._leaves_room(kept, queues) and not self._leaves_room(kept := self._lineage(queues), queues):
+            requests = [*queues.running, *queues.entering]
+            if len(requests) == 1:  # From the start, it has no pages that it left half filled.
+                queues.running, queues.entering = {}, requests
                 return self._clear()
             # If the running ones' room is the trouble, those that were entering are not enough.
-            count = -(-len(batch.entering) // 2) or max(1, int(SLACK * len(jobs)))
-            for job in reversed(jobs[-min(count, len(jobs) - 1) :]):
-                batch.waiting.appendleft(job)
-                batch.entering.pop() if batch.entering else batch.running.pop(job)
-        self._keep(kept, batch)
+            count = -(-len(queues.entering) // 2) or max(1, int(SLACK * len(requests)))
+            for request in reversed(requests[-min(count, len(requests) - 1) :]):
+                queues.waiting.appendleft(request)
+                queues.entering.pop() if queues.entering else queues.running.pop(request)
+        self._keep(kept, queues)
 
-    def _leaves_room(self, lineage: Indices, batch: Batch) -> bool:
-        capacity, growth = self.backend.capacity, sum(job.room for job in (*batch.running, *batch.entering))
-        return self.backend.size(lineage) + self._cost(batch) + min(SLACK * capacity, growth) <= capacity
+    def _leaves_room(self, lineage: Indices, queues: Queues) -> bool:
+        capacity, growth = (
+            self.backend.capacity,
+            sum(request.remaining for request in (*queues.running, *queues.entering)),
+        )
+        return self.backend.size(lineage) + self._cost(queues) + min(SLACK * capacity, growth) <= capacity
 
-    def _lineage(self, batch: Batch, with_idle: bool = False) -> Indices:
-        """The nodes that the next work reads, and perhaps those of waiting, paused and continuing rollouts."""
-        starts = [node for node, _ in self._starts([*batch.entering, *(batch.waiting if with_idle else ())])]
+    def _lineage(self, queues: Queues, with_idle: bool = False) -> Indices:
+        """The nodes that the next batch reads, and perhaps those of waiting, paused and continuing rollouts."""
+        starts = [node for node, _ in self._starts([*queues.entering, *(queues.waiting if with_idle else ())])]
         marked = [bookmark.node for bookmark in self._bookmarks if with_idle]
-        return self.tree.lineage([*batch.running.values(), *starts, *marked])
+        return self.tree.lineage([*queues.running.values(), *starts, *marked])
 
-    def _prune(self, batch: Batch) -> None:
+    def _prune(self, queues: Queues) -> None:
         """Drop finished rollouts from a large tree. Finding them takes a walk, so it waits until the tree has grown."""
         if self.backend.is_large and len(self.tree) > PRUNE_GROWTH * self._size_when_pruned:
-            if len(kept := self._lineage(batch, with_idle=True)) < len(self.tree) / 2:
-                self._keep(kept, batch)
+            if len(kept := self._lineage(queues, with_idle=True)) < len(self.tree) / 2:
+                self._keep(kept, queues)
             self._size_when_pruned = len(self.tree)
 
-    def _keep(self, lineage: Indices, batch: Batch) -> None:
+    def _keep(self, lineage: Indices, queues: Queues) -> None:
         if len(lineage) == len(self.tree):
             return
         self.backend.keep(lineage, numbers := self.tree.keep(lineage))
-        batch.running = {job: int(numbers[node]) for job, node in batch.running.items()}
+        queues.running = {request: int(numbers[node]) for request, node in queues.running.items()}
         for bookmark in self._bookmarks:
             bookmark.node = int(numbers[bookmark.node])
 
-    def _add_nodes(self, batch: Batch, trains: bool) -> tuple[Work, list[Row]]:
-        """The next work, and the rollouts of each of its rows."""
-        tree, first, steps = self.tree, len(self.tree), self._steps(batch)
-        starts, reuses = list(self._starts(batch.entering)), self.backend.keeps_outputs
-        rows: dict[int, Row] = {}
-        for job, node in batch.running.items():
+    def _add_nodes(self, queues: Queues, trains: bool) -> tuple[ForwardBatch, list[list[Request]]]:
+        """The next batch, and the rollouts of each of its rows."""
+        tree, first, steps = self.tree, len(self.tree), self._steps(queues)
+        starts, reuses = list(self._starts(queues.entering)), self.backend.keeps_outputs
+        rows: dict[int, list[Request]] = {}
+        for request, node in queues.running.items():
             since = len(tree) if steps > 1 else 0 if reuses else first  # In a burst, each rollout has its own row.
-            rows.setdefault(tree.child(node, job.rollout.tokens[-1], since), []).append(job)
+            rows.setdefault(tree.child(node, request.rollout.tokens[-1], since), []).append(request)
         decoding, since = len(rows), 0 if reuses else len(tree)
         for node, row in starts:
             rows.setdefault(tree.add(row[0].sequence_from(tree.length(node)), node, since), []).extend(row)
         outputs = tree.grow(list(rows), steps - 1) if steps > 1 else np.array([list(rows)])
-        return Work(tree, first, outputs, decoding, trains), list(rows.values())
+        return ForwardBatch(tree, first, outputs, decoding, trains), list(rows.values())
 
-    def _step(self, batch: Batch, sampling: Sampling) -> None:
-        work, rows = self._add_nodes(batch, sampling.trains)
-        draws_sbd = to_device(draws_of(rows, len(work.outputs_sb)), self.backend.device)
-        passes = self.backend.run(work)
+    def _step(self, queues: Queues, sampling: Sampling) -> None:
+        batch, rows = self._add_nodes(queues, sampling.trains)
+        draws_sbd = to_device(draws_of(rows, len(batch.outputs_sb)), self.backend.device)
+        passes = self.backend.run(batch)
         hidden, logits = next(passes)
         chosen = [choose(logits, draws_sbd[0], sampling)]
         for step in range(1, len(draws_sbd)):
             hidden, logits = passes.send(chosen[-1][0][:, 0])
             chosen.append(choose(logits, draws_sbd[step], sampling))
         tokens_bds, logprobs_bds = (torch.stack(part, -1).cpu().numpy() for part in zip(*chosen, strict=True))
-        self.tree.name(work.outputs_sb[1:], tokens_bds[:, 0, :-1].T)
-        self._record(batch, work, rows, tokens_bds.tolist(), logprobs_bds.tolist())
+        self.tree.name(batch.outputs_sb[1:], tokens_bds[:, 0, :-1].T)
+        self._record(queues, batch, rows, tokens_bds.tolist(), logprobs_bds.tolist())
         keep_hidden(rows, hidden)
 
     def _record(
         self,
-        batch: Batch,
-        work: Work,
-        rows: Sequence[Row],
+        queues: Queues,
+        batch: ForwardBatch,
+        rows: Sequence[list[Request]],
         tokens: list[list[list[int]]],
         logprobs: list[list[list[float]]],
     ) -> None:
         """Give the rollouts their tokens. Those that go on keep their order, which is that of their entering."""
-        backend, reached = self.backend, dict[Job, int]()
-        for row, path, chosen, chances in zip(rows, work.outputs_sb.T.tolist(), tokens, logprobs, strict=True):
-            for job, own_tokens, own_logprobs in zip(row, chosen, chances, strict=False):
-                reached[job] = path[max(0, job.extend(own_tokens, own_logprobs) - 1)]
-        running, batch.running = batch.running, {}
-        for job in (*running, *batch.entering):
-            rollout, node = job.rollout, reached[job]
-            if not job.done:
-                batch.running[job] = node
-                if rollout.keeps_history and backend.max_burst > 1 and job not in running:
+        backend, reached = self.backend, dict[Request, int]()
+        for row, path, chosen, chances in zip(rows, batch.outputs_sb.T.tolist(), tokens, logprobs, strict=True):
+            for request, own_tokens, own_logprobs in zip(row, chosen, chances, strict=False):
+                reached[request] = path[max(0, request.extend(own_tokens, own_logprobs) - 1)]
+        running, queues.running = queues.running, {}
+        for request in (*running, *queues.entering):
+            rollout, node = request.rollout, reached[request]
+            if not request.done:
+                queues.running[request] = node
+                if rollout.keeps_history and backend.max_burst > 1 and request not in running:
                     backend.hold(node)  # A burst may run past the reply's end, so the next turn starts here.
                 continue
-            batch.ended, batch.ended_tokens = batch.ended + 1, batch.ended_tokens + len(rollout.tokens)
+            queues.ended, queues.ended_tokens = queues.ended + 1, queues.ended_tokens + len(rollout.tokens)
             rollout.history = None
-            if job.paused or rollout.keeps_history:
+            if request.paused or rollout.keeps_history:
                 rollout.history = Bookmark(node)
                 self._bookmarks.add(rollout.history)
                 backend.hold(node)
-        batch.entering = []
+        queues.entering = []

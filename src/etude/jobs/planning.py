@@ -12,7 +12,7 @@ from etude.runs.tables import text_table
 from etude.types import Row
 
 if TYPE_CHECKING:
-    from etude.models.memory import Job
+    from etude.models.memory import Workload
     from etude.models.source import ModelSource
 
 GIB = 1 << 30
@@ -25,7 +25,7 @@ def plan_job(settings: Settings, card: float | None = None) -> Row:
     config, problems = inputs.config, inputs.problems("data.train")
 
     from etude.models.memory import plan
-    from etude.training.planning import advice, jobs_of, measure_prompts
+    from etude.training.planning import advice, measure_prompts, workloads_of
     from etude.training.storage import host_copy, storage_of
 
     with closing(inputs.world) as world:
@@ -33,36 +33,37 @@ def plan_job(settings: Settings, card: float | None = None) -> Row:
     for source in sources:
         measure_prompts(source, openings)
         source.prompt_tokens = min(source.prompt_tokens, config.data.max_prompt_tokens or source.prompt_tokens)
-    jobs = jobs_of(config, sources, card)
-    if unbuilt := [source.name for source in sources if source not in (built for built, *_ in jobs)]:
+    workloads = workloads_of(config, sources, card)
+    if unbuilt := [source.name for source in sources if source not in (built for built, *_ in workloads)]:
         raise EtudeError(f"'{unbuilt[0]}' cannot be built without its weights, so its memory cannot be planned.")
-    source, model, job = max(jobs, key=lambda found: (not plan(found[2]).fits, found[2].weights.total))
-    planned, storage = plan(job), storage_of(config, jobs, config.data.eval is not None)
+    source, model, workload = max(workloads, key=lambda found: (not plan(found[2]).fits, found[2].weights.total))
+    planned, storage = plan(workload), storage_of(config, workloads, config.data.eval is not None)
     return asdict(planned) | {
         "model": source.name,
         "device": f"a card of {card:g} GB" if card else str(source.device),
-        "bits": 8 * job.itemsize,
-        "prompt_tokens": job.prompt_tokens,
-        "reply_tokens": job.reply_tokens,
-        "turns": job.turns,
-        "cache_tokens": planned.cache_tokens if job.samples_here else None,
-        "notes": _notes(source, job),
+        "bits": 8 * workload.itemsize,
+        "prompt_tokens": workload.prompt_tokens,
+        "reply_tokens": workload.reply_tokens,
+        "turns": workload.turns,
+        "cache_tokens": planned.cache_tokens if workload.samples_here else None,
+        "notes": _notes(source, workload),
         "peak": planned.peak,
-        "heap_limit": planned.heap_limit if planned.keeps_freed and not job.is_gpu else None,
+        "heap_limit": planned.heap_limit if planned.keeps_freed and not workload.is_gpu else None,
         "fits": planned.fits,
         "disk": storage.peak,
-        "host_copy": host_copy(storage, jobs),
-        "advice": None if planned.fits else advice(job, source, model),
+        "host_copy": host_copy(storage, workloads),
+        "advice": None if planned.fits else advice(workload, source, model),
     }
 
 
-def _notes(source: "ModelSource", job: "Job") -> list[str]:
+def _notes(source: "ModelSource", workload: "Workload") -> list[str]:
     """Why the weights may take more than their files do, or than is shown."""
     notes = {
-        f"Its {source.quantized_by} weights are dequantised.": source.quantized_by and not job.quantized_bytes,
-        "Embeddings and fused experts stay whole.": job.quantized_bytes and job.weights.linear < job.weights.total / 2,
+        f"Its {source.quantized_by} weights are dequantised.": source.quantized_by and not workload.quantized_bytes,
+        "Embeddings and fused experts stay whole.": workload.quantized_bytes
+        and workload.weights.linear < workload.weights.total / 2,
         "On a card without bf16, such as a T4, it takes 32 bits: plan that with optim.dtype=float32.": (
-            job.is_gpu and job.itemsize == 2 and not source.fp16_is_safe
+            workload.is_gpu and workload.itemsize == 2 and not source.fp16_is_safe
         ),
     }
     return [text for text, holds in notes.items() if holds]

@@ -61,7 +61,7 @@ def _train(run: Continuation, cleared: Cleared) -> None:
     from etude.training.loop import Trainer
     from etude.training.methods import make_methods, make_objective
     from etude.training.optimizing import check_optimizer
-    from etude.training.planning import check_memory, jobs_of
+    from etude.training.planning import check_memory, workloads_of
     from etude.training.state import load_checkpoint_weights
     from etude.training.storage import check_storage
 
@@ -75,14 +75,14 @@ def _train(run: Continuation, cleared: Cleared) -> None:
     if folder.has_begun() and not run.afresh:
         keep_dtypes(folder, cleared.sources)
     check_optimizer(config, cleared.sources[0].device)
-    check_memory(config, jobs := jobs_of(config, cleared.sources))
+    check_memory(config, workloads := workloads_of(config, cleared.sources))
     if not is_main:
         objective = make_objective(config, inputs.source, bank, cleared.sources)
         with closing(cleared.load(True)) as policies:
             policies.add_learners(objective)
             return policies.processes.serve()
     if not is_finished:
-        check_storage(config, jobs, folder, bool(held_out), run.afresh)
+        check_storage(config, workloads, folder, bool(held_out), run.afresh)
     methods = make_methods(config, inputs.source, bank, cleared.sources)
     is_new = run.afresh or not checkpoints.steps(folder.checkpoints)
     if origin := starting_checkpoint(config.start_from) if is_new else None:

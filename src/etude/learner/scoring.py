@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from etude.errors import is_out_of_memory
-from etude.learner.head import Logits, Matmul, token_logprobs, torch_matmul
-from etude.learner.routing import packed_router_loss, padded_router_loss
+from etude.learner.lm_head import Logits, Matmul, token_logprobs, torch_matmul
+from etude.learner.router_loss import packed_router_loss, padded_router_loss
 from etude.models import liger
 from etude.models.attention import hidden_states
-from etude.models.fit import plain_logits
+from etude.models.compatibility import plain_logits
 from etude.models.hardware import to_device
 from etude.models.memory import CHUNK_LOGITS
 from etude.models.packing import Packing, packed_batches
@@ -30,7 +30,7 @@ Statistic = Callable[[Tensor], Tensor]
 """From rows of log-probabilities over the vocabulary, a number for each row."""
 
 
-class Replay(Protocol):
+class TrainingPass(Protocol):
     """An engine's own passes through the model, which reuse what it computed while sampling."""
 
     @property
@@ -49,9 +49,9 @@ class Scorer:
         batch_tokens: int,
         recomputes: bool = False,
         tell: Callable[[str], None] = warnings.warn,
-        replay: Replay | None = None,
+        training_pass: TrainingPass | None = None,
     ) -> None:
-        self._policy, self._tell, self._replay = policy, tell, replay
+        self._policy, self._tell, self._training_pass = policy, tell, training_pass
         self._temperature = temperature
         self._batch_tokens = batch_tokens
         self._recomputes = recomputes
@@ -106,8 +106,12 @@ class Scorer:
 
     def __call__(self, batch: Sequence[Sample], entropies: bool = False) -> Tensor:
         """The log-probability of each trained token, with the samples end to end."""
-        replay = self._replay if self._replay and not self._recomputes and self._replay.is_usable else None
-        score = self._padded if self._policy.why_unsupported else partial(self._packed, replay=replay)
+        training_pass = (
+            self._training_pass
+            if self._training_pass and not self._recomputes and self._training_pass.is_usable
+            else None
+        )
+        score = self._padded if self._policy.why_unsupported else partial(self._packed, training_pass=training_pass)
         pieces = [piece for sample in batch for piece in self._pieces(sample)]
         policy, recomputes = self._policy, self._recomputes and torch.is_grad_enabled()
         fusing = liger.fusing(policy.network, policy.device, policy.dtype)
@@ -218,15 +222,15 @@ class Scorer:
         scored = self.each(samples)
         return list(torch.cat(scored).cpu().split([len(each) for each in scored])) if scored else []
 
-    def _packed(self, batch: Sequence[Sample], entropies: bool, replay: Replay | None) -> Tensor:
+    def _packed(self, batch: Sequence[Sample], entropies: bool, training_pass: TrainingPass | None) -> Tensor:
         model = self._policy.network
         packing = Packing([sample.tokens[:-1] for sample in batch], self._policy.device)
         trained = np.concatenate([sample.mask[1:] for sample in batch])
         states = np.concatenate(packing.paths)[trained]
         targets = np.concatenate([sample.tokens[1:] for sample in batch])[trained]
         matmul: Matmul = torch_matmul
-        if replay:
-            (hidden, known), matmul = replay(packing), replay.matmul
+        if training_pass:
+            (hidden, known), matmul = training_pass(packing), training_pass.matmul
         else:
             hidden, known = hidden_states(model, packing, fuse_norms=True), None
         head = model.get_output_embeddings()

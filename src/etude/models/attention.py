@@ -12,7 +12,7 @@ from transformers import AttentionInterface
 from etude.models.customisation import has_stock_forward, using_forwards
 from etude.models.hardware import has_flash
 from etude.models.image_text import decoder_of
-from etude.models.recurrence import DELTA_LAYERS, Writes, delta_layer, has_state
+from etude.models.recurrence import DELTA_LAYERS, DeltaInputs, delta_layer, has_state
 
 IMPLEMENTATION = "etude"
 # Arguments that change what attention computes, and that no layout implements.
@@ -32,7 +32,7 @@ class Layout(Protocol):
     def convolve(self, layer: int, inputs: Tensor, weights_kc: Tensor) -> Tensor:
         """For a hybrid model: each channel's sum over a token and those just before. The last weight is its own."""
 
-    def recur(self, layer: int, writes: Writes, rule: Callable[..., Any]) -> Tensor:
+    def recur(self, layer: int, delta: DeltaInputs, rule: Callable[..., Any]) -> Tensor:
         """For a hybrid model: what each token reads from its sequence's state. `rule` runs whole sequences."""
 
 

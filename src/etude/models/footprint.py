@@ -33,7 +33,7 @@ class Footprint:
     saved: int
     """What the backward pass keeps of a token, in all layers."""
     heads_per_key: int
-    recorded: int = 0
+    saved_compiled: int = 0
     """What the compiled backward pass keeps instead, if the model is shaped as Llama or Gemma 3 is."""
 
 
@@ -67,7 +67,7 @@ def footprint(model: Any) -> Footprint:
     layers = _size(config, "num_hidden_layers") or 1
     kinds = getattr(config, "layer_types", None) or ["full_attention"] * layers
     per_layer = config.per_layer_config if getattr(config, "is_heterogeneous", False) else [config] * len(kinds)
-    cached = state = saved = recorded = 0
+    cached = state = saved = saved_compiled = 0
     heads_per_key = 1
     for kind, layer in zip(kinds, per_layer, strict=False):
         saved += 6 * width + _feed_forward(layer, width)
@@ -82,12 +82,12 @@ def footprint(model: Any) -> Footprint:
             heads_per_key = heads // key_heads
             cached += 2 * key_heads * dim
             saved += 3 * heads * dim
-            recorded += 2 * (width + (heads + key_heads) * dim + _size(layer, "intermediate_size"))
+            saved_compiled += 2 * (width + (heads + key_heads) * dim + _size(layer, "intermediate_size"))
     # Norms of single heads keep their inputs too, and a copy.
     head_norms = (name for name, _ in decoder_of(model).named_modules() if name.endswith("self_attn.q_norm"))
     saved += (heads_per_key + 1) * cached * any(head_norms)
-    recorded += 2 * width * layers * (config.model_type == "gemma3_text")  # The inputs of its two further norms.
-    return Footprint(vocabulary, width, layers, cached, state, saved, heads_per_key, recorded)
+    saved_compiled += 2 * width * layers * (config.model_type == "gemma3_text")  # The inputs of its two further norms.
+    return Footprint(vocabulary, width, layers, cached, state, saved, heads_per_key, saved_compiled)
 
 
 def _feed_forward(config: Any, width: int) -> int:

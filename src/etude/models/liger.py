@@ -17,8 +17,8 @@ import torch
 from torch import Tensor, nn
 
 from etude.errors import brief
+from etude.models.compatibility import disagree
 from etude.models.customisation import is_customised, is_library_code, using_forwards
-from etude.models.fit import disagree
 
 DEVICE = "cuda"
 FAMILIES = ("Llama", "Mistral", "Qwen2", "Qwen3", "Gemma3", "Qwen3_5")

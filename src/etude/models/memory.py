@@ -10,10 +10,10 @@ USABLE = 0.92
 # On a CPU, larger ones are no faster.
 CPU_CACHE_BYTES, CPU_UPDATE_BYTES = 2 * GIB, GIB
 # What a compiled model keeps from sampling: activations and logits for the update, and finished rollouts' keys.
-TAPE_BYTES, IDLE_CACHE_BYTES = 9 * GIB // 8, GIB // 4
+SAVED_BYTES, IDLE_CACHE_BYTES = 9 * GIB // 8, GIB // 4
 # For a large compiled model, those limits give way to a small step of so many tokens, kept whole and run as one pass.
 COMPILED_TOKENS = 1536
-TAPE = "activations kept from sampling"
+SAVED = "activations kept from sampling"
 MAX_MICRO_BATCH = 16_384
 # A GPU idles on a smaller micro-batch than this, so computing each block twice is then the better way.
 EFFICIENT_MICRO_BATCH = 1024
@@ -33,7 +33,7 @@ SERVER_BYTES = GIB
 
 
 @dataclass(frozen=True)
-class Job:
+class Workload:
     """All that decides a training process's memory."""
 
     weights: Weights
@@ -80,7 +80,7 @@ class Job:
 
 
 @dataclass(frozen=True)
-class Plan:
+class MemoryPlan:
     """Bytes by part, for the longest prompt with every reply at its limit."""
 
     always: dict[str, int]
@@ -101,7 +101,7 @@ class Plan:
     @property
     def heap_limit(self) -> int:
         """What a process on a CPU may grow to, if it keeps freed memory."""
-        steady = sum(self.always.values()) + self.update.get("gradients", 0) + self.update.get(TAPE, 0)
+        steady = sum(self.always.values()) + self.update.get("gradients", 0) + self.update.get(SAVED, 0)
         return steady + HEAP_GROWTH * (self.peak - steady)
 
     @property
@@ -114,55 +114,65 @@ class Plan:
         return self.peak <= self.capacity
 
 
-def plan(job: Job) -> Plan:
-    always, gradients = _for_weights(job)
-    always |= job.beside
-    left = USABLE * job.capacity - sum(always.values())
-    passing = _sampling_passes(job)
-    cache_tokens, cache = _for_cache(job, left - passing)
-    held = cache * job.is_compiled  # The update reads a compiled model's cache. Any other is freed for it.
+def plan(workload: Workload) -> MemoryPlan:
+    always, gradients = _for_weights(workload)
+    always |= workload.beside
+    left = USABLE * workload.capacity - sum(always.values())
+    passing = _sampling_passes(workload)
+    cache_tokens, cache = _for_cache(workload, left - passing)
+    held = cache * workload.is_compiled  # The update reads a compiled model's cache. Any other is freed for it.
 
     room = left - gradients - held
-    recomputes = job.recomputes
+    recomputes = workload.recomputes
     if recomputes is None:
-        wanted = max(job.length, min(_step_tokens(job), EFFICIENT_MICRO_BATCH * job.is_gpu))
-        recomputes = sum(_for_tokens(job, wanted, False).values()) > room
-    tokens = job.micro_batch_tokens or _largest_micro_batch(job, room, recomputes)
-    update = {"gradients": gradients, "cache": held} | _for_tokens(job, max(tokens, job.length), recomputes)
-    sampling = {"cache": cache, "activations": passing} if job.samples_here else {}
-    if job.server_share is not None:
-        sampling = {"vLLM": server_bytes(job)}
-    planned = Plan(always, sampling, update if job.trains else {}, job.capacity, cache_tokens, tokens, recomputes)
-    return _with_tape(job, planned) if job.is_compiled and job.reuses and job.trains and not recomputes else planned
+        wanted = max(workload.length, min(_step_tokens(workload), EFFICIENT_MICRO_BATCH * workload.is_gpu))
+        recomputes = sum(_for_tokens(workload, wanted, False).values()) > room
+    tokens = workload.micro_batch_tokens or _largest_micro_batch(workload, room, recomputes)
+    update = {"gradients": gradients, "cache": held} | _for_tokens(workload, max(tokens, workload.length), recomputes)
+    sampling = {"cache": cache, "activations": passing} if workload.samples_here else {}
+    if workload.server_share is not None:
+        sampling = {"vLLM": server_bytes(workload)}
+    planned = MemoryPlan(
+        always, sampling, update if workload.trains else {}, workload.capacity, cache_tokens, tokens, recomputes
+    )
+    return (
+        _with_saved_activations(workload, planned)
+        if workload.is_compiled and workload.reuses and workload.trains and not recomputes
+        else planned
+    )
 
 
-def server_bytes(job: Job) -> int:
+def server_bytes(workload: Workload) -> int:
     """What a vLLM server of ours is given: its share, or more if the unquantised model and one sequence need it."""
-    sequence = job.length * job.footprint.cached * job.itemsize + 4 * job.footprint.state
-    least = (job.weights.total * job.itemsize + sequence + _sampling_passes(job)) / USABLE + SERVER_BYTES
-    return int(max((job.server_share or 0) * job.capacity, least))
+    sequence = workload.length * workload.footprint.cached * workload.itemsize + 4 * workload.footprint.state
+    least = (workload.weights.total * workload.itemsize + sequence + _sampling_passes(workload)) / USABLE + SERVER_BYTES
+    return int(max((workload.server_share or 0) * workload.capacity, least))
 
 
-def _with_tape(job: Job, planned: Plan) -> Plan:
+def _with_saved_activations(workload: Workload, planned: MemoryPlan) -> MemoryPlan:
     """It takes up to half of what is left over, so it never decides whether a run fits."""
-    record, logits, step = job.itemsize * job.footprint.recorded, 4 * job.footprint.vocabulary, _step_tokens(job)
-    most = max(TAPE_BYTES, COMPILED_TOKENS * record)
-    room = max(0, min(most, (USABLE * job.capacity - planned.peak) / 2)) / job.policies
-    replies = job.problems * job.group * job.reply_tokens / step
+    record, logits, step = (
+        workload.itemsize * workload.footprint.saved_compiled,
+        4 * workload.footprint.vocabulary,
+        _step_tokens(workload),
+    )
+    most = max(SAVED_BYTES, COMPILED_TOKENS * record)
+    room = max(0, min(most, (USABLE * workload.capacity - planned.peak) / 2)) / workload.policies
+    replies = workload.problems * workload.group * workload.reply_tokens / step
     # A byte of a record spares several times as much work as a byte of logits, so those take only what is left.
     tokens = max(int(room / (record + replies * logits)), min(step, int(room / record)))
     outputs = int((room - tokens * record) / logits)
-    kept = {TAPE: int(min(tokens, step) * record + min(outputs, replies * step) * logits) * job.policies}
-    spared = min(max(planned.micro_batch_tokens, job.length), step) * min(1, tokens / step) * record
+    kept = {SAVED: int(min(tokens, step) * record + min(outputs, replies * step) * logits) * workload.policies}
+    spared = min(max(planned.micro_batch_tokens, workload.length), step) * min(1, tokens / step) * record
     update = planned.update | kept | {"activations": int(planned.update["activations"] - spared)}
     sampling = planned.sampling | kept
     return replace(planned, sampling=sampling, update=update, taped_tokens=tokens, taped_logits=outputs)
 
 
-def could_fit(job: Job) -> bool:
+def could_fit(workload: Workload) -> bool:
     """False only if it would not even fit with the shortest sequences."""
-    adam_bits = 0 if job.pages_adam and job.is_gpu else job.adam_bits
-    return plan(replace(job, prompt_tokens=1, reply_tokens=1, adam_bits=adam_bits)).fits
+    adam_bits = 0 if workload.pages_adam and workload.is_gpu else workload.adam_bits
+    return plan(replace(workload, prompt_tokens=1, reply_tokens=1, adam_bits=adam_bits)).fits
 
 
 def share_cache(tokens: int, footprint: Footprint, itemsize: int, rows: int) -> tuple[int, int, int]:
@@ -174,89 +184,99 @@ def share_cache(tokens: int, footprint: Footprint, itemsize: int, rows: int) -> 
     return max(0, tokens - (rows + snapshots) * state), rows, snapshots
 
 
-def _for_cache(job: Job, room: float) -> tuple[int, int]:
+def _for_cache(workload: Workload, room: float) -> tuple[int, int]:
     """The tokens that each policy's cache may hold, and the most bytes that they all take."""
-    shape, rollouts = job.footprint, min(job.problems * job.group, MAX_ROWS)
-    token = max(1, shape.cached) * (4 if job.is_compiled else job.itemsize)  # The kernels attend in fp32.
+    shape, rollouts = workload.footprint, min(workload.problems * workload.group, MAX_ROWS)
+    token = max(1, shape.cached) * (4 if workload.is_compiled else workload.itemsize)  # The kernels attend in fp32.
     # A GPU's cache has all that the update leaves idle. The general path's is copied as it grows.
-    allowed = (room / 2 if job.is_general else room) if job.is_gpu else min(room / 2, CPU_CACHE_BYTES * job.policies)
-    tokens = job.cache_tokens or max(job.length, int(allowed / job.policies / token))
-    keys, rows, snapshots = share_cache(tokens, shape, job.itemsize, MAX_ROWS)
-    states = 4 * shape.state * (min(rows, rollouts) + min(snapshots, rollouts if job.turns > 1 else job.problems))
-    pages = 0 if job.is_compiled or job.is_general else rollouts * PAGE
-    held = max(job.length, min(keys, _step_tokens(job) + pages)) * token + states
-    return tokens, held * job.policies * job.samples_here
+    allowed = (
+        (room / 2 if workload.is_general else room)
+        if workload.is_gpu
+        else min(room / 2, CPU_CACHE_BYTES * workload.policies)
+    )
+    tokens = workload.cache_tokens or max(workload.length, int(allowed / workload.policies / token))
+    keys, rows, snapshots = share_cache(tokens, shape, workload.itemsize, MAX_ROWS)
+    states = (
+        4 * shape.state * (min(rows, rollouts) + min(snapshots, rollouts if workload.turns > 1 else workload.problems))
+    )
+    pages = 0 if workload.is_compiled or workload.is_general else rollouts * PAGE
+    held = max(workload.length, min(keys, _step_tokens(workload) + pages)) * token + states
+    return tokens, held * workload.policies * workload.samples_here
 
 
-def adam_bytes(job: Job) -> int:
-    trained = job.weights.trained * job.policies * job.trains
-    return 8 * trained - min(trained, job.weights.linear * job.policies) * (32 - job.adam_bits) // 4
+def adam_bytes(workload: Workload) -> int:
+    trained = workload.weights.trained * workload.policies * workload.trains
+    return 8 * trained - min(trained, workload.weights.linear * workload.policies) * (32 - workload.adam_bits) // 4
 
 
-def _for_weights(job: Job) -> tuple[dict[str, int], int]:
+def _for_weights(workload: Workload) -> tuple[dict[str, int], int]:
     """The parts that stay, and the gradients."""
-    weights, size, is_half = job.weights, job.itemsize, job.itemsize < 4
-    small = weights.linear if job.quantized_bytes else 0
-    frozen = (weights.total - weights.trained - small) * size + small * (job.quantized_bytes or 0)
-    trained = weights.trained * job.policies * job.trains
-    if job.shards > 1:
+    weights, size, is_half = workload.weights, workload.itemsize, workload.itemsize < 4
+    small = weights.linear if workload.quantized_bytes else 0
+    frozen = (weights.total - weights.trained - small) * size + small * (workload.quantized_bytes or 0)
+    trained = weights.trained * workload.policies * workload.trains
+    if workload.shards > 1:
         # Shards are fp32 masters. Sampling needs a whole copy beside them.
-        held = frozen / job.shards + weights.total * size * job.samples_here
+        held = frozen / workload.shards + weights.total * size * workload.samples_here
         masters, gradients, reference = 4 * trained, 4 * trained, 8 * trained
     else:
         held = frozen + max(trained, weights.trained) * size
         masters, reference = 4 * trained * is_half, size * trained
         gradients = (4 + size * is_half) * weights.trained
-    adam = adam_bytes(job)
-    shared = {"fp32 masters": masters, "Adam": adam, "KL reference": reference * job.has_reference}
-    return {"weights": int(held)} | {name: size // job.shards for name, size in shared.items()}, gradients // job.shards
+    adam = adam_bytes(workload)
+    shared = {"fp32 masters": masters, "Adam": adam, "KL reference": reference * workload.has_reference}
+    return {"weights": int(held)} | {
+        name: size // workload.shards for name, size in shared.items()
+    }, gradients // workload.shards
 
 
-def _step_tokens(job: Job) -> int:
-    return job.problems * (
-        job.group * job.length if job.is_general else job.prompt_tokens + job.group * job.reply_tokens
+def _step_tokens(workload: Workload) -> int:
+    return workload.problems * (
+        workload.group * workload.length
+        if workload.is_general
+        else workload.prompt_tokens + workload.group * workload.reply_tokens
     )
 
 
-def _for_tokens(job: Job, tokens: int, recomputes: bool) -> dict[str, int]:
+def _for_tokens(workload: Workload, tokens: int, recomputes: bool) -> dict[str, int]:
     """For a micro-batch of the update."""
-    shape, tokens = job.footprint, min(tokens, _step_tokens(job))
+    shape, tokens = workload.footprint, min(tokens, _step_tokens(workload))
     # Each reply gathers its prompt's keys and values, and without FlashAttention a GPU repeats them for every head.
-    attended = tokens * job.problems * job.group * job.length / _step_tokens(job)
-    repeats = shape.heads_per_key if job.is_gpu and not job.has_flash else 1
+    attended = tokens * workload.problems * workload.group * workload.length / _step_tokens(workload)
+    repeats = shape.heads_per_key if workload.is_gpu and not workload.has_flash else 1
     saved = tokens * shape.saved + attended * shape.cached * repeats
     # The backward pass has a block's gradients in hand.
     values = (
         saved / shape.layers * 2 + tokens * shape.width * shape.layers if recomputes else saved * (1 + 1 / shape.layers)
     )
-    if job.is_compiled and not recomputes:
-        values = tokens * (shape.recorded * (1 + 3 / shape.layers) + shape.cached)
-    replies = tokens * job.problems * job.group * job.reply_tokens / _step_tokens(job)
-    if job.is_general:
-        logits = shape.vocabulary * (2 * tokens * job.itemsize + 12 * replies)
+    if workload.is_compiled and not recomputes:
+        values = tokens * (shape.saved_compiled * (1 + 3 / shape.layers) + shape.cached)
+    replies = tokens * workload.problems * workload.group * workload.reply_tokens / _step_tokens(workload)
+    if workload.is_general:
+        logits = shape.vocabulary * (2 * tokens * workload.itemsize + 12 * replies)
     else:
-        chunk = min(replies * shape.vocabulary, CHUNK_LOGITS[job.is_gpu])
-        kept = KEPT_CHUNKS if job.weights.trained >= shape.vocabulary * shape.width else 1
+        chunk = min(replies * shape.vocabulary, CHUNK_LOGITS[workload.is_gpu])
+        kept = KEPT_CHUNKS if workload.weights.trained >= shape.vocabulary * shape.width else 1
         logits = 4 * (min(replies * shape.vocabulary, kept * chunk) + chunk)
-    return {"activations": int(values * job.itemsize), "logits": int(logits)}
+    return {"activations": int(values * workload.itemsize), "logits": int(logits)}
 
 
-def _largest_micro_batch(job: Job, room: float, recomputes: bool) -> int:
+def _largest_micro_batch(workload: Workload, room: float, recomputes: bool) -> int:
     def fits(tokens: int) -> bool:
-        parts = _for_tokens(replace(job, problems=MAX_MICRO_BATCH), tokens, recomputes)
+        parts = _for_tokens(replace(workload, problems=MAX_MICRO_BATCH), tokens, recomputes)
         is_useful = (
-            job.is_gpu
-            or tokens <= (COMPILED_TOKENS if job.is_compiled else 512)
-            or parts["activations"] + parts["logits"] * job.is_general <= CPU_UPDATE_BYTES
+            workload.is_gpu
+            or tokens <= (COMPILED_TOKENS if workload.is_compiled else 512)
+            or parts["activations"] + parts["logits"] * workload.is_general <= CPU_UPDATE_BYTES
         )
-        return is_useful and sum(_for_tokens(job, tokens, recomputes).values()) <= room
+        return is_useful and sum(_for_tokens(workload, tokens, recomputes).values()) <= room
 
     return next((tokens for tokens in range(MAX_MICRO_BATCH, 64, -64) if fits(tokens)), 64)
 
 
-def _sampling_passes(job: Job) -> int:
+def _sampling_passes(workload: Workload) -> int:
     """One block's values for the prompts, and the logits of every row with their softmax and its sums."""
-    shape, rows = job.footprint, min(job.problems * job.group, MAX_ROWS)
-    prompts = rows if job.is_general else job.problems
-    tokens = max(job.prompt_tokens, min(prompts * job.prompt_tokens, PREFILL_TOKENS[job.is_gpu]))
-    return tokens * shape.saved // shape.layers * job.itemsize + 16 * rows * shape.vocabulary
+    shape, rows = workload.footprint, min(workload.problems * workload.group, MAX_ROWS)
+    prompts = rows if workload.is_general else workload.problems
+    tokens = max(workload.prompt_tokens, min(prompts * workload.prompt_tokens, PREFILL_TOKENS[workload.is_gpu]))
+    return tokens * shape.saved // shape.layers * workload.itemsize + 16 * rows * shape.vocabulary

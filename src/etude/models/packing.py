@@ -18,7 +18,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from etude.models.attention import additive_mask, fits_flash, flash_attention
 from etude.models.hardware import to_device
-from etude.models.recurrence import Tree, Writes
+from etude.models.recurrence import DeltaInputs, TreeScan
 
 Item = TypeVar("Item")
 Indices = NDArray[np.int64]
@@ -113,14 +113,14 @@ class Packing:
         return self._attention(query, key, value, scale, window)
 
     def convolve(self, layer: int, inputs: Tensor, weights_kc: Tensor) -> Tensor:
-        return self._tree.convolve(inputs, weights_kc, inputs.new_zeros(1, len(weights_kc) - 1, inputs.shape[1]))
+        return self._scan.convolve(inputs, weights_kc, inputs.new_zeros(1, len(weights_kc) - 1, inputs.shape[1]))
 
-    def recur(self, layer: int, writes: Writes, rule: Callable[..., Any]) -> Tensor:
-        return self._tree.recur(writes, rule, {})[0]
+    def recur(self, layer: int, delta: DeltaInputs, rule: Callable[..., Any]) -> Tensor:
+        return self._scan.recur(delta, rule, {})[0]
 
     @cached_property
-    def _tree(self) -> Tree:
-        return Tree(self.parents, [], self.device)
+    def _scan(self) -> TreeScan:
+        return TreeScan(self.parents, [], self.device)
 
 
 class PackedAttention:

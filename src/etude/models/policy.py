@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from etude.errors import EtudeError
+from etude.models.compatibility import looks_ahead, why_unsupported
 from etude.models.customisation import code_of, is_customised
-from etude.models.fit import looks_ahead, why_unsupported
 from etude.models.loading import no_bars
 from etude.models.rotary import Rotary
 from etude.models.rounding import round_into

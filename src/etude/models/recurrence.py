@@ -18,7 +18,7 @@ DELTA_LAYERS = {"Qwen3_5GatedDeltaNet", "Qwen3_5MoeGatedDeltaNet"}
 CHUNK = 64
 
 
-class Writes(NamedTuple):
+class DeltaInputs(NamedTuple):
     """What each token asks of the recurrent state and writes to it, as [tokens, heads, ...]."""
 
     query: Tensor
@@ -41,24 +41,24 @@ def delta_layer(module: Any, hidden_states: Tensor, etude_layout: Any, **_: Any)
     if heads > module.num_k_heads:
         query, key = (part.repeat_interleave(heads // module.num_k_heads, 1) for part in (query, key))
     log_decay = -module.A_log.float().exp() * softplus(module.in_proj_a(inputs).float() + module.dt_bias)
-    writes = Writes(query, key, value.unflatten(1, (heads, -1)), log_decay, module.in_proj_b(inputs).sigmoid())
+    delta = DeltaInputs(query, key, value.unflatten(1, (heads, -1)), log_decay, module.in_proj_b(inputs).sigmoid())
     # transformers' own, which uses flash-linear-attention where that is installed.
     rule = sys.modules[type(module).__module__].torch_chunk_gated_delta_rule
-    read = etude_layout.recur(module.layer_idx, writes, rule).reshape(-1, module.head_v_dim)
+    read = etude_layout.recur(module.layer_idx, delta, rule).reshape(-1, module.head_v_dim)
     gated = module.norm(read, module.in_proj_z(inputs).view(-1, module.head_v_dim))
     output: Tensor = module.out_proj(gated.view(1, len(inputs), -1))
     return output
 
 
-def step(writes: Writes, update: Callable[..., Tensor]) -> Tensor:
+def step(delta: DeltaInputs, update: Callable[..., Tensor]) -> Tensor:
     """One token for each row. Returns what each query then reads. `update` is `update_states` with the states bound."""
-    dim, query_key = writes.key.shape[-1], torch.stack([writes.query, writes.key], 2).float()
+    dim, query_key = delta.key.shape[-1], torch.stack([delta.query, delta.key], 2).float()
     query_key = rms_norm(query_key, [dim], eps=1e-6 / dim) * dim**-0.5  # Each has a length of one.
-    decay, strength = writes.log_decay.exp()[..., None, None], writes.strength[..., None, None]
-    by_query, change = update(decay, query_key, writes.value[:, :, None], strength).unbind(2)
+    decay, strength = delta.log_decay.exp()[..., None, None], delta.strength[..., None, None]
+    by_query, change = update(decay, query_key, delta.value[:, :, None], strength).unbind(2)
     # The query read the state before the write, so its reading is corrected for that.
     read = torch.addcmul(by_query, torch.mul(*query_key.unbind(2)).sum(-1, keepdim=True), change) * dim**-0.5
-    output: Tensor = read.to(writes.value.dtype)
+    output: Tensor = read.to(delta.value.dtype)
     return output
 
 
@@ -84,7 +84,7 @@ class _Round:
     """Whether any of the states at the ends is needed."""
 
 
-class Tree:
+class TreeScan:
     """A packing's tokens as a tree, so that a shared beginning's state is computed once."""
 
     def __init__(self, parents: NDArray[np.int64], wanted: Sequence[int], device: torch.device) -> None:
@@ -138,12 +138,12 @@ class Tree:
         return torch.cat([inputs, before_skc.flatten(0, 1)])[places]
 
     def recur(
-        self, writes: Writes, rule: Callable[..., Any], initial: Mapping[int, Tensor]
+        self, delta: DeltaInputs, rule: Callable[..., Any], initial: Mapping[int, Tensor]
     ) -> tuple[Tensor, dict[int, Tensor]]:
         """What each token reads, and states by token. `initial` is by parent, and one that it lacks is zero."""
         # A padding of zeros neither decays the state nor writes to it.
-        padded = [torch.cat([part, part.new_zeros(1, *part.shape[1:])]) for part in writes]
-        empty = writes.key.new_zeros(*writes.key.shape[1:], writes.value.shape[-1], dtype=torch.float32)
+        padded = [torch.cat([part, part.new_zeros(1, *part.shape[1:])]) for part in delta]
+        empty = delta.key.new_zeros(*delta.key.shape[1:], delta.value.shape[-1], dtype=torch.float32)
         states, reads = dict(initial), []
         for runs in self._rounds:
             query, key, value, log_decay, strength = (

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from etude.models.attention import hidden_states
-from etude.models.fit import can_pack_classifier
+from etude.models.compatibility import can_pack_classifier
 from etude.models.loading import context_length
 from etude.models.packing import Packing, packed_batches
 from etude.models.rotary import Rotary

@@ -1,4 +1,4 @@
-"""A run's settings as a job for the memory plan, and the advice for one that does not fit."""
+"""A run's settings as a workload for the memory plan, and the advice for one that does not fit."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -8,14 +8,14 @@ from typing import Any
 import torch
 
 from etude.config import Config
-from etude.engines.compiled import can_compile
+from etude.engines.compiled.stack import can_compile
 from etude.errors import EtudeError
 from etude.models import quantization
 from etude.models.adapters import check_targets
-from etude.models.fit import plainly_unsupported
+from etude.models.compatibility import plainly_unsupported
 from etude.models.footprint import count_weights, footprint
 from etude.models.hardware import has_flash, host_memory
-from etude.models.memory import GIB, Job, could_fit, plan
+from etude.models.memory import GIB, Workload, could_fit, plan
 from etude.models.policy import Policy
 from etude.models.source import ModelSource
 from etude.types import Problem
@@ -31,12 +31,12 @@ def measure_prompts(source: ModelSource, problems: Sequence[Problem]) -> None:
         source.prompt_tokens = len(source.prompter.encode(max(known, key=lambda problem: len(problem.text))))
 
 
-def job_of(config: Config, source: ModelSource, model: Any, lora_rank: int = 0, trains: bool = True) -> Job:
-    """The memory plan's job for a loaded model or a skeleton. `lora_rank` is that of an adapter yet to be added."""
+def workload_of(config: Config, source: ModelSource, model: Any, lora_rank: int = 0, trains: bool = True) -> Workload:
+    """The workload of a loaded model or a skeleton. `lora_rank` is that of an adapter yet to be added."""
     rollout, optim, size = config.rollout, config.optim, source.processes.size
     turns = config.environment.turns if config.environment.use else 1
     room = (source.context or 1 << 30) - source.prompt_tokens
-    return Job(
+    return Workload(
         count_weights(model, lora_rank, optim.lora_targets),
         footprint(model),
         source.capacity,
@@ -67,92 +67,99 @@ def job_of(config: Config, source: ModelSource, model: Any, lora_rank: int = 0, 
     )
 
 
-def loaded_jobs(config: Config, loaded: Mapping[ModelSource, Policy]) -> dict[ModelSource, Job]:
-    """Each source's job, given a policy that has been loaded from it."""
-    return _sharing_a_device({source: _loaded_job(config, source, policy) for source, policy in loaded.items()})
+def loaded_workloads(config: Config, loaded: Mapping[ModelSource, Policy]) -> dict[ModelSource, Workload]:
+    """Each source's workload, given a policy that has been loaded from it."""
+    return _sharing_a_device({source: _loaded_workload(config, source, policy) for source, policy in loaded.items()})
 
 
-def _loaded_job(config: Config, source: ModelSource, policy: Policy) -> Job:
+def _loaded_workload(config: Config, source: ModelSource, policy: Policy) -> Workload:
     # A sharded model's own weights are no longer whole.
     counted = source.skeleton() if policy.is_sharded else None
-    job = job_of(config, source, counted or policy.network, source.pending_rank if counted else 0, bool(policy.masters))
-    return replace(job, is_general=bool(policy.why_unsupported))
+    workload = workload_of(
+        config, source, counted or policy.network, source.pending_rank if counted else 0, bool(policy.masters)
+    )
+    return replace(workload, is_general=bool(policy.why_unsupported))
 
 
-def jobs_of(
+def workloads_of(
     config: Config, sources: Sequence[ModelSource], card: float | None = None
-) -> list[tuple[ModelSource, Any, Job]]:
-    """Each source that has a skeleton, with that skeleton and its job."""
-    models, jobs = {}, {}
+) -> list[tuple[ModelSource, Any, Workload]]:
+    """Each source that has a skeleton, with that skeleton and its workload."""
+    models, workloads = {}, {}
     for source in sources:
         source.check_trainable()
         if (model := source.skeleton()) is not None:
             check_targets(model, config.optim.lora_targets if source.pending_rank else [])
-            job = job_of(config, source, model, source.pending_rank)
-            models[source], jobs[source] = model, _on_card(job, source, config, card) if card else job
-    return [(source, models[source], job) for source, job in _sharing_a_device(jobs).items()]
+            workload = workload_of(config, source, model, source.pending_rank)
+            models[source], workloads[source] = model, _on_card(workload, source, config, card) if card else workload
+    return [(source, models[source], workload) for source, workload in _sharing_a_device(workloads).items()]
 
 
-def _sharing_a_device(jobs: dict[ModelSource, Job]) -> dict[ModelSource, Job]:
-    """Take from each job the memory that the other models always hold. They take turns to use the rest."""
-    if len(jobs) < 2:
-        return jobs
-    held = {source: sum(plan(job).always.values()) for source, job in jobs.items()}
+def _sharing_a_device(workloads: dict[ModelSource, Workload]) -> dict[ModelSource, Workload]:
+    """Take from each workload the memory that the other models always hold. They take turns to use the rest."""
+    if len(workloads) < 2:
+        return workloads
+    held = {source: sum(plan(workload).always.values()) for source, workload in workloads.items()}
     total = sum(held.values())
-    return {source: replace(job, beside={"other roles' models": total - held[source]}) for source, job in jobs.items()}
+    return {
+        source: replace(workload, beside={"other roles' models": total - held[source]})
+        for source, workload in workloads.items()
+    }
 
 
-def _on_card(job: Job, source: ModelSource, config: Config, gigabytes: float) -> Job:
-    """The job on a GPU that is sold as having so many GB. Its driver takes about half a GiB."""
+def _on_card(workload: Workload, source: ModelSource, config: Config, gigabytes: float) -> Workload:
+    """The workload on a GPU that is sold as having so many GB. Its driver takes about half a GiB."""
     dtype = torch.float16 if config.optim.dtype == "auto" else source.dtype
     capacity = int(min(gigabytes * 1e9 - GIB / 2, (config.optim.memory_gib or math.inf) * GIB))
-    return replace(job, capacity=capacity, is_gpu=True, itemsize=dtype.itemsize, has_flash=False, is_compiled=False)
+    return replace(
+        workload, capacity=capacity, is_gpu=True, itemsize=dtype.itemsize, has_flash=False, is_compiled=False
+    )
 
 
-def advice(job: Job, source: ModelSource, model: Any) -> str:
-    """A sentence that names the smallest change with which the job would fit."""
-    for change, changed in _changes(job, source, model):
+def advice(workload: Workload, source: ModelSource, model: Any) -> str:
+    """A sentence that names the smallest change with which the workload would fit."""
+    for change, changed in _changes(workload, source, model):
         if (planned := plan(changed)).fits:
             return f"It would fit, in {planned.peak / GIB:.1f} GiB, with {change}."
     return "No setting makes it fit. Take a smaller model, or shard it over several GPUs with optim.parallel=fsdp."
 
 
-def _changes(job: Job, source: ModelSource, model: Any) -> Iterator[tuple[str, Job]]:
+def _changes(workload: Workload, source: ModelSource, model: Any) -> Iterator[tuple[str, Workload]]:
     """Changes of settings that save memory, each added to those before. Any that alter the training come last."""
     made = []
-    if job.micro_batch_tokens or job.cache_tokens or job.recomputes is False:
-        job = replace(job, micro_batch_tokens=None, cache_tokens=None, recomputes=None)
+    if workload.micro_batch_tokens or workload.cache_tokens or workload.recomputes is False:
+        workload = replace(workload, micro_batch_tokens=None, cache_tokens=None, recomputes=None)
         made.append("optim.micro_batch_tokens, optim.gradient_checkpointing and rollout.batch_tokens left unset")
-        yield made[0], job
-    if job.server_share is not None and sum(plan(job).sampling.values()) > job.capacity / 2:
+        yield made[0], workload
+    if workload.server_share is not None and sum(plan(workload).sampling.values()) > workload.capacity / 2:
         made.append("engine=local")
-        yield " and ".join(made), (job := replace(job, server_share=None, samples_here=True))
-    if job.is_gpu and job.itemsize == 4:
+        yield " and ".join(made), (workload := replace(workload, server_share=None, samples_here=True))
+    if workload.is_gpu and workload.itemsize == 4:
         made.append("optim.dtype=auto")
-        yield " and ".join(made), (job := replace(job, itemsize=2))
+        yield " and ".join(made), (workload := replace(workload, itemsize=2))
     if not source.will_have_adapter:
         made.append(f"optim.lora_rank={ADVISED_RANK}")
-        yield " and ".join(made), (job := replace(job, weights=count_weights(model, ADVISED_RANK)))
-    if not job.quantized_bytes and job.shards == 1:
+        yield " and ".join(made), (workload := replace(workload, weights=count_weights(model, ADVISED_RANK)))
+    if not workload.quantized_bytes and workload.shards == 1:
         made.append("optim.quantize=nf4" + " on the checkpoint that it was made from" * bool(source.quantized_by))
-        yield " and ".join(made), (job := replace(job, quantized_bytes=NF4_BYTES))
-    while (tokens := job.reply_tokens // job.turns // 2) >= 64:
-        job = replace(job, reply_tokens=tokens * job.turns)
-        yield " and ".join([*made, f"rollout.max_tokens={tokens}"]), job
+        yield " and ".join(made), (workload := replace(workload, quantized_bytes=NF4_BYTES))
+    while (tokens := workload.reply_tokens // workload.turns // 2) >= 64:
+        workload = replace(workload, reply_tokens=tokens * workload.turns)
+        yield " and ".join([*made, f"rollout.max_tokens={tokens}"]), workload
 
 
-def check_memory(config: Config, jobs: Sequence[tuple[ModelSource, Any, Job]]) -> None:
+def check_memory(config: Config, workloads: Sequence[tuple[ModelSource, Any, Workload]]) -> None:
     """Refuse a run that cannot fit, before any weights load. One that may, if its replies stay short, is warned."""
-    for source, model, job in jobs:
-        if (planned := plan(job)).fits:
+    for source, model, workload in workloads:
+        if (planned := plan(workload)).fits:
             continue
         message = (
-            f"Training {source.name} needs up to {planned.peak / GIB:.1f} GiB, and {job.capacity / GIB:.1f} GiB is "
-            f"free on {source.device}. {advice(job, source, model)} `etude plan` shows the parts, and "
+            f"Training {source.name} needs up to {planned.peak / GIB:.1f} GiB, and {workload.capacity / GIB:.1f} GiB "
+            f"is free on {source.device}. {advice(workload, source, model)} `etude plan` shows the parts, and "
             "optim.memory_gib corrects what is free."
         )
         # A system can take back, or swap out, what other programs hold.
-        may_grow = not (job.is_gpu or config.optim.memory_gib)
-        if not could_fit(replace(job, capacity=host_memory()) if may_grow else job):
+        may_grow = not (workload.is_gpu or config.optim.memory_gib)
+        if not could_fit(replace(workload, capacity=host_memory()) if may_grow else workload):
             raise EtudeError(message)
         note(f"{message} The run goes on, since it may need less, or find more.")

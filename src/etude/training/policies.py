@@ -10,7 +10,7 @@ from typing import Any
 from etude.algorithms.credit import credit
 from etude.config import Config
 from etude.data.digests import digest
-from etude.engines.vllm.cuts import is_cut
+from etude.engines.vllm.truncation import is_truncated
 from etude.envs.world import World
 from etude.learner.learner import Learner, joined
 from etude.models.hardware import drop_finished_runs
@@ -28,7 +28,7 @@ from etude.rollout.verdicts import EpisodeVerdicts
 from etude.runs.one_reply import one_reply_text
 from etude.training import warm_start
 from etude.training.evaluation import CHUNK, CPU_CHUNK, Play, measure, subset
-from etude.training.planning import loaded_jobs
+from etude.training.planning import loaded_workloads
 from etude.training.serving import open_server
 from etude.training.unscored import nothing_scored
 from etude.training.worker import PolicyWorker
@@ -52,13 +52,13 @@ class Policies:
             names = [name for name, other in sources.items() if other is source]
             policies.update(zip(names, source.load_copies(len(names), trainable), strict=True))
         self.processes = next(iter(policies.values())).processes
-        jobs = loaded_jobs(config, {source: policies[name] for name, source in sources.items()})
+        workloads = loaded_workloads(config, {source: policies[name] for name, source in sources.items()})
         self._server = None
         if config.engine.is_vllm:
             first = next(iter(sources.values()))
-            self._server = self.processes.register(open_server(config, first, [*policies.values()], jobs[first]))
+            self._server = self.processes.register(open_server(config, first, [*policies.values()], workloads[first]))
         self.workers = {
-            name: PolicyWorker(config, name, source, policies[name], jobs[source], self._server)
+            name: PolicyWorker(config, name, source, policies[name], workloads[source], self._server)
             for name, source in sources.items()
         }
         """Each policy's worker, by the policy's name."""
@@ -100,7 +100,7 @@ class Policies:
 
     def undo_cuts(self, groups: Sequence[Group]) -> None:
         """Give a server's rollouts the log-probabilities before top-k, top-p and min-p, as the other engines do."""
-        if not (self._server and is_cut(self.sampling)):
+        if not (self._server and is_truncated(self.sampling)):
             return
         # A sample shares its rollout's list of log-probabilities, so changing one changes the other.
         samples = [sample for sample in credit(groups, Objective()) if sample.logprobs]

@@ -17,7 +17,7 @@ from etude.engines.vllm.server import Server
 from etude.errors import EtudeError
 from etude.models.adapters import adapts_experts, largest_rank
 from etude.models.hardware import choose_dtype
-from etude.models.memory import Job, server_bytes
+from etude.models.memory import Workload, server_bytes
 from etude.models.policy import Policy
 from etude.models.source import ModelSource
 from etude.utils.console import note
@@ -51,7 +51,7 @@ def check_engine(config: Config, sources: Sequence[ModelSource]) -> None:
         )
 
 
-def open_server(config: Config, source: ModelSource, policies: Sequence[Policy], job: Job) -> Server:
+def open_server(config: Config, source: ModelSource, policies: Sequence[Policy], workload: Workload) -> Server:
     settings, policy = config.engine, policies[0]
     if reason := why_unservable(policy.model):
         raise EtudeError(f"{reason}. Use a plain LoRA adapter, or sample in process, without engine.use or engine.url.")
@@ -70,7 +70,7 @@ def open_server(config: Config, source: ModelSource, policies: Sequence[Policy],
     if rank and dtype.itemsize > 2 and policy.device.type == "cuda":  # Its LoRA kernels take only 16 bits.
         dtype = choose_dtype("auto", policy.device, fp16_is_safe=True)
     needed += ["--dtype", str(dtype).removeprefix("torch."), "--max-model-len", "auto"]
-    needed += ["--gpu-memory-utilization", f"{_share(job, policy):.3f}"]
+    needed += ["--gpu-memory-utilization", f"{_share(workload, policy):.3f}"]
     needed += ["--enable-sleep-mode"] * (policy.device.type == "cuda")
     # The user's own flags come last, and so win.
     command = _command(config)
@@ -82,11 +82,11 @@ def open_server(config: Config, source: ModelSource, policies: Sequence[Policy],
     return Server(_client(config, managed), folder, f"See {log}.", managed)
 
 
-def _share(job: Job, policy: Policy) -> float:
+def _share(workload: Workload, policy: Policy) -> float:
     """The server's planned memory as vLLM's `--gpu-memory-utilization`: a share of the GPU's, or the machine's."""
     is_gpu = policy.device.type == "cuda"
     total = torch.cuda.get_device_properties(policy.device).total_memory if is_gpu else psutil.virtual_memory().total
-    return float(min(1.0, server_bytes(job) / total))
+    return float(min(1.0, server_bytes(workload) / total))
 
 
 def _client(config: Config, managed: ManagedServer | None = None) -> "Client":

@@ -10,12 +10,12 @@ from typing import Any
 from etude.config import Config
 from etude.errors import EtudeError
 from etude.models.hardware import host_memory
-from etude.models.memory import GIB, Job, adam_bytes
+from etude.models.memory import GIB, Workload, adam_bytes
 from etude.models.source import ModelSource
 from etude.runs.folder import RunFolder
 from etude.utils.console import note
 
-Jobs = Sequence[tuple[ModelSource, Any, Job]]
+Workloads = Sequence[tuple[ModelSource, Any, Workload]]
 
 # Settings that save room, with what each does to a `Storage`. Those that give up least come first.
 SAVINGS: list[tuple[str, str, dict[str, Any]]] = [
@@ -49,14 +49,14 @@ class Storage:
         return min(self.saves, self.keep) * each + passing + self.model * self.has_best + fallbacks
 
 
-def storage_of(config: Config, jobs: Jobs, evaluates: bool) -> Storage:
+def storage_of(config: Config, workloads: Workloads, evaluates: bool) -> Storage:
     checkpoint = weights = model = 0
-    for source, _, job in jobs:
-        trained = job.weights.trained * job.policies
-        reference = trained * job.has_reference * (4 if job.shards > 1 else job.itemsize)
-        checkpoint += 4 * trained + adam_bytes(job) + reference
+    for source, _, workload in workloads:
+        trained = workload.weights.trained * workload.policies
+        reference = trained * workload.has_reference * (4 if workload.shards > 1 else workload.itemsize)
+        checkpoint += 4 * trained + adam_bytes(workload) + reference
         weights += 4 * trained
-        model += 4 * (trained if source.will_have_adapter else job.weights.total * job.policies)
+        model += 4 * (trained if source.will_have_adapter else workload.weights.total * workload.policies)
     settings = config.checkpoint
     saves = math.ceil(config.steps / (settings.every or math.inf)) or 1
     has_best = settings.best and evaluates
@@ -65,15 +65,15 @@ def storage_of(config: Config, jobs: Jobs, evaluates: bool) -> Storage:
     )
 
 
-def host_copy(storage: Storage, jobs: Jobs) -> int:
+def host_copy(storage: Storage, workloads: Workloads) -> int:
     """The host memory that saving takes. One process on a CPU, or DDP there, takes none."""
-    return storage.checkpoint * any(job.is_gpu or job.shards > 1 for *_, job in jobs)
+    return storage.checkpoint * any(workload.is_gpu or workload.shards > 1 for *_, workload in workloads)
 
 
-def check_storage(config: Config, jobs: Jobs, folder: RunFolder, evaluates: bool, afresh: bool) -> None:
+def check_storage(config: Config, workloads: Workloads, folder: RunFolder, evaluates: bool, afresh: bool) -> None:
     """Refuse a run that could not save. One that may end early, or whose callbacks may delete, is only warned."""
-    storage = storage_of(config, jobs, evaluates)
-    if (copy := host_copy(storage, jobs)) > host_memory():
+    storage = storage_of(config, workloads, evaluates)
+    if (copy := host_copy(storage, workloads)) > host_memory():
         raise EtudeError(
             f"Saving a checkpoint takes {copy / GIB:.1f} GiB of the host's memory, and this machine has "
             f"{host_memory() / GIB:.1f} GiB. Train fewer weights with optim.lora_rank, or set optim.use=adamw_8bit."

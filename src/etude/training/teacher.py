@@ -9,7 +9,7 @@ from etude.errors import EtudeError
 from etude.learner.scoring import Scorer
 from etude.models.memory import plan
 from etude.models.source import ModelSource
-from etude.training.planning import job_of
+from etude.training.planning import workload_of
 from etude.types import Sample
 
 
@@ -40,8 +40,8 @@ class Teacher:
     @cached_property
     def _scorer(self) -> Scorer:
         policy = self._source.load(trainable=False)
-        job = job_of(self._config, self._source, policy.network, trains=False)
-        return Scorer(policy, self._config.rollout.temperature, plan(job).micro_batch_tokens)
+        workload = workload_of(self._config, self._source, policy.network, trains=False)
+        return Scorer(policy, self._config.rollout.temperature, plan(workload).micro_batch_tokens)
 
     def __call__(self, samples: Sequence[Sample]) -> list[list[float]]:
         longest, context = max((len(sample.tokens) for sample in samples), default=0), self._source.context

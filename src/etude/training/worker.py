@@ -11,21 +11,21 @@ from torch import Tensor
 
 from etude.config import Config
 from etude.engines import kernels, make_engine
+from etude.engines.data_parallel import DataParallelEngine
 from etude.engines.local import LocalEngine
-from etude.engines.shared import SharedEngine
 from etude.engines.vllm.companion import WithHiddenStates, check_agreement
-from etude.engines.vllm.cuts import log_kept
 from etude.engines.vllm.engine import VllmEngine
 from etude.engines.vllm.server import Server
+from etude.engines.vllm.truncation import log_kept
 from etude.learner.correction import Correction, Regularisers
+from etude.learner.distributed_scoring import DistributedScorer
 from etude.learner.learner import Learner
 from etude.learner.optimizer import Optimizer
-from etude.learner.reading import Reader
 from etude.learner.scoring import Scorer
 from etude.learner.steering import TARGET, SteeredRate
-from etude.models.fit import probe_tokens
+from etude.models.compatibility import probe_tokens
 from etude.models.hardware import keep_freed_memory
-from etude.models.memory import Job, plan
+from etude.models.memory import Workload, plan
 from etude.models.policy import Policy
 from etude.models.source import ModelSource
 from etude.protocols import Objective
@@ -42,23 +42,29 @@ class PolicyWorker:
     """Every process has a worker for each policy. The main process calls the public methods, and all take part."""
 
     def __init__(
-        self, config: Config, name: str, source: ModelSource, policy: Policy, job: Job, server: Server | None = None
+        self,
+        config: Config,
+        name: str,
+        source: ModelSource,
+        policy: Policy,
+        workload: Workload,
+        server: Server | None = None,
     ) -> None:
         self.source, self.policy = source, policy
         self._config, self._processes, self._server = config, policy.processes, server
-        self._plan = plan(job)
+        self._plan = plan(workload)
         self.micro_batch_tokens = self._plan.micro_batch_tokens
         self._processes.register(self)
-        self._reader = Reader(policy, self.micro_batch_tokens)
+        self._distributed_scorer = DistributedScorer(policy, self.micro_batch_tokens)
         # Decoding cannot gather shards for every token, so it gets a whole copy.
         self._sampler = source.load_sampler() if policy.is_sharded and not server else policy
         sizes = self._plan.cache_tokens, self._plan.taped_tokens, self._plan.taped_logits
         self.engine: Engine = VllmEngine(server, name, policy) if server else make_engine(self._sampler, *sizes)
         self._local = self.engine if isinstance(self.engine, LocalEngine) else None
         if self._processes.size > 1 and not (server and config.engine.url):
-            self.engine = SharedEngine(self.engine, self._processes)
+            self.engine = DataParallelEngine(self.engine, self._processes)
         if server:
-            self.engine = WithHiddenStates(self.engine, self._reader.last_states)
+            self.engine = WithHiddenStates(self.engine, self._distributed_scorer.last_states)
         self.supervised = SupervisedLearner(policy, self._scorer(1.0))
         self.learner: Learner | None = None
         if policy.device.type == "cpu":
@@ -81,11 +87,11 @@ class PolicyWorker:
         if self._server:
             prompt, temperature = probe_tokens(self.policy.network, 8), self._config.rollout.temperature
             gap = QUANTIZED_GAP if self._config.optim.quantize else ROUNDING_GAP
-            check_agreement(self.engine, self._reader, prompt, temperature, gap, self._server.start_it)
+            check_agreement(self.engine, self._distributed_scorer, prompt, temperature, gap, self._server.start_it)
 
     def undo_cuts(self, samples: Sequence[Sample], sampling: Sampling) -> None:
         """Turn the server's log-probabilities, in place, into those before the cuts, by replaying the cuts."""
-        kept = self._reader.statistics(samples, sampling.temperature, partial(log_kept, sampling=sampling))
+        kept = self._distributed_scorer.statistics(samples, sampling.temperature, partial(log_kept, sampling=sampling))
         for sample, shifts in zip(samples, kept, strict=True):
             sample.logprobs[:] = map(add, sample.logprobs, shifts)
 
@@ -135,8 +141,8 @@ class PolicyWorker:
         self.source.export(self.policy, folder)
 
     def _scorer(self, temperature: float) -> Scorer:
-        replay = self._local.replay if self._local and self._sampler is self.policy else None
-        return Scorer(self.policy, temperature, self.micro_batch_tokens, self._plan.recomputes, note, replay)
+        training_pass = self._local.training_pass if self._local and self._sampler is self.policy else None
+        return Scorer(self.policy, temperature, self.micro_batch_tokens, self._plan.recomputes, note, training_pass)
 
     def add_learner(self, objective: Objective) -> None:
         config, optim, engine = self._config, self._config.optim, self._config.engine

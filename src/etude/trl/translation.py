@@ -10,7 +10,7 @@ from etude.config import Settings
 from etude.config.methods import without_foreign
 from etude.config.sources import flatten
 from etude.engines.vllm.adapters import why_unservable
-from etude.learner.routing import has_routers
+from etude.learner.router_loss import has_routers
 from etude.models.hardware import choose_device
 from etude.protocols import Curriculum, Run
 from etude.tasks.cases import SPLIT_COLUMNS, TEST_COLUMNS

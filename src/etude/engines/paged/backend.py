@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from etude.engines.backend import Passes, Work
+from etude.engines.backend import ForwardBatch, Passes
 from etude.engines.fused import FusedStack
 from etude.engines.kernels import linear_forwards, project
 from etude.engines.paged.attention import PagedAttention, has_triton
@@ -37,7 +37,7 @@ STATE_PASSES = 8
 class PagedBackend:
     keeps_outputs = False
 
-    def __init__(self, policy: Policy, fused: FusedStack | None, batch_tokens: int, length: int = 1) -> None:
+    def __init__(self, policy: Policy, fused: FusedStack | None, cache_tokens: int, length: int = 1) -> None:
         """It serves sequences in the rotary regime of this `length`."""
         self._policy, self._fused, self.device = policy, fused, policy.device
         use_triton, plain = has_triton(self.device), partial(hidden_states, policy.network, fuse_norms=True)
@@ -48,7 +48,7 @@ class PagedBackend:
         self.page = PAGE
         self._kernel = PagedAttention(shape.layers, PAGE, self.device) if use_triton else None
         self.max_burst, self._pass_tokens = MAX_BURST if is_gpu else 1, PREFILL_TOKENS[is_gpu]
-        self._planned, self.max_rows, snapshots = share_cache(batch_tokens, shape, policy.dtype.itemsize, MAX_ROWS)
+        self._planned, self.max_rows, snapshots = share_cache(cache_tokens, shape, policy.dtype.itemsize, MAX_ROWS)
         # A pass makes a second copy of each of its chains' recurrent states, and a GPU has no memory to spare.
         self._pass_chains = max(1, self.max_rows // STATE_PASSES) if is_gpu and shape.state else math.inf
         self.capacity, self._token_bytes = self._planned, max(1, shape.cached * policy.dtype.itemsize)
@@ -116,8 +116,8 @@ class PagedBackend:
             node = tree.parent(node)
         return node
 
-    def run(self, work: Work) -> Passes:
-        tree, outputs_sb, decoding = work.tree, work.outputs_sb, work.decoding
+    def run(self, batch: ForwardBatch) -> Passes:
+        tree, outputs_sb, decoding = batch.tree, batch.outputs_sb, batch.decoding
         if len(self._slots) <= len(tree):
             self._slots = np.concatenate([self._slots, np.full(2 * len(tree), ROOT)])
         if self._states:
@@ -129,7 +129,7 @@ class PagedBackend:
             decode = self._decoder(tree, outputs_sb[:, :decoding], rows[:decoding])
             parts.append(decode(to_device(tree.tokens(outputs_sb[0, :decoding]), self.device)))
         if decoding < len(rows):
-            parts.append(self._prefill(work))
+            parts.append(self._prefill(batch))
         if self._states:
             self._states.rows = dict(zip(outputs_sb[-1].tolist(), rows.tolist(), strict=True))
         hidden = torch.cat(parts) if len(parts) > 1 else parts[0]
@@ -167,14 +167,14 @@ class PagedBackend:
 
         return decode
 
-    def _prefill(self, work: Work) -> Tensor:
+    def _prefill(self, batch: ForwardBatch) -> Tensor:
         """The last hidden states of the prompts."""
-        tree, outputs = work.tree, work.outputs_sb[0]
-        chains = list(self._chains(tree, work.first + work.decoding))
-        hybrid = HybridPrompts(self._states, work, chains, self._forward) if self._states else None
+        tree, outputs = batch.tree, batch.outputs_sb[0]
+        chains = list(self._chains(tree, batch.first + batch.decoding))
+        hybrid = HybridPrompts(self._states, batch, chains, self._forward) if self._states else None
         hiddens, places = [], []
-        for batch in self._passes(tree, chains):
-            nodes, placed = range(batch[0].start, batch[-1].stop), self._place(tree, batch)
+        for together in self._passes(tree, chains):
+            nodes, placed = range(together[0].start, together[-1].stop), self._place(tree, together)
             places.append(rows := np.flatnonzero((nodes.start <= outputs) & (outputs < nodes.stop)))
             hidden = hybrid.run(placed, nodes, rows) if hybrid else self._forward(Prefill(placed))
             hiddens.append(hidden[to_device(outputs[rows] - nodes.start, self.device)])
@@ -190,15 +190,15 @@ class PagedBackend:
                 yield range(cut, min(cut + self._pass_tokens, stop))
 
     def _passes(self, tree: PrefixTree, chains: list[range]) -> Iterator[list[range]]:
-        batch, room = list[range](), float(self._pass_tokens)
+        together, room = list[range](), float(self._pass_tokens)
         for chain in chains:
             cost = len(chain) + SHARED_TOKEN_COST * tree.positions[chain.start]  # Its earlier keys are gathered.
-            if batch and (cost > room or len(batch) >= self._pass_chains):
-                yield batch
-                batch, room = [], self._pass_tokens
-            batch.append(chain)
+            if together and (cost > room or len(together) >= self._pass_chains):
+                yield together
+                together, room = [], self._pass_tokens
+            together.append(chain)
             room -= cost
-        yield batch
+        yield together
 
     def _place(self, tree: PrefixTree, chains: list[range]) -> Chains:
         """Give a pass's chains their slots."""

@@ -144,9 +144,9 @@ class DecodeGraphs:
     def convolve(self, layer: int, inputs: Tensor, weights_kc: Tensor) -> Tensor:
         return (self._break(lambda step, own: step.shift(layer, own), [inputs], weights_kc.shape) * weights_kc).sum(1)
 
-    def recur(self, layer: int, writes: recurrence.Writes, rule: Callable[..., Any]) -> Tensor:
+    def recur(self, layer: int, delta: recurrence.DeltaInputs, rule: Callable[..., Any]) -> Tensor:
         def update(*parts: Tensor) -> Tensor:
-            heads, width = writes.value.shape[1:]
+            heads, width = delta.value.shape[1:]
             return self._break(lambda step, *own: step.update(layer, *own), parts, (heads, 2, width))
 
-        return recurrence.step(writes, update)
+        return recurrence.step(delta, update)

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from etude.engines.backend import Work
+from etude.engines.backend import ForwardBatch
 from etude.engines.paged.cache import State, resized
 from etude.engines.paged.layouts import Chains, Prefill
 from etude.engines.prefix_tree import ROOT
@@ -19,7 +19,7 @@ from etude.models.packing import Indices
 
 
 class RecurrentStates:
-    """A state cannot be cut back to an earlier token, so it is held for the last work's outputs, and in snapshots."""
+    """A state cannot be cut back to an earlier token, so it is held for the last batch's outputs, and in snapshots."""
 
     def __init__(self, snapshots: int, device: torch.device) -> None:
         self._most, self._device = snapshots, device
@@ -53,10 +53,10 @@ class RecurrentStates:
 
     def put(self, states: Mapping[tuple[int, str], Tensor], rows: Tensor, total: int) -> None:
         """Write the first of these states, as [count, ...], in these of the `total` rows."""
-        for name, batch in states.items():
+        for name, stacked in states.items():
             if name not in self.working:
-                self.working[name] = batch.new_empty(total, *batch.shape[1:])
-            self.working[name].index_copy_(0, rows, batch[: len(rows)])
+                self.working[name] = stacked.new_empty(total, *stacked.shape[1:])
+            self.working[name].index_copy_(0, rows, stacked[: len(rows)])
 
     def save(self, node: int, state: State) -> None:
         if node not in self.snapshots:
@@ -82,7 +82,7 @@ class HybridPrefill(Prefill):
     def __init__(self, chains: Chains, parents: Indices, initial: Sequence[State | None], wanted: list[int]) -> None:
         """A parent of -1 - k is the k-th initial state. None is the state before any token."""
         super().__init__(chains)
-        self._tree = recurrence.Tree(parents, wanted, chains.paging.device)
+        self._scan = recurrence.TreeScan(parents, wanted, chains.paging.device)
         self._initial, self._wanted = initial, wanted
         self.states: State = {}
         """As [wanted, ...]."""
@@ -90,25 +90,25 @@ class HybridPrefill(Prefill):
     def convolve(self, layer: int, inputs: Tensor, weights_kc: Tensor) -> Tensor:
         empty = inputs.new_zeros(len(weights_kc) - 1, inputs.shape[1])
         before = torch.stack([state[layer, "inputs"] if state else empty for state in self._initial])
-        self.states[layer, "inputs"] = self._tree.latest(inputs, before, self._wanted)
-        return self._tree.convolve(inputs, weights_kc, before)
+        self.states[layer, "inputs"] = self._scan.latest(inputs, before, self._wanted)
+        return self._scan.convolve(inputs, weights_kc, before)
 
-    def recur(self, layer: int, writes: recurrence.Writes, rule: Callable[..., Any]) -> Tensor:
+    def recur(self, layer: int, delta: recurrence.DeltaInputs, rule: Callable[..., Any]) -> Tensor:
         initial = {-1 - number: state[layer, "state"] for number, state in enumerate(self._initial) if state}
-        read, states = self._tree.recur(writes, rule, initial)
+        read, states = self._scan.recur(delta, rule, initial)
         self.states[layer, "state"] = torch.stack([states[token] for token in self._wanted])
         return read
 
 
 class HybridPrompts:
-    """Runs a work's prompts, and carries the states at their joints from one pass to the next."""
+    """Runs a batch's prompts, and carries the states at their joints from one pass to the next."""
 
     def __init__(
-        self, states: RecurrentStates, work: Work, chains: Sequence[range], forward: Callable[[Layout], Tensor]
+        self, states: RecurrentStates, batch: ForwardBatch, chains: Sequence[range], forward: Callable[[Layout], Tensor]
     ) -> None:
-        self._states, self._work, self._forward = states, work, forward
+        self._states, self._batch, self._forward = states, batch, forward
         first, starts = chains[0].start, np.array([chain.start for chain in chains])
-        parents = work.tree.parents[starts]
+        parents = batch.tree.parents[starts]
         self._joints = np.unique(parents[parents >= first])
         self._forks = set(parents[(parents != starts - 1) | (starts == first)].tolist()) - {ROOT}
         self._carried: dict[int, State] = {}
@@ -117,12 +117,12 @@ class HybridPrompts:
         return self._carried.get(node) or self._states.snapshots[node]
 
     def run(self, chains: Chains, nodes: range, rows: Indices) -> Tensor:
-        """One pass, in which the prompts of these rows of the work end."""
+        """One pass, in which the prompts of these rows of the batch end."""
         outputs, joints = (
-            self._work.outputs_sb[0],
+            self._batch.outputs_sb[0],
             self._joints[(nodes.start <= self._joints) & (self._joints < nodes.stop)],
         )
-        parents = self._work.tree.parents[nodes.start : nodes.stop] - nodes.start
+        parents = self._batch.tree.parents[nodes.start : nodes.stop] - nodes.start
         outer, numbers = np.unique(parents[parents < 0] + nodes.start, return_inverse=True)
         parents[parents < 0] = -1 - numbers
         initial = [None if node == ROOT else self._state(node) for node in outer.tolist()]
@@ -136,5 +136,5 @@ class HybridPrompts:
     def save_forks(self) -> None:
         """Later prompts may part where these did, most of all at the end of a common beginning, which goes last."""
         known = {node: self._state(node) for node in self._forks}
-        for node in sorted(known, key=self._work.tree.length, reverse=True):
+        for node in sorted(known, key=self._batch.tree.length, reverse=True):
             self._states.save(node, known[node])

@@ -77,7 +77,7 @@ class Prefill:
     def convolve(self, layer: int, inputs: Tensor, weights_kc: Tensor) -> Tensor:
         raise NotImplementedError("it has recurrent layers that its configuration does not list")
 
-    def recur(self, layer: int, writes: recurrence.Writes, rule: Callable[..., Any]) -> Tensor:
+    def recur(self, layer: int, delta: recurrence.DeltaInputs, rule: Callable[..., Any]) -> Tensor:
         raise NotImplementedError("it has recurrent layers that its configuration does not list")
 
 
@@ -145,5 +145,5 @@ class Decode:
     def convolve(self, layer: int, inputs: Tensor, weights_kc: Tensor) -> Tensor:
         return (self.shift(layer, inputs) * weights_kc).sum(1)
 
-    def recur(self, layer: int, writes: recurrence.Writes, rule: Callable[..., Any]) -> Tensor:
-        return recurrence.step(writes, partial(self.update, layer))
+    def recur(self, layer: int, delta: recurrence.DeltaInputs, rule: Callable[..., Any]) -> Tensor:
+        return recurrence.step(delta, partial(self.update, layer))

@@ -14,14 +14,14 @@ PROBE_TEMPERATURE = 2.0
 PROBE_TOKENS = 8
 
 
-class Reader(Protocol):
+class TokenScorer(Protocol):
     def logprobs(self, samples: Sequence[Sample], temperature: float) -> list[float]: ...
 
     def last_states(self, sequences: Sequence[list[int]]) -> list[NDArray[np.float32]]: ...
 
 
 def check_agreement(
-    engine: Engine, reader: Reader, prompt: list[int], temperature: float, tolerance: float, start_it: str
+    engine: Engine, scorer: TokenScorer, prompt: list[int], temperature: float, tolerance: float, start_it: str
 ) -> None:
     """Check the server's model and flags by its log-probabilities, since it may go by any name and hide its flags."""
     probe = 1.0 if temperature == 1 else PROBE_TEMPERATURE
@@ -32,7 +32,7 @@ def check_agreement(
     samples = [Sample(prompt + r.tokens, [False] * len(prompt) + [True] * len(r.tokens), 0.0) for r in rollouts]
     theirs = np.concatenate([rollout.logprobs for rollout in rollouts])
     gaps = {
-        tried: float(np.abs(theirs - reader.logprobs(samples, tried)).mean()) for tried in dict.fromkeys((probe, 1.0))
+        tried: float(np.abs(theirs - scorer.logprobs(samples, tried)).mean()) for tried in dict.fromkeys((probe, 1.0))
     }
     if not min(gaps.values()) <= tolerance:
         raise EtudeError(

@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 
 from etude.clients.retries import Refusal
-from etude.engines.jobs import Job, open_jobs
+from etude.engines.request import Request, open_requests
 from etude.engines.vllm.server import Server
 from etude.errors import EtudeError
 from etude.models.policy import Policy
 from etude.types import Rollout, Row, Sampling
 from etude.utils.seeds import derive_seed
 
-# vLLM refuses more. A job ends at any of its own, whatever the server goes on to sample.
+# vLLM refuses more. A request ends at any of its own, whatever the server goes on to sample.
 MAX_STOP_TEXTS = 4
 
 
@@ -28,26 +28,32 @@ class VllmEngine:
         self._server.publish(self._name, self._policy, version)
 
     def generate(self, rollouts: Sequence[Rollout], sampling: Sampling, pause_at: int | None = None) -> None:
-        jobs = [job for job in open_jobs(rollouts, self._policy, sampling, pause_at, self._version) if job.room]
+        requests = [
+            request
+            for request in open_requests(rollouts, self._policy, sampling, pause_at, self._version)
+            if request.remaining
+        ]
         client = self._server.client
 
         def probe() -> None:
-            client.request("/v1/completions", self._request(jobs[0], sampling) | {"prompt": [0], "max_tokens": 1})
+            client.request("/v1/completions", self._body(requests[0], sampling) | {"prompt": [0], "max_tokens": 1})
 
-        for job, outcome in zip(jobs, client.each(lambda job: self._extend(job, sampling), jobs, probe), strict=True):
+        for request, outcome in zip(
+            requests, client.each(lambda request: self._extend(request, sampling), requests, probe), strict=True
+        ):
             if isinstance(outcome, Refusal):
-                job.rollout.finish, job.rollout.refusal = (
+                request.rollout.finish, request.rollout.refusal = (
                     "stop",
                     f"vLLM refused a request ({outcome}). {client.advice(outcome)}",
                 )
 
-    def _request(self, job: Job, sampling: Sampling) -> Row:
-        request: Row = {
+    def _body(self, request: Request, sampling: Sampling) -> Row:
+        body: Row = {
             "model": self._server.served[self._name],
-            "prompt": job.sequence,
-            "max_tokens": job.room,
+            "prompt": request.sequence,
+            "max_tokens": request.remaining,
             # A continuation must not repeat its prefix's draws.
-            "seed": derive_seed(job.rollout.seed, len(job.rollout.tokens)) >> 1,
+            "seed": derive_seed(request.rollout.seed, len(request.rollout.tokens)) >> 1,
             "temperature": sampling.temperature,
             "top_p": sampling.top_p,
             "top_k": sampling.top_k,
@@ -58,28 +64,28 @@ class VllmEngine:
             "frequency_penalty": 0.0,
             "watermarking": False,
             "ignore_eos": True,
-            "stop_token_ids": sorted(job.stop_ids),
+            "stop_token_ids": sorted(request.stop_ids),
             "logprobs": 0,
             "return_token_ids": True,
         }
-        if job.stop_texts:
-            request |= {"stop": list(job.stop_texts[:MAX_STOP_TEXTS]), "skip_special_tokens": False}
-        return request
+        if request.stop_texts:
+            body |= {"stop": list(request.stop_texts[:MAX_STOP_TEXTS]), "skip_special_tokens": False}
+        return body
 
-    def _extend(self, job: Job, sampling: Sampling) -> None:
+    def _extend(self, request: Request, sampling: Sampling) -> None:
         """A server may end a reply early, at a stop token or a limit of its own. The reply is then continued."""
         client = self._server.client
-        while not job.done:
-            reply = client.parsed(client.request("/v1/completions", self._request(job, sampling)))
+        while not request.done:
+            reply = client.parsed(client.request("/v1/completions", self._body(request, sampling)))
             try:
                 [choice] = reply["choices"]
                 for token, logprob in zip(choice["token_ids"], choice["logprobs"]["token_logprobs"], strict=True):
-                    job.append(int(token), float(logprob))
+                    request.append(int(token), float(logprob))
             except (KeyError, TypeError, ValueError):
                 raise EtudeError(
                     f"{client.url} did not return token ids with their log-probabilities. Is it a recent vLLM?"
                 ) from None
-            if not job.done and (choice.get("finish_reason") == "abort" or not choice["token_ids"]):
+            if not request.done and (choice.get("finish_reason") == "abort" or not choice["token_ids"]):
                 raise EtudeError(
                     f"vLLM at {client.url} ended a reply early, with the reason '{choice.get('finish_reason')!s:.40}'. "
                     "Is another run using it?"

@@ -14,7 +14,7 @@ from etude.models.policy import Policy
 from etude.types import Rollout, Sampling
 
 
-class Job:
+class Request:
     """A rollout that is being extended. Its draws depend on its seed alone, not on batching or pauses."""
 
     __slots__ = ("_stops", "done", "draws", "limit", "paused", "rollout", "stop_ids", "stop_texts", "until")
@@ -32,7 +32,7 @@ class Job:
         if len(rollout.tokens) >= self.limit:
             rollout.finish = "length"
         # A pause before the first token still runs the prompt, for its hidden state.
-        self.done = rollout.finish is not None or (bool(rollout.tokens) and self.room <= 0)
+        self.done = rollout.finish is not None or (bool(rollout.tokens) and self.remaining <= 0)
         self.paused = False
 
     @property
@@ -47,11 +47,11 @@ class Job:
         return len(self.rollout.prompt) + len(self.rollout.tokens)
 
     @property
-    def room(self) -> int:
+    def remaining(self) -> int:
         return self.until - len(self.rollout.tokens)
 
     @property
-    def reach(self) -> int:
+    def max_length(self) -> int:
         """The longest that the sequence can get."""
         return len(self.rollout.prompt) + self.until
 
@@ -79,7 +79,7 @@ class Job:
         self.done = self.paused or rollout.finish is not None
 
     def extend(self, tokens: list[int], logprobs: list[float]) -> int:
-        """Append tokens, of which no more than `room` are given, until it stops. Returns how many it took."""
+        """Append tokens, of which no more than `remaining` are given, until it stops. Returns how many it took."""
         rollout, before, plain = self.rollout, len(self.rollout.tokens), len(tokens) - 1
         may_stop = plain and (not self.stop_ids.isdisjoint(tokens) or (self._stops and self._stops.may_end_in(tokens)))
         if plain and not (may_stop or math.isnan(sum(logprobs))):
@@ -91,61 +91,57 @@ class Job:
         return len(rollout.tokens) - before
 
 
-Row = list[Job]
-"""Rollouts with the same tokens so far."""
-
-
-def open_jobs(
+def open_requests(
     rollouts: Sequence[Rollout], policy: Policy, sampling: Sampling, pause_at: int | None, version: int
-) -> list[Job]:
+) -> list[Request]:
     unfinished = (rollout for rollout in rollouts if rollout.finish is None)
-    jobs = [Job(rollout, policy, sampling.max_tokens, pause_at, sampling.stop) for rollout in unfinished]
-    for job in jobs:
-        job.rollout.version = version
-        if not job.done:
-            job.rollout.hidden = None
-    return [job for job in jobs if not job.done]
+    requests = [Request(rollout, policy, sampling.max_tokens, pause_at, sampling.stop) for rollout in unfinished]
+    for request in requests:
+        request.rollout.version = version
+        if not request.done:
+            request.rollout.hidden = None
+    return [request for request in requests if not request.done]
 
 
-def stages(
+def by_rotary_regime(
     rollouts: Sequence[Rollout], policy: Policy, sampling: Sampling, pause_at: int | None, version: int
-) -> Iterator[tuple[int, list[Job]]]:
-    """Each rotary regime in turn, with the jobs to extend in it. One that outgrows its regime goes on in the next."""
-    rotary, jobs = policy.rotary, open_jobs(rollouts, policy, sampling, pause_at, version)
-    while jobs:
-        regime = rotary.regime(min(job.length for job in jobs))
-        goals = {job: job.until for job in jobs if rotary.regime(job.length) == regime}
-        for job in goals:
-            job.until = min(job.until, rotary.longest(job.length) + 1 - len(job.rollout.prompt))
+) -> Iterator[tuple[int, list[Request]]]:
+    """Each rotary regime in turn, with its requests. A request that outgrows its regime goes on in the next."""
+    rotary, requests = policy.rotary, open_requests(rollouts, policy, sampling, pause_at, version)
+    while requests:
+        regime = rotary.regime(min(request.length for request in requests))
+        goals = {request: request.until for request in requests if rotary.regime(request.length) == regime}
+        for request in goals:
+            request.until = min(request.until, rotary.longest(request.length) + 1 - len(request.rollout.prompt))
         rotary.reset()
         yield regime, list(goals)
-        for job, goal in goals.items():
-            if job.paused and job.until < goal:
-                job.until, job.done, job.paused, job.rollout.hidden = goal, False, False, None
-        jobs = [job for job in jobs if not job.done]
+        for request, goal in goals.items():
+            if request.paused and request.until < goal:
+                request.until, request.done, request.paused, request.rollout.hidden = goal, False, False, None
+        requests = [request for request in requests if not request.done]
 
 
-def by_prompt(jobs: Sequence[Job]) -> list[list[Job]]:
+def by_prompt(requests: Sequence[Request]) -> list[list[Request]]:
     """Wherever they stand: episodes that have gone alike so far need not be neighbours."""
-    groups: dict[tuple[int, ...], list[Job]] = {}
-    for prompt, neighbours in groupby(jobs, lambda job: job.rollout.prompt):
+    groups: dict[tuple[int, ...], list[Request]] = {}
+    for prompt, neighbours in groupby(requests, lambda request: request.rollout.prompt):
         groups.setdefault(tuple(prompt), []).extend(neighbours)
     return list(groups.values())
 
 
-def draws_of(rows: Sequence[Row], steps: int) -> NDArray[np.float32]:
+def draws_of(rows: Sequence[list[Request]], steps: int) -> NDArray[np.float32]:
     """The rollouts' next draws, as [steps, rows, the most rollouts in a row]."""
     draws = np.ones((steps, len(rows), max(map(len, rows))), dtype=np.float32)
     places = [number * draws.shape[2] + place for number, row in enumerate(rows) for place in range(len(row))]
-    own = [job.draws[(drawn := len(job.rollout.tokens)) : drawn + steps] for row in rows for job in row]
+    own = [request.draws[(drawn := len(request.rollout.tokens)) : drawn + steps] for row in rows for request in row]
     draws.reshape(steps, -1)[:, places] = np.concatenate(own).reshape(-1, steps).T
     return draws
 
 
-def keep_hidden(rows: Sequence[Row], hidden_bd: Tensor) -> None:
+def keep_hidden(rows: Sequence[list[Request]], hidden_bd: Tensor) -> None:
     """Give each rollout that has just paused the state that its last token was chosen from."""
-    paused = [(place, job) for place, row in enumerate(rows) for job in row if job.paused]
-    if paused := [(place, job) for place, job in paused if job.rollout.hidden is None]:
+    paused = [(place, request) for place, row in enumerate(rows) for request in row if request.paused]
+    if paused := [(place, request) for place, request in paused if request.rollout.hidden is None]:
         states = hidden_bd.float().cpu().numpy()
-        for place, job in paused:
-            job.rollout.hidden = states[place].copy()
+        for place, request in paused:
+            request.rollout.hidden = states[place].copy()

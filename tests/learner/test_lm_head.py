@@ -7,8 +7,8 @@ import pytest
 import torch
 from tiny_models import DEVICE, relative_error
 
-from etude.learner import head
-from etude.learner.head import token_logprobs
+from etude.learner import lm_head
+from etude.learner.lm_head import token_logprobs
 
 WORDS, WIDTH, ROWS = 50, 16, 60
 
@@ -43,7 +43,7 @@ def errors(hidden, layer, *arguments, **options):
 
 
 def use_chunks_of(rows, monkeypatch):
-    monkeypatch.setattr(head, "CHUNK_LOGITS", dict.fromkeys([False, True], rows * WORDS))
+    monkeypatch.setattr(lm_head, "CHUNK_LOGITS", dict.fromkeys([False, True], rows * WORDS))
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 2e-2), (torch.float16, 3e-3)])
@@ -73,7 +73,7 @@ def test_the_entropy_ignores_a_banned_token():
 
 def test_many_chunks_add_no_error_to_the_weights_gradient(monkeypatch):
     """A sum in bf16 would stall once it is 256 times as large as each part."""
-    monkeypatch.setattr(head, "CHUNK_LOGITS", {False: 1, True: 1})
+    monkeypatch.setattr(lm_head, "CHUNK_LOGITS", {False: 1, True: 1})
     hidden, layer, *_ = problem(torch.bfloat16, rows=1)
     states = np.arange(600)
     token_logprobs(hidden.expand(600, -1), layer, states, 0 * states, 1.0).sum().backward()
@@ -86,7 +86,7 @@ def test_many_chunks_add_no_error_to_the_weights_gradient(monkeypatch):
 
 @pytest.mark.parametrize(
     ("trained", "entropies", "chunk", "again"),
-    [(False, False, 2, 0), (True, False, 15, 0), (True, True, 15, 0), (True, False, 7, ROWS - 7 * head.KEPT_CHUNKS)],
+    [(False, False, 2, 0), (True, False, 15, 0), (True, True, 15, 0), (True, False, 7, ROWS - 7 * lm_head.KEPT_CHUNKS)],
 )
 def test_logits_are_computed_again_only_for_a_trained_layer_and_beyond_those_kept(
     trained, entropies, chunk, again, monkeypatch

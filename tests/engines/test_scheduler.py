@@ -36,7 +36,7 @@ KINDS = ["llama", "mistral", "gpt2", "llama in bursts", "gpt2 in bursts", "qwen3
 def open_engine(monkeypatch):
     """'in bursts' decodes as an accelerator does, with any batch large enough to share rows."""
 
-    def opened(kind, batch_tokens=10_000):
+    def opened(kind, cache_tokens=10_000):
         name, *bursts = kind.split(" in ")
         monkeypatch.setattr("etude.engines.scheduler.SHARING_FROM", 0)
         monkeypatch.setattr("etude.engines.scheduler.EXPECTED_TOKENS", 2)  # So that replies outgrow the cache.
@@ -44,7 +44,7 @@ def open_engine(monkeypatch):
         if bursts:
             monkeypatch.setattr("etude.engines.kernels.library", lambda _: None)
         policy = make_policy(name, stop_ids=STOPS)
-        engine, ran = make_engine(policy, batch_tokens), []
+        engine, ran = make_engine(policy, cache_tokens), []
         if bursts:
             engine.scheduler.backend.max_burst = 8
         watch_tokens(monkeypatch, ran.append)
@@ -76,10 +76,10 @@ def distinct_tokens(rollouts):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("batch_tokens", [1, 120, 10_000])
+@pytest.mark.parametrize("cache_tokens", [1, 120, 10_000])
 @pytest.mark.parametrize("pauses", [(), (0, 2, 5)])
-def test_a_tree_gives_plain_decodings_tokens_and_logprobs(kind, batch_tokens, pauses, open_engine):
-    (policy, engine, _), rollouts = open_engine(kind, batch_tokens), make_groups()
+def test_a_tree_gives_plain_decodings_tokens_and_logprobs(kind, cache_tokens, pauses, open_engine):
+    (policy, engine, _), rollouts = open_engine(kind, cache_tokens), make_groups()
     for pause_at in (*pauses, None):
         engine.generate(rollouts, SAMPLING, pause_at)
     assert 4 < len({(*rollout.prompt, *rollout.tokens[:2]) for rollout in rollouts}) < len(rollouts)
@@ -87,14 +87,14 @@ def test_a_tree_gives_plain_decodings_tokens_and_logprobs(kind, batch_tokens, pa
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("batch_tokens", [150, 10_000])
-def test_so_it_does_after_a_tools_result_and_in_a_new_engine(kind, batch_tokens, open_engine):
-    (policy, engine, _), rollouts = open_engine(kind, batch_tokens), make_groups()
+@pytest.mark.parametrize("cache_tokens", [150, 10_000])
+def test_so_it_does_after_a_tools_result_and_in_a_new_engine(kind, cache_tokens, open_engine):
+    (policy, engine, _), rollouts = open_engine(kind, cache_tokens), make_groups()
     for turn in range(3):
         for rollout in rollouts:
             rollout.keeps_history = True
         engine.generate(rollouts, SAMPLING, pause_at=2)
-        engine = make_engine(policy, batch_tokens) if turn == 2 else engine
+        engine = make_engine(policy, cache_tokens) if turn == 2 else engine
         engine.generate(rollouts, SAMPLING)
         assert_as_if_alone(policy, rollouts)
         rollouts = [Rollout([*r.prompt, *r.tokens, 9, 9], r.seed + 1000, history=r.history) for r in rollouts]
@@ -176,9 +176,9 @@ def test_each_distinct_token_runs_once_through_pauses_and_repeats(open_engine):
 @needs_gcc
 def test_a_rollout_is_the_same_to_the_bit_in_any_batch_and_on_any_threads(open_engine, monkeypatch):
     results = []
-    for batch_tokens, threads in ((10_000, 1), (1, 1), (200, 3)):
+    for cache_tokens, threads in ((10_000, 1), (1, 1), (200, 3)):
         monkeypatch.setattr(torch, "get_num_threads", lambda threads=threads: threads)
-        open_engine("mistral", batch_tokens)[1].generate(rollouts := make_groups(), SAMPLING)
+        open_engine("mistral", cache_tokens)[1].generate(rollouts := make_groups(), SAMPLING)
         results.append([rollout.logprobs for rollout in rollouts])
     assert results[0] == results[1] == results[2]
 
@@ -194,7 +194,7 @@ def test_a_waiting_rollout_enters_as_soon_as_another_ends(open_engine):
 
 @needs_gcc
 def test_a_large_cache_drops_finished_rollouts_and_keeps_open_conversations(open_engine, monkeypatch):
-    monkeypatch.setattr("etude.engines.compiled_backend.IDLE_CACHE_BYTES", 0)
+    monkeypatch.setattr("etude.engines.compiled.backend.IDLE_CACHE_BYTES", 0)
     (policy, engine, ran), talk = open_engine("llama"), Rollout([7] * 12, 0, keeps_history=True)
     engine.generate([talk, *make_groups()], SAMPLING)
     gc.collect()
@@ -255,7 +255,7 @@ def test_a_long_reply_has_the_same_bits_alone_and_in_the_update(head_dim):
 
 @needs_gcc
 def test_a_turn_walks_only_its_own_tokens(monkeypatch):
-    monkeypatch.setattr("etude.engines.compiled_backend.IDLE_CACHE_BYTES", 0)
+    monkeypatch.setattr("etude.engines.compiled.backend.IDLE_CACHE_BYTES", 0)
     engine, steps, talk = make_engine(make_policy(), 10_000), [], Rollout([5], 0, keeps_history=True)
     for walk in (PrefixTree.add, PrefixTree.longest_prefix, PrefixTree.lineage):
 
@@ -273,7 +273,7 @@ def test_a_turn_walks_only_its_own_tokens(monkeypatch):
 
 @needs_gcc
 def test_address_space_is_reserved_by_need_and_a_grown_cache_is_whole(monkeypatch):
-    monkeypatch.setattr("etude.engines.saved_states.TAPE_BLOCK_BYTES", 4000)
+    monkeypatch.setattr("etude.engines.compiled.buffers.BUFFER_BLOCK_BYTES", 4000)
     policy, mapped = make_policy(stop_ids=STOPS), psutil.Process().memory_info().vms
     engine, rollouts = make_engine(policy, 10**9, 10**9, 10**9), make_groups()
     for pause_at in (1, None):
@@ -281,5 +281,5 @@ def test_address_space_is_reserved_by_need_and_a_grown_cache_is_whole(monkeypatc
     assert psutil.Process().memory_info().vms - mapped < 1 << 30
     assert_as_if_alone(policy, rollouts[::5])
     samples = [Sample(r.prompt + r.tokens, [False] * len(r.prompt) + [True] * len(r.tokens), 1.0) for r in rollouts]
-    scored = Scorer(policy, SAMPLING.temperature, 10_000, replay=engine.replay)(samples)
+    scored = Scorer(policy, SAMPLING.temperature, 10_000, training_pass=engine.training_pass)(samples)
     assert scored.tolist() == pytest.approx([value for r in rollouts for value in r.logprobs], abs=1e-5)

@@ -4,13 +4,13 @@ import copy
 
 import pytest
 import torch
-from test_tree import make_groups
+from test_scheduler import make_groups
 from tiny_models import make_model, make_policy, make_samples, needs_gcc, plain_logprobs, relative_error, take_gradient
 
 import etude
 from etude.engines import kernels, make_engine
-from etude.engines.compiled import CompiledStack
-from etude.learner import head
+from etude.engines.compiled.stack import CompiledStack
+from etude.learner import lm_head
 from etude.learner.optimizer import Optimizer
 from etude.learner.scoring import Scorer
 from etude.models.policy import Policy
@@ -20,11 +20,11 @@ pytestmark = needs_gcc
 FP32, BF16 = torch.float32, torch.bfloat16
 
 
-def sample_and_score(policy, taped=1000, taped_logits=1000, trains=True):
-    engine, rollouts = make_engine(policy, 10_000, taped, taped_logits), make_groups(opening=6, size=4)
+def sample_and_score(policy, saved_tokens=1000, saved_logits=1000, trains=True):
+    engine, rollouts = make_engine(policy, 10_000, saved_tokens, saved_logits), make_groups(opening=6, size=4)
     engine.generate(rollouts, Sampling(9, 0.5, trains=trains))
     samples = [Sample(r.prompt + r.tokens, [False] * len(r.prompt) + [True] * len(r.tokens), 1.0) for r in rollouts]
-    return Scorer(policy, 0.5, 1000, replay=engine.replay), samples
+    return Scorer(policy, 0.5, 1000, training_pass=engine.training_pass), samples
 
 
 def gradient(policy, logprobs):
@@ -84,13 +84,13 @@ def test_other_shapes_threads_and_register_widths(shape, wide, dtype, monkeypatc
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
     policy = Policy(make_model("llama", **shape), dtype, frozenset([3]))
     scorer, samples = sample_and_score(policy)
-    assert make_engine(policy, 100).replay
+    assert make_engine(policy, 100).training_pass
     assert_equals_plain(policy, scorer, samples + make_samples())
 
 
 @pytest.mark.parametrize(("name", "dtype"), [("qwen3", FP32), ("gemma3_text", BF16)])
 def test_the_gradient_is_the_same_to_the_bit_whatever_was_recorded(name, dtype, ran, monkeypatch):
-    monkeypatch.setattr(head, "CHUNK_LOGITS", {False: 40 * 7})
+    monkeypatch.setattr(lm_head, "CHUNK_LOGITS", {False: 40 * 7})
     policy, results = make_policy(name, stop_ids=[3], dtype=dtype), []
     for sizes in ((1000, 1000), (60, 20), (0, 0), (1000, 1000, False)):
         scorer, samples = sample_and_score(policy, *sizes)

@@ -12,7 +12,7 @@ from etude.models.policy import Policy
 from etude.types import Sample
 
 
-class Reader:
+class DistributedScorer:
     def __init__(self, policy: Policy, batch_tokens: int) -> None:
         self._policy, self._processes = policy, policy.processes
         self._batch_tokens = batch_tokens

@@ -4,26 +4,31 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from etude.engines.backend import Passes, Work
-from etude.engines.compiled import CompiledStack
+from etude.engines.backend import ForwardBatch, Passes
+from etude.engines.compiled.buffers import ActivationBuffer
+from etude.engines.compiled.stack import CompiledStack
 from etude.engines.kernels import product
 from etude.engines.prefix_tree import PrefixTree
-from etude.engines.saved_states import Tape
 from etude.models.memory import IDLE_CACHE_BYTES, MAX_ROWS
 from etude.models.packing import Indices
 from etude.models.policy import Policy
 
 
 class CompiledBackend:
-    """It holds up to `capacity` tokens, and for the update the records of `taped` and the logits of `taped_logits`."""
+    """A backend that caches `capacity` tokens, and saves so many tokens' activations and logits for the update."""
 
     page, max_burst, keeps_outputs = 1, 1, True
 
-    def __init__(self, policy: Policy, stack: CompiledStack, capacity: int, taped: int, taped_logits: int) -> None:
+    def __init__(
+        self, policy: Policy, stack: CompiledStack, capacity: int, saved_tokens: int, saved_logits: int
+    ) -> None:
         self.stack, self._policy, self.device, self.max_rows = stack, policy, policy.device, MAX_ROWS
         self._head = policy.network.get_output_embeddings()
         self._addresses = policy.addresses()
-        self.records, self.logits = Tape(taped, stack.record_width), Tape(taped_logits, self._head.out_features)
+        self.activations, self.logits = (
+            ActivationBuffer(saved_tokens, stack.saved_width),
+            ActivationBuffer(saved_logits, self._head.out_features),
+        )
         self.capacity, self.states = capacity, stack.states(0)
         self.used = 0
 
@@ -40,7 +45,7 @@ class CompiledBackend:
         if self.is_large:
             self.states = self.stack.states(self.states.capacity)
         self.used = 0
-        self.records.clear()
+        self.activations.clear()
         self.logits.clear()
         self.stack.fused.sync()
         self.stack.bind()
@@ -63,28 +68,28 @@ class CompiledBackend:
         self.states.parents[: self.used] = numbers[before.parents[lineage]]
         self.states.positions[: self.used] = before.positions[lineage]
         self.states.copy_from(before, lineage, np.arange(self.used))
-        self.records.renumber(numbers)
+        self.activations.renumber(numbers)
         self.logits.renumber(numbers)
 
     def hold(self, node: int) -> None:
-        """Every node is held."""
+        """Every node is kv."""
 
     def resumable(self, tree: PrefixTree, node: int) -> int:
         return node
 
-    def run(self, work: Work) -> Passes:
-        tree, new, outputs = work.tree, slice(work.first, len(work.tree)), work.outputs_sb[0]
+    def run(self, batch: ForwardBatch) -> Passes:
+        tree, new, outputs = batch.tree, slice(batch.first, len(batch.tree)), batch.outputs_sb[0]
         if nodes := range(new.start, new.stop):
             self._reserve(new.stop)
             self.states.parents[new], self.states.positions[new] = tree.parents[new], tree.positions[new]
-            if work.trains:
-                self.records.take(nodes)
+            if batch.trains:
+                self.activations.take(nodes)
             embedded = self.stack.fused.base.embed_tokens(torch.from_numpy(tree.tokens(new)))
-            self.stack.run(self.states, np.arange(new.start, new.stop), embedded, self.records.addresses(nodes))
+            self.stack.run(self.states, np.arange(new.start, new.stop), embedded, self.activations.addresses(nodes))
             self.used = new.stop
         hidden = self.stack.normalise(torch.from_numpy(self.states.hidden.numpy()[outputs]))
         logits = self.head(hidden)
-        if work.trains:
+        if batch.trains:
             self.logits.take(listed := outputs.tolist())
             self.logits.write(self.logits.rows(listed), logits)
         yield hidden, logits

@@ -13,10 +13,10 @@ from torch import Tensor
 
 from etude.models.packing import Indices
 
-TAPE_BLOCK_BYTES = 32 << 20
+BUFFER_BLOCK_BYTES = 32 << 20
 
 
-def untouched(*shape: int) -> Tensor:
+def lazy_empty(*shape: int) -> Tensor:
     """Floats that take memory only once they are written, and give it back when freed, whatever the allocator does."""
     size = math.prod(shape)
     pages = mmap.mmap(-1, 4 * max(1, size), access=mmap.ACCESS_COPY)
@@ -33,27 +33,27 @@ class NodeStates:
         self.capacity = capacity
         self.parents: NDArray[np.int32] = np.empty(capacity, dtype=np.int32)
         self.positions: NDArray[np.int32] = np.empty(capacity, dtype=np.int32)
-        self.held = untouched(2 * layers * key_heads, capacity, dim)
-        self.hidden = untouched(capacity, width)
+        self.kv = lazy_empty(2 * layers * key_heads, capacity, dim)
+        self.hidden = lazy_empty(capacity, width)
         """Before the final norm."""
         self.node_bytes = 4 * (2 * layers * key_heads * dim + width)
 
     def copy_from(self, other: "NodeStates", sources: Indices, targets: Indices) -> None:
         theirs, ours = torch.from_numpy(sources), torch.from_numpy(targets)
-        for own, given in zip([*self.held, self.hidden], [*other.held, other.hidden], strict=True):
+        for own, given in zip([*self.kv, self.hidden], [*other.kv, other.hidden], strict=True):
             own.index_copy_(0, ours, given.index_select(0, theirs))
 
     def copy_first(self, other: "NodeStates", count: int) -> None:
         self.parents[:count], self.positions[:count] = other.parents[:count], other.positions[:count]
-        self.held[:, :count], self.hidden[:count] = other.held[:, :count], other.hidden[:count]
+        self.kv[:, :count], self.hidden[:count] = other.kv[:, :count], other.hidden[:count]
 
 
-class Tape:
+class ActivationBuffer:
     """A row of floats for each of the first nodes that ask for one, until `rows` are taken. It grows in blocks."""
 
     def __init__(self, rows: int, width: int) -> None:
         self._limit, self._width = rows, width
-        self._block_rows = max(1, min(rows, TAPE_BLOCK_BYTES // (4 * width)))
+        self._block_rows = max(1, min(rows, BUFFER_BLOCK_BYTES // (4 * width)))
         self._blocks: list[NDArray[np.float32]] = []
         self._starts = np.zeros(1, dtype=np.int64)
         """Each block's address, and then a zero."""
@@ -68,7 +68,7 @@ class Tape:
         self._rows.update(zip(new, count(self._taken)))
         self._taken += len(new)
         while self._taken > len(self._blocks) * self._block_rows:
-            self._blocks.append(block := untouched(self._block_rows, self._width).numpy())
+            self._blocks.append(block := lazy_empty(self._block_rows, self._width).numpy())
             self._starts = np.insert(self._starts, -1, block.ctypes.data)
 
     def rows(self, nodes: Iterable[int]) -> Indices:

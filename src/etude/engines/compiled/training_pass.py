@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 
 from etude.engines import kernels
-from etude.engines.compiled import CompiledStack, addresses
-from etude.engines.compiled_backend import CompiledBackend
+from etude.engines.compiled.backend import CompiledBackend
+from etude.engines.compiled.buffers import NodeStates
+from etude.engines.compiled.stack import CompiledStack, addresses
 from etude.engines.fused import Projection
-from etude.engines.saved_states import NodeStates
 from etude.engines.scheduler import Scheduler
 from etude.models.packing import Indices, Packing
 from etude.models.policy import Policy
@@ -32,66 +32,66 @@ NORM_INPUTS = {FIRST: 0, SECOND: 3, ATTENDED: 5, FED: 6}
 class _Pass:
     stack: CompiledStack
     states: NodeStates
-    records: Indices
+    saved: Indices
     """The address of each token's record."""
-    own_records: Tensor
+    own_saved: Tensor
     """The memory of those that the sampler did not record."""
 
 
-class Replay:
+class CompiledTrainingPass:
     matmul = staticmethod(kernels.matmul)
 
-    def __init__(self, scheduler: Scheduler, cache: CompiledBackend, policy: Policy) -> None:
-        self._scheduler, self._cache, self._policy = scheduler, cache, policy
+    def __init__(self, scheduler: Scheduler, backend: CompiledBackend, policy: Policy) -> None:
+        self._scheduler, self._backend, self._policy = scheduler, backend, policy
         self._code = policy.current_code()
 
     @property
     def is_usable(self) -> bool:
-        return self._policy.current_code() == self._code and self._cache.has_own_weights
+        return self._policy.current_code() == self._code and self._backend.has_own_weights
 
     def __call__(self, packing: Packing) -> tuple[Tensor, Callable[[Indices, Tensor], Tensor]]:
         """The last hidden states, and a function from some of their places and values to their logits."""
-        cache, stack, count = self._cache, self._cache.stack, len(packing.tokens)
+        backend, stack, count = self._backend, self._backend.stack, len(packing.tokens)
         self._scheduler.follow_weights()
         states = stack.states(count)
         states.positions[:], states.parents[:] = packing.positions.numpy(), packing.parents
         nodes = self._scheduler.tree.find(packing.tokens.tolist(), packing.parents.tolist())
         learns = torch.is_grad_enabled()
-        records = cache.records.addresses(nodes.tolist()) if learns else np.zeros(count, dtype=np.int64)
-        is_known = records > 0 if learns else nodes >= 0
+        saved = backend.activations.addresses(nodes.tolist()) if learns else np.zeros(count, dtype=np.int64)
+        is_known = saved > 0 if learns else nodes >= 0
         known, missing = np.flatnonzero(is_known), np.flatnonzero(~is_known)
-        own_records = torch.empty(len(missing) * learns, stack.record_width)
+        own_saved = torch.empty(len(missing) * learns, stack.saved_width)
         embedded = stack.fused.base.embed_tokens(packing.tokens).float()
         if len(missing):
             if learns:
-                records[missing] = own_records.data_ptr() + 4 * stack.record_width * np.arange(len(missing))
-            states.copy_from(cache.states, nodes[known], known)
-            stack.run(states, missing, embedded.detach()[missing], records[missing])
+                saved[missing] = own_saved.data_ptr() + 4 * stack.saved_width * np.arange(len(missing))
+            states.copy_from(backend.states, nodes[known], known)
+            stack.run(states, missing, embedded.detach()[missing], saved[missing])
             hidden = states.hidden.clone()
         else:
-            hidden = cache.states.hidden[nodes]
-        states.held = states.hidden = torch.empty(0)  # The records have all that the backward pass needs.
+            hidden = backend.states.hidden[nodes]
+        states.kv = states.hidden = torch.empty(0)  # The saved have all that the backward pass needs.
         if learns:
-            shared, last = _Pass(stack, states, records, own_records), len(stack.layers) - 1
+            shared, last = _Pass(stack, states, saved, own_saved), len(stack.layers) - 1
             for index, (_, projections) in enumerate(stack.fused.layers):
                 weights = [*stack.norms(index), *(w for projection in projections for w in projection.parameters())]
                 # Only the last layer's output is read. The others' just carry the gradient.
                 output = hidden if index == last else torch.zeros(()).expand_as(hidden)
-                embedded = _RecordedLayer.apply(shared, index, [output], embedded, *weights)
+                embedded = _SavedLayer.apply(shared, index, [output], embedded, *weights)
             hidden = embedded
-        taped = cache.logits.rows(nodes.tolist())
-        return stack.normalise(hidden), lambda places, chunk: self._logits(taped[places], chunk)
+        logit_rows = backend.logits.rows(nodes.tolist())
+        return stack.normalise(hidden), lambda places, chunk: self._logits(logit_rows[places], chunk)
 
     def _logits(self, rows: Indices, hidden: Tensor) -> Tensor:
         if (rows < 0).all():
-            return self._cache.head(hidden)
-        logits = self._cache.logits.read(rows)
+            return self._backend.head(hidden)
+        logits = self._backend.logits.read(rows)
         if len(missing := np.flatnonzero(rows < 0)):
-            logits[missing] = self._cache.head(hidden[missing])
+            logits[missing] = self._backend.head(hidden[missing])
         return logits
 
 
-class _RecordedLayer(torch.autograd.Function):
+class _SavedLayer(torch.autograd.Function):
     """Its inputs after the first three are the hidden states, the norms' weights and the projections' parameters."""
 
     @staticmethod
@@ -101,10 +101,10 @@ class _RecordedLayer(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:
-        shared, ctx.shared = ctx.shared, None  # The records' memory is free once the first layer is done.
+        shared, ctx.shared = ctx.shared, None  # The saved' memory is free once the first layer is done.
         stack, library, threads = shared.stack, shared.stack.library, torch.get_num_threads()
         own = stack.layers[ctx.index]
-        layer = ctypes.byref(own), shared.records.ctypes.data
+        layer = ctypes.byref(own), shared.saved.ctypes.data
         qkv, out, gate_up, down = stack.fused.layers[ctx.index][1]
         total = grad_outputs[0].clone(memory_format=torch.contiguous_format)  # It stays in fp32.
         rows, heads, dim, dtype = len(total), stack.heads, stack.dim, stack.dtype
@@ -113,7 +113,7 @@ class _RecordedLayer(torch.autograd.Function):
 
         def through_norm(norm: int, grads: Tensor, into: Tensor) -> Tensor:
             """Add the gradient of a norm's input to `into`, overwrite `grads`, and return the norm's output."""
-            normed, place = torch.empty_like(total, dtype=dtype), (own.kept[NORM_INPUTS[norm]], own.norms[norm])
+            normed, place = torch.empty_like(total, dtype=dtype), (own.offsets[NORM_INPUTS[norm]], own.norms[norm])
             library.norm_backward(*layer, rows, *place, *addresses(grads, into, normed), threads)
             of_norms[norm] = grads.sum(0)
             return normed
@@ -139,10 +139,10 @@ class _RecordedLayer(torch.autograd.Function):
         mixed, qkv_grads = out.input_gradient(grads).float(), torch.empty(rows, len(qkv.weight))
         shares = torch.empty(rows if own.norms[QUERY] else 0, heads + stack.key_heads, dim)
         parts = -(-PARTS // stack.key_heads)
-        queries, held = torch.empty(2, *mixed.shape), torch.empty(1 + parts, 2, stack.key_heads, rows, dim)
+        queries, kv = torch.empty(2, *mixed.shape), torch.empty(1 + parts, 2, stack.key_heads, rows, dim)
         nodes = np.arange(rows, dtype=np.int32)
         tree, scratch = stack.tree(shared.states, nodes)
-        tensors = addresses(mixed, qkv_grads, shares, queries, held)
+        tensors = addresses(mixed, qkv_grads, shares, queries, kv)
         library.attention_backward(*layer, ctypes.byref(tree), *tensors, parts, scratch.data_ptr(), threads)
         found[out] = out.gradients(mixed.to(dtype), grads)
         leave_block(qkv, FIRST, qkv_grads.to(dtype))

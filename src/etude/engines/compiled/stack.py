@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from etude.engines import kernels
+from etude.engines.compiled.buffers import NodeStates
 from etude.engines.fused import FusedStack, Projection, may_fuse
-from etude.engines.saved_states import NodeStates
 from etude.models.packing import Indices
 
 # More tokens in one pass are no faster, and their values leave the processor's cache.
@@ -25,7 +25,7 @@ class _Projection(ctypes.Structure):
 
 
 class _Attention(ctypes.Structure):
-    _fields_ = [("held", c_void_p * 2), ("sizes", c_int64 * 5), ("scale", c_float)]
+    _fields_ = [("kv", c_void_p * 2), ("sizes", c_int64 * 5), ("scale", c_float)]
 
 
 class _Layer(ctypes.Structure):
@@ -33,14 +33,14 @@ class _Layer(ctypes.Structure):
         ("projections", _Projection * 4),
         ("norms", c_void_p * 6),
         ("attention", _Attention),
-        ("kept", c_int64 * 7),
+        ("offsets", c_int64 * 7),
         ("kind", c_int64),
         ("is_gelu", c_int64),
         ("epsilon", c_float),
     ]
 
 
-class Tree(ctypes.Structure):
+class _Tree(ctypes.Structure):
     _fields_ = [("nodes", c_void_p * 3), ("rows", c_int64), ("angles", c_void_p), ("kinds_and_span", c_int64 * 2)]
 
 
@@ -69,10 +69,10 @@ class CompiledStack:
         self.heads, self.key_heads = config.num_attention_heads, config.num_key_value_heads
         self.dim, self.width = first.self_attn.head_dim, qkv.weight.shape[1]
         # A token's record has these for each layer in turn, as `Offsets` in c/forward.h names them.
-        self._kept = [self.width, len(qkv.weight), out.weight.shape[1], self.width, len(gate_up.weight)]
-        self._kept += [self.width * fused.is_gemma] * 2
+        self._saved_sizes = [self.width, len(qkv.weight), out.weight.shape[1], self.width, len(gate_up.weight)]
+        self._saved_sizes += [self.width * fused.is_gemma] * 2
         self.dtype, self.library = qkv.weight.dtype, kernels.library(qkv.weight.dtype)
-        self.record_width = sum(self._kept) * len(fused.layers) * self.dtype.itemsize // 4
+        self.saved_width = sum(self._saved_sizes) * len(fused.layers) * self.dtype.itemsize // 4
         """The floats that take as much memory as a record, which has the weights' type."""
         self._angles = torch.empty(0, len(fused.kinds), 2, self.dim)
         self._scratch = torch.empty(0)
@@ -96,18 +96,18 @@ class CompiledStack:
                 tuple(map(_describe, projections, biases)),
                 addresses(*scales),
                 _Attention((None, None), sizes, layer.self_attn.scaling),
-                tuple(accumulate(self._kept[:-1], initial=index * sum(self._kept))),
+                tuple(accumulate(self._saved_sizes[:-1], initial=index * sum(self._saved_sizes))),
                 self.fused.kind(layer.self_attn),
                 self.fused.is_gemma,
                 self.fused.epsilon(layer.input_layernorm),
             )
         ranks = [len(p.factors[0]) for _, projections in self.fused.layers for p in projections if p.factors]
-        self._buffers = torch.empty(4, PASS_TOKENS, max(*self._kept, *ranks) + kernels.LANES).unbind()
+        self._buffers = torch.empty(4, PASS_TOKENS, max(*self._saved_sizes, *ranks) + kernels.LANES).unbind()
 
     def states(self, capacity: int) -> NodeStates:
         return NodeStates(capacity, len(self.layers), self.key_heads, self.dim, self.width)
 
-    def tree(self, states: NodeStates, nodes: NDArray[np.int32]) -> tuple[Tree, Tensor]:
+    def tree(self, states: NodeStates, nodes: NDArray[np.int32]) -> tuple[_Tree, Tensor]:
         """The nodes as attention reads them, and its scratch memory. Both are good until the next call."""
         longest = int(states.positions[nodes].max()) + 1
         while (known := self._angles.shape[0]) < longest:  # In fixed blocks, so that a position always rounds alike.
@@ -119,14 +119,14 @@ class CompiledStack:
         if self._scratch.numel() < needed:
             self._scratch = torch.empty(2 * needed)
         arrays = tuple(array.ctypes.data for array in (states.parents, states.positions, nodes))
-        return Tree(arrays, len(nodes), self._angles.data_ptr(), (len(self.fused.kinds), span)), self._scratch
+        return _Tree(arrays, len(nodes), self._angles.data_ptr(), (len(self.fused.kinds), span)), self._scratch
 
     def normalise(self, hidden: Tensor) -> Tensor:
         """What the output layer reads, from the last layer's output."""
         return self.fused.normalise(self.fused.base.norm, hidden)
 
-    def run(self, states: NodeStates, nodes: Indices, embedded: Tensor, records: Indices) -> None:
-        """Fill these nodes' states, given their ancestors'. `records` has where to keep each one's record, or 0."""
+    def run(self, states: NodeStates, nodes: Indices, embedded: Tensor, saved: Indices) -> None:
+        """Fill these nodes' states, given their ancestors'. `saved` has where to keep each one's record, or 0."""
         for start in range(0, len(nodes), PASS_TOKENS):
             part = slice(start, start + PASS_TOKENS)
             hidden, own = embedded[part].to(torch.float32, copy=True), nodes[part].astype(np.int32)
@@ -135,10 +135,10 @@ class CompiledStack:
                 self.layers,
                 len(self.layers),
                 ctypes.byref(tree),
-                states.held.data_ptr(),
+                states.kv.data_ptr(),
                 states.capacity,
                 hidden.data_ptr(),
-                records[part].ctypes.data,
+                saved[part].ctypes.data,
                 *addresses(*self._buffers, scratch),
                 torch.get_num_threads(),
             )

@@ -12,7 +12,7 @@ FILLED = ("tokens", "logprobs", "finish", "stopped_by_text", "version", "hidden"
 PREFILL_COST = 0.5
 
 
-class SharedEngine:
+class DataParallelEngine:
     def __init__(self, engine: Engine, processes: ProcessGroup) -> None:
         self._engine = engine
         self._processes = processes

@@ -5,7 +5,7 @@ from torch import Tensor
 from etude.types import Sampling
 
 
-def is_cut(sampling: Sampling) -> bool:
+def is_truncated(sampling: Sampling) -> bool:
     return sampling.temperature > 0 and (sampling.top_k > 0 or sampling.top_p < 1 or sampling.min_p > 0)
 
 

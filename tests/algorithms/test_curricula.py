@@ -17,6 +17,7 @@ import etude
 from etude import EtudeError
 from etude.algorithms.curricula import networks
 from etude.config import load_config
+from etude.config.methods import METHODS
 from etude.jobs.inspection import score_rows
 from etude.models.tiny import VOCABULARY, tiny_tokenizer
 from etude.runs.choices import Choices
@@ -126,7 +127,7 @@ def test_an_extended_run_equals_an_unbroken_one(curriculum, others):
         BertConfig(vocab_size=len(VOCABULARY), hidden_size=24, num_hidden_layers=1, intermediate_size=8)
     ).save_pretrained("encoder")
     tiny_tokenizer().save_pretrained("encoder")
-    waits = {} if curriculum["use"] in ("sec", "shortest") else {"warmup_steps": 1}
+    waits = {"warmup_steps": 1} if "warmup_steps" in METHODS["curriculum"].BUILT_IN[curriculum["use"]] else {}
     job, settings = lay_out(), {"curriculum": curriculum | waits, "eval": {"every": 1}} | others
     etude.train(job, out="whole", **settings)
     for steps in (0, 1, 4, 6):

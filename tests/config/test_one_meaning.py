@@ -31,6 +31,10 @@ EXAMPLES = {f"{name}.use": list(method.BUILT_IN) for name, method in METHODS.ite
 # What `auto` may follow: whether the job is a team's, and whether its problems are seeds.
 OF_THE_JOB = {"team.use": {"objective.use", "curriculum.use"}, "environment.use": {"curriculum.use"}}
 OF_THE_JOB["data.train"] = {"curriculum.use"}
+# Imitation is for questions, and for a job that leaves its methods to Etude.
+RULE_OUT_IMITATION = ("team.use", "environment.use", "agent.use", "tools.use", "tools.mcp", "warm_start.data")
+for key in (*RULE_OUT_IMITATION, "objective.use"):
+    OF_THE_JOB[key] = OF_THE_JOB.get(key, set()) | {"imitation.use"}
 # Two names for one choice.
 SAME_CHOICE = {"safeguards.explore": {"objective.use"}, "objective.use": {"safeguards.explore"}}
 

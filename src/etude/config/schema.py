@@ -176,6 +176,8 @@ class Safeguards(Section):
     """Add exploration's weights to any objective, or take them from `explore`, which leaves `rloo`."""
     recover: bool = True
     """Go back to earlier weights when the model is clearly damaged."""
+    dead_after: Count = 96
+    """Stop once so many unsolved problems in a row, over 5 steps or more, gave no gradient. 0 never does."""
 
 
 class Eval(Section):
@@ -208,6 +210,18 @@ class Checkpoint(Section):
     """Also write a model for plain transformers or peft into each checkpoint."""
     samples: Count = 16
     """Rollouts of each step to write to `samples.jsonl`."""
+
+
+class Imitation(Section):
+    use: bool | Literal["auto"] = "auto"
+    """Begin by imitating the right replies that the rows hold. `auto` does, unless the job has an environment, tools, a
+    warm start, a named objective, or a curriculum or allocator of your own."""
+    column: str | None = None
+    """The column to imitate. By default, one whose replies earn the top reward and suit the model."""
+    batch: Annotated[int, Field(ge=1, le=65_536)] = 16
+    """Rows in a step."""
+    lr: Annotated[float, Field(gt=0)] | Literal["auto"] = "auto"
+    """The learning rate. `auto` steers it by how far updates lower the loss."""
 
 
 class WarmStart(Section):
@@ -254,7 +268,7 @@ class Config(BaseConfig):
         # What an error may ask for.
         *("reward.timeout", "reward.check", "reward.as_trl", "reward.retries", "data.ignore"),
         *("tools.timeout", "tools.variables", "tools.headers"),
-        *("environment.max_failures", "agent.max_failures", "agent.calls"),
+        *("environment.max_failures", "agent.max_failures", "agent.calls", "safeguards.dead_after"),
         # Whether the judge's verdict arrives, and not what it is asked.
         *("judge.url", "judge.key_variable", "judge.concurrency", "judge.retries", "judge.timeout"),
         *("judge.max_tokens", "judge.structured"),
@@ -286,6 +300,7 @@ class Config(BaseConfig):
     engine: Engine = Engine()
     eval: Eval = Eval()
     checkpoint: Checkpoint = Checkpoint()
+    imitation: Imitation = Imitation()
     warm_start: WarmStart = WarmStart()
     curriculum: Curriculum = Curriculum()
     allocation: Allocation = Allocation()
@@ -309,6 +324,11 @@ class Config(BaseConfig):
         """Whether seeds are the problems."""
         return bool(self.environment.use and self.data.train is None and not self.environment.has_data)
 
+    @property
+    def only_imitates(self) -> bool:
+        """Whether the run has no reward, and so imitates in every step."""
+        return bool(self.imitation.use) and self.reward.use == ["none"]
+
     def is_over(self, step: int, tokens: int) -> bool:
         return step >= self.steps or tokens >= (self.token_limit or math.inf)
 
@@ -320,6 +340,22 @@ class Config(BaseConfig):
             if not (isinstance(name, str) and (is_reference(name) or name.startswith(FROM_PYTHON))):
                 raise ValueError("each must be 'file.py:Name', 'package.module:Name', or a table with one in `use`")
         return entries
+
+    @model_validator(mode="after")
+    def _imitates_questions(self) -> Self:
+        """It comes before the methods are chosen, since it asks whether they are left to Etude."""
+        is_played = self.has_environment or bool(self.tools.use or self.tools.mcp)
+        if self.imitation.use == AUTO:
+            is_named = self.objective.use != AUTO or self.curriculum.is_custom or self.allocation.is_custom
+            self.imitation.use = not (is_played or is_named or self.warm_start.data)
+        elif self.imitation.use and is_played:
+            raise ValueError(
+                "imitation is for questions with one reply. Set imitation=false, and give any demonstrations for an "
+                "environment or tools in warm_start.data"
+            )
+        if not self.imitation.use and (given := self.imitation.model_dump(exclude={"use"}, exclude_defaults=True)):
+            raise ValueError(f"imitation.{min(given)} needs imitation, which is off for this job. Add imitation=true")
+        return self
 
     @model_validator(mode="after")
     def _chooses_for_the_job(self) -> Self:

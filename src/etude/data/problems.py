@@ -137,6 +137,16 @@ def completion_of(problem: Problem, names: Sequence[str] = ("completion",)) -> s
     return None if value is None else _as_text(value)
 
 
+def conversation_of(problem: Problem, names: Sequence[str]) -> Messages | None:
+    """The messages in the first of these columns that the row has, or None if it holds no list."""
+    value = _find(problem.row, names, problem.place)
+    return _messages(value, problem.place) if isinstance(value, list) else None
+
+
+def has_answer_column(problem: Problem, settings: Data) -> bool:
+    return _find_answer(problem.row, settings, problem.place) is not None
+
+
 class MissingColumn(EtudeError):
     pass
 

@@ -38,10 +38,20 @@ def branch_settings(settings: Settings) -> Settings:
     if not names_model:
         # Those weights have had their warm start, so there is another only if it is asked for.
         asked = [key for key, value in settings.items() if key.startswith("warm_start.") and value is not None]
-        settings = override(inherited | ({} if asked else {"warm_start.data": None}), settings)
+        kept = _with_imitation(inherited, settings) | ({} if asked else {"warm_start.data": None})
+        settings = override(kept, settings)
         if asked and settings.get("warm_start.data") is None:
             raise EtudeError(f"{asked[0]} needs demonstrations, and {path} had none. Add warm_start.data=FILE.")
     return settings | _model_settings(stored, inherited, settings)
+
+
+def _with_imitation(inherited: Settings, given: Settings) -> Settings:
+    """What a branch inherits. It imitates again only if it has new rows or still no reward, and names no objective."""
+    has_no_reward = inherited.get("reward.use") == ["none"] and "reward.use" not in given
+    if ("data.train" in given or has_no_reward) and "objective.use" not in given:
+        return inherited
+    others = {key: value for key, value in inherited.items() if not key.startswith("imitation.")}
+    return others | {"imitation.use": any(key.startswith("imitation.") for key in given)}
 
 
 def _model_settings(stored: Stored, inherited: Settings, settings: Settings) -> Settings:

@@ -10,7 +10,8 @@ from itertools import product
 from pathlib import Path
 
 from etude.config import Settings
-from etude.config.methods import foreign_keys
+from etude.config.methods import METHODS, foreign_keys
+from etude.config.section import AUTO
 from etude.config.sources import override, parse_overrides
 from etude.errors import EtudeError, explained
 from etude.jobs.identity import users_code
@@ -111,6 +112,10 @@ def compare_job(
 
 def arm_settings(base: Settings, changes: Settings, arms: dict[str, Settings]) -> dict[str, Settings]:
     """Each arm's whole settings. A method's own go to the arms that use it, and are refused if no arm does."""
+    # Imitation would hide the methods' differences, and `auto` would give it to only some of the arms.
+    varied = {key.partition(".")[0] for arm in arms.values() for key in arm}
+    if varied & METHODS.keys() and base.get("imitation.use", AUTO) == AUTO:
+        base = base | {"imitation.use": False}
     whole = {name: override(base, arm) for name, arm in arms.items()}
     used = {key for settings in whole.values() for key in settings.keys() - foreign_keys(settings)}
     for name, settings in whole.items():
@@ -133,6 +138,7 @@ def _is_finished(name: str, settings: Settings, data: dict[str, TrainingData]) -
         config = inputs.config
         if config.data.eval is None and not (config.has_seeds and config.environment.eval_seeds):
             raise EtudeError("No held-out data is set, so there is nothing to compare. Add data.eval=FILE.")
+        inputs.settle_reward()
         if (key := repr((config.data, config.warm_start, config.reward.use))) not in data:
             data[key] = read_training_data(inputs)
         run = Continuation(folder, inputs, data[key], users_code(inputs))

@@ -12,6 +12,7 @@ from etude.config.hidden import require_secrets
 from etude.config.section import AUTO, FROM_PYTHON
 from etude.config.sources import INNER_PATHS
 from etude.data.context import with_context
+from etude.data.demonstrations import only_demonstrates
 from etude.data.digests import encoded
 from etude.data.overlap import HeldOut
 from etude.data.placeholders import without_placeholders
@@ -24,7 +25,7 @@ from etude.models.turns import schemas_in
 from etude.rewards.functions import WantsMessages, function_name
 from etude.rewards.grader import Grader
 from etude.rewards.types import Attempt
-from etude.tasks import Split
+from etude.tasks import TASKS, Split
 from etude.tasks.cases import extra_test_columns
 from etude.tasks.programs import CODE_COLUMNS
 from etude.types import Demonstrations, Problem
@@ -34,6 +35,7 @@ if TYPE_CHECKING:
     from etude.utils.distributed import ProcessGroup
 
 TRIAL_REPLY = "The answer is 1."
+SETTLING_ROWS = 64
 SPLITS: dict[str, Split] = {"data.eval": "eval", "warm_start.data": "demonstrations"}
 
 
@@ -61,6 +63,13 @@ class Inputs:
                     f"This run's {key} was a Python object. Give it again, or set {key} to a name or file.{also}"
                 )
         return self.objects.get(key, value)
+
+    def settle_reward(self) -> None:
+        """Record the reward as `none` if the job names none, and its rows hold only replies to imitate."""
+        config = self.config
+        is_named = config.reward.use or config.judge.rubric or self.source_rewards() or config.data.train in list(TASKS)
+        if config.imitation.use and not is_named and (rows := self.as_read("data.train")):
+            config.reward.use = ["none"] * only_demonstrates(rows[:SETTLING_ROWS], config.data)
 
     def problems(self, key: str) -> list[Problem]:
         """A setting's rows as the model is to see them, less those that no reply could get right."""
@@ -116,7 +125,13 @@ class Inputs:
         rewards = (*self.config.reward.use, *self.source_rewards().values())
         code = (*CODE_COLUMNS, *extra_test_columns(problems[0].row)) if "code" in rewards else ()
         tools = ["tools"] * any(schemas_in(problem.row.get("tools")) for problem in problems)
-        names = (*tools, *code, *self.grader.columns, self.config.warm_start.completion or "")
+        names = (
+            *tools,
+            *code,
+            *self.grader.columns,
+            self.config.warm_start.completion or "",
+            self.config.imitation.column or "",
+        )
         return {name.lower() for name in names}
 
     @cached_property

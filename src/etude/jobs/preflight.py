@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from etude.config import Config
 from etude.errors import EtudeError
 from etude.jobs.inputs import Inputs, try_rewards
+from etude.rewards.right_replies import ReplyGrader, RightReplies
 from etude.types import ACTOR, Demonstrations, Problem
 from etude.utils.console import note
 
@@ -55,6 +56,22 @@ def preflight(inputs: Inputs, demonstrations: Demonstrations, *sets: list[Proble
         yield Cleared(kept, distinct, partial(Policies, config, sources, world))
 
 
+def check_replies(inputs: Inputs, cleared: Cleared, is_new: bool) -> tuple[ReplyGrader | None, list[RightReplies]]:
+    """What grades the rows' own replies, and the columns that hold right ones. A run with no reward has neither."""
+    from etude.training import demonstrations
+
+    config, (bank, held_out, _), source = inputs.config, cleared.sets, cleared.sources[0]
+    if config.only_imitates:
+        for problem in (*bank, *held_out):
+            demonstrations.check_conversation(problem, config.imitation.column, source.prompter, source.context)
+        return None, []
+    grade = ReplyGrader(inputs.grader, source.prompter.encode_reply)
+    found = demonstrations.find_right_replies(config, grade, bank)
+    if is_new and config.reward.check and not found and (warning := demonstrations.wrong_answers_note(grade, bank)):
+        note(warning)
+    return grade, found
+
+
 def model_sources(inputs: Inputs) -> dict[str, "ModelSource"]:
     """Each policy's model, by the policy's name."""
     from etude.models.source import ModelSource
@@ -94,7 +111,7 @@ def _fitting(
 
 
 def _check_lengths(demonstrations: Demonstrations, source: "ModelSource") -> None:
-    from etude.training.warm_start import demonstration
+    from etude.training.demonstrations import demonstration
 
     for problem, reply in demonstrations:
         if source.context and source.prompter.overlong(

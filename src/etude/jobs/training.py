@@ -12,7 +12,7 @@ from etude.errors import EtudeError, explained
 from etude.jobs.branching import branch_settings, own_folder, starting_checkpoint
 from etude.jobs.identity import judging_code, users_code
 from etude.jobs.inputs import Inputs, read_inputs
-from etude.jobs.preflight import Cleared, preflight
+from etude.jobs.preflight import Cleared, check_replies, preflight
 from etude.jobs.resuming import Continuation
 from etude.jobs.stored_models import check_bases, keep_dtypes
 from etude.jobs.training_data import read_training_data
@@ -58,6 +58,7 @@ def job_inputs(settings: Settings, afresh: bool = False) -> Inputs:
 
 
 def _train(run: Continuation, cleared: Cleared) -> None:
+    from etude.training.imitation import Imitation
     from etude.training.loop import Trainer
     from etude.training.methods import make_methods, make_objective
     from etude.training.optimizing import check_optimizer
@@ -85,12 +86,14 @@ def _train(run: Continuation, cleared: Cleared) -> None:
         check_storage(config, workloads, folder, bool(held_out), run.afresh)
     methods = make_methods(config, inputs.source, bank, cleared.sources)
     is_new = run.afresh or not checkpoints.steps(folder.checkpoints)
+    grade, found = check_replies(inputs, cleared, is_new) if config.imitation.use else (None, [])
     if origin := starting_checkpoint(config.start_from) if is_new else None:
         check_bases(origin.folder, (source for source in cleared.sources if not source.is_callers))
     with run.claimed(cleared.sources, methods.allocation), closing(cleared.load(True)) as policies:
         policies.add_learners(methods.objective)
         policies.begin()
-        trainer = Trainer(policies, folder, methods, bank, subset(held_out, config.eval.problems))
+        imitation = Imitation(policies, bank, grade, found)
+        trainer = Trainer(policies, folder, methods, imitation, bank, subset(held_out, config.eval.problems))
         if not trainer.resume() and (origin or demonstrations):
             if origin:
                 load_checkpoint_weights(policies, origin)

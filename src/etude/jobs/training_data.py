@@ -27,6 +27,7 @@ class TrainingData:
 
 
 def read_training_data(inputs: Inputs) -> TrainingData:
+    inputs.settle_reward()
     bank, held_out = inputs.required("data.train"), inputs.problems("data.eval")
     weighted = [source.name for source in inputs.config.data.train_sources if source.weight]
     separated = inputs.held_out.separate(bank, "data.train", weighted)

@@ -45,12 +45,3 @@ class ImitationLearner:
             report["loss"] = sum(self._processes.gather(self._scorer.within_memory(local, backpropagate).item()))
             with suppress(Overflow):
                 return {"grad_norm": self._optimizer.step(steer if steering else rate)} | report
-
-    def loss(self, samples: list[Sample]) -> float:
-        """The loss on these samples, with no update."""
-        return self._processes.run_on_all(self._loss, samples)
-
-    def _loss(self, samples: list[Sample]) -> float:
-        local = self._scorer.on_host(samples[self._processes.rank :: self._processes.size])
-        total = sum(self._processes.gather(sum(float(logprobs.sum()) for logprobs in local)))
-        return -total / sum(sum(sample.mask) for sample in samples)

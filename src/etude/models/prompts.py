@@ -2,11 +2,13 @@
 
 import re
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 from etude.errors import EtudeError, brief
 from etude.models import thoughts, turns
+from etude.models.packing import shared_length
 from etude.types import MARK, Messages, Problem, Rollout, Row
 
 # The most that a tokenizer adds around a text.
@@ -75,8 +77,11 @@ class Prompter:
     def _templated(self, problem: Problem) -> bool:
         return bool(self.tokenizer.chat_template) and (self._chat or not isinstance(problem.prompt, str))
 
-    def render(self, problem: Problem) -> str:
-        """The text that the model sees. Without a template, messages are joined by blank lines."""
+    def render(self, problem: Problem, is_whole: bool = False) -> str:
+        """The text that the model sees. Without a template, messages are joined by blank lines.
+
+        If the conversation `is_whole`, its last turn is closed and no other is opened.
+        """
         messages = turns.developer_as_system(problem.messages)
         system = given if isinstance(given := self._column(problem, "system"), str) and given else self._system
         if system and messages[0]["role"] != "system":
@@ -95,7 +100,10 @@ class Prompter:
             if messages[0]["role"] == "system" and not self._writes_system:
                 messages = turns.system_in_first_turn(messages)
             row_args = self._column(problem, "chat_template_kwargs") or {}
-            arguments: Row = {"add_generation_prompt": not continues, "continue_final_message": continues}
+            arguments: Row = {
+                "add_generation_prompt": not continues,
+                "continue_final_message": continues and not is_whole,
+            }
             arguments |= {"tools": tools} if tools else {}
             arguments |= self._chat_args | {key: value for key, value in row_args.items() if value is not None}
             return self.template(messages, **arguments)
@@ -165,6 +173,17 @@ class Prompter:
         end = self._turn_end if self._templated(problem) else None
         end = self.tokenizer.eos_token_id if end is None else end
         return self.encode_text(text) + ([] if end is None else [end])
+
+    def encode_turn(self, problem: Problem, message: Row) -> tuple[list[int], list[int]]:
+        """The tokens of a prompt, and of the assistant's next message as the template writes it, tool calls and all."""
+        prompt, whole = self.encode(problem), self.render(replace(problem, prompt=[*problem.messages, message]), True)
+        if not self._templated(problem):
+            return prompt, self.encode_reply(problem, whole.removeprefix(self.render(problem)))
+        tokens = self.encode_text(whole)
+        # A template may open the reply differently when it asks for one, as with an empty thought.
+        start = shared_length(prompt, tokens)
+        ends = [place for place in range(start, len(tokens)) if tokens[place] in self.turn_ends]
+        return tokens[:start], tokens[start : ends[-1] + 1] if ends else tokens[start:] + self.encode_reply(problem, "")
 
     @cached_property
     def _turn_end(self) -> int | None:

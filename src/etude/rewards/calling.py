@@ -58,7 +58,7 @@ class Caller:
                     continue
                 error, failures[index] = outcome.error, failures[index] + 1
                 message = self._failure(error, places[index], seconds, failures[index])
-                if failures[index] > self._retries or not isinstance(error, Exception):
+                if failures[index] > self._retries or context.is_trial or not isinstance(error, Exception):
                     raise EtudeError(message) from error
                 due[index] = Outage(message.removesuffix("."), retry_after(error))
 

@@ -48,6 +48,8 @@ class Context:
     step: int = 0
     steps: int = 0
     epoch: float = 0.0
+    is_trial: bool = False
+    """Whether the replies are made up, so that a reward's failure on them is not worth another try."""
     metrics: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
 
     def count(self, name: str, number: int) -> None:

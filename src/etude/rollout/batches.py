@@ -3,7 +3,7 @@
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from etude.config import Config
 from etude.errors import EtudeError
@@ -14,7 +14,7 @@ from etude.rollout.inclusion import InclusionSampler
 from etude.rollout.runner import Played, Runner
 from etude.rollout.team_episode import TeamEpisode, team_metrics
 from etude.runs.metrics import Timed
-from etude.types import Group, Problem, Row, Stateful, rollouts_of
+from etude.types import Group, Problem, Row, Sample, Stateful, rollouts_of
 from etude.utils import plugins
 
 
@@ -25,6 +25,8 @@ class Batch:
     transcripts: list[Row]
     lookahead_tokens: int = 0
     """The tokens that were sampled only to find what a team's candidates lead to."""
+    demonstrations: list[Sample] = field(default_factory=list)
+    """The replies to imitate. A batch has either these or groups."""
 
     @property
     def tokens(self) -> int:

@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Iterable
 
 from etude.runs.accuracy import judged_by, standing
+from etude.runs.events import IMITATED
 from etude.runs.signal import HINT_AFTER, NEW_RUN, READ_EPISODES, flat_payment
 from etude.types import Row
 
@@ -40,7 +41,7 @@ class Diagnosis:
         if self._recent and row.get("graded") != self._recent[-1].get("graded"):
             self._recent = deque(standing([*self._recent, row])[:-1], WINDOW)
             self._best, self._falls, self._held_out = None, None, None
-        if row["step"]:
+        if row["step"] and IMITATED not in row:
             self._recent.append(row)
         if len(self._recent) == WINDOW and not self._first:
             self._first = {name: self._mean(name) for name in WATCHED}

@@ -1,4 +1,4 @@
-"""What the safeguards and the curriculum's control did, in words, from the rows of metrics.jsonl."""
+"""What imitation, the safeguards and the curriculum's control did, in words, from the rows of metrics.jsonl."""
 
 import statistics
 from collections.abc import Sequence
@@ -6,12 +6,13 @@ from collections.abc import Sequence
 from etude.types import Row
 
 WENT_BACK, TRIAL_TOKENS, AT_END = "safeguard/went_back_to", "safeguard/trial_tokens", "safeguard/at_end"
+IMITATED, IMITATION_CHOICE = "imitation/replies", "imitation/choice"
 TOO_HIGH = "a rate of {:.2g} is probably too high: try optim.lr=auto, in a new `out`"
 
 
 def events(row: Row) -> list[str]:
     """What happened at this step."""
-    found = []
+    found = [row[IMITATION_CHOICE]] if IMITATION_CHOICE in row else []
     if WENT_BACK in row:
         remedy = "with steps half as long" if row["safeguard/slowed"] else f"but {TOO_HIGH.format(row['lr'])}"
         found.append(

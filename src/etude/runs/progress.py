@@ -12,6 +12,7 @@ from rich.progress import BarColumn, TextColumn
 from rich.progress import Progress as Bar
 
 from etude.runs.accuracy import accuracy_text, judged_by, reward_means, reward_text
+from etude.runs.events import IMITATED
 from etude.types import Row
 from etude.utils.console import console, note
 
@@ -81,7 +82,9 @@ class Progress:
 
     def show_row(self, row: Row) -> None:
         """Show the progress in a row of metrics.jsonl."""
-        if row["step"] > self._first:
+        if row["step"] > self._first and IMITATED in row:
+            self.show(row["step"], {"imitating, loss": row["loss"]}, row["tokens"])
+        elif row["step"] > self._first:
             before = self._previous or {"tokens": 0, "seconds": 0.0}
             rate = (row["tokens"] - before["tokens"]) / (row["seconds"] - before["seconds"])
             accuracy = f"accuracy ({row['judge']})" if row.get("judge") else "accuracy"
@@ -96,6 +99,8 @@ class Progress:
 
 
 def _held_out_text(row: Row) -> str:
+    if "eval_loss" in row:
+        return f"held-out loss {row['eval_loss']:.3g} nats a token"
     accuracy, reward, failed = row["eval_accuracy"], row.get("eval_reward"), row.get("eval_failed")
     lost = f"; {failed:.0%} of episodes failed" if failed else ""
     if accuracy is None:

@@ -10,7 +10,7 @@ from etude.runs import summary
 from etude.runs.accuracy import evaluations, standing
 from etude.runs.comparison import Curves, comparison_legend, comparison_rows, figure_of, mean_curve, one_reply_findings
 from etude.runs.diagnosis import Diagnosis
-from etude.runs.events import safeguards_summary
+from etude.runs.events import IMITATED, safeguards_summary
 from etude.runs.examples import examples
 from etude.runs.folder import RunFolder
 from etude.runs.one_reply import one_reply_finding
@@ -23,6 +23,7 @@ HEAT_MAPS = 4
 MAX_PARTS = 20
 PERIODS = 20
 ACCURACY = {"accuracy": "training batch", "eval_accuracy": "held out"}
+IMITATION_LOSSES = {"loss": "training batch", "imitation/check_loss": "rows kept back", "eval_loss": "held out"}
 SHARES = {
     "Groups": {"informative": "rewards differ", "all_wrong": "all wrong", "all_right": "all right"},
     "Problems that the curriculum chose": {
@@ -107,6 +108,8 @@ def _curves(rows: list[Row]) -> list[Chart]:
     charts += [Chart(title, "steps", lines(series, rows), shares=True) for title, series in SHARES.items()]
     figures = {"Reward": FIGURES["Reward"], "Each reward, and other logged figures": _parts(rows, "reward")}
     figures |= {"Each reward, held out": _parts(rows, "eval_reward")} | FIGURES | {"Reward by role": by_role}
+    imitated = [row if IMITATED in row else row | {"loss": None} for row in rows]
+    charts.append(Chart("The loss of imitation, in nats a token", "steps", lines(IMITATION_LOSSES, imitated)))
     return charts + [Chart(title, "steps", lines(series, rows)) for title, series in figures.items()]
 
 

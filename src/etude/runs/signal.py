@@ -1,6 +1,10 @@
-"""What is said when steps teach nothing."""
+"""What is said when steps teach nothing, and when that stops the run."""
 
-from etude.types import Row, State
+from collections.abc import Sequence
+
+from etude.errors import EtudeError
+from etude.runs.metrics import batch_metrics
+from etude.types import Group, Row, State
 from etude.utils.console import note
 
 # Steps in a row without signal before the hint, and between repeats of it.
@@ -16,12 +20,29 @@ NEW_RUN = "To try other settings, give the run a new `out` folder; start_from=RU
 
 
 class SignalWatch:
-    def __init__(self) -> None:
-        self._streak = 0
+    def __init__(self, dead_after: int) -> None:
+        self._dead_after = dead_after
+        self._streak = self._unsolved = 0
+        """The steps in a row without signal, and the problems in those of them that were not all solved."""
 
-    def observe(self, row: Row, mask_truncated: bool) -> None:
+    def check(self, groups: Sequence[Group]) -> None:
+        """Raise if the run is dead, and the coming batch has no signal either."""
+        is_dead = self._dead_after and self._unsolved >= self._dead_after and self._streak >= HINT_AFTER
+        scored = [group for group in groups if group.scored and not any(r.correct for r in group.scored)]
+        if is_dead and scored and not (row := batch_metrics(groups))["informative"]:
+            raise EtudeError(
+                f"The run has stopped, since none of the last {self._unsolved} problems gave it anything to learn: "
+                f"each one's replies all got the same reward.\n{_example(scored[0])}\n{_hint(row, False)} {NEW_RUN} "
+                "safeguards.dead_after=0 goes on regardless."
+            )
+
+    def observe(self, groups: Sequence[Group], row: Row, mask_truncated: bool) -> None:
         all_masked = mask_truncated and row["truncated"] == 1
         self._streak = 0 if row["informative"] and not all_masked else self._streak + 1
+        # Where nothing says what is right, equal rewards may be the best ones, unless they were so from the start.
+        is_wrong = self._streak == row["step"] if row["accuracy"] is None else row["accuracy"] == 0
+        is_unsolved = is_wrong and not (row["informative"] or row["grad_norm"])
+        self._unsolved = self._unsolved + len(groups) if is_unsolved else 0
         if self._streak == 1:
             cause = "every completion was cut off and masked" if all_masked else "no group's rewards differ"
             if _thinned(row) and not all_masked:
@@ -33,10 +54,20 @@ class SignalWatch:
             note(f"No signal for {self._streak} steps. {_hint(row, all_masked)} {NEW_RUN}")
 
     def state(self) -> State:
-        return {"streak": self._streak}
+        return {"streak": self._streak, "unsolved": self._unsolved}
 
     def restore(self, state: State) -> None:
-        self._streak = state["streak"]
+        self._streak, self._unsolved = state["streak"], state["unsolved"]
+
+
+def _example(group: Group) -> str:
+    """A problem, what the model replied to it, and what was wanted."""
+    rollout, problem = group.scored[0], group.problem
+    wanted = f"\n  Wanted:  {problem.answer!r:.200}" if problem.answer else ""
+    return (
+        f"  Problem: {problem.messages[-1]['content']!r:.200} ({problem.place})\n"
+        f"  Reply:   {rollout.text!r:.200} (reward {rollout.reward:.3g}){wanted}"
+    )
 
 
 def flat_payment(row: Row) -> str | None:

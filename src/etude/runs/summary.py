@@ -107,6 +107,8 @@ def result_text(rows: list[Row], step: int) -> str:
 
 
 def _training_text(rows: list[Row]) -> str:
+    if losses := [f"{row['eval_loss']:.3g} at step {row['step']}" for row in evaluations(rows, name="loss")]:
+        return f"The held-out loss was {losses[-1]}." + f" The first evaluation gave {losses[0]}." * (len(losses) > 1)
     is_evaluated = any("eval_accuracy" in row for row in rows)
     text = "No held-out reply was scored." if is_evaluated else "There is no held-out evaluation."
     if evaluations(rows, ""):

@@ -18,12 +18,13 @@ from etude.rollout.batches import Batch, Collector
 from etude.rollout.queue import BatchQueue
 from etude.runs.best import better_than_last
 from etude.runs.choices import choice_rows
-from etude.runs.events import AT_END, TRIAL_TOKENS, WENT_BACK
+from etude.runs.events import AT_END, IMITATED, TRIAL_TOKENS, WENT_BACK
 from etude.runs.folder import RunFolder
 from etude.runs.metrics import batch_metrics, sample_rows, source_metrics
 from etude.runs.one_reply import one_reply_finding
 from etude.runs.report import write_report
 from etude.training.callbacks import Callbacks
+from etude.training.imitation import Imitation
 from etude.training.methods import Methods
 from etude.training.policies import Policies
 from etude.training.recovery import Recovery
@@ -40,11 +41,17 @@ UNLOGGED_RESULTS = ("problems", "samples", "temperature", "pass@1", "judge", "gr
 
 class Trainer:
     def __init__(
-        self, policies: Policies, folder: RunFolder, methods: Methods, bank: list[Problem], held_out: list[Problem]
+        self,
+        policies: Policies,
+        folder: RunFolder,
+        methods: Methods,
+        imitation: Imitation,
+        bank: list[Problem],
+        held_out: list[Problem],
     ) -> None:
         config = self._config = policies.config
         self._policies, self._folder, self._bank, self._held_out = policies, folder, bank, held_out
-        self._curriculum, self._objective = methods.curriculum, methods.objective
+        self._curriculum, self._objective, self._imitation = methods.curriculum, methods.objective, imitation
         self._callbacks = Callbacks(methods.callbacks)
         self._runner = policies.training_runner()
         collector = Collector(config, self._curriculum, self._runner, methods.allocator_for, policies.take_logged)
@@ -60,6 +67,7 @@ class Trainer:
         recovery = Recovery(policies, bank, folder.fallback, self._writer, lambda: self._state.saved_tensors())
         self._recovery = recovery if config.safeguards.recover else None
         parts: dict[str, Stateful] = {"curriculum": self._curriculum, "objective": self._objective}
+        parts |= {"imitation": imitation} if config.imitation.use else {}
         parts |= collector.parts | {"signal": self._watch} | ({"recovery": self._recovery} if self._recovery else {})
         parts |= {CALLBACK + name: callback for name, callback in methods.callbacks.items()}
         self._state: RunState = RunState(folder, policies, parts, self._writer)
@@ -76,25 +84,42 @@ class Trainer:
 
     def _step(self) -> None:
         step, started = self._state.tally.step, time.perf_counter()
-        batch = self._queue.take(step)  # The curriculum draws, the runner plays, and the allocator thins.
-        self._queue.sample_ahead(step, self._last_before_pause(batch))
+        batch = self._demonstrations(step) or self._rollouts(step)
         started += self._prepare(batch)
         sampled = time.perf_counter()
         with uninterrupted():
             with self._state.updating() as before:
-                update = self._learn(batch)  # The objective gives advantages and the loss.
+                update = self._imitate(batch) if batch.demonstrations else self._learn(batch)
             with self._recording(batch, update, started, sampled, before):
                 self._sync()
                 self._observe(batch, update)  # The curriculum learns.
+
+    def _demonstrations(self, step: int) -> Batch | None:
+        """The step's batch of the rows' own replies, while the run imitates."""
+        if self._imitation.end is None or not step:
+            self._enter_batch(step, is_new=True)
+        samples = self._imitation.take(step)
+        return Batch([], {IMITATED: len(samples)}, [], demonstrations=samples) if samples else None
+
+    def _rollouts(self, step: int) -> Batch:
+        """The curriculum draws problems, the runner plays them, and the allocator thins the rollouts."""
+        if step and step == self._imitation.end:  # Imitation has made the weights that the rest is measured from.
+            self._start_afresh()
+            if self._recovery:
+                self._recovery.restart(step)
+        batch = self._queue.take(step)
+        self._queue.sample_ahead(step, self._last_before_pause(batch))
+        return batch
 
     def _prepare(self, batch: Batch) -> float:
         """Check the batch and finish saving. Returns the seconds of saving, which are no part of the step's."""
         self._policies.undo_cuts(batch.groups)
         is_last = self._ends_with(batch)
-        self._watch.check(batch.groups, is_last)
+        if not batch.demonstrations:
+            self._watch.check(batch.groups, is_last)
         started = time.perf_counter()
         self._announce()
-        if is_last and self._recovery:
+        if is_last and self._recovery and not batch.demonstrations:
             self._recovery.before_last_update(self._state.tally.step)
         self._writer.before_update()
         self._latest = batch.groups
@@ -104,7 +129,11 @@ class Trainer:
         tally = self._state.tally
         return self._config.is_over(tally.step + 1, tally.tokens + batch.tokens)
 
+    def _imitate(self, batch: Batch) -> Update:
+        return self._imitation.learn(self._state.tally.step, batch.demonstrations, self._callbacks.rate_share())
+
     def _learn(self, batch: Batch) -> Update:
+        """The objective gives the rollouts their advantages, and the loss."""
         self._callbacks.on_batch(batch.groups)
         if self._recovery:
             self._recovery.observe(batch.groups, self._state.tally.step, self._at_checkpoint)
@@ -131,6 +160,8 @@ class Trainer:
         self._policies.sync()
 
     def _observe(self, batch: Batch, update: Update) -> None:
+        if batch.demonstrations:
+            return
         started = time.perf_counter()
         self._curriculum.observe(batch.groups, update)
         batch.metrics["curriculum/seconds"] += time.perf_counter() - started
@@ -176,6 +207,7 @@ class Trainer:
             | source_metrics(batch.groups)
             | update.metrics
             | batch.metrics
+            | self._imitation.take_metrics()
             | dict(self._curriculum.metrics)
             | self._policies.verdicts.metrics
         )
@@ -191,7 +223,8 @@ class Trainer:
         self._folder.samples.append(sample_rows(tally.step, batch.groups, config.checkpoint.samples))
         self._folder.choices.append(choice_rows(tally.step, batch.groups))
         self._folder.transcripts.append([{"step": tally.step} | transcript for transcript in batch.transcripts])
-        tally.unwritten |= self._watch.observe(batch.groups, tally.unwritten)
+        if not batch.demonstrations:
+            tally.unwritten |= self._watch.observe(batch.groups, tally.unwritten)
 
     def _close_step(self) -> None:
         """Undo any damage, evaluate, call the callbacks, write the step's row, and save."""
@@ -243,7 +276,7 @@ class Trainer:
         }
         with uninterrupted():
             self._folder.write_held_out([{"step": step} | attempt for attempt in attempts])
-            if self._config.checkpoint.best:
+            if self._config.checkpoint.best and not self._config.only_imitates:
                 self._folder.keep_if_best(row | {"step": step}, self._policies.export)
         return row | self._policies.verdicts.metrics
 
@@ -255,7 +288,7 @@ class Trainer:
 
     def _recover_at_end(self) -> Row:
         tally, recovery = self._state.tally, self._recovery
-        if not (recovery and tally.step and tally.unwritten) or WENT_BACK in tally.unwritten:
+        if not (recovery and tally.step and tally.unwritten) or tally.unwritten.keys() & {WENT_BACK, IMITATED}:
             return {}
         if not (self._objective.needs_rewards or tally.unwritten["reward"]):
             return {}  # There is no reward to tell damage by.
@@ -366,11 +399,14 @@ class Trainer:
 
     def start_from_here(self) -> None:
         """Make the present weights those of step 0, and save them."""
-        for learner in self._policies.learners.values():
-            learner.start_afresh()
+        self._start_afresh()
         with uninterrupted():
             self._state.save()
             self._writer.wait()
+
+    def _start_afresh(self) -> None:
+        for learner in self._policies.learners.values():
+            learner.start_afresh()
 
 
 def _due(step: int, every: int) -> bool:

@@ -27,6 +27,7 @@ from etude.rollout.runner import Grading, Runner
 from etude.rollout.verdicts import EpisodeVerdicts
 from etude.runs.one_reply import one_reply_text
 from etude.training import warm_start
+from etude.training.demonstrations import conversation_samples, demonstration
 from etude.training.evaluation import CHUNK, CPU_CHUNK, Play, measure, subset
 from etude.training.planning import loaded_workloads
 from etude.training.serving import open_server
@@ -97,6 +98,17 @@ class Policies:
 
     def total_logprob(self, samples: Sequence[Sample]) -> float:
         return sum(worker.total_logprob(_of_policy(samples, name)) for name, worker in self.workers.items())
+
+    def loss(self, samples: Sequence[Sample]) -> float:
+        """The cross-entropy of the samples' trained tokens, in nats a token."""
+        return -self.total_logprob(samples) / sum(sum(sample.mask) for sample in samples)
+
+    def conversations(self, problems: Sequence[Problem]) -> list[Sample]:
+        """Samples of all the replies in these rows, for a run that has no reward."""
+        source, column = self.workers[ACTOR].source, self.config.imitation.column
+        return [
+            s for problem in problems for s in conversation_samples(problem, column, source.prompter, source.context)
+        ]
 
     def undo_cuts(self, groups: Sequence[Group]) -> None:
         """Give a server's rollouts the log-probabilities before top-k, top-p and min-p, as the other engines do."""
@@ -217,6 +229,8 @@ class Policies:
         on_cpu = not self._server and all(worker.policy.device.type == "cpu" for worker in self.workers.values())
         chunk = CPU_CHUNK * self.processes.size if on_cpu else CHUNK
         result = measure(problems, settings.samples, play, self.set_verdicts, chunk, attempts)
+        if self.config.only_imitates and (samples := self.conversations(problems)):
+            result |= {"reward": None, "loss": self.loss(samples)}
         return result | {"temperature": sampling.temperature} | self.verdicts.metrics
 
     def evaluate_alone(self, problems: Sequence[Problem], rows: Sequence[Row] = ()) -> Row:
@@ -230,7 +244,7 @@ class Policies:
         return result
 
     def check_scored(self, figures: Row, attempts: Sequence[Row], where: str) -> None:
-        if figures["reward"] is None:
+        if figures["reward"] is None and "loss" not in figures:
             raise nothing_scored(list(self.panel.weights), attempts[0]["failure"] if attempts else None, where)
 
     def export(self, folder: Path) -> None:
@@ -250,7 +264,7 @@ class Policies:
         config, settings, policy = self.config, self.config.warm_start, worker.policy
 
         def sample(index: int) -> Any:
-            return warm_start.demonstration(*demonstrations[index], worker.source.prompter, policy.context)
+            return demonstration(*demonstrations[index], worker.source.prompter, policy.context)
 
         # It decides where the warm start ends, so the settings of evaluation play no part.
         set_verdicts = self._make_verdicts().mark

@@ -156,6 +156,11 @@ class Recovery:
             self._fallback_step = step
             self._write(self._file, step)
 
+    def restart(self, step: int) -> None:
+        """Make the present weights the fallback. No batch may have been observed yet."""
+        self._fallback_step = step
+        self.store(step)
+
     def _write(self, file: Path, step: int) -> None:
         if tensors := self._saved():
             self._writer.submit(partial(fallbacks.link, file, step, tensors))

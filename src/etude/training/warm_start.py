@@ -9,26 +9,15 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
 from etude.config.schema import WarmStart
-from etude.errors import EtudeError
 from etude.learner.schedule import Schedule
 from etude.models.policy import Policy
-from etude.models.prompts import Prompter
 from etude.runs.progress import Progress
-from etude.types import Problem, Row, Sample, State
+from etude.types import Row, Sample, State
 from etude.utils.console import note
 from etude.utils.files import cache_folder, checksum, replacing, write_text
 
 WARMUP_SHARE = 0.02
 REACHED = {"accuracy": "{:.0%} of sampled answers are right", "reward": "the mean reward of sampled answers is {:.3g}"}
-
-
-def demonstration(problem: Problem, reply: str, prompter: Prompter, context: int | None) -> Sample:
-    if context and prompter.far_over(prompter.render(problem) + reply, context):
-        raise EtudeError(f"{problem.place} has more than the {context} tokens that the model reads.")
-    prompt, tokens = prompter.encode(problem), prompter.encode_reply(problem, reply)
-    if context and len(prompt) + len(tokens) > context:
-        raise EtudeError(f"{problem.place} has {len(prompt) + len(tokens)} tokens, but the model reads {context}.")
-    return Sample(prompt + tokens, [False] * len(prompt) + [True] * len(tokens), advantage=1.0)
 
 
 def imitate(

@@ -15,14 +15,15 @@ class Watch:
     ) -> None:
         self._needs_rewards, self._masks = needs_rewards, policies.config.objective.mask_truncated
         self._has_held_out = len(held_out) >= LEAST_PROBLEMS
-        self._signal, self._replies = SignalWatch(), OneReplyWatch()
+        self._signal, self._replies = SignalWatch(policies.config.safeguards.dead_after), OneReplyWatch()
         self._unscored = UnscoredWatch(policies.panel.covering, len(bank))
 
     def check(self, groups: Sequence[Group], is_last: bool) -> None:
-        """Raise before a batch's update if the rewards keep giving None."""
+        """Raise before a batch's update if the rewards keep giving None, or have long taught nothing."""
         if self._needs_rewards:
             self._unscored.observe(groups)
             self._unscored.check(groups, is_last)
+            self._signal.check(groups)
 
     def check_end(self, groups: Sequence[Group]) -> None:
         """Make the last step's check, when a callback ends the run after this batch."""
@@ -32,7 +33,7 @@ class Watch:
     def observe(self, groups: Sequence[Group], row: Row) -> Row:
         """Take in a batch after its update, and return what to add to its row."""
         if self._needs_rewards:
-            self._signal.observe(row, self._masks)
+            self._signal.observe(groups, row, self._masks)
         return {} if self._has_held_out else self._replies.observe(groups)
 
     def state(self) -> State:

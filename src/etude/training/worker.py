@@ -18,8 +18,8 @@ from etude.engines.vllm.engine import VllmEngine
 from etude.engines.vllm.server import Server
 from etude.engines.vllm.truncation import log_kept
 from etude.learner.correction import Correction, Regularisers
-from etude.learner.imitation import ImitationLearner
 from etude.learner.distributed_scoring import DistributedScorer
+from etude.learner.imitation import ImitationLearner
 from etude.learner.learner import Learner
 from etude.learner.optimizer import Optimizer
 from etude.learner.scoring import Scorer

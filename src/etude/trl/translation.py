@@ -129,6 +129,7 @@ def training_settings(args: OnlineConfig, plan: StepPlan) -> Settings:
         "rollout.problems": plan.problems,
         "curriculum.use": "uniform" if args.shuffle_dataset else InOrder,
         "safeguards.recover": False,
+        "safeguards.dead_after": 0,
         "optim.use": _optimizer(args),
         "optim.updates": plan.updates,
         "optim.minibatches": plan.minibatches,

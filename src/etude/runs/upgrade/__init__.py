@@ -33,6 +33,7 @@ TRAINING_WITHOUT = {
     "allocation.length_power": 1.0,
     "objective.router_loss": 0.0,
     "safeguards.recover": False,
+    "imitation.use": False,
     "data.placeholders": [],
     "data.context": [],
     "data.decimal": ".",

@@ -69,7 +69,7 @@ def per_step(kind: str) -> tuple[float, float]:
 
 
 def captured_again() -> int:
-    """In four steps of five turns, with the cache freed for each update."""
+    """The graphs that are captured again in four steps of five turns, with the cache freed for each update."""
     with pretending(*H100) as device:
         engine = engine_of("qwen2", layers=1)
         for step in range(4):
@@ -81,7 +81,7 @@ def captured_again() -> int:
 
 
 def python_calls(stop: tuple[str, ...]) -> float:
-    """Those that Etude's own code makes for each token of each further row, in replies of 256 tokens."""
+    """The calls that Etude's own code makes for each token of each further row, in replies of 256 tokens."""
     calls = []
 
     def count(frame, event, _):
@@ -124,7 +124,7 @@ def sampler_bytes(sampling: Sampling) -> str:
 
 
 def output_layer_bytes(trained: bool, entropies: bool) -> float:
-    """For each logit, forward and backward, in a micro-batch of 15,000 trained tokens at Qwen2.5-1.5B's width."""
+    """The bytes moved for each logit, forward and backward, for 15,000 trained tokens at Qwen2.5-1.5B's width."""
     places, options = np.arange(15_000), {"device": "meta", "dtype": torch.bfloat16}
     layer = torch.nn.Linear(1536, VOCABULARY, bias=False, **options).requires_grad_(trained)
     hidden = torch.empty(len(places), 1536, **options, requires_grad=True)
@@ -134,7 +134,7 @@ def output_layer_bytes(trained: bool, entropies: bool) -> float:
 
 
 def update_syncs() -> int:
-    """In an update of all weights at the steered rate."""
+    """The syncs with the host in an update of all weights at the steered rate."""
     samples = [Sample([1, token], [False, True], 1.0, [-1.0]) for token in (2, 3)]
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model("qwen2", **NARROW, num_hidden_layers=28))
     with pretending(*H100) as device:

@@ -52,7 +52,7 @@ def caller():
 
 
 def attend_plainly(queries, keys, values, causal, window, scale):
-    """One row, as [tokens, heads, dim]. Its last query stands at its last key, and sees `window` earlier keys."""
+    """One row's attention, as [tokens, heads, dim]. Its last query stands at its last key, and sees `window` more."""
     count = len(keys)
     gaps = torch.arange(count - len(queries), count)[:, None] - torch.arange(count)
     seen = ((gaps >= 0) | (not causal)) & (gaps <= (count if window is None else window))
@@ -176,7 +176,7 @@ class Device(TorchFunctionMode):
         return self.mark(func(tensor)) if name == "grad" and is_on_device(tensor) else func(tensor)
 
     def backward(self, name, args, kwargs):
-        """Autograd's own tensors have no marks, so all count as on the device while it runs."""
+        """Run a backward pass. Autograd's own tensors have no marks, so all count as on the device while it runs."""
         outputs, inputs = tuple(tensors_in(args[0])), tuple(tensors_in(args[1:2])) if name == "grad" else ()
         given = tensors_in([kwargs.get(key) for key in ("gradient", "grad_tensors", "grad_outputs")])
         seeds, is_here = tuple(given or map(torch.ones_like, outputs)), any(map(is_on_device, outputs))
@@ -285,7 +285,7 @@ class Stream:
         self.device = device
 
     def wait_stream(self, other):
-        """Every operation has finished by the time that it returns."""
+        """Does nothing: every operation has finished by the time that it returns."""
 
 
 def clear_probes():
@@ -296,7 +296,7 @@ def clear_probes():
 
 @contextmanager
 def pretending(kind, capability, gib):
-    """Etude finds such a device. Other libraries do not, so that they do not try to start it."""
+    """Make Etude find such a device. Other libraries do not, so that they do not try to start it."""
     device, size = Device(kind), gib << 30
     cuda = {"is_available": kind == "cuda", "device_count": 1, "current_device": 0, "set_device": None}
     cuda |= {"get_device_capability": capability, "is_bf16_supported": kind == "cuda" and capability >= (8, 0)}

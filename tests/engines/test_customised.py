@@ -105,7 +105,7 @@ def test_a_hook_that_changes_nothing_is_called_and_the_fast_path_returns_without
     (policy, engine), calls = started(make_model()), []
     with layer(policy.model).mlp.register_forward_hook(lambda *_: calls.append(torch.is_grad_enabled())):
         engine.generate([Rollout([5], 0)], Sampling(1))
-        calls.clear()  # Those of the probe.
+        calls.clear()  # The probe made these calls.
         engine.generate([Rollout([6], 0)], Sampling(2))
         Scorer(policy, 1.0, 1000, training_pass=engine.training_pass)([Sample([5, 6], [False, True], 1.0)])
     assert calls == [False, False, True]

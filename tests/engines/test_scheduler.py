@@ -70,7 +70,7 @@ def assert_as_if_alone(policy, rollouts, sampling=SAMPLING):
 
 
 def distinct_tokens(rollouts):
-    """Those that must be run: a rollout's last is not."""
+    """The number of distinct tokens that must be run. A rollout's last token is not one."""
     sequences = [rollout.prompt + rollout.tokens[:-1] for rollout in rollouts]
     return len({tuple(sequence[:end]) for sequence in sequences for end in range(1, len(sequence) + 1)})
 

@@ -1,4 +1,4 @@
-"""The update from the sampler's records, against autograd through the model's own forward pass."""
+"""The update from the sampler's saved activations, against autograd through the model's own forward pass."""
 
 import copy
 
@@ -34,7 +34,7 @@ def gradient(policy, logprobs):
 
 
 def assert_equals_plain(policy, scorer, samples):
-    """The plain pass is in fp32, through the same values."""
+    """Compare log-probabilities and gradients with a plain pass in fp32, through the same weights."""
     ours, is_exact = scorer(samples), policy.dtype == torch.float32
     plain = policy if is_exact else Policy(copy.deepcopy(policy.model), torch.float32, policy.stop_ids)
     theirs = torch.cat([plain_logprobs(plain.model, s.tokens, s.mask, 0.5) for s in samples])
@@ -89,7 +89,7 @@ def test_other_shapes_threads_and_register_widths(shape, wide, dtype, monkeypatc
 
 
 @pytest.mark.parametrize(("name", "dtype"), [("qwen3", FP32), ("gemma3_text", BF16)])
-def test_the_gradient_is_the_same_to_the_bit_whatever_was_recorded(name, dtype, ran, monkeypatch):
+def test_the_gradient_is_the_same_to_the_bit_whatever_was_saved(name, dtype, ran, monkeypatch):
     monkeypatch.setattr(lm_head, "CHUNK_LOGITS", {False: 40 * 7})
     policy, results = make_policy(name, stop_ids=[3], dtype=dtype), []
     for sizes in ((1000, 1000), (60, 20), (0, 0), (1000, 1000, False)):
@@ -102,7 +102,7 @@ def test_the_gradient_is_the_same_to_the_bit_whatever_was_recorded(name, dtype, 
     assert all(torch.equal(found, whole) for found, _ in results)
 
 
-def test_records_are_not_used_after_an_update_nor_for_other_weights():
+def test_saved_activations_are_not_used_after_an_update_nor_for_other_weights():
     policy = make_policy("qwen2", lora=[], stop_ids=[3])
     scorer, samples = sample_and_score(policy)
     reference, before = policy.snapshot(), torch.cat(scorer.each(samples))

@@ -52,7 +52,7 @@ def declare(folder, **quantization):
 
 @pytest.fixture
 def fp8(monkeypatch):
-    """As on a card that has FP8, where transformers keeps the weights as they are stored."""
+    """Load as on a card that has FP8, where transformers keeps the weights as they are stored."""
     quantizer = "transformers.quantizers.quantizer_finegrained_fp8.FineGrainedFP8HfQuantizer"
     monkeypatch.setattr(f"{quantizer}.validate_environment", lambda *_, **__: None)
     weights = load_file(f"{save(QWEN, 'fp8')}/model.safetensors")

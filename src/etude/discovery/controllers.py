@@ -3,6 +3,9 @@
 The test is of behaviour. A copier, which learns nothing but which entry to copy, takes the agent's place. If it does
 about as well as the agent, the program has done the work, unless a copier of plain features, such as the offset to a
 goal, does so too.
+
+The test misses an action that is spread over several entries, a planner's waypoint, a controller for part of the
+task or in the reward, and a controller for a task that heading straight for the goal also solves.
 """
 
 from collections.abc import Callable

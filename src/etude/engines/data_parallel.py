@@ -1,4 +1,4 @@
-"""Sampling that the processes share, a whole group to a process."""
+"""Data-parallel sampling: each group of rollouts goes whole to one process's engine."""
 
 from collections.abc import Sequence
 from itertools import groupby

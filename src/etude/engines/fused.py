@@ -28,7 +28,7 @@ def _share_storage(weights: list[nn.Parameter]) -> Tensor:
         weight.is_contiguous() and weight.data_ptr() == first.untyped_storage().data_ptr() + start
         for weight, start in zip(weights, starts, strict=False)
     ):
-        # Joined already, as for another adapter on the same base.
+        # They are joined already, as for another adapter on the same base.
         return first.as_strided((size,), (1,)).view(-1, *first.shape[1:])
     joined = torch.cat([weight.data for weight in weights])
     for weight, part in zip(weights, joined.split([len(weight) for weight in weights]), strict=True):
@@ -74,7 +74,7 @@ class Projection:
         self.sync()
 
     def rejoin(self) -> None:
-        """Take in the values of any weight that has been given other memory, and make it a view again."""
+        """Copy back any weight that has been given other memory, and make it a view of the joined weights again."""
         for kind, joined in (("weight", self.weight), ("bias", self.bias)):
             parts = [] if joined is None else joined.split([len(module.weight) for module in self._modules])
             for module, part in zip(self._modules, parts, strict=False):
@@ -113,7 +113,7 @@ class Projection:
         return grads.addmm_(output_grads @ self.factors[1], self.factors[0]) if self.factors else grads
 
     def gradients(self, inputs: Tensor, output_grads: Tensor) -> list[Tensor | None]:
-        """Those of `parameters`, or None where all of a kind are frozen."""
+        """The gradient of each of `parameters`. It is None where all the weights, or all the biases, are frozen."""
         sizes, frozen = [len(module.weight) for module in self._modules], [None] * len(self._modules)
 
         def learns(kind: str) -> bool:
@@ -138,6 +138,8 @@ def _linears(layer: Any) -> list[tuple[Any, ...]]:
 
 
 class FusedStack:
+    """A model's decoder layers, with the query, key and value projections joined, and the gate and up projections."""
+
     def __init__(self, model: Any) -> None:
         self.base = model.base_model
         self.config = model.config
@@ -164,7 +166,7 @@ class FusedStack:
         return weight + 1 if self.is_gemma else weight
 
     def normalise(self, norm: Any, states: Tensor) -> Tensor:
-        """The result has the weights' type, whatever the states' is."""
+        """Apply a norm, or nothing for None. The result has the norm's type, whatever the states' is."""
         if norm is None:
             return states
         if states.dtype == norm.weight.dtype:
@@ -232,7 +234,7 @@ class FusedStack:
 
 
 def _is_named(module: nn.Module, kind: str, base: nn.Module) -> bool:
-    """Whether it is of the family's own class, such as LlamaMLP beside LlamaModel."""
+    """Whether the module is of the family's own class, such as LlamaMLP beside LlamaModel."""
     return type(module).__name__ == type(base).__name__.removesuffix("Model").removesuffix("Text") + kind
 
 
@@ -253,7 +255,7 @@ def _is_stock(layer: Any, base: Any) -> bool:
 
 
 def may_fuse(model: Any) -> bool:
-    """As far as can be told without its weights."""
+    """Whether the model has a fused form, as far as can be told without its weights."""
     config = model.config
     return (
         config.model_type in FAMILIES

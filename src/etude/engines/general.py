@@ -28,7 +28,7 @@ class GeneralEngine:
         self._probe(policy.current_code())
 
     def _probe(self, code: object) -> None:
-        """In some architectures, and with some hooks, padding or the cache changes what `generate` computes."""
+        """Test whether `generate` may pad, and use its cache. With some architectures and hooks, either changes it."""
         self._code, tokens = code, probe_tokens(self._policy.network, 12)
         self._pads = self._agrees([tokens[:3], tokens[3:]])
         self._caches = self._pads or self._agrees([tokens[:6], tokens[6:]])
@@ -58,7 +58,7 @@ class GeneralEngine:
 
     @contextmanager
     def _watching_head(self) -> Iterator[None]:
-        """Note what the output layer reads. A model that never calls that layer shows no hidden state."""
+        """Keep the output layer's input in `_hidden`. A model that never calls that layer shows no hidden state."""
         head = self._policy.network.get_output_embeddings() or nn.Identity()
         try:
             with head.register_forward_pre_hook(lambda _, inputs: setattr(self, "_hidden", inputs[0][:, -1])):

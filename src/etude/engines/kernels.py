@@ -21,7 +21,7 @@ from etude.models.customisation import has_stock_forward
 from etude.utils.files import cache_folder, replacing
 from etude.utils.secrets import child_variables
 
-# Past this many rows, or under this many weights, the library's product is as fast.
+# Past this many rows, or under this many weights, torch's product is as fast.
 MAX_ROWS = 128
 MIN_WEIGHTS = 1 << 16
 LANES, WIDE, SPARE = 8, 16, 24  # As in c/, at its widest.
@@ -34,12 +34,12 @@ COMPILERS_VARIABLES = ("CPATH", "C_INCLUDE_PATH", "LIBRARY_PATH", "COMPILER_PATH
 
 
 def is_wanted() -> bool:
-    """Its tiles are sized for AVX2 and AVX-512."""
+    """Whether the kernels are allowed, and suit this processor. Their tiles are sized for AVX2 and AVX-512."""
     return not os.environ.get("ETUDE_NO_KERNEL") and torch.backends.cpu.get_cpu_capability()[:3] == "AVX"
 
 
 def _compiled(compiler: str, dtype: torch.dtype) -> Any:
-    """The library from the cache folder, where it is kept for each source, type, compiler and processor."""
+    """Compile and load the library. It is cached for each source, type, compiler and processor."""
     command, variables = [compiler, *FLAGS, *TYPE_FLAGS[dtype], "kernels.c"], child_variables(*COMPILERS_VARIABLES)
 
     def run(*words: str) -> bytes:
@@ -65,7 +65,7 @@ def _compiled(compiler: str, dtype: torch.dtype) -> Any:
 @cache
 def library(dtype: torch.dtype) -> Any:
     """The library for weights of this type, compiled for this processor, or None."""
-    compiler = shutil.which("gcc")  # It must share torch's OpenMP threads.
+    compiler = shutil.which("gcc")  # Only gcc's code shares torch's OpenMP threads.
     if not (compiler and is_wanted() and dtype in TYPE_FLAGS):
         return None
     try:
@@ -83,7 +83,7 @@ def library(dtype: torch.dtype) -> Any:
 
 
 def serves(dtype: torch.dtype) -> bool:
-    """Whether the kernels should multiply weights of this type. torch does bf16 with AMX, where there is that."""
+    """Whether the kernels should multiply weights of this type. With AMX, bf16 is left to torch."""
     return not (dtype == torch.bfloat16 and torch.cpu._is_amx_tile_supported()) and library(dtype) is not None
 
 
@@ -98,7 +98,7 @@ def product(inputs: Tensor, weight: Tensor) -> Tensor:
 
 @cache
 def outruns_blas() -> bool:
-    """torch's BLAS, which is MKL, uses AVX-512 on Intel's processors alone."""
+    """Whether `matmul` beats torch here. torch's BLAS, which is MKL, uses AVX-512 on Intel's processors alone."""
     info = Path("/proc/cpuinfo")
     return torch.backends.cpu.get_cpu_capability() == "AVX512" and info.exists() and "AMD" in info.read_text()
 
@@ -131,7 +131,7 @@ def project(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def linear_forwards(model: nn.Module) -> dict[nn.Module, Callable[..., Any]]:
-    """Stand-ins that use `project`, for those of a model's own large linear layers that are on a CPU."""
+    """`forward` methods that use `project`, for the model's large, uncustomised linear layers on a CPU."""
 
     def forward(layer: nn.Linear, inputs: Tensor) -> Tensor:
         rows = project(inputs.reshape(-1, inputs.shape[-1]), layer.weight, layer.bias)

@@ -32,7 +32,7 @@ class LocalEngine:
             self.scheduler = Scheduler(policy, PagedBackend(policy, self.fused, cache_tokens))
         self._code = self._other_code = policy.current_code()
         self._others: dict[int, Scheduler] = {}
-        """By rotary regime, those that run the model's own code where `scheduler` does not apply."""
+        """Further schedulers, by rotary regime, which run the model's own code where `scheduler` does not apply."""
 
     def sync(self, version: int) -> None:
         self._version = version
@@ -51,11 +51,11 @@ class LocalEngine:
             scheduler = (
                 self.scheduler if code == self._code and not regime else self._other(code, regime, requests[0].length)
             )
-            self.release(but=scheduler)  # Each may take all the memory.
+            self.release(but=scheduler)  # Each scheduler may take all the memory.
             scheduler.extend(requests, sampling)
 
     def _other(self, code: object, regime: int, length: int) -> Scheduler:
-        """Keys and values hold only for the code and the regime that made them, so each has a tree of its own."""
+        """The scheduler for this code and regime. A KV cache is valid only for the pair that filled it."""
         if code != self._other_code:
             self._others, self._other_code = {}, code
         if regime not in self._others:
@@ -65,7 +65,7 @@ class LocalEngine:
         return self._others[regime]
 
     def release(self, but: Scheduler | None = None) -> None:
-        """Free what sampling holds, for the update."""
+        """Free the memory that sampling holds, for the update."""
         for scheduler in (self.scheduler, *self._others.values()):
             if scheduler is not but:
                 scheduler.release()

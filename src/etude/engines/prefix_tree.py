@@ -13,7 +13,7 @@ TOKEN_MASK = (1 << 32) - 1
 
 
 class PrefixTree:
-    """Nodes are numbered as they come, so a parent's number is below its children's.
+    """A tree with a node for each token. Nodes are numbered as they come, so a parent's is below its children's.
 
     Two children of a node may have one key, if a backend had to run a token again. Lookups find the newer.
     """
@@ -48,12 +48,12 @@ class PrefixTree:
         return self._parents[node]
 
     def _reserve(self, new: int) -> None:
-        """The arrays' last place is the root's, so that ROOT indexes it."""
+        """Make room for `new` more nodes. The arrays' last place is the root's, so that ROOT indexes it."""
         if self._size + new >= self._columns.shape[1]:
             before, self._columns = self._columns, np.full((4, 2 * (self._size + new) + 64), ROOT)
             if before.size:
                 self._columns[:, : self._size], self._columns[:, ROOT] = before[:, : self._size], before[:, ROOT]
-            # One entry is read several times sooner through a memoryview than through numpy.
+            # Reading one entry is several times faster through a memoryview than through numpy.
             self._keys, self._parents, self._positions, self._newest = (column.data for column in self._columns)
 
     def _find(self, parent: int, key: int) -> int:
@@ -86,7 +86,7 @@ class PrefixTree:
         return node
 
     def add(self, keys: Sequence[int], node: int = ROOT, since: int = 0) -> int:
-        """The last node of these keys after `node`. They share the nodes numbered `since` or later."""
+        """Add these keys after `node`, reusing nodes numbered `since` or later. Returns the last key's node."""
         known = self.longest_prefix(keys, node, since)
         if not (new := keys[self.length(known) - self.length(node) :]):
             return known
@@ -95,7 +95,7 @@ class PrefixTree:
         return int(chain[-1])
 
     def grow(self, leaves: Sequence[int], count: int) -> Indices:
-        """The leaves, and under each a chain of so many new nodes, as [1 + count, leaves]. `name` gives their keys."""
+        """Add a chain of `count` nodes under each leaf, to `name` later. Returns all, as [1 + count, leaves]."""
         self._reserve(new := count * len(leaves))
         nodes = np.concatenate([leaves, np.arange(self._size, self._size + new)]).reshape(1 + count, -1)
         _, parents, positions, newest = self._columns
@@ -105,10 +105,11 @@ class PrefixTree:
         return nodes
 
     def name(self, nodes: Indices, keys: Indices) -> None:
+        """Set the keys of nodes that `grow` added."""
         self._columns[0, nodes] = keys
 
     def find(self, keys: Sequence[int], parents: Sequence[int]) -> Indices:
-        """The node here of each of another tree's, or -1."""
+        """For each node of another tree, given by its keys and parents, the matching node of this tree, or -1."""
         found: list[int] = []
         for key, parent in zip(keys, parents, strict=True):
             own = ROOT if parent == ROOT else found[parent]
@@ -126,7 +127,7 @@ class PrefixTree:
         return np.flatnonzero(marked[:-1])
 
     def keep(self, lineage: Indices) -> Indices:
-        """Drop all other nodes. Returns each old node's new number, or ROOT, in an array that ROOT may index."""
+        """Drop the nodes outside `lineage`. Returns each old node's new number, or ROOT. ROOT may index the result."""
         numbers, nodes = np.full(self._size + 1, ROOT), np.arange(len(lineage))
         numbers[lineage] = nodes
         keys, parents, positions = self._columns[:3, lineage]

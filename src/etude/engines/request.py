@@ -1,4 +1,4 @@
-"""Rollouts that an engine is extending: their random draws, and when they stop."""
+"""Requests: the rollouts that an engine is extending, with their random draws and their conditions for stopping."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -28,6 +28,7 @@ class Request:
         max_tokens = min(max_tokens, rollout.limit or max_tokens)
         self.limit = min(max_tokens, policy.context - len(rollout.prompt)) if policy.context else max_tokens
         self.until = self.limit if pause_at is None else min(self.limit, pause_at)
+        """The reply's length at which it pauses. At `limit` it ends."""
         self.draws = 1 - np.random.default_rng(rollout.seed).random(max(self.until, 1), dtype=np.float32)
         if len(rollout.tokens) >= self.limit:
             rollout.finish = "length"
@@ -52,7 +53,7 @@ class Request:
 
     @property
     def max_length(self) -> int:
-        """The longest that the sequence can get."""
+        """The greatest length that the sequence can reach in this call."""
         return len(self.rollout.prompt) + self.until
 
     def append(self, token: int, logprob: float) -> None:
@@ -79,7 +80,7 @@ class Request:
         self.done = self.paused or rollout.finish is not None
 
     def extend(self, tokens: list[int], logprobs: list[float]) -> int:
-        """Append tokens, of which no more than `remaining` are given, until it stops. Returns how many it took."""
+        """Append at most `remaining` tokens, up to the first that stops the reply. Returns how many were taken."""
         rollout, before, plain = self.rollout, len(self.rollout.tokens), len(tokens) - 1
         may_stop = plain and (not self.stop_ids.isdisjoint(tokens) or (self._stops and self._stops.may_end_in(tokens)))
         if plain and not (may_stop or math.isnan(sum(logprobs))):
@@ -94,6 +95,7 @@ class Request:
 def open_requests(
     rollouts: Sequence[Rollout], policy: Policy, sampling: Sampling, pause_at: int | None, version: int
 ) -> list[Request]:
+    """A request for each rollout that can take more tokens. It marks unfinished rollouts with `version`."""
     unfinished = (rollout for rollout in rollouts if rollout.finish is None)
     requests = [Request(rollout, policy, sampling.max_tokens, pause_at, sampling.stop) for rollout in unfinished]
     for request in requests:
@@ -122,7 +124,7 @@ def by_rotary_regime(
 
 
 def by_prompt(requests: Sequence[Request]) -> list[list[Request]]:
-    """Wherever they stand: episodes that have gone alike so far need not be neighbours."""
+    """The requests grouped by prompt, even if they are not neighbours, as with episodes that have gone alike so far."""
     groups: dict[tuple[int, ...], list[Request]] = {}
     for prompt, neighbours in groupby(requests, lambda request: request.rollout.prompt):
         groups.setdefault(tuple(prompt), []).extend(neighbours)
@@ -130,7 +132,7 @@ def by_prompt(requests: Sequence[Request]) -> list[list[Request]]:
 
 
 def draws_of(rows: Sequence[list[Request]], steps: int) -> NDArray[np.float32]:
-    """The rollouts' next draws, as [steps, rows, the most rollouts in a row]."""
+    """The requests' next draws, as [steps, rows, the most requests in a row]. A row's requests have equal tokens."""
     draws = np.ones((steps, len(rows), max(map(len, rows))), dtype=np.float32)
     places = [number * draws.shape[2] + place for number, row in enumerate(rows) for place in range(len(row))]
     own = [request.draws[(drawn := len(request.rollout.tokens)) : drawn + steps] for row in rows for request in row]

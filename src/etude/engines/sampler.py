@@ -5,16 +5,16 @@ from torch import Tensor
 
 from etude.types import Sampling
 
-# Up to so many tokens are sorted and summed in one go. A real vocabulary is too large for that.
+# A vocabulary up to this size is sorted and summed in one go. A real one is too large for that.
 FEW_TOKENS = 1024
 BLOCK = 256
 BF16_ONE = 0x3F80
 
 
 def choose(logits_bv: Tensor, draws: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor]:
-    """A token for each uniform draw in (0, 1], and its log-probability before any cut. A row has one draw, or a row."""
+    """A token for each uniform draw in (0, 1], and its log-probability before truncation. A row may have many draws."""
     draws_bd = draws.view(len(draws), -1)
-    if logits_bv.dtype == torch.float16:  # It cannot hold small probabilities. bf16 can, in half the bytes of fp32.
+    if logits_bv.dtype == torch.float16:  # fp16 cannot hold small probabilities. bf16 can, in half the bytes of fp32.
         logits_bv = logits_bv.float()
     if sampling.temperature not in (0, 1):
         logits_bv = logits_bv / sampling.temperature
@@ -23,13 +23,13 @@ def choose(logits_bv: Tensor, draws: Tensor, sampling: Sampling) -> tuple[Tensor
         tokens = logits_bv.argmax(-1, keepdim=True).expand_as(draws_bd)
     elif 0 < sampling.top_k < probabilities.shape[-1]:
         likeliest, order = probabilities.topk(sampling.top_k)
-        tokens = order.gather(1, _invert(_cut(likeliest, sampling), draws_bd))
+        tokens = order.gather(1, _invert(_truncate(likeliest, sampling), draws_bd))
     else:
-        tokens = _invert(_cut(probabilities, sampling), draws_bd)
+        tokens = _invert(_truncate(probabilities, sampling), draws_bd)
     return tokens.view_as(draws), probabilities.gather(1, tokens).float().log().view_as(draws)
 
 
-def _cut(weights_bv: Tensor, sampling: Sampling) -> Tensor:
+def _truncate(weights_bv: Tensor, sampling: Sampling) -> Tensor:
     """The weights, with zeros for the tokens that top-p or min-p leaves out."""
     if sampling.min_p:
         unlikely = weights_bv < sampling.min_p * weights_bv.amax(-1, keepdim=True)
@@ -39,7 +39,7 @@ def _cut(weights_bv: Tensor, sampling: Sampling) -> Tensor:
 
 
 def _outside_nucleus(weights_bv: Tensor, share: float) -> Tensor:
-    """The nucleus is the fewest of the likeliest tokens that hold this share of the weight, and any that tie.
+    """A mask of the tokens that top-p drops. It keeps the fewest likeliest that hold this share, and any that tie.
 
     A histogram of the weights in bf16 finds its edge without a sort, and weights within 0.8% may then tie.
     """
@@ -58,7 +58,7 @@ def _outside_nucleus(weights_bv: Tensor, share: float) -> Tensor:
 
 
 def _invert(weights_bv: Tensor, draws_bd: Tensor) -> Tensor:
-    """The place at which the running sum of a row's weights reaches each draw's share of the whole.
+    """Inverse transform sampling: the place at which a row's running sum reaches each draw's share of its total.
 
     It finds the block first, so that the weights are read once and no running sum of them all is written.
     """

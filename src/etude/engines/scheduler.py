@@ -1,8 +1,8 @@
-"""Decides which rollouts run next, on one prefix tree. It knows no device.
+"""Continuous batching with prefix caching: decides which requests run next, on one prefix tree. It knows no device.
 
-Rollouts with the same tokens so far are one node, and part where their draws differ. A pause, a later turn and a common
-beginning are all a prefix that the tree already has. Rollouts enter by the length that they are expected to reach, and
-if they outgrow the cache, the latest wait and are run again.
+Requests with the same tokens so far are one node, and part where their draws differ. A pause, a later turn and a shared
+prompt are all a prefix that the tree already has. Requests are admitted by the length that they are expected to reach.
+If they outgrow the cache, the latest are preempted, and run again later.
 """
 
 from collections import deque
@@ -23,39 +23,39 @@ from etude.models.packing import Indices, shared_length
 from etude.models.policy import Policy
 from etude.types import Sampling
 
-# Until replies show that they are longer, room is kept for so many tokens of each.
+# Until replies show that they are longer, room is kept for this many tokens of each.
 EXPECTED_TOKENS = 256
-# When the cache is full, this share of it is freed at least, so that it is not soon full again.
+# When the cache is full, at least this share of it is freed, so that it is not soon full again.
 SLACK = 1 / 8
 # Where prompts take a pass of their own, they wait until they would add this share to the batch.
 LEAST_ENTERING = 1 / 8
-# Rollouts can share a row only if the host looks after every token. Instead of a burst, that pays for a batch of more
-# than so many, while it saves this share of the rows.
+# Requests can share a row only if the host sees every token, which rules out a burst. Sharing is preferred in a batch
+# of more than SHARING_FROM requests, while it saves SHARING_SAVES of the rows.
 SHARING_FROM, SHARING_SAVES = 64, 0.25
-# A burst is as long as the shortest reply so far, up to so many tokens, or else this share of that reply.
+# A burst is as long as the shortest reply so far, up to SHORT_BURST, or BURST_SHARE of that reply if that is more.
 SHORT_BURST, BURST_SHARE = 8, 1 / 16
 PRUNE_GROWTH = 1.25
 
 
 @dataclass(eq=False)
 class Bookmark:
-    """While a rollout holds one, its tokens are the last to be dropped."""
+    """A rollout's place in the tree. While the rollout holds it, the tokens up to there are the last to be evicted."""
 
     node: int
 
 
 @dataclass
 class Queues:
-    """The rollouts of one call."""
+    """The requests of one call to the scheduler."""
 
     waiting: deque[Request]
     groups: dict[Request, int]
-    """Rollouts with one prompt have one number."""
+    """A number for each request, which those with the same prompt share."""
     common: int
-    """The length of the beginning that all prompts share."""
+    """The length of the prefix that all prompts share."""
     entering: list[Request] = field(default_factory=list)
     running: dict[Request, int] = field(default_factory=dict)
-    """Each rollout's node before its latest token."""
+    """Each running request's node before its latest token."""
     ended: int = 0
     ended_tokens: int = 0
 
@@ -70,7 +70,7 @@ class Scheduler:
         self._size_when_pruned = 0
 
     def forget(self) -> None:
-        """The tree is cleared before its next use."""
+        """Have the tree cleared before its next use."""
         self._stamp = None
 
     def release(self) -> None:
@@ -79,7 +79,7 @@ class Scheduler:
 
     @torch.no_grad()
     def follow_weights(self) -> None:
-        """Clear the tree if they have changed."""
+        """Clear the tree if the policy's weights have changed."""
         if self._policy.stamp() != self._stamp:
             self._clear()
 
@@ -89,8 +89,9 @@ class Scheduler:
         self._stamp = self._policy.stamp()
 
     def extend(self, requests: list[Request], sampling: Sampling) -> None:
+        """Sample until every request has finished or paused."""
         if sampling.trains != self._trains:
-            # What an evaluation leaves would change the passes, and so their rounding, and a resumed run lacks it.
+            # An evaluation's cached tokens would change the batches, and so their rounding. A resumed run lacks them.
             self._trains, self._stamp = sampling.trains, None
         self.follow_weights()
         self.backend.allow(max(request.max_length for request in requests))
@@ -105,10 +106,11 @@ class Scheduler:
                 self._make_room(queues)
                 self._step(queues, sampling)
         except BaseException:
-            self.forget()  # It may name nodes that were never run.
+            self.forget()  # The tree may have nodes that were never run.
             raise
 
     def _admit(self, queues: Queues) -> None:
+        """Move as many waiting requests to `entering` as the cache is expected to hold, or one if none is running."""
         running, waiting, backend = queues.running, queues.waiting, self.backend
         if not waiting or len(running) >= backend.max_rows:
             return
@@ -116,9 +118,8 @@ class Scheduler:
         expected = max(EXPECTED_TOKENS, seen // max(1, queues.ended + len(running)))
         groups, room, count = set[int](), backend.capacity - queues.common, -len(running)
         for request in [*running, *islice(waiting, backend.max_rows - len(running))]:
-            room -= (
-                min(request.until, max(expected, int((1 + 2 * SLACK) * len(request.rollout.tokens)))) + backend.page - 1
-            )
+            reply = max(expected, int((1 + 2 * SLACK) * len(request.rollout.tokens)))
+            room -= min(request.until, reply) + backend.page - 1
             if queues.groups[request] not in groups:
                 groups.add(queues.groups[request])
                 room -= len(request.rollout.prompt) - queues.common
@@ -133,7 +134,7 @@ class Scheduler:
         queues.entering = [waiting.popleft() for _ in range(max(count, not running))]
 
     def _steps(self, queues: Queues) -> int:
-        """How many tokens the next batch gives each rollout."""
+        """How many tokens the next batch gives each request."""
         running = queues.running
         if queues.entering or self.backend.max_burst == 1:
             return 1
@@ -148,11 +149,11 @@ class Scheduler:
         return {(node, request.rollout.tokens[-1]) for request, node in queues.running.items()}
 
     def _starts(self, requests: Iterable[Request]) -> Iterator[tuple[int, list[Request]]]:
-        """Neighbours with the same tokens, and the last node of theirs that need not be run."""
+        """Each run of requests with the same tokens, after the last of their nodes that need not be run again."""
         tree, rerun = self.tree, int(not self.backend.keeps_outputs)
 
         def after_bookmark(request: Request) -> tuple[int, list[int]]:
-            """So that a turn does not walk the whole conversation."""
+            """A request's bookmarked node and its tokens after that, so that a turn does not walk the conversation."""
             mark = request.rollout.history
             node = mark.node if isinstance(mark, Bookmark) and mark in self._bookmarks else ROOT
             node = tree.parent(node) if tree.length(node) > request.length - rerun else node
@@ -171,7 +172,7 @@ class Scheduler:
         return self.backend.cost(parents, steps) + sum(prompts)
 
     def _make_room(self, queues: Queues) -> None:
-        """If the next batch might not fit, drop finished rollouts' tokens, then idle ones', then running ones'."""
+        """If the next batch might not fit, evict finished rollouts, then idle ones, and then preempt running ones."""
         backend = self.backend
         most = len(queues.running) * (backend.max_burst + 2 * backend.page)
         if not queues.entering and backend.used + most <= backend.capacity:
@@ -181,10 +182,10 @@ class Scheduler:
         kept = self._lineage(queues, with_idle=True)
         while not self._leaves_room(kept, queues) and not self._leaves_room(kept := self._lineage(queues), queues):
             requests = [*queues.running, *queues.entering]
-            if len(requests) == 1:  # From the start, it has no pages that it left half filled.
+            if len(requests) == 1:  # Run again from its start, a lone request has no half-filled pages.
                 queues.running, queues.entering = {}, requests
                 return self._clear()
-            # If the running ones' room is the trouble, those that were entering are not enough.
+            # Half of the entering requests go back to wait. Once none is left, the latest running ones do.
             count = -(-len(queues.entering) // 2) or max(1, int(SLACK * len(requests)))
             for request in reversed(requests[-min(count, len(requests) - 1) :]):
                 queues.waiting.appendleft(request)
@@ -192,10 +193,8 @@ class Scheduler:
         self._keep(kept, queues)
 
     def _leaves_room(self, lineage: Indices, queues: Queues) -> bool:
-        capacity, growth = (
-            self.backend.capacity,
-            sum(request.remaining for request in (*queues.running, *queues.entering)),
-        )
+        capacity = self.backend.capacity
+        growth = sum(request.remaining for request in (*queues.running, *queues.entering))
         return self.backend.size(lineage) + self._cost(queues) + min(SLACK * capacity, growth) <= capacity
 
     def _lineage(self, queues: Queues, with_idle: bool = False) -> Indices:
@@ -220,7 +219,7 @@ class Scheduler:
             bookmark.node = int(numbers[bookmark.node])
 
     def _add_nodes(self, queues: Queues, trains: bool) -> tuple[ForwardBatch, list[list[Request]]]:
-        """The next batch, and the rollouts of each of its rows."""
+        """Add the next batch's nodes to the tree. Returns the batch, and the requests of each of its rows."""
         tree, first, steps = self.tree, len(self.tree), self._steps(queues)
         starts, reuses = list(self._starts(queues.entering)), self.backend.keeps_outputs
         rows: dict[int, list[Request]] = {}
@@ -255,7 +254,7 @@ class Scheduler:
         tokens: list[list[list[int]]],
         logprobs: list[list[list[float]]],
     ) -> None:
-        """Give the rollouts their tokens. Those that go on keep their order, which is that of their entering."""
+        """Give the requests their tokens. Those that go on keep the order in which they entered."""
         backend, reached = self.backend, dict[Request, int]()
         for row, path, chosen, chances in zip(rows, batch.outputs_sb.T.tolist(), tokens, logprobs, strict=True):
             for request, own_tokens, own_logprobs in zip(row, chosen, chances, strict=False):

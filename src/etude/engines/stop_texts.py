@@ -7,7 +7,7 @@ Decode = Callable[[list[int]], str]
 
 
 class StopTexts:
-    """Only a token that holds a stop string's last character can complete it, so the others are passed over."""
+    """Finds stop strings. Only a token that holds one's last character can complete it, so others are not decoded."""
 
     def __init__(self, texts: Sequence[str], decode: Decode) -> None:
         self._texts, self._decode = texts, decode
@@ -26,11 +26,11 @@ class StopTexts:
         return not self._closers.isdisjoint(tokens)
 
     def ends(self, reply: list[int]) -> bool:
-        """Whether its last token completes a stop string."""
+        """Whether the reply's last token completes a stop string."""
         return self.may_end_in(reply[-1:]) and any(map(self._decode(reply[-self._tail :]).__contains__, self._texts))
 
 
 @lru_cache(maxsize=16)
 def stop_texts_of(texts: tuple[str, ...], decode: Decode) -> StopTexts:
-    """Rollouts share what has been learned of the tokens."""
+    """One finder for each set of stop strings, so that rollouts share what it has learned of the tokens."""
     return StopTexts(texts, decode)

@@ -9,9 +9,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-# Rows are split until there are about so many programs, which is several for each multiprocessor of a large GPU.
+# Rows are split until there are about PROGRAMS programs, which is several for each multiprocessor of a large GPU.
 PROGRAMS, MAX_SPLITS = 512, 32
-# A block of keys takes so many bytes of shared memory.
+# The bytes of shared memory that a block of keys takes.
 BLOCK_BYTES = 16_384
 NO_WINDOW = 1 << 30
 GATE_BLOCK = 1024

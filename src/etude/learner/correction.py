@@ -22,7 +22,7 @@ class Correction:
     floor: float = 0.0
 
     def weights(self, gaps_t: Tensor, lengths_s: Tensor) -> tuple[Tensor, Tensor]:
-        """Each token's weight, and whether that met a bound. A gap is log(ours / theirs)."""
+        """Each token's weight, and whether it met a bound. A gap is log(learner's probability / sampler's)."""
         if not self.per_token:
             owner_t = torch.repeat_interleave(lengths_s, output_size=len(gaps_t))
             gaps_t = gaps_t.new_zeros(len(lengths_s)).index_add(0, owner_t, gaps_t)[owner_t]
@@ -31,7 +31,7 @@ class Correction:
         return ratios.masked_fill(outside, 0.0) if self.masks else ratios.clamp(self.floor, self.cap), outside
 
     def __call__(self, logprobs_t: Tensor, gaps_t: Tensor, lengths_s: Tensor) -> tuple[Tensor, Tensor]:
-        """The same values with weighted gradients, and how many tokens met a bound."""
+        """The log-probabilities, unchanged but with weighted gradients, and the number of tokens that met a bound."""
         (weights, outside), fixed = self.weights(gaps_t, lengths_s), logprobs_t.detach()
         return fixed + weights * (logprobs_t - fixed), outside.sum()
 
@@ -40,10 +40,10 @@ class Correction:
 class Regularisers:
     kl: float = 0.0
     kl_form: Literal["loss", "weighted", "reward"] = "loss"
-    """A term of the loss; that term times the token's ratio; or a penalty that the loop takes off the reward."""
+    """Whether the KL is a term of the loss, that term times the token's ratio, or a penalty taken off the reward."""
     reference_every: int = 0
     reference_mix: float = 0.6
-    """Every so many updates, the KL's reference moves this share of the way to the policy."""
+    """After every `reference_every` updates, the KL's reference moves this share of the way to the policy."""
     entropy: float = 0.0
     entropy_target: float | None = None
     entropy_step: float = 0.005
@@ -56,7 +56,7 @@ class Regularisers:
 
 
 class EntropyBonus:
-    """With a target, the bonus is paid only after an update whose entropy was at most that.
+    """The entropy bonus. With a target, it is paid only after an update whose entropy was at most that.
 
     Its weight rises by a step after such an update, and falls after any other (Skywork-OR1, arXiv 2505.22312).
     """
@@ -69,7 +69,7 @@ class EntropyBonus:
 
     @property
     def paid(self) -> float:
-        """Its weight in the next update's loss."""
+        """The bonus's weight in the next update's loss."""
         return self._weight * self._is_paid
 
     def observe(self, entropy: float) -> float:

@@ -13,6 +13,8 @@ from etude.types import Sample
 
 
 class DistributedScorer:
+    """Scores samples on all processes, and returns the results to the main one."""
+
     def __init__(self, policy: Policy, batch_tokens: int) -> None:
         self._policy, self._processes = policy, policy.processes
         self._batch_tokens = batch_tokens

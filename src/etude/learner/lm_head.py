@@ -23,13 +23,13 @@ from etude.models.memory import CHUNK_LOGITS, KEPT_CHUNKS
 from etude.models.packing import Indices
 
 Logits = Callable[[Indices, Tensor], Tensor]
-"""From some hidden states' places and values, a new fp32 tensor of their logits."""
+"""A function from some hidden states' places and values to a new fp32 tensor of their logits."""
 Matmul = Callable[[Tensor, Tensor, Tensor | None], Tensor]
-"""The product of two matrices, added in place to a third if there is one."""
+"""A function that multiplies two matrices, and adds the product in place to a third if there is one."""
 
 
 def torch_matmul(left: Tensor, right: Tensor, total: Tensor | None) -> Tensor:
-    """The sum is taken in fp32, whatever the factors' type."""
+    """The default `Matmul`. It adds to `total` in fp32, whatever the factors' type."""
     if total is None:
         return left @ right
     return total.addmm_(left, right) if left.dtype == torch.float32 else total.float().add_(left @ right)
@@ -63,9 +63,9 @@ def token_logprobs(
     chunks = [slice(*ends) for ends in pairwise(bounds)]
     is_early = learns and not (trains_head or entropies)
     keep *= learns and not is_early
-    work = _Work(states, to_device(targets[:, None], hidden.device), temperature, known, matmul, entropies, chunks)
+    chunked = _Chunks(states, to_device(targets[:, None], hidden.device), temperature, known, matmul, entropies, chunks)
     rows = hidden.index_select(0, to_device(states, hidden.device))
-    log_odds, others_entropy = _LogOdds.apply(rows, head.weight, head.bias, work, keep, is_early)
+    log_odds, others_entropy = _LogOdds.apply(rows, head.weight, head.bias, chunked, keep, is_early)
     result = logsigmoid(log_odds)
     if entropies:
         log_others = logsigmoid(-log_odds)
@@ -74,7 +74,7 @@ def token_logprobs(
 
 
 @dataclass(frozen=True)
-class _Work:
+class _Chunks:
     """What to compute for each row of hidden states, and in which chunks."""
 
     states: Indices
@@ -119,17 +119,17 @@ class _LogOdds(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, work: _Work, keep: int, is_early: bool
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, chunked: _Chunks, keep: int, is_early: bool
     ) -> tuple[Tensor, Tensor]:
         log_odds, entropy = (hidden.new_zeros(len(hidden), dtype=torch.float32) for _ in range(2))
-        ctx.work, ctx.kept, ctx.slopes = work, [], torch.empty_like(hidden) if is_early else None
-        for index, chunk in enumerate(work.chunks):
-            others, log_odds[chunk] = work.softmax(chunk, hidden, weight, bias)
-            if work.entropies:
+        ctx.chunked, ctx.kept, ctx.slopes = chunked, [], torch.empty_like(hidden) if is_early else None
+        for index, chunk in enumerate(chunked.chunks):
+            others, log_odds[chunk] = chunked.softmax(chunk, hidden, weight, bias)
+            if chunked.entropies:
                 entropy[chunk] = -_q_log_q(others).sum(1, dtype=torch.float32)
             if is_early:
-                ctx.slopes[chunk] = work.matmul(_set(others, work.targets[chunk], -1).to(weight), weight, None)
-            elif index >= len(work.chunks) - keep:
+                ctx.slopes[chunk] = chunked.matmul(_set(others, chunked.targets[chunk], -1).to(weight), weight, None)
+            elif index >= len(chunked.chunks) - keep:
                 ctx.kept.append(others)
             del others
         ctx.save_for_backward(*(() if is_early else (hidden, weight, bias, entropy)))
@@ -137,17 +137,17 @@ class _LogOdds(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:
-        work: _Work = ctx.work
-        scales, entropy_scales = (grad[:, None] / -work.temperature for grad in grad_outputs)
+        chunked: _Chunks = ctx.chunked
+        scales, entropy_scales = (grad[:, None] / -chunked.temperature for grad in grad_outputs)
         if ctx.slopes is not None:
             return (ctx.slopes * scales).to(ctx.slopes), None, None, None, None, None
         hidden, weight, bias, entropy = ctx.saved_tensors
         hidden_grad, weight_grad, bias_grad = torch.empty_like(hidden), None, None
-        for chunk in reversed(work.chunks):
+        for chunk in reversed(chunked.chunks):
             # The logits' gradient is `slopes`, with each row times its `scale`.
-            slopes = ctx.kept.pop() if ctx.kept else work.softmax(chunk, hidden, weight, bias)[0]
-            scale, targets = scales[chunk], work.targets[chunk]
-            if work.entropies:
+            slopes = ctx.kept.pop() if ctx.kept else chunked.softmax(chunk, hidden, weight, bias)[0]
+            scale, targets = scales[chunk], chunked.targets[chunk]
+            if chunked.entropies:
                 of_entropy = _q_log_q(slopes).addcmul_(slopes, entropy[chunk, None].to(slopes))
                 _set(slopes, targets, -1).mul_(scale).addcmul_(of_entropy, entropy_scales[chunk].to(slopes))
                 scale = torch.ones_like(scale)
@@ -155,9 +155,9 @@ class _LogOdds(torch.autograd.Function):
             else:
                 _set(slopes, targets, -1)
             slopes = slopes.to(weight)
-            hidden_grad[chunk] = work.matmul(slopes, weight, None) * scale
+            hidden_grad[chunk] = chunked.matmul(slopes, weight, None) * scale
             if ctx.needs_input_grad[1]:
-                weight_grad = work.matmul(slopes.T, (hidden[chunk] * scale).to(weight), weight_grad)
+                weight_grad = chunked.matmul(slopes.T, (hidden[chunk] * scale).to(weight), weight_grad)
             if ctx.needs_input_grad[2]:
                 bias_grad = torch_matmul(scale.T.to(weight), slopes, bias_grad)
             del slopes

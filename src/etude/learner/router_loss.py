@@ -1,4 +1,4 @@
-"""The loss that spreads a mixture's tokens over its experts (Fedus et al., 2021), as transformers computes it."""
+"""The load-balancing loss of a mixture of experts (Fedus et al., 2021), as transformers computes it."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -19,7 +19,7 @@ def has_routers(model: Any) -> bool:
 
 
 def packed_router_loss(model: Any, sequences: Sequence[list[int]], device: torch.device) -> Tensor:
-    """A shared token runs once, and counts once for each sequence that has it."""
+    """The loss of packed sequences. A shared token runs once, and counts once for each sequence that has it."""
     packing = Packing(sequences, device)
     counts = to_device(np.bincount(np.concatenate(packing.paths)), device)
     with our_attention(model.config, model, fuse_norms=True):
@@ -39,7 +39,7 @@ def _loss(model: Any, tokens_bt: Tensor, counts_bt: Tensor, **inputs: Any) -> Te
     if not has_routers(model):
         raise EtudeError(f"objective.router_loss is for a mixture of experts, and {type(model).__name__} is not one.")
     output = decoder_of(model)(input_ids=tokens_bt, use_cache=False, output_router_logits=True, **inputs)
-    # It stays a part of the graph even if no router is trained, or a family's small model has none.
+    # The loss stays a part of the graph even if no router is trained, or a family's small model has none.
     loss: Tensor = 0 * output[0][0, 0, 0].float()
     if logits := output.router_logits:
         chosen = model.config.get_text_config().num_experts_per_tok

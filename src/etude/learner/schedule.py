@@ -29,7 +29,7 @@ class Schedule:
     floor: float = 0.0
     """The share of the peak that the rate falls to."""
     by_update: bool = False
-    """As transformers counts: `steps` are the optimiser's, none is skipped, and the warm-up starts from zero."""
+    """Whether to count as transformers does: `steps` are updates, none is skipped, and the warm-up starts from zero."""
     options: Mapping[str, Any] = field(default_factory=dict)
 
     @cached_property

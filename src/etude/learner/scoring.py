@@ -23,15 +23,17 @@ from etude.models.policy import Policy
 from etude.models.recomputing import recomputing
 from etude.types import Sample
 
+# With FSDP, a process that has no samples runs this one, so that all make the same passes.
 IDLE = Sample([1, 1], [False, True], 0.0)
 RAN_OUT = "Memory ran out in the update, which goes on with"
 Result = TypeVar("Result")
+Pass = Callable[[Sequence[Sample]], Tensor]
 Statistic = Callable[[Tensor], Tensor]
-"""From rows of log-probabilities over the vocabulary, a number for each row."""
+"""A function from rows of log-probabilities over the vocabulary to a number for each row."""
 
 
 class TrainingPass(Protocol):
-    """An engine's own passes through the model, which reuse what it computed while sampling."""
+    """An engine's own forward and backward pass, which reuses the activations that it saved while sampling."""
 
     @property
     def is_usable(self) -> bool: ...
@@ -42,6 +44,8 @@ class TrainingPass(Protocol):
 
 
 class Scorer:
+    """Runs a policy on samples: packed if the model allows it, and otherwise padded."""
+
     def __init__(
         self,
         policy: Policy,
@@ -63,7 +67,7 @@ class Scorer:
         return batches + [[]] * (most - len(batches))
 
     def within_memory(self, samples: Sequence[Sample], work: Callable[[list[list[Sample]]], Result]) -> Result:
-        """Have `work` take the gradient of these samples' micro-batches. If memory runs out, it begins again."""
+        """Have `work` take the gradient of these samples' micro-batches, and begin again if memory runs out."""
         while True:
             batches = self.batches(samples)
             try:
@@ -75,7 +79,7 @@ class Scorer:
             self._policy.drop_gradients()
 
     def _use_less(self, samples: Sequence[Sample], batches: int) -> bool:
-        """Halve the micro-batch until these samples need more of them. Failing that, recompute blocks."""
+        """Halve the micro-batch until these samples need more of them, or else turn on gradient checkpointing."""
         usual = self._batch_tokens
         while self._batch_tokens > 1:
             self._batch_tokens //= 2
@@ -100,7 +104,7 @@ class Scorer:
             start += rows
 
     def with_entropies(self, batch: Sequence[Sample]) -> tuple[Tensor, Tensor]:
-        """Also the entropy of the distribution that each trained token came from."""
+        """Each trained token's log-probability, and the entropy of the distribution that it came from."""
         logprobs, entropies = self(batch, entropies=True).unbind(1)
         return logprobs, entropies
 
@@ -112,13 +116,10 @@ class Scorer:
             else None
         )
         score = self._padded if self._policy.why_unsupported else partial(self._packed, training_pass=training_pass)
-        pieces = [piece for sample in batch for piece in self._pieces(sample)]
         policy, recomputes = self._policy, self._recomputes and torch.is_grad_enabled()
         fusing = liger.fusing(policy.network, policy.device, policy.dtype)
         with fusing(), recomputing(policy.network, fusing) if recomputes else nullcontext():
-            return self._by_regime(
-                partial(score, entropies=entropies), pieces, lambda s: len(s.tokens) - 1, lambda s: sum(s.mask[1:])
-            )
+            return self._per_token(partial(score, entropies=entropies), batch)
 
     def _pieces(self, sample: Sample) -> Iterator[Sample]:
         """The sample, cut short at the end of each rotary regime, so that a token is scored as it was sampled."""
@@ -131,31 +132,32 @@ class Scorer:
             start = rotary.longest(first) + 1
             yield Sample(sample.tokens[:start], [False] * first + sample.mask[first:start], 0.0)
 
-    def _by_regime(
-        self,
-        work: Callable[[Sequence[Sample]], Tensor],
-        samples: Sequence[Sample],
-        length: Callable[[Sample], int],
-        rows: Callable[[Sample], int],
-    ) -> Tensor:
-        """`work`'s results end to end, from a pass for each rotary regime. It reads and gives so much of a sample."""
+    def _per_token(self, work: Pass, batch: Sequence[Sample]) -> Tensor:
+        return self._by_regime(work, [piece for sample in batch for piece in self._pieces(sample)], per_token=True)
+
+    def _by_regime(self, work: Pass, samples: Sequence[Sample], per_token: bool) -> Tensor:
+        """`work`'s results in the samples' order, from a pass for each rotary regime.
+
+        It gives a row for each sample. With `per_token` it gives one for each trained token, and reads no last token.
+        """
         policy = self._policy
         if not policy.rotary.depends_on_length:
             return policy.run(partial(work, samples)) if samples else policy.run(partial(work, [IDLE]))[:0]
         regimes: dict[int, list[Sample]] = {}
         for sample in samples:
-            regimes.setdefault(policy.rotary.regime(length(sample)), []).append(sample)
+            regimes.setdefault(policy.rotary.regime(len(sample.tokens) - per_token), []).append(sample)
         # With FSDP every process must make as many passes.
         passes = max(1, *policy.processes.gather(len(regimes))) if policy.is_sharded else max(1, len(regimes))
         results: dict[Sample, Tensor] = {}
         for alike in regimes.values():
             policy.rotary.reset()
-            results.update(zip(alike, policy.run(partial(work, alike)).split(list(map(rows, alike))), strict=True))
+            rows = [sum(sample.mask[1:]) if per_token else 1 for sample in alike]
+            results.update(zip(alike, policy.run(partial(work, alike)).split(rows), strict=True))
         idle = [policy.run(partial(work, [IDLE]))[:0] for _ in range(passes - len(regimes))]
         return torch.cat([*(results[sample] for sample in samples), *idle])
 
     def last_states(self, batch: Sequence[Sample]) -> Tensor:
-        """What the output layer reads after each sample's last token."""
+        """The last hidden state of each sample's last token."""
         model = self._policy.network
 
         def packed(samples: Sequence[Sample]) -> Tensor:
@@ -169,7 +171,7 @@ class Scorer:
             return states[torch.arange(len(sequences), device=states.device), lasts]
 
         work = padded if self._policy.why_unsupported else packed
-        return self._by_regime(work, batch, lambda sample: len(sample.tokens), lambda _: 1)
+        return self._by_regime(work, batch, per_token=False)
 
     @torch.no_grad()
     def statistics(self, batch: Sequence[Sample], statistic: Statistic) -> Tensor:
@@ -191,11 +193,10 @@ class Scorer:
             chunks = to_device(np.concatenate(wanted), policy.device).split(size)
             return torch.cat([statistic((layer(rows[c]).float() / self._temperature).log_softmax(1)) for c in chunks])
 
-        pieces = [piece for sample in batch for piece in self._pieces(sample)]
-        return self._by_regime(work, pieces, lambda s: len(s.tokens) - 1, lambda s: sum(s.mask[1:]))
+        return self._per_token(work, batch)
 
     def router_losses(self, batch: Sequence[Sample]) -> Tensor:
-        """The batch's loss for balancing a mixture's experts, once for each sample. It takes a pass of its own."""
+        """The batch's load-balancing loss for a mixture of experts, once for each sample. It takes its own pass."""
         model = self._policy.network
 
         def work(samples: Sequence[Sample]) -> Tensor:
@@ -207,7 +208,7 @@ class Scorer:
             return loss.expand(len(samples))
 
         with recomputing(model) if self._recomputes else nullcontext():
-            return self._by_regime(work, batch, lambda sample: len(sample.tokens), lambda _: 1)
+            return self._by_regime(work, batch, per_token=False)
 
     @torch.no_grad()
     def each(self, samples: Sequence[Sample]) -> list[Tensor]:

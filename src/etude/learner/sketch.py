@@ -31,7 +31,7 @@ class Sketcher:
         ]
 
     def __call__(self, samples: Sequence[Sample]) -> Tensor:
-        """[samples, size], on the CPU: the gradient of each one's log-probability. Each takes a backward pass."""
+        """A sketch of the gradient of each sample's log-probability, on the CPU. Each takes a backward pass."""
         sketches = torch.zeros(len(samples), self._size, device=self._weights[0].device)
         for sketch, sample in zip(sketches, samples, strict=True):
             if any(sample.mask):

@@ -71,7 +71,7 @@ def moments(adam: Optimizer, weights: Mapping[str, Tensor], prefix: str = "") ->
 
 
 def restore_moments(adam: Optimizer, weights: Mapping[str, Tensor], state: State, prefix: str = "") -> None:
-    """Moments that were saved in 8 bits may be restored in 32, and the reverse."""
+    """Load the result of `moments`. Moments that were saved in 8 bits may be restored in 32, and the reverse."""
     for name, weight in weights.items():
         saved = {kind: state[key] for kind in ("step", *THEIR_NAMES) if (key := f"{prefix}{kind}/{name}") in state}
         if saved and isinstance(adam, AdamW):
@@ -82,7 +82,7 @@ def restore_moments(adam: Optimizer, weights: Mapping[str, Tensor], state: State
 
 
 def _restore_in_bitsandbytes(adam: Any, weight: Tensor, saved: State) -> None:
-    """It copies into the optimiser's own buffers, which may be paged."""
+    """Copy a weight's saved moments into the optimiser's own buffers, which may be paged."""
     from bitsandbytes import functional
 
     for gindex, group in enumerate(adam.param_groups):

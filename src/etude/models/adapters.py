@@ -19,7 +19,7 @@ EMBEDDINGS = re.compile(
 
 
 def adapter_config(name: str) -> dict[str, Any]:
-    """Empty unless `name` is a peft adapter."""
+    """The adapter_config.json of a peft adapter, or an empty mapping if `name` is not one."""
     try:
         file = find_adapter_config_file(name)
         config: dict[str, Any] = json.loads(Path(file).read_bytes()) if file else {}
@@ -29,7 +29,7 @@ def adapter_config(name: str) -> dict[str, Any]:
 
 
 def _moved(base: str, adapter: str) -> str:
-    """A copy of the base that a run keeps moves with that run."""
+    """Where an adapter's base is now. A copy of the base that a run keeps moves with that run."""
     _, is_kept, inner = base.rpartition(f"{os.sep}origin{os.sep}")
     near = (run / "origin" / inner for run in Path(adapter).absolute().parents[:2] if is_kept)
     return str(next(filter(Path.is_dir, near), base))
@@ -89,6 +89,11 @@ def add_lora(
         raise EtudeError(f"LoRA does not fit this model; check optim.lora_targets ({brief(error)})") from error
 
 
+def network_of(model: Any) -> Any:
+    """The `transformers` model inside peft's wrapper, if there is one. It keeps the adapter's layers."""
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+
 def layers_of(model: Any) -> dict[str, Any]:
     """peft's layers in a model, by name."""
     modules = model.named_modules()
@@ -97,7 +102,7 @@ def layers_of(model: Any) -> dict[str, Any]:
 
 def merged(model: Any) -> Any:
     """The base model with the adapter folded in. A weight that two layers share is parted if either is adapted."""
-    network = model.get_base_model() if hasattr(model, "get_base_model") else model
+    network = network_of(model)
     embeddings, head = network.get_input_embeddings(), network.get_output_embeddings()
     if any(hasattr(layer, "base_layer") for layer in (embeddings, head)) and head.weight is embeddings.weight:
         getattr(head, "base_layer", head).weight = nn.Parameter(head.weight.detach().clone(), requires_grad=False)
@@ -116,11 +121,11 @@ def merged(model: Any) -> Any:
 
 
 def largest_rank(model: Any) -> int:
-    """peft gives fused experts a multiple of the rank that was asked for."""
+    """The adapter's largest rank. peft gives fused experts a multiple of the rank that was asked for."""
     config = model.active_peft_config
     return int(max([getattr(config, "r", 0), *(getattr(config, "rank_pattern", None) or {}).values()]))
 
 
 def adapts_experts(model: Any) -> bool:
-    """Whether it has factors for all experts stacked in one tensor, which vLLM calls the 3D format."""
+    """Whether the adapter has factors for all experts stacked in one tensor, which vLLM calls the 3D format."""
     return bool(getattr(getattr(model, "active_peft_config", None), "target_parameters", None))

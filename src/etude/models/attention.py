@@ -21,13 +21,13 @@ FUSED_NORM_DEVICE = "cuda"
 
 
 class Layout(Protocol):
-    """Says what each token is, where it stands, and which others it attends to."""
+    """The tokens of one forward pass: what each is, where it stands, and which others it attends to."""
 
     tokens: Tensor
     positions: Tensor
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
-        """Tensors in and out are [tokens, heads, dim]."""
+        """One layer's causal attention. The tensors in and out are [tokens, heads, dim]."""
 
     def convolve(self, layer: int, inputs: Tensor, weights_kc: Tensor) -> Tensor:
         """For a hybrid model: each channel's sum over a token and those just before. The last weight is its own."""

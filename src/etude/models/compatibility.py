@@ -32,6 +32,7 @@ def disagree(ours: Tensor, theirs: Tensor, dtype: torch.dtype) -> bool:
 
 
 def probe_tokens(model: Any, count: int) -> list[int]:
+    """Arbitrary token ids for testing a model, the same at every call."""
     size = min(model.get_input_embeddings().weight.shape[0], 2000)
     return torch.randint(min(3, size - 1), size, (count,), generator=torch.Generator().manual_seed(0)).tolist()
 
@@ -62,7 +63,7 @@ def _around_decoder(model: Any) -> list[nn.Module]:
 
 
 def plainly_unsupported(model: Any, head: Any = None) -> str | None:
-    """The reasons that need no weights. A short probe would miss most of them. A classifier gives its own `head`."""
+    """Why the fast path does not fit, from the model's structure alone. A classifier gives its own `head`."""
     config, head = model.config.get_text_config(), head or model.get_output_embeddings()
     is_delta = any(type(module).__name__ in DELTA_LAYERS for module in model.modules())
     if unknown := set(_layer_kinds(config)) - {*LOCAL_LAYERS, *["linear_attention"] * is_delta}:
@@ -97,7 +98,7 @@ def can_pack_classifier(model: Any) -> bool:
 
 @torch.no_grad()
 def _why_not_packed(model: Any, head: Any, read: nn.Module, plain: Callable[[Any, Tensor], Tensor]) -> str | None:
-    """`read` turns the last hidden states into what `plain` gives."""
+    """Why a packed pass differs from `plain`, or None. `read` turns last hidden states into what `plain` gives."""
     config, tokens = model.config.get_text_config(), probe_tokens(model, 16)
     sequences = [tokens[:8], tokens[:3] + tokens[8:11], tokens[11:]]
     packing = _Watched(sequences, head.weight.device)

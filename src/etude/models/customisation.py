@@ -20,7 +20,7 @@ def _is_library(module_name: str) -> bool:
 
 
 def is_library_code(function: Any) -> bool:
-    """With all that it wraps. `functools.wraps` copies a function's `__module__`, but not its globals."""
+    """Whether a function and all that it wraps are a library's. `wraps` copies `__module__`, but not the globals."""
     own = function.func if isinstance(function, partial) else function
     home = getattr(own, "__globals__", {}).get("__name__") or type(own).__module__
     wrapped = getattr(function, "__wrapped__", None)
@@ -37,7 +37,7 @@ def _global_hooks() -> list[Any]:
 
 
 def has_stock_forward(module: nn.Module) -> bool:
-    """Whether its class and its `forward` are a library's. accelerate's wrappers, which place or cast, count as so."""
+    """Whether the module's class and `forward` are a library's. accelerate's wrappers, which place or cast, count."""
     wrapper = vars(module).get("_hf_hook")
     wrappers = getattr(wrapper, "hooks", [wrapper] if wrapper else [])
     classes = map(type, [module, *wrappers])
@@ -45,12 +45,12 @@ def has_stock_forward(module: nn.Module) -> bool:
 
 
 def is_customised(module: nn.Module) -> bool:
-    """Of this module alone, and not of those inside it."""
+    """Whether a user has hooked or changed this module itself. Those inside it do not count."""
     return bool(_hooks(module)) or not has_stock_forward(module)
 
 
 def has_custom_code(modules: Iterable[nn.Module]) -> bool:
-    """Whether one of them is customised, or a hook is set on all modules."""
+    """Whether one of these modules is customised, or a hook is set on all modules."""
     return bool(_global_hooks()) or any(map(is_customised, modules))
 
 
@@ -62,7 +62,7 @@ def code_of(model: nn.Module) -> object:
 
 @contextmanager
 def using_forwards(forwards: Mapping[nn.Module, Callable[..., Any]]) -> Iterator[None]:
-    """Stand these in for the modules' `forward` methods, and afterwards put back any that they had been given."""
+    """Swap these functions in for the modules' `forward` methods, and afterwards put back any earlier patches."""
     patched = {module: vars(module)["forward"] for module in forwards if "forward" in vars(module)}
     for module, forward in forwards.items():
         module.forward = forward

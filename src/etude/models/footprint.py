@@ -16,29 +16,29 @@ class Weights:
     total: int
     trained: int
     linear: int
-    """Those that a quantised form shrinks: not embeddings, the output layer or fused experts."""
+    """The weights that quantisation shrinks: not embeddings, the output layer or fused experts."""
 
 
 @dataclass(frozen=True)
 class Footprint:
-    """Counts of values, whatever their type."""
+    """A model's sizes, as counts of values of whatever type."""
 
     vocabulary: int
     width: int
     layers: int
     cached: int
-    """Keys and values, for a token."""
+    """A token's keys and values, in all layers."""
     state: int
-    """Recurrent state, for a sequence."""
+    """A sequence's recurrent state, in all layers."""
     saved: int
-    """What the backward pass keeps of a token, in all layers."""
+    """The activations that autograd saves for a token, in all layers."""
     heads_per_key: int
     saved_compiled: int = 0
-    """What the compiled backward pass keeps instead, if the model is shaped as Llama or Gemma 3 is."""
+    """The activations that the compiled kernels save instead, if the model is shaped as Llama or Gemma 3 is."""
 
 
 def count_weights(model: Any, lora_rank: int = 0, lora_targets: Sequence[str] = ()) -> Weights:
-    """With `lora_rank`, as if the model had been given such an adapter."""
+    """Count the model's weights. With `lora_rank`, count as if it had been given such an adapter."""
     text, head = text_weights(model), model.get_output_embeddings()
     linears = [m.weight for m in model.modules() if isinstance(m, nn.Linear) and m is not head]
     total, linear = sum(map(_count, model.parameters())), sum(map(_count, linears))
@@ -57,7 +57,7 @@ def count_weights(model: Any, lora_rank: int = 0, lora_targets: Sequence[str] = 
 
 
 def _count(weight: Any) -> int:
-    """bitsandbytes packs two weights in a byte, and keeps their shape beside them."""
+    """The number of values in a weight. bitsandbytes packs two in a byte, and keeps their shape beside them."""
     return int(getattr(getattr(weight, "quant_state", None), "shape", weight.shape).numel())
 
 

@@ -86,7 +86,7 @@ def empty_cache(device: torch.device) -> None:
 
 
 def drop_finished_runs() -> None:
-    """A run's weights and moments are held in cycles, and a full GPU does not start Python's collector."""
+    """Free earlier runs' GPU memory. They are held in cycles, and a full GPU does not start Python's collector."""
     if torch.cuda.is_available() or torch.backends.mps.is_available():
         gc.collect()
         empty_cache(torch.device("cuda" if torch.cuda.is_available() else "mps"))
@@ -99,7 +99,7 @@ def host_memory() -> int:
 
 
 def _within_ulimit() -> float:
-    """`ulimit -v` and `ulimit -d` also count what is mapped and not resident, such as libraries and threads' stacks."""
+    """The bytes that `ulimit -v` and `-d` leave. They also count what is mapped and not resident, such as libraries."""
     if sys.platform != "linux":  # Other systems do not enforce them.
         return math.inf
     process = psutil.Process()
@@ -110,13 +110,13 @@ def _within_ulimit() -> float:
 
 
 def to_device(values: Any, device: torch.device, dtype: torch.dtype | None = None) -> torch.Tensor:
-    """A tensor of host values. A plain copy would wait for all the work that is queued on the GPU."""
+    """Copy host values to a device without a sync. A plain copy would wait for all that is queued on the GPU."""
     tensor = torch.as_tensor(values, dtype=dtype)
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
 
 
 def keep_freed_memory(keep: bool) -> None:
-    """Faulting pages in again is a sixth of an update or more. But glibc's heap fits few tensors into others' holes."""
+    """Set whether glibc keeps freed memory. That saves a sixth of an update in page faults, but the heap fragments."""
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
         libc.mallopt(M_MMAP_MAX, 0 if keep else 1 << 16)

@@ -12,7 +12,7 @@ from etude.types import State
 
 WIDTH = 32
 WEIGHT_DECAY = 0.1
-# Inputs are cut off at so many standard deviations.
+# Inputs are cut off at this many standard deviations.
 OUTLIER = 5.0
 
 

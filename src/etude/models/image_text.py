@@ -23,7 +23,7 @@ def is_image_text(config: Any) -> bool:
 
 
 def model_class(config: Any, whole: bool = True) -> Any:
-    """Unless `whole`, the causal class if there is one, which for some families leaves the vision tower out."""
+    """The class that loads this config. Unless `whole`, it prefers a causal class, which may have no vision tower."""
     takes_whole = is_image_text(config) and (whole or type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING)
     return AutoModelForImageTextToText if takes_whole else AutoModelForCausalLM
 
@@ -53,7 +53,7 @@ def vision_pattern(model: Any) -> str | None:
 
 
 def copy_processor(home: str, folder: Path) -> None:
-    """vLLM does not load an image-text model without these files."""
+    """Copy the image processor's files, without which vLLM does not load an image-text model."""
     for name in PROCESSOR_FILES:
         with suppress(OSError):
             shutil.copyfile(cached_file(home, name) or name, folder / name)

@@ -24,7 +24,7 @@ DEVICE = "cuda"
 FAMILIES = ("Llama", "Mistral", "Qwen2", "Qwen3", "Gemma3", "Qwen3_5")
 # Liger's product of a gate and its input, by the class of the gate's activation.
 GATES = {"SiLUActivation": "LigerSiLUMulFunction", "GELUTanh": "LigerGELUMulFunction"}
-# These scale by one plus their weight, in fp32. torch fuses the other families' norms.
+# These norms scale by one plus their weight, in fp32. torch fuses the other families' norms.
 OFFSET_NORMS = ("Gemma3RMSNorm", "Qwen3_5RMSNorm")
 ROTATE = "apply_rotary_pos_emb"
 
@@ -46,14 +46,14 @@ def _norm(module: Any, states: Tensor) -> Any:
 
 
 def _rotate(plain: Callable[..., Any], query: Tensor, *others: Any, **options: Any) -> Any:
-    """A model in another thread may come here too, since the function belongs to its whole family."""
+    """Liger's rotary embedding, where it applies. The patch is to a whole family, so other models may come here too."""
     if query.device.type != DEVICE or options or len(others) != 3:
         return plain(query, *others, **options)
     return _apply("LigerRopeFunction", query, *others)
 
 
 def fusing(model: nn.Module, device: torch.device, dtype: torch.dtype) -> Fusing:
-    """A maker of contexts in which the model runs on Liger's kernels, where it can."""
+    """A function that makes contexts in which the model runs on Liger's kernels, where it can."""
     if device.type != DEVICE or os.environ.get("ETUDE_NO_KERNEL") or not _works(device, dtype):
         return nullcontext
     forwards, families = dict[nn.Module, Callable[..., Any]](), set[Any]()

@@ -66,7 +66,7 @@ def context_length(config: Any) -> int | None:
 
 
 def stop_ids(model: Any, turn_ends: Collection[int]) -> frozenset[int]:
-    """Those that the model declares, and its template's, which a base model does not."""
+    """The tokens that end a reply: those that the model declares, and the template's, which a base model omits."""
     owners = (getattr(model, "generation_config", None), model.config.get_text_config())
     declared = [*(getattr(owner, "eos_token_id", None) for owner in owners), *turn_ends]
     return frozenset(
@@ -75,7 +75,7 @@ def stop_ids(model: Any, turn_ends: Collection[int]) -> frozenset[int]:
 
 
 def _first_home(device: torch.device) -> torch.device:
-    """transformers converts weights in several threads, which crashes MPS (its issue 48029)."""
+    """The device to load onto. transformers converts weights in several threads, which crashes MPS (issue 48029)."""
     return torch.device("cpu") if device.type == "mps" else device
 
 
@@ -100,7 +100,7 @@ def load_model(kind: Any, name: str, dtype: Any, device: torch.device, trust_rem
 
 
 def load_body(name: str, device: torch.device, trust_remote_code: bool) -> Any:
-    """An encoder or a decoder, without its output layer."""
+    """Load an encoder or a decoder, without its output layer."""
     try:
         return AutoModel.from_pretrained(
             name, dtype=torch.float32, device_map=_first_home(device), trust_remote_code=trust_remote_code

@@ -1,4 +1,4 @@
-"""Shares out what the weights and the optimiser leave, between the sampler's cache and the update."""
+"""The memory plan. It shares out what the weights and the optimiser leave, between the KV cache and the update."""
 
 from dataclasses import dataclass, field, replace
 
@@ -7,24 +7,24 @@ from etude.models.footprint import Footprint, Weights
 GIB = 1 << 30
 # An allocator cannot use every byte, and the figures for a token are estimates.
 USABLE = 0.92
-# On a CPU, larger ones are no faster.
+# On a CPU, a larger cache or micro-batch is no faster.
 CPU_CACHE_BYTES, CPU_UPDATE_BYTES = 2 * GIB, GIB
 # What a compiled model keeps from sampling: activations and logits for the update, and finished rollouts' keys.
 SAVED_BYTES, IDLE_CACHE_BYTES = 9 * GIB // 8, GIB // 4
-# For a large compiled model, those limits give way to a small step of so many tokens, kept whole and run as one pass.
+# For a large compiled model, those limits give way to a small step of this many tokens, saved whole and run in a pass.
 COMPILED_TOKENS = 1536
 SAVED = "activations kept from sampling"
 MAX_MICRO_BATCH = 16_384
 # A GPU idles on a smaller micro-batch than this, so computing each block twice is then the better way.
 EFFICIENT_MICRO_BATCH = 1024
-# Logits take rows × vocabulary, however short the sequences are.
+# The most rows in a decoding batch. Logits take rows × vocabulary, however short the sequences are.
 MAX_ROWS = 512
 # The tokens in a page of the cache.
 PAGE = 32
 # By whether the device is a GPU, which needs large ones to keep busy: tokens in a pass over prompts, logits in a chunk.
 PREFILL_TOKENS = {False: 1024, True: 16_384}
 CHUNK_LOGITS = {False: 1 << 24, True: 1 << 27}
-# A trained output layer keeps so many chunks of logits for the backward pass, and computes the rest again.
+# A trained output layer keeps this many chunks of logits for the backward pass, and computes the rest again.
 KEPT_CHUNKS = 4
 # A CPU's heap that keeps freed memory has been seen to grow to three times what comes and goes.
 HEAP_GROWTH = 4
@@ -58,7 +58,7 @@ class Workload:
     quantized_bytes: float | None = None
     has_reference: bool = False
     adam_bits: int = 32
-    """For each moment of a linear layer's weight, or an adapter's."""
+    """The bits in each of Adam's moments, for a linear layer's weight or an adapter's."""
     pages_adam: bool = False
     """Whether the moments move to the host when the GPU runs short."""
     policies: int = 1
@@ -67,12 +67,12 @@ class Workload:
     server_share: float | None = None
     """The share of the device that a vLLM server of ours takes while it samples."""
     beside: dict[str, int] = field(default_factory=dict)
-    """The bytes that others always hold, by part."""
+    """The bytes that other models on the device always hold, by part."""
     trains: bool = True
     cache_tokens: int | None = None
     micro_batch_tokens: int | None = None
     recomputes: bool | None = None
-    """These three are the user's, or None to have them chosen."""
+    """`cache_tokens`, `micro_batch_tokens` and `recomputes` are the user's settings, or None to have them chosen."""
 
     @property
     def length(self) -> int:
@@ -81,7 +81,7 @@ class Workload:
 
 @dataclass(frozen=True)
 class MemoryPlan:
-    """Bytes by part, for the longest prompt with every reply at its limit."""
+    """The bytes of each part, for the longest prompt with every reply at its limit, and the sizes that were chosen."""
 
     always: dict[str, int]
     sampling: dict[str, int]
@@ -92,7 +92,7 @@ class MemoryPlan:
     recomputes: bool
     taped_tokens: int = 0
     taped_logits: int = 0
-    """For how many tokens the sampler may keep activations, and logits."""
+    """How many tokens' activations, and logits, the sampler may save. `etude plan` returns these under these names."""
 
     @property
     def peak(self) -> int:
@@ -106,7 +106,7 @@ class MemoryPlan:
 
     @property
     def keeps_freed(self) -> bool:
-        """Whether there is room for that, which is faster. It would undo what recomputing saves."""
+        """Whether there is room to keep freed memory, which is faster. It would undo what recomputing saves."""
         return not self.recomputes and self.heap_limit <= self.capacity
 
     @property
@@ -143,40 +143,40 @@ def plan(workload: Workload) -> MemoryPlan:
 
 
 def server_bytes(workload: Workload) -> int:
-    """What a vLLM server of ours is given: its share, or more if the unquantised model and one sequence need it."""
+    """The bytes for a vLLM server of ours: its share, or more if the unquantised model and one sequence need it."""
     sequence = workload.length * workload.footprint.cached * workload.itemsize + 4 * workload.footprint.state
     least = (workload.weights.total * workload.itemsize + sequence + _sampling_passes(workload)) / USABLE + SERVER_BYTES
     return int(max((workload.server_share or 0) * workload.capacity, least))
 
 
 def _with_saved_activations(workload: Workload, planned: MemoryPlan) -> MemoryPlan:
-    """It takes up to half of what is left over, so it never decides whether a run fits."""
-    record, logits, step = (
+    """The plan with saved activations. They take up to half of what is left, so never decide whether a run fits."""
+    token, logits, step = (
         workload.itemsize * workload.footprint.saved_compiled,
         4 * workload.footprint.vocabulary,
         _step_tokens(workload),
     )
-    most = max(SAVED_BYTES, COMPILED_TOKENS * record)
+    most = max(SAVED_BYTES, COMPILED_TOKENS * token)
     room = max(0, min(most, (USABLE * workload.capacity - planned.peak) / 2)) / workload.policies
     replies = workload.problems * workload.group * workload.reply_tokens / step
-    # A byte of a record spares several times as much work as a byte of logits, so those take only what is left.
-    tokens = max(int(room / (record + replies * logits)), min(step, int(room / record)))
-    outputs = int((room - tokens * record) / logits)
-    kept = {SAVED: int(min(tokens, step) * record + min(outputs, replies * step) * logits) * workload.policies}
-    spared = min(max(planned.micro_batch_tokens, workload.length), step) * min(1, tokens / step) * record
+    # A byte of activations spares several times as much work as a byte of logits, so logits take only what is left.
+    tokens = max(int(room / (token + replies * logits)), min(step, int(room / token)))
+    outputs = int((room - tokens * token) / logits)
+    kept = {SAVED: int(min(tokens, step) * token + min(outputs, replies * step) * logits) * workload.policies}
+    spared = min(max(planned.micro_batch_tokens, workload.length), step) * min(1, tokens / step) * token
     update = planned.update | kept | {"activations": int(planned.update["activations"] - spared)}
     sampling = planned.sampling | kept
     return replace(planned, sampling=sampling, update=update, taped_tokens=tokens, taped_logits=outputs)
 
 
 def could_fit(workload: Workload) -> bool:
-    """False only if it would not even fit with the shortest sequences."""
+    """Whether the workload would fit with the shortest sequences."""
     adam_bits = 0 if workload.pages_adam and workload.is_gpu else workload.adam_bits
     return plan(replace(workload, prompt_tokens=1, reply_tokens=1, adam_bits=adam_bits)).fits
 
 
 def share_cache(tokens: int, footprint: Footprint, itemsize: int, rows: int) -> tuple[int, int, int]:
-    """How the bytes of so many tokens are spent: on tokens, on running rows, and on snapshots of recurrent state."""
+    """Split the bytes of this many tokens into cached tokens, running rows, and snapshots of recurrent state."""
     if not footprint.state:
         return tokens, rows, 0
     state = -(-4 * footprint.state // (max(1, footprint.cached) * itemsize))
@@ -210,7 +210,7 @@ def adam_bytes(workload: Workload) -> int:
 
 
 def _for_weights(workload: Workload) -> tuple[dict[str, int], int]:
-    """The parts that stay, and the gradients."""
+    """The bytes of the parts that are always held, and of the gradients."""
     weights, size, is_half = workload.weights, workload.itemsize, workload.itemsize < 4
     small = weights.linear if workload.quantized_bytes else 0
     frozen = (weights.total - weights.trained - small) * size + small * (workload.quantized_bytes or 0)
@@ -239,7 +239,7 @@ def _step_tokens(workload: Workload) -> int:
 
 
 def _for_tokens(workload: Workload, tokens: int, recomputes: bool) -> dict[str, int]:
-    """For a micro-batch of the update."""
+    """The bytes of a micro-batch's activations and logits in the update."""
     shape, tokens = workload.footprint, min(tokens, _step_tokens(workload))
     # Each reply gathers its prompt's keys and values, and without FlashAttention a GPU repeats them for every head.
     attended = tokens * workload.problems * workload.group * workload.length / _step_tokens(workload)
@@ -275,7 +275,7 @@ def _largest_micro_batch(workload: Workload, room: float, recomputes: bool) -> i
 
 
 def _sampling_passes(workload: Workload) -> int:
-    """One block's values for the prompts, and the logits of every row with their softmax and its sums."""
+    """The bytes of one block's activations for the prompts, and of every row's logits with their softmax and sums."""
     shape, rows = workload.footprint, min(workload.problems * workload.group, MAX_ROWS)
     prompts = rows if workload.is_general else workload.problems
     tokens = max(workload.prompt_tokens, min(prompts * workload.prompt_tokens, PREFILL_TOKENS[workload.is_gpu]))

@@ -23,16 +23,16 @@ from etude.models.recurrence import DeltaInputs, TreeScan
 Item = TypeVar("Item")
 Indices = NDArray[np.int64]
 
-# Padded query-key pairs that cost about as much as one more attention call.
+# This many padded query-key pairs cost about as much as one more attention call.
 CALL_COST = 20_000
-# With up to so many keys for each query, a causal pass over whole sequences is cheaper than a masked one.
+# With up to this many keys for each query, a causal pass over whole sequences is cheaper than a masked one.
 WHOLE_RATIO = 1.25
 # A shared token is not computed again, but its keys and values are gathered again.
 SHARED_TOKEN_COST = 1 / 16
 
 
 def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
-    """By bisection, since lists are compared far sooner than they are walked."""
+    """The length of two sequences' shared prefix. It bisects, since comparing lists is far faster than walking them."""
     low, high = 0, min(len(first), len(second))
     while low < high:
         middle = (low + high + 1) // 2
@@ -70,7 +70,7 @@ def padded(rows: Sequence[Indices]) -> Indices:
 
 
 def gather_heads(states_nhd: Tensor, index_bt: Tensor) -> Tensor:
-    """[tokens, heads, dim] to [rows, heads, length, dim]."""
+    """Gather states of [tokens, heads, dim] into padded rows, as [rows, heads, length, dim]."""
     # The gradient of index_select is deterministic on the CPU; that of plain indexing is not.
     return states_nhd.index_select(0, index_bt.flatten()).view(*index_bt.shape, *states_nhd.shape[1:]).transpose(1, 2)
 
@@ -84,7 +84,7 @@ class Branch:
 
 
 class Packing:
-    """A prefix tree, laid flat. `paths[i]` says where each token of sequence i went."""
+    """The layout of packed sequences: a prefix tree, laid flat. `paths[i]` has the places of sequence i's tokens."""
 
     def __init__(self, sequences: Sequence[list[int]], device: torch.device) -> None:
         self.device = device
@@ -106,7 +106,7 @@ class Packing:
             previous = sequence
         self.tokens, self.positions = to_device(np.stack([tokens, np.concatenate(positions)]), device)
         self.parents: Indices = np.concatenate(parents)
-        """The token before each, or -1."""
+        """The place of the token before each token, or -1."""
         self._attention = PackedAttention(branches, self.positions)
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
@@ -190,6 +190,7 @@ class PackedAttention:
 
 
 def _by_size(branches: list[Branch]) -> list[list[Branch]]:
+    """The branches in blocks of like length. A new block begins where it saves more padding than a call costs."""
     ordered = sorted(branches, key=lambda branch: -len(branch.queries))
     blocks = [[ordered[0]]]
     for index, branch in enumerate(ordered[1:], 1):

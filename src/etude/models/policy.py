@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from etude.errors import EtudeError
+from etude.models.adapters import network_of
 from etude.models.compatibility import looks_ahead, why_unsupported
 from etude.models.customisation import code_of, is_customised
 from etude.models.loading import no_bars
@@ -18,7 +19,7 @@ from etude.utils.distributed import ProcessGroup
 
 
 class Policy:
-    """The model computes in `dtype`. The true value of each trained weight is its fp32 master."""
+    """A model with an fp32 master copy of each trained weight. The model itself computes in `dtype`."""
 
     is_sharded = False
 
@@ -37,7 +38,7 @@ class Policy:
         self.processes = processes or ProcessGroup()
         # Dropout stays off: the learner must see the distribution that was sampled from.
         self.model = model.eval()
-        self.network = model.get_base_model() if hasattr(model, "get_base_model") else model
+        self.network = network_of(model)
         """The `transformers` model, with any adapter's layers inside it."""
         self.has_adapter = self.network is not self.model
         self.dtype = dtype
@@ -75,7 +76,7 @@ class Policy:
         self._weights = list(self.network.parameters())
         is_wrapped = self.has_adapter and any(map(is_customised, (self.model, self.model.base_model)))
         self.outermost = self.model if is_wrapped else self.network
-        """What the general path calls. peft's wrapper adds nothing to the network, unless it has been customised."""
+        """The module that the general path calls. peft's wrapper adds nothing to the network, unless customised."""
         self._why_unsupported = "its peft model has a hook" if is_wrapped else why_unsupported(self.network)
 
     def current_code(self) -> object:
@@ -96,7 +97,7 @@ class Policy:
         return [weight.data_ptr() for weight in self._weights]
 
     def stamp(self) -> object:
-        """A value that changes with the weights, even at a callback's hands, unless that writes into `.data`."""
+        """A value that changes with the weights, even if a callback changes them, unless it writes into `.data`."""
         return self._revision, self.addresses(), [weight._version for weight in self._weights]
 
     def run(self, work: Callable[[], Tensor]) -> Tensor:
@@ -153,7 +154,7 @@ class Policy:
             weights[name].copy_(other.whole_weight(name))
 
     def snapshot(self) -> dict[str, Tensor]:
-        """The trained weights, for `using_weights`."""
+        """A copy of the trained weights, for `using_weights`."""
         return {name: weight.detach().clone() for name, weight in self.trained.items()}
 
     def whole_weight(self, name: str) -> Tensor:
@@ -197,7 +198,7 @@ class Policy:
 
     @contextmanager
     def using_weights(self, weights: Mapping[str, Tensor]) -> Iterator[None]:
-        """Stand other values in for the trained weights, and any others named, without copying either."""
+        """Swap these values in for the trained weights, and for any others named, without copying either."""
         replaced = {name: weight for name, weight in self.model.named_parameters() if name in weights} | self.trained
         previous = {name: weight.data for name, weight in replaced.items()}
         try:
@@ -209,7 +210,7 @@ class Policy:
                 weight.data = previous[name]
 
     def using_exact_weights(self) -> AbstractContextManager[None]:
-        """The fp32 masters, and the frozen weights in the type that they came in."""
+        """Swap in the fp32 masters, and the frozen weights in the type that they came in."""
         return self.using_weights(self._originals | self.masters)
 
     def release(self) -> None:

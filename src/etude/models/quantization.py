@@ -9,32 +9,32 @@ from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
 
 from etude.errors import EtudeError
 
-# Their kernels have no backward pass, and transformers can restore their weights as they load.
+# These methods' kernels have no backward pass, and transformers can restore their weights as they load.
 DEQUANTIZED = ("fp8", "mxfp4", "compressed-tensors")
 WHOLE_CHECKPOINT = (
     "Name the checkpoint that it was made from; optim.quantize=nf4 with optim.lora_rank=16 makes that small."
 )
 
 
-def _stored(config: Any) -> Any:
-    return getattr(config, "quantization_config", None) or getattr(
-        config.get_text_config(), "quantization_config", None
-    )
+def _stored(config: Any) -> dict[str, Any]:
+    """A checkpoint's `quantization_config`, which is empty if it has none."""
+    found = (getattr(owner, "quantization_config", None) for owner in (config, config.get_text_config()))
+    stored = next(filter(None, found), {})
+    return stored if isinstance(stored, dict) else dict(stored.to_dict())
 
 
 def stored_method(config: Any) -> str | None:
     if not (stored := _stored(config)):
         return None
-    stored = stored if isinstance(stored, dict) else stored.to_dict()
     method = "bitsandbytes" if stored.get("load_in_4bit") or stored.get("load_in_8bit") else stored.get("quant_method")
     return str(getattr(method, "value", method))
 
 
 def stored_bytes(config: Any) -> float | None:
-    """For each weight of a linear layer, if they stay quantised in memory."""
+    """The bytes for each weight of a linear layer, or None unless they stay quantised in memory."""
     if stored_method(config) in (None, *DEQUANTIZED):
         return None
-    stored = _stored(config) if isinstance(_stored(config), dict) else _stored(config).to_dict()
+    stored = _stored(config)
     return 1.03 * (8 if stored.get("load_in_8bit") else stored.get("bits") or 4) / 8
 
 
@@ -59,7 +59,7 @@ def loading_options(config: Any, quantize: bool, dtype: torch.dtype) -> dict[str
 
 
 def check_loaded(name: str, model: Any, trainable: bool) -> None:
-    """FP8 weights would be cast without their scales, and be silently wrong."""
+    """Refuse quantised weights that cannot be used. FP8 ones would be cast without their scales, and be wrong."""
     has_fp8 = any(weight.is_floating_point() and weight.element_size() == 1 for weight in model.parameters())
     quantizer = getattr(model, "hf_quantizer", None)
     if has_fp8 or (trainable and quantizer and not quantizer.is_trainable):
@@ -69,7 +69,7 @@ def check_loaded(name: str, model: Any, trainable: bool) -> None:
 
 
 def keep_differentiable(model: Any) -> None:
-    """On a CPU with AVX-512, bitsandbytes would repack its weights for a kernel that silently passes no gradient."""
+    """Stop bitsandbytes from repacking its weights for an AVX-512 kernel that silently passes no gradient."""
     for module in model.modules():
         if hasattr(module, "support_avx512bf16_for_cpu"):
             module.support_avx512bf16_for_cpu = False

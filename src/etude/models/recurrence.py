@@ -19,7 +19,7 @@ CHUNK = 64
 
 
 class DeltaInputs(NamedTuple):
-    """What each token asks of the recurrent state and writes to it, as [tokens, heads, ...]."""
+    """The inputs of the gated delta rule, as [tokens, heads, ...]. `strength` is usually called beta."""
 
     query: Tensor
     key: Tensor
@@ -33,7 +33,7 @@ def has_state(config: Any) -> bool:
 
 
 def delta_layer(module: Any, hidden_states: Tensor, etude_layout: Any, **_: Any) -> Tensor:
-    """Stands in for the layer's own forward pass."""
+    """A gated delta layer's forward pass, with its convolution and recurrence left to the layout."""
     inputs, heads = hidden_states[0], module.num_v_heads
     mixed = silu(etude_layout.convolve(module.layer_idx, module.in_proj_qkv(inputs), module.conv1d.weight[:, 0].T))
     *queries_and_keys, value = mixed.split([module.key_dim, module.key_dim, module.value_dim], -1)
@@ -42,7 +42,7 @@ def delta_layer(module: Any, hidden_states: Tensor, etude_layout: Any, **_: Any)
         query, key = (part.repeat_interleave(heads // module.num_k_heads, 1) for part in (query, key))
     log_decay = -module.A_log.float().exp() * softplus(module.in_proj_a(inputs).float() + module.dt_bias)
     delta = DeltaInputs(query, key, value.unflatten(1, (heads, -1)), log_decay, module.in_proj_b(inputs).sigmoid())
-    # transformers' own, which uses flash-linear-attention where that is installed.
+    # This is transformers' own rule, which uses flash-linear-attention where that is installed.
     rule = sys.modules[type(module).__module__].torch_chunk_gated_delta_rule
     read = etude_layout.recur(module.layer_idx, delta, rule).reshape(-1, module.head_v_dim)
     gated = module.norm(read, module.in_proj_z(inputs).view(-1, module.head_v_dim))
@@ -51,7 +51,7 @@ def delta_layer(module: Any, hidden_states: Tensor, etude_layout: Any, **_: Any)
 
 
 def step(delta: DeltaInputs, update: Callable[..., Tensor]) -> Tensor:
-    """One token for each row. Returns what each query then reads. `update` is `update_states` with the states bound."""
+    """Decode one token in each row, and return what its query reads. `update` is `update_states` with states bound."""
     dim, query_key = delta.key.shape[-1], torch.stack([delta.query, delta.key], 2).float()
     query_key = rms_norm(query_key, [dim], eps=1e-6 / dim) * dim**-0.5  # Each has a length of one.
     decay, strength = delta.log_decay.exp()[..., None, None], delta.strength[..., None, None]
@@ -65,7 +65,7 @@ def step(delta: DeltaInputs, update: Callable[..., Tensor]) -> Tensor:
 def update_states(
     states_bhkv: Tensor, decay: Tensor, query_key_bh2k: Tensor, value: Tensor, strength: Tensor
 ) -> Tensor:
-    """The delta rule, in place. Returns what each query read, and what was written under each key."""
+    """Apply the delta rule in place. Returns what each query read, and what was written under each key."""
     read_bh2v = query_key_bh2k @ states_bhkv.mul_(decay)  # Both in one pass over the state.
     change = read_bh2v[:, :, 1:].sub_(value).mul_(-strength)
     states_bhkv.addcmul_(query_key_bh2k[:, :, 1, :, None], change)
@@ -77,7 +77,7 @@ class _Round:
     """Unbranched runs of tokens, of like length, whose earlier tokens are done."""
 
     tokens_bt: Tensor
-    """Padded with the index after the last token."""
+    """Each run's tokens, padded with the index after the last token."""
     parents: list[int]
     ends: list[int]
     keeps: bool
@@ -85,7 +85,7 @@ class _Round:
 
 
 class TreeScan:
-    """A packing's tokens as a tree, so that a shared beginning's state is computed once."""
+    """Runs convolutions and recurrences over a tree of tokens, so that a shared prefix's state is computed once."""
 
     def __init__(self, parents: NDArray[np.int64], wanted: Sequence[int], device: torch.device) -> None:
         """A parent of -1 - k is the k-th initial state. The states after the `wanted` tokens are given out."""
@@ -125,7 +125,7 @@ class TreeScan:
         return self._earlier[reach]
 
     def convolve(self, inputs: Tensor, weights_kc: Tensor, before_skc: Tensor) -> Tensor:
-        """`before_skc` has the latest inputs before each initial state, the oldest first."""
+        """A causal convolution. `before_skc` has the latest inputs before each initial state, the oldest first."""
         padded, output = torch.cat([inputs, before_skc.flatten(0, 1)]), inputs * weights_kc[-1]
         for steps, earlier in enumerate(self._earlier_tokens(before_skc)[1:], 1):
             # Weighted before it is gathered, so that the backward pass keeps one copy of the inputs.
@@ -140,7 +140,7 @@ class TreeScan:
     def recur(
         self, delta: DeltaInputs, rule: Callable[..., Any], initial: Mapping[int, Tensor]
     ) -> tuple[Tensor, dict[int, Tensor]]:
-        """What each token reads, and states by token. `initial` is by parent, and one that it lacks is zero."""
+        """What each token reads, and the states by token. `initial` has states by parent, and an absent one is zero."""
         # A padding of zeros neither decays the state nor writes to it.
         padded = [torch.cat([part, part.new_zeros(1, *part.shape[1:])]) for part in delta]
         empty = delta.key.new_zeros(*delta.key.shape[1:], delta.value.shape[-1], dtype=torch.float32)

@@ -13,6 +13,8 @@ from torch import Tensor, nn
 
 
 class Rotary:
+    """The regimes of a model's rotary embedding. Most models have only one."""
+
     def __init__(self, model: Any) -> None:
         self._model, config = model, model.config.get_text_config()
         given = getattr(config, "rope_parameters", None) or {}
@@ -26,15 +28,15 @@ class Rotary:
         self.depends_on_length = self._is_dynamic or bool(self._switches)
 
     def regime(self, length: int) -> int:
-        """It is 0 for short sequences, and rises whenever the frequencies change."""
+        """The number of this length's regime: 0 for short sequences, and higher whenever the frequencies change."""
         return sum(length > switch for switch in self._switches) + max(0, length - self._dynamic_from)
 
     def longest(self, length: int) -> int:
-        """The greatest length in this one's regime."""
+        """The greatest length in the same regime as `length`."""
         return min([max(length, self._dynamic_from), *(switch for switch in self._switches if switch >= length)])
 
     def fixed_forwards(self, length: int) -> dict[nn.Module, Callable[..., Any]]:
-        """Stand-ins that look up the angles of this length's regime, and do not ask the device for a pass's length."""
+        """`forward` methods that look up the angles of this length's regime, with no sync to learn a pass's length."""
         if not self.depends_on_length:
             return {}
         size = min(self.longest(length), max(length, self._model.config.get_text_config().max_position_embeddings))
@@ -42,7 +44,7 @@ class Rotary:
         return {module: _tabulated(module.forward, size) for module in modules}
 
     def reset(self) -> None:
-        """Dynamic NTK keeps the frequencies of the longest sequence that it has seen, until it sees a short one."""
+        """Reset dynamic NTK, which keeps the frequencies of the longest sequence until it sees a short one."""
         for module in self._model.modules() if self._is_dynamic else ():
             if hasattr(module, "original_max_seq_len"):
                 start = torch.zeros(1, 1, dtype=torch.long, device=self._model.device)

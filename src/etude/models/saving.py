@@ -18,7 +18,7 @@ from etude.errors import EtudeError
 from etude.models import adapters, quantization
 from etude.models.loading import no_bars
 
-# These change the base, and peft repeats them exactly as it loads an adapter.
+# These initialisations change the base, and peft repeats them exactly as it loads an adapter.
 REPEATED_INITS = ("pissa", "olora")
 # A config's entries that do not change what the model computes.
 BOOKKEEPING = re.compile(
@@ -27,8 +27,10 @@ BOOKKEEPING = re.compile(
 
 
 class Form(Enum):
+    """The form in which a model is saved."""
+
     PLAIN = auto()
-    """As `save_pretrained` has it: a whole model, or an adapter that names its base."""
+    """What `save_pretrained` writes: a whole model, or an adapter that names its base."""
     OWN_BASE = auto()
     """An adapter that names a copy of its base, as that was in memory."""
     LINKED_BASE = auto()
@@ -38,7 +40,7 @@ class Form(Enum):
 
 
 def form_of(model: Any, trust_remote_code: bool, base_is_named: bool = False) -> Form:
-    """`base_is_named` spares the comparison, for a base that Etude has just loaded and left as it was."""
+    """The form to save a model in. `base_is_named` says that its base was just loaded by name, and is unchanged."""
     is_quantized = bool(getattr(model, "hf_quantizer", None))
     if not hasattr(model, "active_peft_config"):
         # transformers' own `add_adapter` puts peft's layers into a plain model.
@@ -76,13 +78,13 @@ def _left_out_of_adapter(model: Any) -> str | None:
 
 def _base_of(model: Any) -> Any:
     """The model without peft's layers. It shares its weights with `model`, which stays as it is."""
-    network = model.get_base_model() if hasattr(model, "get_base_model") else model
+    network = adapters.network_of(model)
     base = copy.deepcopy(network, {id(tensor): tensor for tensor in (*network.parameters(), *network.buffers())})
     return _unwrapped(base)
 
 
 def _unwrapped(module: Any) -> Any:
-    """Outer layers go first, since peft's wrapper for trainable tokens finds its original through an inner one."""
+    """Strip peft's layers, outer first: its wrapper for trainable tokens finds its original through an inner one."""
     for name in ("original_module", "base_layer"):
         if hasattr(module, name):
             return _unwrapped(getattr(module, name))
@@ -129,7 +131,7 @@ def computation(config: Any) -> Any:
 
 
 def merged_copy(model: Any) -> Any:
-    """On the CPU and in fp32, so that it takes none of the card's memory, and nothing is rounded."""
+    """A copy with the adapter merged. It is on the CPU and in fp32, so it takes no GPU memory and is not rounded."""
     copies = {
         id(weight): nn.Parameter(weight.detach().to("cpu", torch.float32, copy=True), requires_grad=False)
         for weight in model.parameters()

@@ -24,15 +24,17 @@ from etude.utils.files import link_tree, replacing
 from etude.utils.fingerprints.weights import ADAPTER_FILES, files_digest, object_digest
 from etude.utils.seeds import derive_seed
 
-# Their activations pass fp16's largest number.
+# These families' activations pass fp16's largest number.
 OVERFLOW_IN_FP16 = ("gemma", "glm")
-# Until the data is read, and for an environment's prompts.
+# The longest prompt is taken to be this long until the data is read, and for an environment's prompts.
 ASSUMED_PROMPT_TOKENS = 512
 
 Kind = TypeVar("Kind", bound=Policy)
 
 
 class ModelSource:
+    """Checks a model against the settings, loads policies from it, and saves them."""
+
     def __init__(
         self, model: Any, tokenizer: Any, config: Config, processes: ProcessGroup | None = None, policies: int = 1
     ) -> None:
@@ -92,7 +94,7 @@ class ModelSource:
         self._check_options()
 
     def keep_dtype(self, name: str) -> None:
-        """On a CPU, `auto` becomes the type that a run began with. If that is 'auto', the width plays no part."""
+        """On a CPU, make `auto` the type that a run began with. If that is 'auto' too, ignore the model's width."""
         if self._config.optim.dtype == "auto" and self.device.type == "cpu" and name != "float16":
             self.dtype = choose_dtype(name, self.device, self.fp16_is_safe)
 
@@ -152,7 +154,7 @@ class ModelSource:
     def skeleton(self) -> Any:
         """The model with no memory behind its weights, the caller's own, or None if its code cannot be built so."""
         if self.is_callers:
-            return self._model.get_base_model() if hasattr(self._model, "get_base_model") else self._model
+            return adapters.network_of(self._model)
         config, trust = copy.deepcopy(self._model_config), self._config.trust_remote_code
         try:
             with torch.device("meta"):
@@ -171,7 +173,7 @@ class ModelSource:
         return self.load_copies(1, trainable)[0]
 
     def load_copies(self, count: int, trainable: bool) -> list[Policy]:
-        """Policies that start alike. Each has its own trained weights, and all share the frozen ones."""
+        """Load policies that start alike. Each has its own trained weights, and all share the frozen ones."""
         if self._shards and trainable:
             return [self._load_sharded() for _ in range(count)]
         # Weights that will be trained load in fp32, for their masters. So does a saved model on a CPU, where the
@@ -185,7 +187,7 @@ class ModelSource:
         return [self._policy(Policy, replica, trainable=trainable, processes=self.processes) for replica in models]
 
     def load_sampler(self) -> Policy:
-        """A whole copy of a sharded policy, to sample from."""
+        """Load a whole copy of a sharded policy, to sample from."""
         return self._policy(Policy, self._load_model(self.dtype, trainable=True), trainable=False)
 
     def _policy(self, kind: type[Kind], model: Any, **options: Any) -> Kind:
@@ -236,7 +238,7 @@ class ModelSource:
             model = self._load_pretrained(dtype, device, dequantize)
         quantization.check_loaded(str(self.name), model, trainable)
         quantization.keep_differentiable(model)
-        network = model.get_base_model() if hasattr(model, "get_base_model") else model
+        network = adapters.network_of(model)
         if hasattr(model, "active_peft_config"):
             rank = getattr(model.active_peft_config, "r", None)
             if optim.lora_rank not in (0, rank):

@@ -5,14 +5,14 @@ import re
 OPEN, CLOSE = "<think>", "</think>"
 # Special tokens that mark a thought, which would vanish with the others when a reply is decoded.
 TOKENS = {OPEN, CLOSE, "[THINK]", "[/THINK]", "<|channel>", "<channel|>", "<|channel|>"}
-# Mistral's, Gemma 4's and gpt-oss's.
+# The marks of Mistral, Gemma 4 and gpt-oss, in that order.
 OPENINGS = re.compile(r"\[THINK\]|<\|channel>(?:thought\n?)?|<\|channel\|>analysis<\|message\|>")
 CLOSINGS = re.compile(r"\[/THINK\]|<channel\|>|<\|end\|><\|start\|>assistant")
 FINAL_CHANNEL = "<|channel|>final<|message|>"
 
 
 def tagged(text: str) -> str:
-    """`text` still has its special tokens."""
+    """The text, which must still have its special tokens, with each family's marks turned into `<think>` tags."""
     return CLOSINGS.sub(CLOSE, OPENINGS.sub(OPEN, text)).replace(FINAL_CHANNEL, "")
 
 

@@ -2,6 +2,9 @@
 
 An episode is a generator that yields what it needs next. The driver is one too: it yields when all it can do is
 wait, so that its caller may train in the meantime.
+
+Episodes that answer at once are always batched alike, so their runs repeat exactly. With episodes that run side by
+side, timing can change the batches, and so the rounding.
 """
 
 import copy

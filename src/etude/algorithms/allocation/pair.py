@@ -33,6 +33,7 @@ class Plan:
     anchored: bool = False
     """Each group's first rollout is finished even if the group is not kept, as a team needs one to go on with."""
     length_power: float = 0.0
+    """At 1 the gradient is nearest to `full`'s, but most tokens go to long replies, which teach no more."""
 
     def design(self, forecast: Forecast, skill: float, allowance: Callable[[float], float]) -> Design:
         """The design for a batch. `allowance` turns its share of the budget into the tokens that it may take."""

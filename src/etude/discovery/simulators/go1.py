@@ -1,4 +1,7 @@
-"""A Unitree Go1 holds its ground under pushes. Its lengths, masses and limits are MuJoCo Menagerie's."""
+"""A Unitree Go1 holds its ground under pushes. Its lengths, masses and limits are MuJoCo Menagerie's.
+
+The model has no meshes, its inertias are diagonal, and only its feet collide.
+"""
 
 from typing import Any
 

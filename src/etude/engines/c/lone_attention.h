@@ -5,8 +5,8 @@
 #pragma once
 #include "vectors.h"
 
-#define FETCH_AHEAD 16 /* Keys. A list of them has this many and LANES more spare entries at its end. */
-#define QUERIES 4      /* Of one key head, at a time. */
+#define FETCH_AHEAD 16 /* The keys to prefetch. A list of keys has this many and LANES more spare entries at its end. */
+#define QUERIES 4      /* The queries of one key head that are computed together. */
 #define COLUMN_VECTORS (WIDE / 4)
 #define EACH_QUERY UNROLLED for (int q = 0; q < queries; q++)
 

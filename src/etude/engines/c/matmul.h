@@ -29,7 +29,7 @@ INLINE void panel_product(const float *left, const float *right, float *out, int
     }
 }
 
-/* out[m, n] = left[m, k] · right[k, n], or += if `adds`. left may have any strides. `blocks` has room for two. */
+/* out[m, n] = left[m, k] · right[k, n], or += if `adds`. left may have any strides. `blocks` holds two of right's blocks. */
 void matmul(const float *left, const float *right, float *out, float *blocks, int64_t m, int64_t n, int64_t k,
             int64_t row_stride, int64_t column_stride, int adds, int threads)
 {
@@ -48,7 +48,7 @@ void matmul(const float *left, const float *right, float *out, float *blocks, in
                     if (c + PANEL <= columns) memcpy(to, from, PANEL * sizeof(float));
                     else memcpy(memset(to, 0, PANEL * sizeof(float)), from, (columns - c) * sizeof(float));
                 }
-            meet(&arrivals);
+            barrier(&arrivals);
 #pragma omp for schedule(guided, 2) nowait
             for (int64_t row = 0; row < m; row += PANEL_ROWS) {
                 for (int64_t i = 0; i < depth; i++)

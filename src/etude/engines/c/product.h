@@ -7,8 +7,8 @@
 #include "vectors.h"
 
 #define PER_WORD (4 / (int64_t)sizeof(stored))
-#define WORDS(k) (((k) + 4 * PER_WORD - 1) / (4 * PER_WORD) * 4) /* Of a packed row. */
-#define TILE_WEIGHTS (WIDE == 16 ? 12 : 6) /* Their sums fill the registers. */
+#define WORDS(k) (((k) + 4 * PER_WORD - 1) / (4 * PER_WORD) * 4) /* The words in a packed row. */
+#define TILE_WEIGHTS (WIDE == 16 ? 12 : 6) /* This many weights' sums fill the registers. */
 #define TILE_VECTORS 2
 #define TILE_ROWS (TILE_VECTORS * WIDE)
 #define BLOCK_WORDS (80 * 1024) /* Rows that stay in the second-level cache while the weights go by. */
@@ -37,7 +37,7 @@ INLINE quad four_words(const float *from, int64_t count)
     return result.four;
 }
 
-/* x[rows, k] as [rows / WIDE, WORDS(k), WIDE], rounded up with zeros. */
+/* Packs x[rows, k] as [rows / WIDE, WORDS(k), WIDE], padded with zeros. */
 static void pack(const float *x, float *packed, int64_t rows, int64_t k)
 {
 #pragma omp for schedule(static) nowait
@@ -136,7 +136,7 @@ void product(const float *x, const stored *w, float *out, float *packed, int64_t
 #pragma omp parallel num_threads(threads)
     {
         pack(x, packed, rows, k);
-        meet(&arrivals);
+        barrier(&arrivals);
         multiply(packed, w, out, rows, n, k, 0);
     }
 }

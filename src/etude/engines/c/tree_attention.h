@@ -6,17 +6,17 @@
 #pragma once
 #include "lone_attention.h"
 
-#define KEYS 8        /* At a time. */
+#define KEYS 8        /* The keys that are scored together. */
 #define SPARE (FETCH_AHEAD + LANES)
 #ifndef LONE_COST
 /* A query alone spends as long on a key as this many lanes of a block do. */
 #define LONE_COST (sharers > 1 ? 3 : 4)
 #endif
-#define CACHED_KEYS 64 /* So many values stay in the first-level cache while each of their columns is summed. */
+#define CACHED_KEYS 64 /* This many values stay in the first-level cache while each of their columns is summed. */
 
 typedef struct {
     const int32_t *parents, *positions; /* By node. */
-    const int32_t *nodes;               /* The tokens at work. */
+    const int32_t *nodes;               /* The tokens to run. */
     int64_t rows;
     const float *angles; /* [positions, kinds of layer, cosines and sines, dim] */
     int64_t kinds;
@@ -34,11 +34,11 @@ typedef struct {
     int32_t *nodes, *masks;
     wide *weights, *slopes, *across, *sums;
     int64_t index, count, lanes, places[WIDE];
-    int64_t pairs;                   /* Of a lane and a key that it sees. */
+    int64_t pairs;                   /* The number of pairs of a lane and a key that it sees. */
     int64_t split_index, seen[WIDE]; /* The block whose keys are listed by lane, and each list's length. */
 } Block;
 
-/* compiled.py sizes `scratch` to match. */
+/* This thread's part of `scratch`, which compiled/stack.py sizes to match. */
 static Block open_block(float *scratch, int64_t span, int64_t dim)
 {
     wide *start = (wide *)scratch + omp_get_thread_num() * (3 * span + 2 * dim), *lists = start + 2 * (span + dim);
@@ -77,7 +77,7 @@ static void list_keys(Block *b, int64_t index, const Tree *tree, const Attention
         for (int one = 0; one < walkers; one++) {
             if (depths[one] != depth) continue;
             for (int other = walkers - 1; other > one; other--)
-                if (at[other] == at[one]) { /* They have met, and go on as one. */
+                if (at[other] == at[one]) { /* Two walks up the tree have met, and go on as one. */
                     masks[one] |= masks[other];
                     walkers--;
                     at[other] = at[walkers], masks[other] = masks[walkers], depths[other] = depths[walkers];
@@ -121,7 +121,7 @@ static void score(const Block *b, const float *rows, const float *table, const f
 }
 
 /* Turns the scores in `weights` into each lane's softmax over the keys that it sees. */
-static void soften_lanes(const Block *b, float scale)
+static void softmax_lanes(const Block *b, float scale)
 {
     const wide zero = {0};
     wide top = zero - INFINITY, total = zero, *scores = b->weights;
@@ -203,7 +203,7 @@ static const int32_t *split_keys(Block *b, int64_t span)
     return lists;
 }
 
-/* `queries` and `out` are [rows, heads, dim]. Every thread of a team calls it, and waits for no other. */
+/* Attention's forward pass. `queries` and `out` are [rows, heads, dim]. Every thread of a team calls it, and none waits. */
 static void attend_tree(const Tree *tree, const Attention *a, const float *queries, float *out, float *scratch)
 {
     Block b = open_block(scratch, tree->span, a->dim);
@@ -211,7 +211,7 @@ static void attend_tree(const Tree *tree, const Attention *a, const float *queri
     int64_t tasks = count_blocks(tree, a) * a->key_heads, chunk = tasks < 8 * omp_get_num_threads() * a->key_heads ? 1 : a->key_heads;
 #pragma omp for schedule(dynamic, chunk) nowait
     for (int64_t task = 0; task < tasks; task++) {
-        int64_t head = task % a->key_heads, own = head * sharers * a->dim, held = head * a->capacity * a->dim;
+        int64_t head = task % a->key_heads, own = head * sharers * a->dim, kv = head * a->capacity * a->dim;
         list_keys(&b, task / a->key_heads, tree, a);
         if (b.pairs * LONE_COST <= b.count * WIDE) {
             const int32_t *lists = split_keys(&b, tree->span);
@@ -219,15 +219,15 @@ static void attend_tree(const Tree *tree, const Attention *a, const float *queri
                 taken = LEAST(LEAST(QUERIES, b.lanes - lane), sharers - (b.index * WIDE + lane) % sharers);
                 UNROLLED for (int known = 1; known <= QUERIES; known++)
                     if (taken == known)
-                        attend_alone(queries + own + b.places[lane], a->keys + held, a->values + held,
+                        attend_alone(queries + own + b.places[lane], a->keys + kv, a->values + kv,
                                      lists + lane * tree->span, b.seen[lane], (float *)b.weights, tree->span,
                                      out + own + b.places[lane], a->dim, a->scale, known);
             }
             continue;
         }
-        score(&b, queries + own, a->keys + held, a->values + held, b.weights, a->dim);
-        soften_lanes(&b, a->scale);
-        blend(&b, b.weights, a->values + held, out + own, a->dim);
+        score(&b, queries + own, a->keys + kv, a->values + kv, b.weights, a->dim);
+        softmax_lanes(&b, a->scale);
+        blend(&b, b.weights, a->values + kv, out + own, a->dim);
     }
 }
 
@@ -236,7 +236,7 @@ static void attend_tree(const Tree *tree, const Attention *a, const float *queri
  * The work is cut into `parts` whatever the number of threads, so that the sums always round alike.
  */
 static void attend_tree_backward(const Tree *tree, const Attention *a, const float *queries, const float *out_grads,
-                                 float *query_grads, float *held_grads, int64_t parts, float *scratch)
+                                 float *query_grads, float *kv_grads, int64_t parts, float *scratch)
 {
     Block b = open_block(scratch, tree->span, a->dim);
     int64_t blocks = count_blocks(tree, a), size = a->capacity * a->dim;
@@ -244,13 +244,13 @@ static void attend_tree_backward(const Tree *tree, const Attention *a, const flo
     for (int64_t task = 0; task < parts * a->key_heads; task++) {
         int64_t head = task % a->key_heads, part = task / a->key_heads, own = head * (a->heads / a->key_heads) * a->dim;
         const float *keys = a->keys + head * size, *values = a->values + head * size;
-        float *key_grads = held_grads + (2 * part * a->key_heads + head) * size, *value_grads = key_grads + a->key_heads * size;
+        float *key_grads = kv_grads + (2 * part * a->key_heads + head) * size, *value_grads = key_grads + a->key_heads * size;
         memset(key_grads, 0, size * sizeof(float));
         memset(value_grads, 0, size * sizeof(float));
         for (int64_t index = part; index < blocks; index += parts) {
             list_keys(&b, index, tree, a);
             score(&b, queries + own, keys, 0, b.weights, a->dim);
-            soften_lanes(&b, a->scale);
+            softmax_lanes(&b, a->scale);
             score(&b, out_grads + own, values, 0, b.slopes, a->dim);
             wide mean = {0};
             for (int64_t key = 0; key < b.count; key++) mean += b.weights[key] * b.slopes[key];

@@ -34,7 +34,7 @@ typedef uint32_t bits __attribute__((vector_size(4 * LANES)));
 
 INLINE vector load(const stored *from) { return (vector)(__builtin_convertvector(*(stored_vector *)from, bits) << 16); }
 
-/* To the nearest, with ties to even. */
+/* Rounds to the nearest bf16, with ties to even. */
 INLINE stored_vector rounded(vector v)
 {
 #ifdef __AVX512BF16__
@@ -58,7 +58,7 @@ INLINE void store(stored *to, vector v) { *(stored_vector *)to = rounded(v); }
 /* A barrier. On a busy machine OpenMP's own is made to sleep almost at once (see cores.py), so this first waits for
  * as long as a running thread may lag. `arrivals` is shared by the team, and starts at zero.
  */
-static void meet(int64_t *arrivals)
+static void barrier(int64_t *arrivals)
 {
     int64_t team = omp_get_num_threads(), all = (__atomic_fetch_add(arrivals, 1, __ATOMIC_RELAXED) / team + 1) * team;
     for (int spin = 0; spin < SPINS && __atomic_load_n(arrivals, __ATOMIC_RELAXED) < all; spin++) __builtin_ia32_pause();

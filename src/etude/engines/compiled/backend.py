@@ -1,4 +1,4 @@
-"""The backend for a CPU's compiled kernels. It keeps what it computes, so that the update need not run it again."""
+"""The backend for a CPU's compiled kernels. It saves its activations, so that the update need not compute them."""
 
 import numpy as np
 import torch
@@ -15,7 +15,7 @@ from etude.models.policy import Policy
 
 
 class CompiledBackend:
-    """A backend that caches `capacity` tokens, and saves so many tokens' activations and logits for the update."""
+    """A backend that caches `capacity` tokens, and saves some tokens' activations and logits for the update."""
 
     page, max_burst, keeps_outputs = 1, 1, True
 
@@ -25,16 +25,14 @@ class CompiledBackend:
         self.stack, self._policy, self.device, self.max_rows = stack, policy, policy.device, MAX_ROWS
         self._head = policy.network.get_output_embeddings()
         self._addresses = policy.addresses()
-        self.activations, self.logits = (
-            ActivationBuffer(saved_tokens, stack.saved_width),
-            ActivationBuffer(saved_logits, self._head.out_features),
-        )
+        self.activations = ActivationBuffer(saved_tokens, stack.saved_width)
+        self.logits = ActivationBuffer(saved_logits, self._head.out_features)
         self.capacity, self.states = capacity, stack.states(0)
         self.used = 0
 
     @property
     def has_own_weights(self) -> bool:
-        """False while others stand in for them, such as the KL term's reference."""
+        """Whether the policy has its own weights in place, and not others, such as the KL term's reference."""
         return self._policy.addresses() == self._addresses
 
     @property
@@ -72,7 +70,7 @@ class CompiledBackend:
         self.logits.renumber(numbers)
 
     def hold(self, node: int) -> None:
-        """Every node is kv."""
+        """Does nothing: a sequence can go on from any node."""
 
     def resumable(self, tree: PrefixTree, node: int) -> int:
         return node
@@ -95,7 +93,7 @@ class CompiledBackend:
         yield hidden, logits
 
     def _reserve(self, needed: int) -> None:
-        """The states grow by need, since address space may be limited, as by ulimit."""
+        """Grow the states to hold `needed` nodes. They start small, since ulimit may limit the address space."""
         if needed > self.states.capacity:
             size = self.capacity
             while size // 2 >= needed:  # So that the old states and their copy never hold more than `capacity`.

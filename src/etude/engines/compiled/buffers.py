@@ -1,4 +1,4 @@
-"""What the compiled kernels keep of each token: its keys and values, and its activations for the update."""
+"""The compiled kernels' memory for each token: the KV cache, and the activations that are saved for the update."""
 
 import math
 import mmap
@@ -17,7 +17,7 @@ BUFFER_BLOCK_BYTES = 32 << 20
 
 
 def lazy_empty(*shape: int) -> Tensor:
-    """Floats that take memory only once they are written, and give it back when freed, whatever the allocator does."""
+    """An fp32 tensor that takes memory only once it is written, and returns it when freed, whatever the allocator."""
     size = math.prod(shape)
     pages = mmap.mmap(-1, 4 * max(1, size), access=mmap.ACCESS_COPY)
     # Small pages' faults would add a third to the first sampling, and attention would miss the TLB for every key.
@@ -27,7 +27,7 @@ def lazy_empty(*shape: int) -> Tensor:
 
 
 class NodeStates:
-    """What the kernels hold for each node of a tree: its place in it, its keys and values, and its last state."""
+    """For each node of a tree: its parent and position, its keys and values, and its last hidden state."""
 
     def __init__(self, capacity: int, layers: int, key_heads: int, dim: int, width: int) -> None:
         self.capacity = capacity
@@ -35,7 +35,7 @@ class NodeStates:
         self.positions: NDArray[np.int32] = np.empty(capacity, dtype=np.int32)
         self.kv = lazy_empty(2 * layers * key_heads, capacity, dim)
         self.hidden = lazy_empty(capacity, width)
-        """Before the final norm."""
+        """The last layer's output, before the final norm."""
         self.node_bytes = 4 * (2 * layers * key_heads * dim + width)
 
     def copy_from(self, other: "NodeStates", sources: Indices, targets: Indices) -> None:
@@ -49,7 +49,7 @@ class NodeStates:
 
 
 class ActivationBuffer:
-    """A row of floats for each of the first nodes that ask for one, until `rows` are taken. It grows in blocks."""
+    """Saved activations or logits: a row of floats for each of the first `rows` nodes to ask. It grows in blocks."""
 
     def __init__(self, rows: int, width: int) -> None:
         self._limit, self._width = rows, width
@@ -64,6 +64,7 @@ class ActivationBuffer:
         self._taken, self._rows = 0, {}
 
     def take(self, nodes: Iterable[int]) -> None:
+        """Give each of these nodes a row, while any are left."""
         new = [node for node in nodes if node not in self._rows][: self._limit - self._taken]
         self._rows.update(zip(new, count(self._taken)))
         self._taken += len(new)
@@ -72,11 +73,11 @@ class ActivationBuffer:
             self._starts = np.insert(self._starts, -1, block.ctypes.data)
 
     def rows(self, nodes: Iterable[int]) -> Indices:
-        """-1 for a node that has none."""
+        """Each node's row, or -1 if it has none."""
         return np.fromiter(map(self._rows.get, nodes, repeat(-1)), np.int64)
 
     def addresses(self, nodes: Iterable[int]) -> Indices:
-        """0 for a node that has none."""
+        """The address of each node's row, or 0 if it has none."""
         rows = self.rows(nodes)
         blocks, within = np.divmod(rows, self._block_rows)
         return np.where(rows < 0, 0, self._starts[blocks] + 4 * self._width * within)
@@ -86,7 +87,7 @@ class ActivationBuffer:
             block[within] = values.numpy()[places]
 
     def read(self, rows: Indices) -> Tensor:
-        """A row of -1 is left unset."""
+        """A copy of these rows. The result is left unset where a row is -1."""
         values = torch.empty(len(rows), self._width)
         for block, within, places in self._by_block(rows):
             values.numpy()[places] = block[within]

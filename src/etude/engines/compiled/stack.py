@@ -55,7 +55,7 @@ def _describe(projection: Projection, bias: Tensor | None) -> _Projection:
 
 
 def can_compile(model: Any, device: torch.device, dtype: torch.dtype) -> bool:
-    """The model may be on the meta device."""
+    """Whether the kernels can run this model, which may be on the meta device."""
     if device.type != "cpu" or not may_fuse(model):
         return False
     widths = model.base_model.layers[0].self_attn.head_dim, model.config.hidden_size, model.config.intermediate_size
@@ -63,17 +63,19 @@ def can_compile(model: Any, device: torch.device, dtype: torch.dtype) -> bool:
 
 
 class CompiledStack:
+    """A fused model's layers, described in the structures of c/forward.h."""
+
     def __init__(self, fused: FusedStack) -> None:
         self.fused, config = fused, fused.config
         first, (qkv, out, gate_up, _) = fused.layers[0]
         self.heads, self.key_heads = config.num_attention_heads, config.num_key_value_heads
         self.dim, self.width = first.self_attn.head_dim, qkv.weight.shape[1]
-        # A token's record has these for each layer in turn, as `Offsets` in c/forward.h names them.
+        # The sizes of what a token saves in each layer, in the order of `Offsets` in c/forward.h.
         self._saved_sizes = [self.width, len(qkv.weight), out.weight.shape[1], self.width, len(gate_up.weight)]
         self._saved_sizes += [self.width * fused.is_gemma] * 2
         self.dtype, self.library = qkv.weight.dtype, kernels.library(qkv.weight.dtype)
         self.saved_width = sum(self._saved_sizes) * len(fused.layers) * self.dtype.itemsize // 4
-        """The floats that take as much memory as a record, which has the weights' type."""
+        """The size of a token's saved activations, in fp32 values. They themselves have the weights' type."""
         self._angles = torch.empty(0, len(fused.kinds), 2, self.dim)
         self._scratch = torch.empty(0)
         self.layers = (_Layer * len(fused.layers))()
@@ -108,7 +110,7 @@ class CompiledStack:
         return NodeStates(capacity, len(self.layers), self.key_heads, self.dim, self.width)
 
     def tree(self, states: NodeStates, nodes: NDArray[np.int32]) -> tuple[_Tree, Tensor]:
-        """The nodes as attention reads them, and its scratch memory. Both are good until the next call."""
+        """The nodes as attention reads them, and its scratch memory. Both are valid until the next call."""
         longest = int(states.positions[nodes].max()) + 1
         while (known := self._angles.shape[0]) < longest:  # In fixed blocks, so that a position always rounds alike.
             kinds = self.fused.angles(self._angles, torch.arange(known, known + ROTARY_BLOCK))
@@ -122,11 +124,11 @@ class CompiledStack:
         return _Tree(arrays, len(nodes), self._angles.data_ptr(), (len(self.fused.kinds), span)), self._scratch
 
     def normalise(self, hidden: Tensor) -> Tensor:
-        """What the output layer reads, from the last layer's output."""
+        """Apply the final norm, which turns the last layer's output into the output layer's input."""
         return self.fused.normalise(self.fused.base.norm, hidden)
 
     def run(self, states: NodeStates, nodes: Indices, embedded: Tensor, saved: Indices) -> None:
-        """Fill these nodes' states, given their ancestors'. `saved` has where to keep each one's record, or 0."""
+        """Fill these nodes' states, given their ancestors'. `saved` has an address for each one's activations, or 0."""
         for start in range(0, len(nodes), PASS_TOKENS):
             part = slice(start, start + PASS_TOKENS)
             hidden, own = embedded[part].to(torch.float32, copy=True), nodes[part].astype(np.int32)

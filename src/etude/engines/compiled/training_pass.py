@@ -1,6 +1,6 @@
-"""The update's passes through a compiled model. Tokens that the sampler recorded are not run forward again.
+"""The update's passes through a compiled model. Tokens whose activations the sampler saved do not run forward again.
 
-The kernels give a token the same bits in any batch, so the gradient does not depend on which were recorded.
+The kernels give a token the same bits in any batch, so the gradient does not depend on which were saved.
 """
 
 import ctypes
@@ -23,7 +23,7 @@ from etude.models.policy import Policy
 
 # Attention's gradient is summed in at least so many parts over all key heads, which threads can share.
 PARTS = 12
-# A layer's norms, in the order of `FusedStack.norms`, and which part of a record each one reads.
+# A layer's norms, in the order of `FusedStack.norms`, and the place in `Offsets` of each one's saved input.
 FIRST, SECOND, QUERY, KEY, ATTENDED, FED = range(6)
 NORM_INPUTS = {FIRST: 0, SECOND: 3, ATTENDED: 5, FED: 6}
 
@@ -33,9 +33,9 @@ class _Pass:
     stack: CompiledStack
     states: NodeStates
     saved: Indices
-    """The address of each token's record."""
+    """The address of each token's saved activations."""
     own_saved: Tensor
-    """The memory of those that the sampler did not record."""
+    """The memory for the activations that the sampler did not save."""
 
 
 class CompiledTrainingPass:
@@ -70,7 +70,7 @@ class CompiledTrainingPass:
             hidden = states.hidden.clone()
         else:
             hidden = backend.states.hidden[nodes]
-        states.kv = states.hidden = torch.empty(0)  # The saved have all that the backward pass needs.
+        states.kv = states.hidden = torch.empty(0)  # The backward pass needs only the saved activations.
         if learns:
             shared, last = _Pass(stack, states, saved, own_saved), len(stack.layers) - 1
             for index, (_, projections) in enumerate(stack.fused.layers):
@@ -92,7 +92,7 @@ class CompiledTrainingPass:
 
 
 class _SavedLayer(torch.autograd.Function):
-    """Its inputs after the first three are the hidden states, the norms' weights and the projections' parameters."""
+    """A layer that has run forward. Its `inputs` are the hidden states, and its norms' and projections' weights."""
 
     @staticmethod
     def forward(ctx: Any, shared: _Pass, index: int, output: list[Tensor], *inputs: Tensor | None) -> Tensor:
@@ -101,7 +101,7 @@ class _SavedLayer(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:
-        shared, ctx.shared = ctx.shared, None  # The saved' memory is free once the first layer is done.
+        shared, ctx.shared = ctx.shared, None  # This frees the activations once the first layer is done.
         stack, library, threads = shared.stack, shared.stack.library, torch.get_num_threads()
         own = stack.layers[ctx.index]
         layer = ctypes.byref(own), shared.saved.ctypes.data
@@ -119,11 +119,12 @@ class _SavedLayer(torch.autograd.Function):
             return normed
 
         def leave_block(projection: Projection, norm: int, grads: Tensor) -> None:
+            """Go back through a block's first projection and the norm before it, and add the result to `total`."""
             normed = through_norm(norm, projection.input_gradient(grads).float(), total)
             found[projection] = projection.gradients(normed, grads)
 
         def enter_block(norm: int) -> Tensor:
-            """The gradient of a block's last projection."""
+            """The gradient of the output of a block's last projection, through the norm after it if there is one."""
             if not own.norms[norm]:
                 return total.to(dtype)
             through_norm(norm, total.clone(), grads := torch.zeros_like(total))

@@ -33,7 +33,7 @@ class PagedAttention:
     def __call__(
         self, positions: Tensor, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None
     ) -> Tensor:
-        """Rows beyond those of the tables are ignored, so a graph may have more."""
+        """Attend for one new token in each row. Rows beyond the tables' are ignored, so a graph may have more."""
         from etude.engines.triton_kernels import attend
 
         return attend(query, key, value, positions, self._directory, layer, self._page, scale, window)
@@ -41,7 +41,7 @@ class PagedAttention:
 
 @cache
 def has_triton(device: torch.device) -> bool:
-    """Triton has the same least GPU as the fused attention. It also needs a C compiler, so it is tried once."""
+    """Whether the Triton kernels work here. They need a GPU with FlashAttention and a C compiler, so one is tried."""
     if os.environ.get("ETUDE_NO_KERNEL") or not has_flash(device, torch.bfloat16):
         return False
     # Keys of zero give the mean of the values, which is 2 / 3.

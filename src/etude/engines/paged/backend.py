@@ -30,7 +30,7 @@ from etude.models.policy import Policy
 MAX_BURST = 64
 # The cache leaves this share of what is free to the passes, and to a reward model's.
 LEFT_FREE = 0.1
-# A hybrid model's prompts for a full batch of rows take at least so many passes.
+# A hybrid model's prompts for a full batch of rows take at least this many passes.
 STATE_PASSES = 8
 
 
@@ -38,7 +38,7 @@ class PagedBackend:
     keeps_outputs = False
 
     def __init__(self, policy: Policy, fused: FusedStack | None, cache_tokens: int, length: int = 1) -> None:
-        """It serves sequences in the rotary regime of this `length`."""
+        """The backend serves sequences in the rotary regime of this `length`."""
         self._policy, self._fused, self.device = policy, fused, policy.device
         use_triton, plain = has_triton(self.device), partial(hidden_states, policy.network, fuse_norms=True)
         self._model: Callable[[Layout], Tensor] = partial(fused, use_triton=use_triton) if fused else plain
@@ -55,7 +55,7 @@ class PagedBackend:
         self._cache, self._pages = KVCache(), Pages(self.page)
         self._states = RecurrentStates(snapshots, self.device) if shape.state else None
         self._slots = np.array([ROOT])
-        """By node. The last place is the root's."""
+        """Each node's slot in the cache. The last place is the root's."""
         self._addresses = policy.addresses()
         self._graphs: DecodeGraphs | None = None
         self._captures = self.device.type == "cuda" and can_capture(policy.network)
@@ -168,13 +168,13 @@ class PagedBackend:
         return decode
 
     def _prefill(self, batch: ForwardBatch) -> Tensor:
-        """The last hidden states of the prompts."""
+        """Run the batch's prompts, and return their last hidden states."""
         tree, outputs = batch.tree, batch.outputs_sb[0]
         chains = list(self._chains(tree, batch.first + batch.decoding))
         hybrid = HybridPrompts(self._states, batch, chains, self._forward) if self._states else None
         hiddens, places = [], []
-        for together in self._passes(tree, chains):
-            nodes, placed = range(together[0].start, together[-1].stop), self._place(tree, together)
+        for in_pass in self._passes(tree, chains):
+            nodes, placed = range(in_pass[0].start, in_pass[-1].stop), self._place(tree, in_pass)
             places.append(rows := np.flatnonzero((nodes.start <= outputs) & (outputs < nodes.stop)))
             hidden = hybrid.run(placed, nodes, rows) if hybrid else self._forward(Prefill(placed))
             hiddens.append(hidden[to_device(outputs[rows] - nodes.start, self.device)])
@@ -190,20 +190,21 @@ class PagedBackend:
                 yield range(cut, min(cut + self._pass_tokens, stop))
 
     def _passes(self, tree: PrefixTree, chains: list[range]) -> Iterator[list[range]]:
-        together, room = list[range](), float(self._pass_tokens)
+        """Group the chains into prefill passes of bounded size."""
+        in_pass, room = list[range](), float(self._pass_tokens)
         for chain in chains:
             cost = len(chain) + SHARED_TOKEN_COST * tree.positions[chain.start]  # Its earlier keys are gathered.
-            if together and (cost > room or len(together) >= self._pass_chains):
-                yield together
-                together, room = [], self._pass_tokens
-            together.append(chain)
+            if in_pass and (cost > room or len(in_pass) >= self._pass_chains):
+                yield in_pass
+                in_pass, room = [], self._pass_tokens
+            in_pass.append(chain)
             room -= cost
-        yield together
+        yield in_pass
 
     def _place(self, tree: PrefixTree, chains: list[range]) -> Chains:
         """Give a pass's chains their slots."""
         pending: dict[int, Indices] = {}
-        """By the page that they are for, the slots to copy."""
+        """The slots to copy, by the page that they go to."""
         for chain in chains:
             slots, (sources, targets) = self._pages.extend(self._slots[[tree.parent(chain.start)]], len(chain))
             self._slots[chain.start : chain.stop] = slots[0]

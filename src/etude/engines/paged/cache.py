@@ -1,4 +1,4 @@
-"""The tensors that hold keys and values."""
+"""The KV cache's tensors."""
 
 from collections.abc import Sequence
 
@@ -15,7 +15,7 @@ def resized(store: Tensor, length: int) -> Tensor:
 
 
 class KVCache:
-    """Each layer's keys and values as [slots, heads, dim], shaped after the first that come."""
+    """Each layer's keys and values, as [slots, heads, dim]. They take their shape and type from the first write."""
 
     def __init__(self) -> None:
         self.slots = 0
@@ -31,7 +31,7 @@ class KVCache:
         self._layers = {}
 
     def addresses(self, layers: int) -> list[int]:
-        """Those of each layer's keys and values, or zeros for a layer that has none."""
+        """The addresses of each layer's keys and values, or zeros for a layer that has none."""
         stores = (self._layers.get(layer) for layer in range(layers))
         return [pair[side].data_ptr() if pair else 0 for pair in stores for side in (0, 1)]
 

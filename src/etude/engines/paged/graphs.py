@@ -22,16 +22,16 @@ from etude.models.attention import Layout
 from etude.models.customisation import has_custom_code
 from etude.models.hardware import empty_cache
 
-# These decode without reading a value on the host. A mixture of experts does read its routing there.
+# These families decode without reading a value on the host. A mixture of experts reads its routing there.
 FAMILIES = {"llama", "mistral", "ministral3", "qwen2", "qwen3", "qwen3_vl_text", "qwen3_5_text"}
 FAMILIES |= {"gemma3_text", "phi", "phi3"}
 
-Use = Callable[..., Tensor]
-"""A call to a decoding step, with tensors that have a row for each token."""
+EagerCall = Callable[..., Tensor]
+"""A call to a decoding step's layout, with tensors that have a row for each token."""
 
 
 def can_capture(model: Any) -> bool:
-    """A graph would skip the Python in a user's hooks."""
+    """Whether CUDA graphs can run the model's decoding step. They would skip the Python in a user's hooks."""
     is_stock = not has_custom_code(model.modules())
     # bitsandbytes' 8-bit layers ask the device for each input's outliers.
     reads_values = any(type(module).__name__ == "Linear8bitLt" for module in model.modules())
@@ -45,7 +45,7 @@ def graph_rows(rows: int) -> int:
 
 @contextmanager
 def _no_collection() -> Iterator[None]:
-    """The collector may destroy an earlier engine's graphs, and that breaks a capture."""
+    """Pause the garbage collector, which could destroy an earlier engine's graphs, and so break a capture."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -56,16 +56,16 @@ def _no_collection() -> Iterator[None]:
 
 
 @dataclass(frozen=True)
-class Break:
-    """What runs between two pieces. The first fills `inputs`, and the second reads `output`."""
+class GraphBreak:
+    """A graph break: `call` runs between two pieces. The first fills `inputs`, and the second reads `output`."""
 
-    use: Use
+    call: EagerCall
     inputs: list[Tensor]
     output: Tensor
 
 
 class DecodeGraphs:
-    """The graphs hold the addresses of the weights. While they are captured, this is the model's layout."""
+    """A decoding step's graphs, which hold the weights' addresses. During a capture, this is the model's layout."""
 
     def __init__(
         self, forward: Callable[[Layout], Tensor], device: torch.device, max_rows: int, kernel: PagedAttention | None
@@ -74,11 +74,11 @@ class DecodeGraphs:
         self._forward, self._device, self._max_rows = forward, device, graph_rows(max_rows)
         self._inputs = torch.zeros(2, self._max_rows, dtype=torch.long, device=device)
         self._buffers: dict[tuple[Any, ...], Tensor] = {}
-        """All layers and sizes share these."""
+        """The graph breaks' inputs and outputs, which all layers and batch sizes share."""
         self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)
-        self._steps: dict[int, tuple[list[torch.cuda.CUDAGraph], list[Break], Tensor]] = {}
+        self._steps: dict[int, tuple[list[torch.cuda.CUDAGraph], list[GraphBreak], Tensor]] = {}
         self._pieces: list[torch.cuda.CUDAGraph] = []
-        self._breaks: list[Break] = []
+        self._breaks: list[GraphBreak] = []
 
     def __call__(self, layout: Decode) -> Tensor:
         rows = len(layout.tokens)
@@ -90,7 +90,7 @@ class DecodeGraphs:
         own = cache(lambda buffer: buffer[:rows])
         for piece, after in zip(pieces, breaks, strict=False):
             piece.replay()
-            own(after.output).copy_(after.use(layout, *map(own, after.inputs)))
+            own(after.output).copy_(after.call(layout, *map(own, after.inputs)))
         pieces[-1].replay()
         return hidden[:rows]
 
@@ -120,15 +120,15 @@ class DecodeGraphs:
             self._buffers[key] = like.new_zeros(self._max_rows, *shape)
         return self._buffers[key]
 
-    def _break(self, use: Use, inputs: Sequence[Tensor], shape: Sequence[int]) -> Tensor:
-        """The output has the first input's type, and this shape for each token."""
+    def _break(self, call: EagerCall, inputs: Sequence[Tensor], shape: Sequence[int]) -> Tensor:
+        """Cut the graph here, to run `call`. Its output has the first input's type, and this shape for each token."""
         held = [self._buffer(place, part, part.shape[1:]) for place, part in enumerate(inputs)]
         for buffer, part in zip(held, inputs, strict=True):
             buffer[: len(part)] = part
         output = self._buffer(-1, inputs[0], shape)
         if self._pieces:
             self._pieces[-1].capture_end()
-            self._breaks.append(Break(use, held, output))
+            self._breaks.append(GraphBreak(call, held, output))
             self._begin_piece()
         return output[: len(inputs[0])]
 
@@ -136,10 +136,10 @@ class DecodeGraphs:
         if self._kernel:
             return self._kernel(self.positions, layer, query, key, value, scale, window)
 
-        def use(step: Decode, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        def call(step: Decode, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
             return step.attend(layer, query, key, value, scale, window)
 
-        return self._break(use, (query, key, value), (query.shape[1], value.shape[2]))
+        return self._break(call, (query, key, value), (query.shape[1], value.shape[2]))
 
     def convolve(self, layer: int, inputs: Tensor, weights_kc: Tensor) -> Tensor:
         return (self._break(lambda step, own: step.shift(layer, own), [inputs], weights_kc.shape) * weights_kc).sum(1)

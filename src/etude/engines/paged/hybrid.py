@@ -1,4 +1,4 @@
-"""A hybrid model's recurrent states: where they are held, and how prompts go on from them."""
+"""The recurrent states of a hybrid model, which has linear-attention layers, and how prompts go on from them."""
 
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
@@ -19,7 +19,7 @@ from etude.models.packing import Indices
 
 
 class RecurrentStates:
-    """A state cannot be cut back to an earlier token, so it is held for the last batch's outputs, and in snapshots."""
+    """The states of the last batch's outputs, and snapshots of others, since a state cannot be cut back as keys can."""
 
     def __init__(self, snapshots: int, device: torch.device) -> None:
         self._most, self._device = snapshots, device
@@ -27,7 +27,7 @@ class RecurrentStates:
         """The outputs' states, as [rows, ...]. Decoding changes the first rows in place."""
         self.rows: dict[int, int] = {}
         self.snapshots: OrderedDict[int, State] = OrderedDict()
-        """By node. The least recently used goes first."""
+        """Copies of states, by node. The least recently used is evicted first."""
 
     def clear(self) -> None:
         self.rows, self.snapshots = {}, OrderedDict()
@@ -52,7 +52,7 @@ class RecurrentStates:
         return rows
 
     def put(self, states: Mapping[tuple[int, str], Tensor], rows: Tensor, total: int) -> None:
-        """Write the first of these states, as [count, ...], in these of the `total` rows."""
+        """Write the leading entries of these stacked states in these rows of `working`, which has `total` rows."""
         for name, stacked in states.items():
             if name not in self.working:
                 self.working[name] = stacked.new_empty(total, *stacked.shape[1:])
@@ -77,7 +77,7 @@ class RecurrentStates:
 
 
 class HybridPrefill(Prefill):
-    """It also runs recurrent layers, from the `initial` states, and gives those of the `wanted` tokens."""
+    """A prefill that also runs recurrent layers, from the `initial` states, and keeps the `wanted` tokens' states."""
 
     def __init__(self, chains: Chains, parents: Indices, initial: Sequence[State | None], wanted: list[int]) -> None:
         """A parent of -1 - k is the k-th initial state. None is the state before any token."""
@@ -85,7 +85,7 @@ class HybridPrefill(Prefill):
         self._scan = recurrence.TreeScan(parents, wanted, chains.paging.device)
         self._initial, self._wanted = initial, wanted
         self.states: State = {}
-        """As [wanted, ...]."""
+        """The states after the wanted tokens, as [wanted, ...]."""
 
     def convolve(self, layer: int, inputs: Tensor, weights_kc: Tensor) -> Tensor:
         empty = inputs.new_zeros(len(weights_kc) - 1, inputs.shape[1])
@@ -101,7 +101,7 @@ class HybridPrefill(Prefill):
 
 
 class HybridPrompts:
-    """Runs a batch's prompts, and carries the states at their joints from one pass to the next."""
+    """Runs a batch's prompts, and carries recurrent states from one pass to the next."""
 
     def __init__(
         self, states: RecurrentStates, batch: ForwardBatch, chains: Sequence[range], forward: Callable[[Layout], Tensor]
@@ -110,31 +110,37 @@ class HybridPrompts:
         first, starts = chains[0].start, np.array([chain.start for chain in chains])
         parents = batch.tree.parents[starts]
         self._joints = np.unique(parents[parents >= first])
+        """The new nodes that a chain goes on from, perhaps in a later pass."""
         self._forks = set(parents[(parents != starts - 1) | (starts == first)].tolist()) - {ROOT}
+        """The nodes at which a prompt leaves the cached tokens, or another prompt."""
         self._carried: dict[int, State] = {}
 
     def _state(self, node: int) -> State:
         return self._carried.get(node) or self._states.snapshots[node]
 
+    def _parents_in_pass(self, nodes: range) -> tuple[Indices, list[State | None]]:
+        """The nodes' parents as `HybridPrefill` takes them, and the states of those that lie before the pass."""
+        parents = self._batch.tree.parents[nodes.start : nodes.stop]
+        is_earlier, places = parents < nodes.start, parents - nodes.start
+        earlier, numbers = np.unique(parents[is_earlier], return_inverse=True)
+        places[is_earlier] = -1 - numbers
+        return places, [None if node == ROOT else self._state(node) for node in earlier.tolist()]
+
     def run(self, chains: Chains, nodes: range, rows: Indices) -> Tensor:
-        """One pass, in which the prompts of these rows of the batch end."""
-        outputs, joints = (
-            self._batch.outputs_sb[0],
-            self._joints[(nodes.start <= self._joints) & (self._joints < nodes.stop)],
-        )
-        parents = self._batch.tree.parents[nodes.start : nodes.stop] - nodes.start
-        outer, numbers = np.unique(parents[parents < 0] + nodes.start, return_inverse=True)
-        parents[parents < 0] = -1 - numbers
-        initial = [None if node == ROOT else self._state(node) for node in outer.tolist()]
-        wanted = (np.concatenate([outputs[rows], joints]) - nodes.start).tolist()
-        hidden = self._forward(layout := HybridPrefill(chains, parents, initial, wanted))
+        """Run one pass over `nodes`, in which the prompts of these rows of the batch end. Returns its hidden states."""
+        outputs = self._batch.outputs_sb[0]
+        joints = self._joints[(nodes.start <= self._joints) & (self._joints < nodes.stop)]
+        wanted = np.concatenate([outputs[rows], joints]) - nodes.start
+        layout = HybridPrefill(chains, *self._parents_in_pass(nodes), wanted.tolist())
+        hidden = self._forward(layout)
+        # The layout now has the states of the prompts' ends, for decoding, and then the joints', for later passes.
         self._states.put(layout.states, to_device(rows, chains.paging.device), len(outputs))
         for place, node in enumerate(joints.tolist(), len(rows)):
             self._carried[node] = {name: part[place].clone() for name, part in layout.states.items()}
         return hidden
 
     def save_forks(self) -> None:
-        """Later prompts may part where these did, most of all at the end of a common beginning, which goes last."""
+        """Snapshot the states where these prompts part, as later ones may too. The shortest prefix is evicted last."""
         known = {node: self._state(node) for node in self._forks}
         for node in sorted(known, key=self._batch.tree.length, reverse=True):
             self._states.save(node, known[node])

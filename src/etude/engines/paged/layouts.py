@@ -1,4 +1,4 @@
-"""The two kinds of pass over a paged cache: prompts, and one new token in each row."""
+"""The two kinds of pass over a paged cache: prefill, which runs prompts, and decode, which adds a token to each row."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ from etude.models import recurrence
 from etude.models.hardware import to_device
 from etude.models.packing import Branch, Indices, PackedAttention, gather_heads
 
-# Without paged attention, the keys of at most so many tokens are gathered at once, by whether the device is a GPU.
+# The most tokens whose keys are gathered at once without paged attention, by whether the device is a GPU.
 GATHERED_TOKENS = {False: 1 << 11, True: 1 << 17}
 # Libraries prepare a kernel for each new shape, so a step's keys are padded to a multiple of this.
 SPAN_MULTIPLE = 16
@@ -39,9 +39,10 @@ class Paging:
     def device_copies(self) -> Tensor | None:
         return to_device(np.stack(self.copies), self.device) if len(self.copies.sources) else None
 
-    def slots(self) -> Indices:
-        """Each sequence's slots by position, as [rows, pages × page]."""
-        return (self.tables[:, :, None] * self.page + np.arange(self.page)).reshape(len(self.tables), -1)
+    def slots(self, device: torch.device) -> Tensor:
+        """Each sequence's slots by position, as [rows, pages × page], computed on this device."""
+        within = torch.arange(self.page, device=device)
+        return (to_device(self.tables, device)[:, :, None] * self.page + within).flatten(1)
 
 
 class Chains(NamedTuple):
@@ -52,10 +53,12 @@ class Chains(NamedTuple):
     positions: Indices
     slots: Indices
     counts: Indices
-    """The tokens in each run."""
+    """The number of tokens in each run."""
 
 
 class Prefill:
+    """The layout of a pass over prompts. It writes their keys and values to the cache, and gathers earlier ones."""
+
     def __init__(self, chains: Chains) -> None:
         self._paging = chains.paging
         by_token = np.stack([chains.tokens, chains.positions, chains.slots])
@@ -69,10 +72,10 @@ class Prefill:
 
     @cached_property
     def _gathering(self) -> PackedAttention:
-        rows = zip(self._starts, self._starts[1:], self._paging.slots(), self._paging.lengths, strict=False)
-        return PackedAttention(
-            [Branch(np.arange(a, b), slots[:length]) for a, b, slots, length in rows], self.positions
-        )
+        slots = self._paging.slots(torch.device("cpu")).numpy()
+        rows = zip(self._starts, self._starts[1:], slots, self._paging.lengths, strict=False)
+        branches = [Branch(np.arange(start, stop), own[:length]) for start, stop, own, length in rows]
+        return PackedAttention(branches, self.positions)
 
     def convolve(self, layer: int, inputs: Tensor, weights_kc: Tensor) -> Tensor:
         raise NotImplementedError("it has recurrent layers that its configuration does not list")
@@ -82,7 +85,7 @@ class Prefill:
 
 
 class Decode:
-    """One new token in each row, for each of a burst's steps. A row's recurrent state is in that row of `states`."""
+    """The layout of a burst's steps, each with a new token in each row. `states` has each row's recurrent state."""
 
     def __init__(self, paging: Paging, slots_sb: Indices, states: State, kernel: PagedAttention | None) -> None:
         self._paging, self._states, self._kernel, steps = paging, states, kernel, len(slots_sb)
@@ -116,9 +119,7 @@ class Decode:
 
     @cached_property
     def _slots_by_position(self) -> Tensor:
-        paging = self._paging
-        tables, within = to_device(paging.tables, paging.device), torch.arange(paging.page, device=paging.device)
-        return (tables[:, :, None] * paging.page + within).flatten(1)
+        return self._paging.slots(self._paging.device)
 
     def _plan_gathers(self, window: int | None, dtype: torch.dtype) -> list[tuple[slice, Tensor, Tensor]]:
         """Runs of rows, each with the slots that its rows attend to, and a mask of those that only pad."""
@@ -133,7 +134,7 @@ class Decode:
         return [(rows, slots[rows, :span].contiguous(), masks[rows, ..., :span].contiguous()) for rows, span in runs]
 
     def shift(self, layer: int, inputs: Tensor) -> Tensor:
-        """Each row's latest inputs, with these as the last. They are held for the next step."""
+        """Each row's latest inputs to a convolution, ending with these. They are kept for the next step."""
         latest = self._states[layer, "inputs"][: len(inputs)]
         window = torch.cat([latest, inputs[:, None]], 1)
         latest.copy_(window[:, 1:])

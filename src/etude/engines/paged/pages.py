@@ -13,20 +13,22 @@ from etude.models.packing import Indices
 
 
 class Copies(NamedTuple):
-    """Slots whose keys and values other slots need."""
+    """Copies of keys and values between slots, which sequences need when they part in the middle of a page."""
 
     sources: Indices
     targets: Indices
 
 
 class Pages:
+    """The allocator of pages, which vLLM calls a block manager."""
+
     def __init__(self, size: int) -> None:
         self.size = size
         self._previous: Indices = np.empty(0, dtype=np.int64)
         """The page before each in its sequences, or -1."""
         self._filled: Indices = np.empty(0, dtype=np.int64)
         self._free: list[int] = []
-        """The lowest is last, and is taken first."""
+        """The free pages. The lowest is last, and is taken first."""
 
     def __len__(self) -> int:
         """The number of pages that have ever been in use at once."""
@@ -60,7 +62,7 @@ class Pages:
         return int(forks.sum() + added.sum())
 
     def extend(self, after: Indices, count: int) -> tuple[Indices, Copies]:
-        """Slots for so many tokens after each of these slots, as [rows, count]. A sequence begins after -1."""
+        """Allocate `count` slots after each of these slots, as [rows, count]. A new sequence begins after -1."""
         size, (pages, held, forks, added) = self.size, self._plan(after, count)
         table = np.repeat(pages[:, None], 1 + added.max(), 1)
         table[forks, 0] = self._take(self._previous[pages[forks]])
@@ -74,7 +76,7 @@ class Pages:
         return own * size + offsets, Copies(*(firsts[forks][rows] * size + copied for firsts in (pages, table[:, 0])))
 
     def tables(self, last_slots: Indices, lengths: Indices) -> Indices:
-        """The pages of the sequences that end in these slots, as [rows, pages]. A short row repeats its last."""
+        """The page tables of the sequences that end in these slots, as [rows, pages]. A short row repeats its last."""
         lasts = (lengths - 1) // self.size
         walk = [last_slots // self.size]
         for _ in range(lasts.max()):
@@ -82,6 +84,7 @@ class Pages:
         return np.take_along_axis(np.stack(walk, 1), (lasts[:, None] - np.arange(len(walk))).clip(0), 1)
 
     def count(self, slots: Indices) -> int:
+        """The number of pages that these slots lie in."""
         return int(np.count_nonzero(np.bincount(slots // self.size)))
 
     def keep(self, slots: Indices) -> None:

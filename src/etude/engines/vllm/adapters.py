@@ -1,4 +1,4 @@
-"""The adapters that vLLM computes as peft does."""
+"""Checks that vLLM would compute an adapter as peft does."""
 
 import math
 from typing import Any

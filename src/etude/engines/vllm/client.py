@@ -7,7 +7,7 @@ from etude.clients import client
 from etude.clients.retries import Outage, Refusal
 from etude.errors import EtudeError
 
-# As many as vLLM runs at once by default on an H100. A smaller GPU queues the rest.
+# This is how many requests vLLM runs at once by default on an H100. A smaller GPU queues the rest.
 IN_FLIGHT = 1024
 
 

@@ -44,6 +44,8 @@ def check_agreement(
 
 
 class WithHiddenStates:
+    """An engine that gives another's paused rollouts their hidden states, from the trainer's own model."""
+
     def __init__(self, engine: Engine, last_states: Callable[[list[list[int]]], list[NDArray[np.float32]]]) -> None:
         self._engine = engine
         self._last_states = last_states

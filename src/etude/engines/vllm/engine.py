@@ -1,4 +1,4 @@
-"""Token ids in, token ids and log-probabilities out."""
+"""The engine that samples from a vLLM server. It sends token ids, and gets token ids and log-probabilities."""
 
 from collections.abc import Sequence
 
@@ -10,12 +10,12 @@ from etude.models.policy import Policy
 from etude.types import Rollout, Row, Sampling
 from etude.utils.seeds import derive_seed
 
-# vLLM refuses more. A request ends at any of its own, whatever the server goes on to sample.
+# vLLM refuses more stop strings. A request still ends at any of its own, whatever the server goes on to sample.
 MAX_STOP_TEXTS = 4
 
 
 class VllmEngine:
-    """A request for each rollout, so that each has its own seed. The server's prefix cache shares their prompt."""
+    """An engine that sends a request for each rollout, with its own seed. The server's prefix cache shares prompts."""
 
     def __init__(self, server: Server, name: str, policy: Policy) -> None:
         self._server = server
@@ -73,7 +73,7 @@ class VllmEngine:
         return body
 
     def _extend(self, request: Request, sampling: Sampling) -> None:
-        """A server may end a reply early, at a stop token or a limit of its own. The reply is then continued."""
+        """Ask until the request is done, since a server may end a reply early, at a stop token or its own limit."""
         client = self._server.client
         while not request.done:
             reply = client.parsed(client.request("/v1/completions", self._body(request, sampling)))

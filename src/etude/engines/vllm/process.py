@@ -69,12 +69,12 @@ def variables(lora_rank: int) -> dict[str, str]:
 
 
 class ManagedServer:
-    """It listens on a socket in a private folder, since vLLM's key does not guard routes such as /collective_rpc."""
+    """A vLLM process on a socket in a private folder, since its key does not guard routes such as /collective_rpc."""
 
     def __init__(
         self, words: list[str], lora_rank: int, device: torch.device, log: Path, passed_on: Sequence[str] = ()
     ) -> None:
-        """`passed_on` names the user's variables that it needs, besides the usual."""
+        """`words` is the command. `passed_on` names the user's variables that the server needs, besides the usual."""
         self.log = log
         remember(key := secrets.token_urlsafe(32))
         environment = child_variables(*NEEDED.split(), *NETWORK, *passed_on)

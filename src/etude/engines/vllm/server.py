@@ -1,4 +1,4 @@
-"""Keeps a server's weights current. They travel as files, in a folder that both sides can read."""
+"""Keeps a vLLM server's weights current. They travel as files, in a folder that both sides can read."""
 
 import shutil
 from contextlib import suppress
@@ -84,7 +84,7 @@ class Server:
             self.client.send("/v1/unload_lora_adapter", {"lora_name": label})
 
     def rest(self) -> None:
-        """A server of our own hands the GPU's memory back until the next `publish`."""
+        """Put a server of our own to sleep, which frees the GPU's memory until the next `publish`."""
         if self._managed and not self._asleep:
             self.client.send("/sleep?level=1", {})
             self._asleep = True

@@ -10,7 +10,7 @@ def is_truncated(sampling: Sampling) -> bool:
 
 
 def log_kept(logprobs_bv: Tensor, sampling: Sampling) -> Tensor:
-    """For each row, the log of the probability that the cuts leave. In vLLM top-p comes last, and top-k keeps ties."""
+    """For each row, the log of the probability that truncation leaves. In vLLM top-p is last, and top-k keeps ties."""
     chances, vocabulary = logprobs_bv.exp(), logprobs_bv.shape[1]
     chances *= chances >= sampling.min_p * chances.amax(1, keepdim=True)
     if 0 < sampling.top_k < vocabulary:

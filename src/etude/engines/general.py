@@ -50,9 +50,8 @@ class GeneralEngine:
         # With padding, one row's reply could carry another row past the model's last position, or out of its regime.
         limit = min(self._policy.context or longest, self._policy.rotary.longest(requests[-1].length) + 1)
         pads = self._pads and longest <= limit
-        for alike in (
-            [requests] if pads else [list(same) for _, same in groupby(requests, lambda request: request.length)]
-        ):
+        by_length = (list(same) for _, same in groupby(requests, lambda request: request.length))
+        for alike in [requests] if pads else by_length:
             for start in range(0, len(alike), rows):
                 (self._run if self._caches else self._run_uncached)(alike[start : start + rows], sampling)
 
@@ -67,10 +66,8 @@ class GeneralEngine:
             self._hidden = None
 
     def _advance(self, requests: list[Request], logits: Tensor, sampling: Sampling) -> Tensor:
-        draws = torch.tensor(
-            [1.0 if request.done else float(request.draws[len(request.rollout.tokens)]) for request in requests]
-        )
-        chosen, logprobs = choose(logits, draws.to(logits.device, torch.float32), sampling)
+        draws = [1.0 if request.done else float(request.draws[len(request.rollout.tokens)]) for request in requests]
+        chosen, logprobs = choose(logits, torch.tensor(draws).to(logits.device, torch.float32), sampling)
         for request, token, logprob in zip(requests, chosen.tolist(), logprobs.tolist(), strict=True):
             request.append(token, logprob)
         if self._hidden is not None:

@@ -110,11 +110,8 @@ class Scorer:
 
     def __call__(self, batch: Sequence[Sample], entropies: bool = False) -> Tensor:
         """The log-probability of each trained token, with the samples end to end."""
-        training_pass = (
-            self._training_pass
-            if self._training_pass and not self._recomputes and self._training_pass.is_usable
-            else None
-        )
+        reuses = self._training_pass and not self._recomputes and self._training_pass.is_usable
+        training_pass = self._training_pass if reuses else None
         score = self._padded if self._policy.why_unsupported else partial(self._packed, training_pass=training_pass)
         policy, recomputes = self._policy, self._recomputes and torch.is_grad_enabled()
         fusing = liger.fusing(policy.network, policy.device, policy.dtype)

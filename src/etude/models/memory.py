@@ -78,6 +78,16 @@ class Workload:
     def length(self) -> int:
         return self.prompt_tokens + self.reply_tokens
 
+    @property
+    def rollouts(self) -> int:
+        return self.problems * self.group
+
+    @property
+    def step_tokens(self) -> int:
+        """The tokens in a step's batch. Only the general path repeats a prompt for each of its replies."""
+        prompts = self.rollouts if self.is_general else self.problems
+        return prompts * self.prompt_tokens + self.rollouts * self.reply_tokens
+
 
 @dataclass(frozen=True)
 class MemoryPlan:
@@ -125,21 +135,17 @@ def plan(workload: Workload) -> MemoryPlan:
     room = left - gradients - held
     recomputes = workload.recomputes
     if recomputes is None:
-        wanted = max(workload.length, min(_step_tokens(workload), EFFICIENT_MICRO_BATCH * workload.is_gpu))
+        wanted = max(workload.length, min(workload.step_tokens, EFFICIENT_MICRO_BATCH * workload.is_gpu))
         recomputes = sum(_for_tokens(workload, wanted, False).values()) > room
     tokens = workload.micro_batch_tokens or _largest_micro_batch(workload, room, recomputes)
     update = {"gradients": gradients, "cache": held} | _for_tokens(workload, max(tokens, workload.length), recomputes)
     sampling = {"cache": cache, "activations": passing} if workload.samples_here else {}
     if workload.server_share is not None:
         sampling = {"vLLM": server_bytes(workload)}
-    planned = MemoryPlan(
-        always, sampling, update if workload.trains else {}, workload.capacity, cache_tokens, tokens, recomputes
-    )
-    return (
-        _with_saved_activations(workload, planned)
-        if workload.is_compiled and workload.reuses and workload.trains and not recomputes
-        else planned
-    )
+    update = update if workload.trains else {}
+    planned = MemoryPlan(always, sampling, update, workload.capacity, cache_tokens, tokens, recomputes)
+    saves = workload.is_compiled and workload.reuses and workload.trains and not recomputes
+    return _with_saved_activations(workload, planned) if saves else planned
 
 
 def server_bytes(workload: Workload) -> int:
@@ -151,14 +157,11 @@ def server_bytes(workload: Workload) -> int:
 
 def _with_saved_activations(workload: Workload, planned: MemoryPlan) -> MemoryPlan:
     """The plan with saved activations. They take up to half of what is left, so never decide whether a run fits."""
-    token, logits, step = (
-        workload.itemsize * workload.footprint.saved_compiled,
-        4 * workload.footprint.vocabulary,
-        _step_tokens(workload),
-    )
+    shape, step = workload.footprint, workload.step_tokens
+    token, logits = workload.itemsize * shape.saved_compiled, 4 * shape.vocabulary  # The bytes for one token.
     most = max(SAVED_BYTES, COMPILED_TOKENS * token)
     room = max(0, min(most, (USABLE * workload.capacity - planned.peak) / 2)) / workload.policies
-    replies = workload.problems * workload.group * workload.reply_tokens / step
+    replies = workload.rollouts * workload.reply_tokens / step
     # A byte of activations spares several times as much work as a byte of logits, so logits take only what is left.
     tokens = max(int(room / (token + replies * logits)), min(step, int(room / token)))
     outputs = int((room - tokens * token) / logits)
@@ -186,21 +189,17 @@ def share_cache(tokens: int, footprint: Footprint, itemsize: int, rows: int) -> 
 
 def _for_cache(workload: Workload, room: float) -> tuple[int, int]:
     """The tokens that each policy's cache may hold, and the most bytes that they all take."""
-    shape, rollouts = workload.footprint, min(workload.problems * workload.group, MAX_ROWS)
+    shape, rollouts = workload.footprint, min(workload.rollouts, MAX_ROWS)
     token = max(1, shape.cached) * (4 if workload.is_compiled else workload.itemsize)  # The kernels attend in fp32.
     # A GPU's cache has all that the update leaves idle. The general path's is copied as it grows.
-    allowed = (
-        (room / 2 if workload.is_general else room)
-        if workload.is_gpu
-        else min(room / 2, CPU_CACHE_BYTES * workload.policies)
-    )
+    allowed = room if workload.is_gpu and not workload.is_general else room / 2
+    allowed = allowed if workload.is_gpu else min(allowed, CPU_CACHE_BYTES * workload.policies)
     tokens = workload.cache_tokens or max(workload.length, int(allowed / workload.policies / token))
     keys, rows, snapshots = share_cache(tokens, shape, workload.itemsize, MAX_ROWS)
-    states = (
-        4 * shape.state * (min(rows, rollouts) + min(snapshots, rollouts if workload.turns > 1 else workload.problems))
-    )
+    resumed = rollouts if workload.turns > 1 else workload.problems
+    states = 4 * shape.state * (min(rows, rollouts) + min(snapshots, resumed))
     pages = 0 if workload.is_compiled or workload.is_general else rollouts * PAGE
-    held = max(workload.length, min(keys, _step_tokens(workload) + pages)) * token + states
+    held = max(workload.length, min(keys, workload.step_tokens + pages)) * token + states
     return tokens, held * workload.policies * workload.samples_here
 
 
@@ -225,24 +224,15 @@ def _for_weights(workload: Workload) -> tuple[dict[str, int], int]:
         gradients = (4 + size * is_half) * weights.trained
     adam = adam_bytes(workload)
     shared = {"fp32 masters": masters, "Adam": adam, "KL reference": reference * workload.has_reference}
-    return {"weights": int(held)} | {
-        name: size // workload.shards for name, size in shared.items()
-    }, gradients // workload.shards
-
-
-def _step_tokens(workload: Workload) -> int:
-    return workload.problems * (
-        workload.group * workload.length
-        if workload.is_general
-        else workload.prompt_tokens + workload.group * workload.reply_tokens
-    )
+    shards = {name: size // workload.shards for name, size in shared.items()}
+    return {"weights": int(held)} | shards, gradients // workload.shards
 
 
 def _for_tokens(workload: Workload, tokens: int, recomputes: bool) -> dict[str, int]:
     """The bytes of a micro-batch's activations and logits in the update."""
-    shape, tokens = workload.footprint, min(tokens, _step_tokens(workload))
+    shape, tokens = workload.footprint, min(tokens, workload.step_tokens)
     # Each reply gathers its prompt's keys and values, and without FlashAttention a GPU repeats them for every head.
-    attended = tokens * workload.problems * workload.group * workload.length / _step_tokens(workload)
+    attended = tokens * workload.rollouts * workload.length / workload.step_tokens
     repeats = shape.heads_per_key if workload.is_gpu and not workload.has_flash else 1
     saved = tokens * shape.saved + attended * shape.cached * repeats
     # The backward pass has a block's gradients in hand.
@@ -251,7 +241,7 @@ def _for_tokens(workload: Workload, tokens: int, recomputes: bool) -> dict[str, 
     )
     if workload.is_compiled and not recomputes:
         values = tokens * (shape.saved_compiled * (1 + 3 / shape.layers) + shape.cached)
-    replies = tokens * workload.problems * workload.group * workload.reply_tokens / _step_tokens(workload)
+    replies = tokens * workload.rollouts * workload.reply_tokens / workload.step_tokens
     if workload.is_general:
         logits = shape.vocabulary * (2 * tokens * workload.itemsize + 12 * replies)
     else:
@@ -276,7 +266,7 @@ def _largest_micro_batch(workload: Workload, room: float, recomputes: bool) -> i
 
 def _sampling_passes(workload: Workload) -> int:
     """The bytes of one block's activations for the prompts, and of every row's logits with their softmax and sums."""
-    shape, rows = workload.footprint, min(workload.problems * workload.group, MAX_ROWS)
+    shape, rows = workload.footprint, min(workload.rollouts, MAX_ROWS)
     prompts = rows if workload.is_general else workload.problems
     tokens = max(workload.prompt_tokens, min(prompts * workload.prompt_tokens, PREFILL_TOKENS[workload.is_gpu]))
     return tokens * shape.saved // shape.layers * workload.itemsize + 16 * rows * shape.vocabulary

@@ -19,7 +19,7 @@ WHOLE_CHECKPOINT = (
 def _stored(config: Any) -> dict[str, Any]:
     """A checkpoint's `quantization_config`, which is empty if it has none."""
     found = (getattr(owner, "quantization_config", None) for owner in (config, config.get_text_config()))
-    stored = next(filter(None, found), {})
+    stored: Any = next(filter(None, found), {})
     return stored if isinstance(stored, dict) else dict(stored.to_dict())
 
 

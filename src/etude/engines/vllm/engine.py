@@ -28,24 +28,18 @@ class VllmEngine:
         self._server.publish(self._name, self._policy, version)
 
     def generate(self, rollouts: Sequence[Rollout], sampling: Sampling, pause_at: int | None = None) -> None:
-        requests = [
-            request
-            for request in open_requests(rollouts, self._policy, sampling, pause_at, self._version)
-            if request.remaining
-        ]
+        opened = open_requests(rollouts, self._policy, sampling, pause_at, self._version)
+        requests = [request for request in opened if request.remaining]
         client = self._server.client
 
         def probe() -> None:
             client.request("/v1/completions", self._body(requests[0], sampling) | {"prompt": [0], "max_tokens": 1})
 
-        for request, outcome in zip(
-            requests, client.each(lambda request: self._extend(request, sampling), requests, probe), strict=True
-        ):
+        outcomes = client.each(lambda request: self._extend(request, sampling), requests, probe)
+        for request, outcome in zip(requests, outcomes, strict=True):
             if isinstance(outcome, Refusal):
-                request.rollout.finish, request.rollout.refusal = (
-                    "stop",
-                    f"vLLM refused a request ({outcome}). {client.advice(outcome)}",
-                )
+                request.rollout.finish = "stop"
+                request.rollout.refusal = f"vLLM refused a request ({outcome}). {client.advice(outcome)}"
 
     def _body(self, request: Request, sampling: Sampling) -> Row:
         body: Row = {

@@ -28,7 +28,7 @@ class GeneralEngine:
         self._probe(policy.current_code())
 
     def _probe(self, code: object) -> None:
-        """In some architectures, and with some hooks, padding or the cache changes what `generate` computes."""
+        """Test whether `generate` may pad, and use its cache. With some architectures and hooks, either changes it."""
         self._code, tokens = code, probe_tokens(self._policy.network, 12)
         self._pads = self._agrees([tokens[:3], tokens[3:]])
         self._caches = self._pads or self._agrees([tokens[:6], tokens[6:]])
@@ -50,15 +50,14 @@ class GeneralEngine:
         # With padding, one row's reply could carry another row past the model's last position, or out of its regime.
         limit = min(self._policy.context or longest, self._policy.rotary.longest(requests[-1].length) + 1)
         pads = self._pads and longest <= limit
-        for alike in (
-            [requests] if pads else [list(same) for _, same in groupby(requests, lambda request: request.length)]
-        ):
+        by_length = (list(same) for _, same in groupby(requests, lambda request: request.length))
+        for alike in [requests] if pads else by_length:
             for start in range(0, len(alike), rows):
                 (self._run if self._caches else self._run_uncached)(alike[start : start + rows], sampling)
 
     @contextmanager
     def _watching_head(self) -> Iterator[None]:
-        """Note what the output layer reads. A model that never calls that layer shows no hidden state."""
+        """Keep the output layer's input in `_hidden`. A model that never calls that layer shows no hidden state."""
         head = self._policy.network.get_output_embeddings() or nn.Identity()
         try:
             with head.register_forward_pre_hook(lambda _, inputs: setattr(self, "_hidden", inputs[0][:, -1])):
@@ -67,10 +66,8 @@ class GeneralEngine:
             self._hidden = None
 
     def _advance(self, requests: list[Request], logits: Tensor, sampling: Sampling) -> Tensor:
-        draws = torch.tensor(
-            [1.0 if request.done else float(request.draws[len(request.rollout.tokens)]) for request in requests]
-        )
-        chosen, logprobs = choose(logits, draws.to(logits.device, torch.float32), sampling)
+        draws = [1.0 if request.done else float(request.draws[len(request.rollout.tokens)]) for request in requests]
+        chosen, logprobs = choose(logits, torch.tensor(draws).to(logits.device, torch.float32), sampling)
         for request, token, logprob in zip(requests, chosen.tolist(), logprobs.tolist(), strict=True):
             request.append(token, logprob)
         if self._hidden is not None:

@@ -15,6 +15,7 @@ CURATOR = {"curriculum": {"use": "curator", "prior": 0, "warmup_steps": 0, "resc
 TEAM = {"reward": None, "team": {"use": "distributed_runs:Relay", "policies": "per-role", "turns": 2}}
 PASSES = {"objective": {"use": "dapo", "kl": 0.1}, "optim.epochs": 2, "optim.minibatches": 2}
 WARM = {"warm_start": {"data": "sums.jsonl", "completion": "answer", "steps": 2, "batch": 1, "lr": 1e-3}}
+IMITATING = {"reward": "exact", "objective": "auto", "imitation.batch": 3, "data.eval": None}
 FSDP = {"optim.parallel": "fsdp", "optim.micro_batch_tokens": 12}
 USERS = {"curriculum": "mine.py:Retry", "allocation": "mine.py:DropHesitant", "objective": "distributed_runs:Annealed"}
 USERS |= {"callbacks": "mine.py:Patience", "environment": {"use": "distributed_runs:Again", "turns": 2}}
@@ -27,6 +28,8 @@ RUNS = {
     "users": USERS,
     "distilled": {"objective": {"use": "distill", "teacher": "tiny"}, "engine.queue_depth": 1},
     "steered": {"optim.lr": "auto", "objective": "explore"},
+    "imitating": IMITATING,
+    "fsdp-imitating": FSDP | IMITATING,
     "fsdp-steered": FSDP | {"optim.lr": "auto"},
     "fsdp-passes": FSDP | PASSES | WARM | {"optim.gradient_checkpointing": True},
     "fsdp-one-idle": FSDP | {"reward": "distributed_runs:first_only", "rollout.problems": 6},

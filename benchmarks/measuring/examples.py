@@ -21,6 +21,6 @@ def example(script: str) -> ModuleType:
 
 
 def example_task(options: Options, script: str, **variant: object) -> dict:
-    """The script's settings by dotted key, with its rows from the data folder."""
-    task = flatten(example(script).settings(options.data, **variant))
+    """The script's settings by dotted key, with its rows from the data folder, for reinforcement learning alone."""
+    task = flatten(example(script).settings(options.data, **variant)) | {"imitation.use": False}
     return task | {key: rows[:TINY_ROWS] for key, rows in task.items() if options.tiny and isinstance(rows, list)}

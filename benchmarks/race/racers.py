@@ -135,7 +135,7 @@ def run_etude(course: Course, start: str, settings: dict, seed: int, out: Path) 
 
     usual = {"model": start, "data.train": task.train, "seed": seed, "out": out, "steps": course.most_steps}
     usual |= {"eval.every": course.every, "eval.at_start": False, "callbacks": [judge], "checkpoint.best": False}
-    usual |= {"optim.dtype": "auto"}
+    usual |= {"optim.dtype": "auto", "imitation": False}
     usual |= {"optim.warmup_steps": course.warmup_steps} if "optim.lr" in settings else {}
     etude.train(**common(task) | usual | settings)
     return curve

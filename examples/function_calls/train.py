@@ -75,14 +75,16 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the folder with snips_train.jsonl and snips_test.jsonl")
     parser.add_argument("--imitate", action="store_true", help="train on the right answers, and not by reward")
+    parser.add_argument("--rl-only", action="store_true", help="learn from the reward alone, with no imitation first")
     parser.add_argument("--seed", type=int, default=0, help="0 by default")
     parser.add_argument("--steps", type=int, help="120 by default")
     parser.add_argument("--out", help="the run's folder; runs/function_calls by default")
     options = parser.parse_args()
-    out = options.out or "runs/function_calls" + "-imitated" * options.imitate
-    steps = {} if options.steps is None else {"steps": options.steps}
+    out = options.out or "runs/function_calls" + "-imitated" * options.imitate + "-rl" * options.rl_only
+    changes = {} if options.steps is None else {"steps": options.steps}
+    changes |= {"imitation": False} if options.rl_only else {}
     try:
-        etude.train(**settings(options.data, options.imitate) | steps, seed=options.seed, out=out)
+        etude.train(**settings(options.data, options.imitate) | changes, seed=options.seed, out=out)
     except FileNotFoundError as error:
         sys.exit(f"There is no {error.filename}. README.md says how to make it.")
     except (OSError, etude.EtudeError) as error:

@@ -101,17 +101,19 @@ if __name__ == "__main__":
     form.add_argument("--explain", action="store_true", help="ask for a reason before the expression")
     parser.add_argument("--wide", action="store_true", help="mix in gsm8k_train.jsonl, which is mostly out of reach")
     parser.add_argument("--svamp", action="store_true", help="then also test on 300 problems of svamp.jsonl")
+    parser.add_argument("--rl-only", action="store_true", help="learn from the reward alone, with no imitation first")
     parser.add_argument("--seed", type=int, default=0, help="0 by default")
     parser.add_argument("--steps", type=int, help="70 by default")
     parser.add_argument("--out", help="the run's folder; runs/word_problems by default")
     options = parser.parse_args()
     variant = "-imitated" * options.imitate + "-wide" * options.wide + "-explained" * options.explain
-    out = options.out or f"runs/word_problems{variant}"
-    steps = {} if options.steps is None else {"steps": options.steps}
+    out = options.out or f"runs/word_problems{variant}" + "-rl" * options.rl_only
+    changes = {} if options.steps is None else {"steps": options.steps}
+    changes |= {"imitation": False} if options.rl_only else {}
     try:
         harder = problems(options.data / "svamp.jsonl", options.explain) if options.svamp else []
         task = settings(options.data, options.imitate, options.wide, options.explain)
-        run = etude.train(**task | steps, seed=options.seed, out=out)
+        run = etude.train(**task | changes, seed=options.seed, out=out)
         if harder:
             result = etude.evaluate(run.path, eval=harder, reward=task["reward"], **{"eval.problems": 300})
             print(f"Accuracy on SVAMP: {result['accuracy']:.1%}")

@@ -24,6 +24,7 @@ LONGER, WORKING_TOKENS = 4, 24
 OFTEN_RIGHT = 0.25
 # An answer that takes working out: a number, a formula or a choice's letter.
 WORKED_OUT = re.compile(r"\d|\\|^\W*[A-Za-z]\W*$")
+NUMBER, CALCULATION = re.compile(r"^\W*\d[\d.,]*\W*$"), re.compile(r"[\d)] *[-+*/×=] *[\d(]")
 
 
 def trial_rows(bank: Sequence[Problem]) -> list[Problem]:
@@ -77,13 +78,25 @@ def why_not_imitated(grade: ReplyGrader, right: RightReplies, trial: Sequence[Gr
     solved = statistics.fmean(reaches(rollout.reward, right.top) for rollout in own.values())
     if min(length, demonstrated) >= WORKING_TOKENS and solved >= OFTEN_RIGHT:
         return f"the model's own long replies are often right ({solved:.0%}), so it learns better from those"
-    if length < max(WORKING_TOKENS, LONGER * demonstrated):
+    is_cut = 2 * sum(rollout.finish == "length" for rollout in own.values()) >= len(own)
+    is_longer = length >= LONGER * demonstrated and (is_cut or length >= WORKING_TOKENS)
+    texts, answers = [rollout.text for rollout in own.values()], [text for _, text in right.replies]
+    calculates = _mostly(CALCULATION, texts) and _mostly(NUMBER, answers)
+    if not (is_longer or calculates):
         return None
-    # If the rewards refuse a right reply that follows the model's own words, they leave no room for working anyway.
-    after_working = grade.try_on([(problem, f"{rollout.text}\n\n{text}") for rollout, problem, text in pairs]) or []
-    has_room = solved or 2 * sum(reaches(each.reward, right.top) for each in after_working) >= len(pairs)
-    needs_working = solved or 2 * sum(bool(WORKED_OUT.search(text)) for _, text in right.replies) >= len(pairs)
+    # If the rewards refuse the answer after the model's own words, and in a calculation, they allow no working anyway.
+    worked = [
+        [(p, f"{rollout.text}\n\n{text}") for rollout, p, text in pairs],
+        [(p, f"0 + {text}") for _, p, text in pairs],
+    ]
+    grades = (grade.try_on(replies) or [] for replies in worked)
+    has_room = solved or any(2 * sum(reaches(g.reward, right.top) for g in each) >= len(pairs) for each in grades)
+    needs_working = solved or _mostly(WORKED_OUT, answers)
     return "the model works its answers out, and they hold no working" if has_room and needs_working else None
+
+
+def _mostly(pattern: re.Pattern[str], texts: Sequence[str]) -> bool:
+    return 2 * sum(bool(pattern.search(text)) for text in texts) >= len(texts)
 
 
 def _has_thought(text: str) -> bool:

@@ -1,11 +1,12 @@
 """The steps of a run that imitate the replies in its rows, before it learns from its own.
 
-With rewards, some rows are kept back, and imitation ends when their loss stops falling: from then on sampling gains
-more, though its steps cost several times as much. Steps stand in for seconds, so that a resumed run decides alike.
+With rewards, some rows are kept back, and imitation ends when their loss stops falling, since only sampling can gain
+more from then on. The clock plays no part, so a resumed run decides as an unbroken one does.
 Without rewards, every step imitates.
 """
 
 import random
+import statistics
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
@@ -19,13 +20,16 @@ from etude.training.policies import Policies
 from etude.types import ACTOR, Problem, Row, Sample, State, Update
 from etude.utils.seeds import derive_seed
 
-# The share of its loss that a batch loses, over all the steps that Adam's momentum spreads it on.
-TARGET = 3.0
+# Adam's momentum spreads a batch over many steps. To first order, they lower its loss by so many times that loss.
+TARGET = 8.0
 # So many rows, or this share of them, are kept back for the checks. If that is too few, checks read imitated rows.
 CHECK_ROWS, CHECK_SHARE, LEAST_CHECK_ROWS = 64, 1 / 8, 8
 CHECK_EVERY = 16
 # Imitation ends after so many checks in a row in which the loss, in nats a token, is not this far below its lowest.
-PATIENCE, LEAST_FALL = 2, 0.003
+# It waits longer while some rows have not been imitated yet, since so few rows' loss is noisy.
+PATIENCE, FIRST_PASS_PATIENCE, LEAST_FALL = 2, 6, 0.003
+# It ends at once if a whole reply costs under so many nats.
+LEARNED = 0.05
 
 
 @dataclass
@@ -127,7 +131,10 @@ class Imitation:
             progress.lowest_loss, progress.checks_since_lowest = loss, 0
         else:
             progress.checks_since_lowest += 1
-        if progress.checks_since_lowest >= PATIENCE:
+        patience = PATIENCE if progress.drawn >= len(self._rows[1]) else FIRST_PASS_PATIENCE
+        if loss * statistics.fmean(sum(sample.mask) for sample in samples) < LEARNED:
+            self._finish(steps, f"the model now gives the replies of {len(samples)} training rows")
+        elif progress.checks_since_lowest >= patience:
             self._finish(steps, f"the loss on {len(samples)} training rows has stopped falling")
 
     def _finish(self, steps: int, cause: str) -> None:

@@ -1,0 +1,96 @@
+"""What imitation adds: the defaults on five real tasks, and a step's time against TRL's `SFTTrainer`."""
+
+import statistics
+import tempfile
+from functools import partial
+
+import shapes
+import suite
+from measuring.arms import compare
+from measuring.examples import TINY_ROWS
+from measuring.options import Options, cached
+from measuring.results import Table
+from measuring.timing import clocks, spans, unsaved
+
+import etude
+from etude.runs.events import IMITATED
+
+ACCURACY_TARGETS = {"routing": 93, "word-problems": 70, "function-calls": 88}
+BUDGET = {"steps": 100, "eval.every": 0, "eval.at_start": False, "eval.problems": 500, "checkpoint.every": 0}
+
+BATCH, TIMED_STEPS, REPLY_TOKENS, OWN_TOKENS = 16, 2, 16, 32
+# By case: the tokens that all prompts begin with, and the speed to reach.
+SHARING = {"A common prompt of 256 tokens": (256, 5.0), "Nothing shared": (0, 1.5)}
+
+
+def first_try(options: Options) -> Table:
+    """The defaults for 100 steps on each task of suite.py, over 3 seeds, with up to 500 held-out problems.
+
+    --data holds NAME_train.jsonl and NAME_test.jsonl for clinc, mawps, snips, restaurants and disfl, with the columns
+    that suite.py reads. A run takes 2 to 5 minutes.
+    """
+    rows, missed = [], []
+    for name in options.cases(suite.TASKS):
+        task = suite.settings(name, options.data)
+        task |= {key: own[:TINY_ROWS] for key, own in task.items() if options.tiny and isinstance(own, list)}
+        task |= BUDGET | {"reward.check": not options.tiny}
+        [arm] = compare(options, None, task, {"defaults": {}}, options.seeds(range(3)), name).values()
+        imitated = statistics.fmean(sum(IMITATED in row for row in run) for run in arm.metrics)
+        row = {"Task": name, "Accuracy": arm.accuracy, "Target": ACCURACY_TARGETS.get(name)}
+        rows.append(row | {"Seconds": arm.summary["seconds"]["mean"], "Steps that imitated": imitated})
+        missed += [name] * (arm.accuracy["mean"] < ACCURACY_TARGETS.get(name, 0))
+    return Table(rows, dict.fromkeys(("Target", "Seconds", "Steps that imitated"), ".0f"), missed=missed)
+
+
+def etude_seconds(model: str, rows: list[dict]) -> float:
+    marks = []
+
+    def mark(row: dict) -> bool:
+        """It ends the run a step early, since a run's last step also checks the model that it will save."""
+        marks.append(clocks())
+        return len(marks) > TIMED_STEPS
+
+    with unsaved(), tempfile.TemporaryDirectory() as out:
+        etude.train(model=model, data=rows, reward="none", imitation={"batch": BATCH}, callbacks=[mark], out=out)
+    return statistics.median(spans(marks)["processor_seconds"])
+
+
+def trl_seconds(model: str, rows: list[dict]) -> float:
+    import torch
+    from datasets import Dataset
+    from trl import SFTConfig, SFTTrainer
+    from trl_side import StepClock
+
+    from etude.models.hardware import keep_freed_memory
+
+    keep_freed_memory(True)  # As Etude does for itself.
+    with tempfile.TemporaryDirectory() as out:
+        fastest = {"gradient_checkpointing": False, "bf16": torch.cpu._is_avx512_bf16_supported(), "use_cpu": True}
+        quiet = {"save_strategy": "no", "logging_strategy": "no", "disable_tqdm": True, "pad_to_multiple_of": None}
+        config = SFTConfig(out, per_device_train_batch_size=BATCH, max_steps=1 + TIMED_STEPS, **fastest, **quiet)
+        SFTTrainer(model, config, train_dataset=Dataset.from_list(rows), callbacks=[clock := StepClock()]).train()
+    return statistics.median(spans(clock.marks)["processor_seconds"][1:])
+
+
+def step_speed(options: Options) -> Table:
+    """A step of 16 rows on one thread, at SmolLM2-135M's shape. Each row has 32 tokens of its own and a reply of 16.
+
+    The rows are of one length, so TRL pads nothing. Both sides keep fp32 weights, and use bf16 if the processor has it.
+    """
+    shape, table, missed = "tiny" if options.tiny else "SmolLM2-135M", [], []
+    shapes.save_checkpoint(shape, model := str(options.out / "model"))
+
+    def texts(count: int, tokens: int) -> list[str]:
+        return [row["prompt"][0]["content"] for row in shapes.random_rows(shape, count, tokens)]
+
+    for name, (common, target) in options.cases(SHARING).items():
+        count, [opening] = BATCH * (1 + TIMED_STEPS), texts(1, common)
+        pairs = zip(texts(count, OWN_TOKENS), texts(count, REPLY_TOKENS), strict=True)
+        rows = [{"prompt": f"{opening} {own}", "completion": f" {reply}"} for own, reply in pairs]
+        theirs, ours = (
+            cached(options.out / f"{side.__name__}-{common}.json", partial(shapes.apart, side, model, rows))
+            for side in (trl_seconds, etude_seconds)
+        )
+        table.append({"Rows": name, "TRL, s": theirs, "Etude, s": ours, "Speed": theirs / ours, "Target": target})
+        missed += [name] * (theirs / ours < target)
+    return Table(table, {"Target": "g"}, missed=missed)

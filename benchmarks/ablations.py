@@ -1,32 +1,34 @@
 """The defaults against the defaults without one rule, on SmolLM2-135M-Instruct.
 
-python benchmarks/ablations.py DATA [--seeds 10,11,12,13,14]
+python benchmarks/ablations.py DATA [--seeds 0,1,2]
 
 The measure is greedy accuracy on held-out problems after a fixed number of steps, paired by seed. A rule is worth
 keeping if the mean over all its pairs is at least a point lower without it, or if a test shows a failure that it
 prevents. The runs on the defaults also count the steps in which each safeguard acted.
 
-A seed takes about 11 minutes of one core. The same command reuses the finished runs.
+A seed takes about 11 minutes of one core. The same command at the same commit reuses the finished runs. The arms
+are patches and not settings, so they train in this process and not through run.py.
 """
 
 import argparse
 import json
 import math
-import runpy
 import shutil
-import subprocess
 from contextlib import nullcontext
 from pathlib import Path
 from unittest.mock import patch
 
 import torch
+from measuring import results
+from measuring.examples import example
+from measuring.figures import difference, mean
+from measuring.options import seed_list
 
 import etude
 from etude.config import read_settings
 from etude.config.sources import flatten
-from etude.runs.comparison import estimate
 
-ROOT = Path(__file__).parents[1]
+SEEDS = [10, 11, 12, 13, 14]
 ARMS = {
     "defaults": nullcontext(),
     "no step multiplier": patch("etude.learner.steering.MAX_MULTIPLIER", 1.0),
@@ -49,7 +51,7 @@ ACTS = {
 
 
 def task_settings(data: Path) -> dict[str, dict]:
-    word_problems = runpy.run_path(str(ROOT / "examples/word_problems/train.py"))["settings"]
+    word_problems = example("word_problems.train").settings
     return {
         "quickstart": read_settings("quickstart") | {"steps": 12},
         "word problems": flatten(word_problems(data)) | {"steps": 30},
@@ -69,51 +71,40 @@ def metrics_of(settings: dict, arm: str, out: Path) -> list[dict]:
     return json.loads(kept.read_text())
 
 
-def summary(runs: dict[str, list[list[dict]]]) -> dict:
-    """One task's figures, from each arm's metrics by seed."""
-    accuracy = {arm: [rows[-1]["eval_accuracy"] for rows in by_seed] for arm, by_seed in runs.items()}
-    steps = [row for rows in runs["defaults"] for row in rows]
-    return {
-        "steps": steps[-1]["step"],
-        "accuracy": {arm: estimate(values) for arm, values in accuracy.items()},
-        "difference": {
-            arm: estimate([ours - usual for ours, usual in zip(values, accuracy["defaults"], strict=True)])
-            for arm, values in accuracy.items()
-            if arm != "defaults"
-        },
-        "default_steps": len(steps),
-        "default_steps_with": {name: sum(map(acted, steps)) for name, acted in ACTS.items()},
-        "share_of_tokens_generated": [rows[-1].get("allocation/spent_so_far", 1.0) for rows in runs["defaults"]],
-    }
-
-
-def provenance() -> dict:
-    def output(*command: str) -> str:
-        return subprocess.run(command, cwd=ROOT, capture_output=True, text=True).stdout.strip()
-
-    name = output("sed", "-n", "/^model name/{s/.*: //p;q}", "/proc/cpuinfo")
-    processor = f"{name}, {torch.backends.cpu.get_cpu_capability()}"
-    return {"commit": output("git", "rev-parse", "--short", "HEAD"), "processor": processor}
+def table_of(runs: dict[str, dict[str, list[list[dict]]]]) -> results.Table:
+    """A row of accuracies for the defaults, and one of differences for each arm, from the metrics by task and arm."""
+    rows = {arm: {"Arm": arm} for arm in ARMS}
+    for task, arms in runs.items():
+        accuracy = {arm: mean([100 * run[-1]["eval_accuracy"] for run in by_seed]) for arm, by_seed in arms.items()}
+        for arm, figure in accuracy.items():
+            rows[arm][task] = figure if arm == "defaults" else difference(figure, accuracy["defaults"])
+    for arm in ARMS.keys() - {"defaults"}:
+        rows[arm]["All pairs"] = mean([gap for task in runs if task in rows[arm] for gap in rows[arm][task]["values"]])
+    steps = [row for arms in runs.values() for run in arms["defaults"] for row in run]
+    counts = {"Steps": len(steps)} | {name: sum(map(acted, steps)) for name, acted in ACTS.items()}
+    rows["defaults"] |= counts
+    return results.Table(list(rows.values()), dict.fromkeys(counts, "d"), details=list(counts))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=Path, help="the folder with the word problems' data files")
-    parser.add_argument("--seeds", default="10,11,12,13,14")
-    parser.add_argument("--out", type=Path, default=Path("runs/ablations"))
-    options = parser.parse_args()
+    parser.add_argument("--seeds", type=seed_list, default=SEEDS, help="other seeds, whose result is only printed")
+    parser.add_argument("--out", type=Path, default=Path("runs/benchmarks/ablations"))
+    options, commit = parser.parse_args(), results.commit()
     torch.set_num_threads(1)
-    settings, seeds = task_settings(options.data), list(map(int, options.seeds.split(",")))
+    settings = task_settings(options.data)
     runs = {task: {arm: [] for arm in ["defaults", *arms]} for task, arms in TASKS.items()}
-    file = ROOT / "benchmarks/results/ablations.json"
-    file.parent.mkdir(exist_ok=True)
-    for done, seed in enumerate(seeds, 1):  # Seed by seed, so that an experiment that is stopped has every arm.
+    for seed in options.seeds:  # Seed by seed, so that an experiment that is stopped has every arm.
         for task, arms in runs.items():
             for arm, by_seed in arms.items():
-                out = options.out / f"{task} {arm} {seed}".replace(" ", "-")
+                out = options.out / commit / f"{task} {arm} {seed}".replace(" ", "-")
                 by_seed.append(metrics_of(settings[task] | {"seed": seed}, arm, out))
-        tasks = {task: summary(arms) for task, arms in runs.items()}
-        file.write_text(json.dumps(provenance() | {"seeds": seeds[:done], "tasks": tasks}, indent=2) + "\n")
+    result = results.Result(command="ablations.py", commit=commit, processor=results.processor(), table=table_of(runs))
+    print(result.for_terminal())
+    if options.seeds == SEEDS:
+        result.write(results.RESULTS / "ablations.json")
+        results.write_page()
 
 
 if __name__ == "__main__":

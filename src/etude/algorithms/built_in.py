@@ -58,11 +58,9 @@ def _auto(run: Run) -> Allocator:
     config, variances = run.config, getattr(run.curriculum, "reward_variances", None)
     # A team's moves have other prompts than the problem's text, and each role's policy has its own successes.
     is_alone = not config.team.use and config.team.policies == "shared"
-    return (
-        Skipping(variances, config.allocation.floor)
-        if variances and run.objective.unbiased and is_alone
-        else Allocator()
-    )
+    if variances and run.objective.unbiased and is_alone:
+        return Skipping(variances, config.allocation.floor)
+    return Allocator()
 
 
 def _pair(run: Run) -> Allocator:

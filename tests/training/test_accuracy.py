@@ -114,7 +114,7 @@ def test_an_evaluation_counts_only_verdicts_that_stand_at_its_end():
         [grade] = inputs.grader.grade([Attempt(problems[0], next(texts), [1])])
         return [Group(problems[0], [Rollout([0], 0, [1], reward=grade.reward, details=grade.details)])]
 
-    result = measure(inputs.problems("data.train"), 1, play, by_rewards.judge, chunk=1, attempts=attempts)
+    result = measure(inputs.problems("data.train"), 1, play, by_rewards.mark, chunk=1, attempts=attempts)
     assert (result["accuracy"], result["judged"]) == (0.5, 0.5)
     assert (result["sets"]["b"]["accuracy"], result["sets"]["b"]["reward"]) == (None, 0.75)
     assert [attempt["correct"] for attempt in attempts] == [True, False, None, None]

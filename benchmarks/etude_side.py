@@ -2,7 +2,7 @@
 
 from unittest.mock import patch
 
-from measuring.timing import clocks, spans
+from measuring.timing import clocks, spans, unsaved
 from workloads import GROUP, LEARNING_RATE, Workload, reward
 
 import etude
@@ -21,8 +21,7 @@ def run(model, tokenizer, workload: Workload, rows, problems, steps, dtype, out,
     with (
         patch.object(Uniform, "draw", lambda self, count: [self._bank[next(position)] for _ in range(count)]),
         patch("etude.models.loading.stop_ids", return_value=frozenset()),
-        patch("etude.training.loop.Trainer._save"),
-        patch("etude.runs.folder.RunFolder.write_model"),
+        unsaved(),
     ):
         metrics = etude.train(
             model=model,

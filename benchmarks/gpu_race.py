@@ -19,6 +19,7 @@ from unittest.mock import patch
 
 import shapes
 import torch
+from measuring.timing import unsaved
 from scipy.optimize import brentq
 from step_speed import peak_gib
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -108,8 +109,7 @@ def etude_steps(race: Race, folder: str, file: Path) -> None:
 
     # Neither side saves.
     with (
-        patch("etude.training.loop.Trainer._save"),
-        patch("etude.runs.folder.RunFolder.write_model"),
+        unsaved(),
         patch("etude.training.storage.check_storage"),
         tempfile.TemporaryDirectory() as out,
     ):

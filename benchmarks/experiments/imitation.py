@@ -33,7 +33,8 @@ def first_try(options: Options) -> Table:
     for name in options.cases(suite.TASKS):
         task = suite.settings(name, options.data)
         task |= {key: own[:TINY_ROWS] for key, own in task.items() if options.tiny and isinstance(own, list)}
-        task |= BUDGET | {"reward.check": not options.tiny}
+        # The tiny model's tokenizer reads only digits, and a prompt needs a token.
+        task |= BUDGET | ({"reward.check": False, "data.system": "2"} if options.tiny else {})
         [arm] = compare(options, None, task, {"defaults": {}}, options.seeds(range(3)), name).values()
         imitated = statistics.fmean(sum(IMITATED in row for row in run) for run in arm.metrics)
         row = {"Task": name, "Accuracy": arm.accuracy, "Target": ACCURACY_TARGETS.get(name)}

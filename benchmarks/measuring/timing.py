@@ -3,8 +3,10 @@
 import resource
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from itertools import pairwise
+from unittest.mock import patch
 
 import etude
 
@@ -47,3 +49,10 @@ class StepClock(etude.Callback):
     def steps(self) -> dict[str, list[float]]:
         """What each step took, but for the first, which warms up, and the last, which also checks the model."""
         return spans(self._marks[:-1])
+
+
+@contextmanager
+def unsaved() -> Iterator[None]:
+    """Within it, runs write no checkpoint and no model."""
+    with patch("etude.training.loop.Trainer._save"), patch("etude.runs.folder.RunFolder.write_model"):
+        yield

@@ -23,6 +23,7 @@ from measuring import results
 from measuring.examples import example
 from measuring.figures import difference, mean
 from measuring.options import seed_list
+from measuring.timing import unsaved
 
 import etude
 from etude.config import read_settings
@@ -64,8 +65,8 @@ def metrics_of(settings: dict, arm: str, out: Path) -> list[dict]:
     kept = out.with_suffix(".json")
     if not kept.exists():
         shutil.rmtree(out, ignore_errors=True)
-        lean = {"eval.at_start": False, "eval.every": 0, "checkpoint.best": False}
-        with ARMS[arm], patch("etude.training.loop.Trainer._save"), patch("etude.runs.folder.RunFolder.write_model"):
+        lean = {"eval.at_start": False, "eval.every": 0, "checkpoint.best": False, "imitation.use": False}
+        with ARMS[arm], unsaved():
             kept.write_text(json.dumps(etude.train(**settings | lean | {"out": out}).metrics))
         shutil.rmtree(out)
     return json.loads(kept.read_text())

@@ -141,6 +141,10 @@ class Curriculum(Component):
     Where the training data's sets have weights, each set gets a copy, whose `run.problems` are that set's.
     """
 
+    reward_variances: Callable[[Sequence[Problem]], Any] | None = None
+    """Optional: gives each problem's expected variance of reward, in any unit. `allocation=auto` then skips some of the
+    groups that would be flat."""
+
     def draw(self, count: int) -> list[Problem]:
         """Return exactly `count` of the objects in `run.problems`. One that is repeated gets a group for each time.
 

@@ -55,7 +55,7 @@ def make_plan(config: Config) -> Plan:
 
 def _auto(run: Run) -> Allocator:
     """Skip the groups that the curriculum expects to be flat, if it makes such predictions and that adds no bias."""
-    config, variances = run.config, getattr(run.curriculum, "reward_variances", None)
+    config, variances = run.config, run.curriculum.reward_variances
     # A team's moves have other prompts than the problem's text, and each role's policy has its own successes.
     is_alone = not config.team.use and config.team.policies == "shared"
     if variances and run.objective.unbiased and is_alone:

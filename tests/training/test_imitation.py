@@ -122,7 +122,9 @@ def test_conversations_train_with_no_reward_and_a_branch_goes_on_with_one():
     assert not Path("run/best").exists()
     assert etude.evaluate("run")["loss"] == pytest.approx(last["eval_loss"], rel=1e-4)
     assert "The held-out loss was" in Path("run/report.html").read_text()
-    assert not imitating(etude.train(start_from="run", reward="exact", steps=1, out="branch").metrics)
+    assert not imitating(
+        etude.train(start_from="run", data="train.jsonl", reward="exact", steps=1, out="branch").metrics
+    )
 
 
 @pytest.mark.parametrize(
@@ -133,6 +135,9 @@ def test_conversations_train_with_no_reward_and_a_branch_goes_on_with_one():
             "column 'answer' have 2 tokens or more, and rollout.max_tokens cuts a reply at 1",
         ),
         ({"imitation.column": "prompt"}, "most rows have no reply there that earns the top reward"),
+        ({"imitation.column": "answr"}, "Did you mean 'answer'"),
+        ({"reward": "none", "optim.lr": 1e-5}, "Give imitation.lr=1e-05"),
+        ({"reward": None, "data": [{"prompt": "2?"}, {"prompt": "1?", "completion": "+"}]}, "row 1 has no reply"),
         ({"imitation.batch": 4, "objective": "dapo"}, "imitation.batch needs imitation"),
         ({"imitation": True, "environment": "game.py:Game"}, "imitation is for questions"),
         ({"reward": None, "data": [{"prompt": "1?", "completion": "+"}, {"prompt": "2?"}]}, "row 2 has no reply"),

@@ -35,14 +35,17 @@ def reply_in(problem: Problem, column: str) -> str | None:
     return None
 
 
-def reply_columns(problems: Sequence[Problem], settings: Data) -> list[str]:
-    """The columns that may hold these rows' replies. Those that may hold working come before the bare answer."""
+def reply_columns(problems: Sequence[Problem], settings: Data, known_only: bool = False) -> list[str]:
+    """The columns that may hold these rows' replies. Those that may hold working come before the bare answer.
+
+    `known_only` leaves out columns of other names, which may be private and so must not be sent to a judge.
+    """
     first = problems[0]
     named = [*COMPLETION_COLUMNS, "messages", *filter(None, [settings.answer]), ANSWER]
     excluded = {name.lower() for name in (*settings.ignore, *NEVER_REPLIES)}
     known = {*excluded, *(name.lower() for name in (*named, prompt_column(first, settings)))}
     others = [str(name) for name in first.row if str(name).lower() not in known]
-    columns = [name for name in named if name.lower() not in excluded] + others[:OTHER_COLUMNS]
+    columns = [name for name in named if name.lower() not in excluded] + others[: 0 if known_only else OTHER_COLUMNS]
     distinct: dict[tuple[str | None, ...], str] = {}
     for name in columns:
         distinct.setdefault(tuple(reply_in(problem, name) for problem in problems), name)
@@ -51,11 +54,11 @@ def reply_columns(problems: Sequence[Problem], settings: Data) -> list[str]:
 
 def only_demonstrates(problems: Sequence[Problem], settings: Data) -> bool:
     """Whether the rows have replies, and no answers that the default reward could check."""
-    first = problems[0]
-    if first.checker or has_answer_column(first, settings) or not any(assistant_turns(first, None)):
+    if any(problem.checker or has_answer_column(problem, settings) for problem in problems):
         return False
-    checkable = [bool(p.answer and (MARKED_ANSWER.fullmatch(p.answer) or "\\boxed" in p.answer)) for p in problems]
-    return 2 * sum(checkable) <= len(checkable)
+    replied = [problem.answer or "" for problem in problems if any(assistant_turns(problem, None))]
+    checkable = [answer for answer in replied if MARKED_ANSWER.fullmatch(answer) or "\\boxed" in answer]
+    return bool(replied) and 2 * len(checkable) <= len(replied)
 
 
 def assistant_turns(problem: Problem, column: str | None) -> Iterator[tuple[Problem, Row]]:

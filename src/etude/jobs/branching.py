@@ -48,7 +48,9 @@ def branch_settings(settings: Settings) -> Settings:
 def _with_imitation(inherited: Settings, given: Settings) -> Settings:
     """What a branch inherits. It imitates again only if it has new rows or still no reward, and names no objective."""
     has_no_reward = inherited.get("reward.use") == ["none"] and "reward.use" not in given
-    if ("data.train" in given or has_no_reward) and "objective.use" not in given:
+    rows, earlier = given.get("data.train"), inherited.get("data.train")
+    is_same_file = isinstance(rows, str | Path) and Path(rows).resolve() == Path(str(earlier)).resolve()
+    if ((rows is not None and not is_same_file) or has_no_reward) and "objective.use" not in given:
         return inherited
     others = {key: value for key, value in inherited.items() if not key.startswith("imitation.")}
     return others | {"imitation.use": any(key.startswith("imitation.") for key in given)}

@@ -62,6 +62,8 @@ def check_replies(inputs: Inputs, cleared: Cleared, is_new: bool) -> tuple[Reply
 
     config, (bank, held_out, _), source = inputs.config, cleared.sets, cleared.sources[0]
     if config.only_imitates:
+        if config.optim.lr != "auto":
+            raise EtudeError(f"With no reward, optim.lr does nothing. Give imitation.lr={config.optim.lr:g} instead.")
         for problem in (*bank, *held_out):
             demonstrations.check_conversation(problem, config.imitation.column, source.prompter, source.context)
         return None, []

@@ -176,14 +176,24 @@ class Prompter:
 
     def encode_turn(self, problem: Problem, message: Row) -> tuple[list[int], list[int]]:
         """The tokens of a prompt, and of the assistant's next message as the template writes it, tool calls and all."""
-        prompt, whole = self.encode(problem), self.render(replace(problem, prompt=[*problem.messages, message]), True)
-        if not self._templated(problem):
-            return prompt, self.encode_reply(problem, whole.removeprefix(self.render(problem)))
-        tokens = self.encode_text(whole)
-        # A template may open the reply differently when it asks for one, as with an empty thought.
+
+        def followed_by(reply: Row) -> str:
+            return self.render(replace(problem, prompt=[*problem.messages, reply]), is_whole=True)
+
+        prompt, last = self.encode(problem), problem.messages[-1]
+        if not self._templated(problem) or last["role"] == "assistant":
+            [plain] = turns.in_plain_turns(turns.with_parsed_arguments([message]))
+            return prompt, self.encode_reply(problem, plain["content"])
+        # A template may open the reply differently when it asks for one, as with a thought that it leaves open.
+        tokens = self.encode_text(followed_by(message))
         start = shared_length(prompt, tokens)
-        ends = [place for place in range(start, len(tokens)) if tokens[place] in self.turn_ends]
-        return tokens[:start], tokens[start : ends[-1] + 1] if ends else tokens[start:] + self.encode_reply(problem, "")
+        if last["content"].strip() in self.verbatim(prompt[start:]):
+            # This one rewrites the user's turn too, as Mistral's older ones do to move the system prompt.
+            start = shared_length(tokens, self.encode_text(followed_by({"role": "assistant", "content": MARK})))
+        else:
+            prompt = prompt[:start]
+        end = next((place for place in range(start, len(tokens)) if tokens[place] in self.turn_ends), None)
+        return prompt, tokens[start:] + self.encode_reply(problem, "") if end is None else tokens[start : end + 1]
 
     @cached_property
     def _turn_end(self) -> int | None:

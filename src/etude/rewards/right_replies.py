@@ -19,7 +19,7 @@ class ReplyGrader:
     """Grades texts as if the model had written them."""
 
     def __init__(self, grader: Grader, encode: Callable[[Problem, str], list[int]]) -> None:
-        self._grader, self.encode = grader, encode
+        self._grader, self.encode, self.asks_a_server = grader, encode, grader.asks_a_server
 
     def __call__(self, replies: Replies) -> list[Grade]:
         grades = self._grader.score([Attempt(problem, text, self.encode(problem, text)) for problem, text in replies])

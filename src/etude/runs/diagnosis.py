@@ -7,13 +7,12 @@ from collections.abc import Iterable
 
 from etude.runs.accuracy import judged_by, standing
 from etude.runs.events import IMITATED
-from etude.runs.signal import HINT_AFTER, NEW_RUN, READ_EPISODES, flat_payment
+from etude.runs.signal import HINT_AFTER, MOST_CUT_OFF, NEW_RUN, READ_EPISODES, flat_payment
 from etude.types import Row
 
 # Steps that a finding rests on.
 WINDOW = 10
 MOST = 0.8
-MOST_CUT_OFF = 0.5
 # Entropy has collapsed once it is this share of what it was, while answers are still often wrong.
 COLLAPSED = 0.2
 SOLVED = 0.9

@@ -11,6 +11,7 @@ from etude.utils.console import note
 HINT_AFTER = 5
 HINT_EVERY = 50
 FEW_FINISHED = 0.25
+MOST_CUT_OFF = 0.5
 READ_EPISODES = (
     "Read the episodes in report.html, and check what is paid and what counts as `success`. If the task is too hard, "
     "try worked examples in the prompt, or a larger rollout.group."
@@ -49,6 +50,8 @@ class SignalWatch:
                 cause += f" among the {row['allocation/finished']:.0%} of rollouts that allocation.budget let finish"
             elif row["reward"] is None:
                 cause = "no reply was scored"
+            elif (row["truncated"] or 0) > MOST_CUT_OFF and not all_masked:
+                cause += f", and rollout.max_tokens cut {row['truncated']:.0%} of the completions off"
             note(f"Step {row['step']} has no signal: {cause}.")
         elif self._streak % HINT_EVERY == HINT_AFTER:
             note(f"No signal for {self._streak} steps. {_hint(row, all_masked)} {NEW_RUN}")
@@ -105,7 +108,7 @@ def _hint(row: Row, all_masked: bool) -> str:
         return "Read `etude transcript RUN`. If replies are cut off, raise rollout.max_tokens, or try a warm start."
     if "replies" in row:
         return READ_EPISODES
-    if (row["truncated"] or 0) > 0.5:
+    if (row["truncated"] or 0) > MOST_CUT_OFF:
         return "Most completions are cut off: raise rollout.max_tokens. Also check the reward with `etude inspect`."
     if paid := flat_payment(row):
         return paid

@@ -11,11 +11,11 @@ from dataclasses import replace
 
 from etude.config import Config
 from etude.data.demonstrations import ANSWER, assistant_turns, reply_columns, reply_in
-from etude.errors import EtudeError
+from etude.errors import EtudeError, suggestion
 from etude.models import thoughts
 from etude.models.prompts import Prompter
 from etude.rewards.right_replies import ReplyGrader, RightReplies, reaches, replies_in, right_replies
-from etude.types import Group, Problem, Sample
+from etude.types import Group, Problem, Row, Sample
 
 TRIAL_ROWS = 16
 # A reply that is so many times as long as the row's, and has this many tokens, may hold working.
@@ -34,12 +34,13 @@ def trial_rows(bank: Sequence[Problem]) -> list[Problem]:
 def find_right_replies(config: Config, grade: ReplyGrader, bank: Sequence[Problem]) -> list[RightReplies]:
     """The columns that hold right replies, the likeliest first. It needs no model, so its errors come early."""
     rows, named = trial_rows(bank), config.imitation.column
-    columns = [named] if named else reply_columns(rows, config.data)
+    columns = [named] if named else reply_columns(rows, config.data, known_only=grade.asks_a_server)
     found = [right for column in columns if (right := right_replies(grade, rows, column))]
     if named and not found:
         raise EtudeError(
             f"imitation.column is '{named}', but most rows have no reply there that earns the top reward. "
             f"{rows[0].place} has {reply_in(rows[0], named)!r:.80}. To imitate replies unchecked, use warm_start.data."
+            + suggestion(named, map(str, set(rows[0].row) - {named}))
         )
     limit = config.rollout.max_tokens
     fitting = [right for right in found if _length(grade, right) <= limit]
@@ -84,6 +85,11 @@ def why_not_imitated(grade: ReplyGrader, right: RightReplies, trial: Sequence[Gr
     calculates = _mostly(CALCULATION, texts) and _mostly(NUMBER, answers)
     if not (is_longer or calculates):
         return None
+    fault = "the model works its answers out, and they hold no working"
+    # Many different numbers, which the prompts do not show, must be computed.
+    computed = {text for problem, text in right.replies if NUMBER.search(text) and text not in problem.text}
+    if 2 * len(computed) > len(pairs):
+        return fault
     # If the rewards refuse the answer after the model's own words, and in a calculation, they allow no working anyway.
     worked = [
         [(p, f"{rollout.text}\n\n{text}") for rollout, p, text in pairs],
@@ -92,7 +98,7 @@ def why_not_imitated(grade: ReplyGrader, right: RightReplies, trial: Sequence[Gr
     grades = (grade.try_on(replies) or [] for replies in worked)
     has_room = solved or any(2 * sum(reaches(g.reward, right.top) for g in each) >= len(pairs) for each in grades)
     needs_working = solved or _mostly(WORKED_OUT, answers)
-    return "the model works its answers out, and they hold no working" if has_room and needs_working else None
+    return fault if has_room and needs_working else None
 
 
 def _mostly(pattern: re.Pattern[str], texts: Sequence[str]) -> bool:
@@ -112,15 +118,20 @@ def wrong_answers_note(grade: ReplyGrader, bank: Sequence[Problem]) -> str | Non
         return None
     return (
         f"The rewards pay nothing for the rows' own answers, such as {unpaid[0][1]!r:.60} for {unpaid[0][0].place}. "
-        "Unless a right reply looks different from its answer, check them with `etude inspect`."
+        "Unless a right reply looks different from its answer, check the rewards: `etude inspect` scores "
+        "the rows that have a `completion`."
     )
 
 
-def demonstration(problem: Problem, reply: str, prompter: Prompter, context: int | None) -> Sample:
-    """A sample that trains on the reply and the token that ends it."""
-    if context and prompter.far_over(prompter.render(problem) + reply, context):
+def demonstration(problem: Problem, reply: str | Row, prompter: Prompter, context: int | None) -> Sample:
+    """A sample that trains on the reply, which is a text or a message, and on the token that ends it."""
+    message = {"role": "assistant", "content": reply} if isinstance(reply, str) else reply
+    if context and prompter.far_over(prompter.render(problem) + message["content"], context):
         raise EtudeError(f"{problem.place} has more than the {context} tokens that the model reads.")
-    return _sample(problem, prompter.encode(problem), prompter.encode_reply(problem, reply), context)
+    prompt, tokens = prompter.encode_turn(problem, message)
+    if context and len(prompt) + len(tokens) > context:
+        raise EtudeError(f"{problem.place} has {len(prompt) + len(tokens)} tokens, but the model reads {context}.")
+    return Sample(prompt + tokens, [False] * len(prompt) + [True] * len(tokens), advantage=1.0)
 
 
 def conversation_samples(problem: Problem, column: str | None, prompter: Prompter, context: int | None) -> list[Sample]:
@@ -130,10 +141,7 @@ def conversation_samples(problem: Problem, column: str | None, prompter: Prompte
     """
     samples: list[Sample] = []
     for before, message in assistant_turns(problem, column):
-        if message.keys() <= {"role", "content"}:
-            turn = demonstration(before, message["content"], prompter, context)
-        else:
-            turn = _sample(before, *prompter.encode_turn(before, message), context)
+        turn = demonstration(before, message, prompter, context)
         if samples and turn.tokens[: len(samples[-1].tokens)] == samples[-1].tokens:
             earlier = samples.pop().mask
             turn = replace(turn, mask=earlier + turn.mask[len(earlier) :])
@@ -146,15 +154,10 @@ def check_conversation(problem: Problem, column: str | None, prompter: Prompter,
     if not (turns := list(assistant_turns(problem, column))):
         raise EtudeError(
             f"{problem.place} has no reply to imitate, and the run has no reward. The columns are "
-            f"{', '.join(map(repr, problem.row)):.400}. Name the replies' with imitation.column, or set reward.use."
+            f"{', '.join(map(repr, problem.row)):.400}. Fill it in, name the replies' column with "
+            "imitation.column, or set reward.use."
         )
     before, message = turns[-1]
     # No token is shorter than a byte, so most rows need no tokenising.
     if context and prompter.overlong(before, context - 2 * len(repr(message).encode(errors="replace"))):
         conversation_samples(problem, column, prompter, context)
-
-
-def _sample(problem: Problem, prompt: list[int], reply: list[int], context: int | None) -> Sample:
-    if context and len(prompt) + len(reply) > context:
-        raise EtudeError(f"{problem.place} has {len(prompt) + len(reply)} tokens, but the model reads {context}.")
-    return Sample(prompt + reply, [False] * len(prompt) + [True] * len(reply), advantage=1.0)

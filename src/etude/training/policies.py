@@ -230,6 +230,7 @@ class Policies:
         chunk = CPU_CHUNK * self.processes.size if on_cpu else CHUNK
         result = measure(problems, settings.samples, play, self.set_verdicts, chunk, attempts)
         if self.config.only_imitates and (samples := self.conversations(problems)):
+            del result["reward/none"]
             result |= {"reward": None, "loss": self.loss(samples)}
         return result | {"temperature": sampling.temperature} | self.verdicts.metrics
 

@@ -65,7 +65,8 @@ def same_words(completion: str, original: str) -> float:
 def rewriting(folder: Path) -> dict:
     """Disfl-QA's disfluent questions, to the questions that were meant."""
     task = {"data.system": "Write the question that was meant.", "data.prompt": "disfluent", "reward": same_words}
-    return read(folder, "disfl") | task | {"rollout.max_tokens": 48}
+    sets = mapped(read(folder, "disfl"), lambda row: row if row["disfluent"].strip() else None)
+    return sets | task | {"rollout.max_tokens": 48}
 
 
 TASKS: dict[str, Callable[[Path], dict]] = {

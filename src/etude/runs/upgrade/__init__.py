@@ -3,7 +3,8 @@
 Reading a run changes none of its files. Once it goes on, it is stored in today's form, and the manifest's `upgraded`
 entry keeps what its first command and its earlier checkpoints still need.
 
-After a change to what a run stores, or to a default, raise `REVISION`, and say here what earlier runs meant.
+After a change that would make a stored run fail to open, or do otherwise than it did, raise `REVISION`, and say here
+what earlier runs meant. A new setting whose default changes nothing needs neither.
 """
 
 import tomllib

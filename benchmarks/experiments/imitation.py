@@ -17,10 +17,24 @@ from etude.runs.events import IMITATED
 
 ACCURACY_TARGETS = {"routing": 93, "word-problems": 70, "function-calls": 88}
 BUDGET = {"steps": 100, "eval.every": 0, "eval.at_start": False, "eval.problems": 500, "checkpoint.every": 0}
+LARGER = {
+    "360M, routing": ("routing", {"model": "HuggingFaceTB/SmolLM2-360M-Instruct"}),
+    "360M, function calls": ("function-calls", {"model": "HuggingFaceTB/SmolLM2-360M-Instruct"}),
+    "1.7B with LoRA, routing": ("routing", {"model": "HuggingFaceTB/SmolLM2-1.7B-Instruct", "optim.lora_rank": 16}),
+}
 
 BATCH, TIMED_STEPS, REPLY_TOKENS, OWN_TOKENS = 16, 2, 16, 32
 # By case: the tokens that all prompts begin with, and the speed to reach.
 SHARING = {"A common prompt of 256 tokens": (256, 5.0), "Nothing shared": (0, 1.5)}
+
+
+def task_of(options: Options, name: str) -> dict:
+    task = suite.settings(name, options.data)
+    if not options.tiny:
+        return task
+    few = {key: rows[:TINY_ROWS] for key, rows in task.items() if isinstance(rows, list)}
+    # The tiny model's tokenizer reads only digits, and a prompt needs a token.
+    return task | few | {"reward.check": False, "data.system": "2"}
 
 
 def first_try(options: Options) -> Table:
@@ -31,16 +45,26 @@ def first_try(options: Options) -> Table:
     """
     rows, missed = [], []
     for name in options.cases(suite.TASKS):
-        task = suite.settings(name, options.data)
-        task |= {key: own[:TINY_ROWS] for key, own in task.items() if options.tiny and isinstance(own, list)}
-        # The tiny model's tokenizer reads only digits, and a prompt needs a token.
-        task |= BUDGET | ({"reward.check": False, "data.system": "2"} if options.tiny else {})
+        task = task_of(options, name) | BUDGET
         [arm] = compare(options, None, task, {"defaults": {}}, options.seeds(range(3)), name).values()
         imitated = statistics.fmean(sum(IMITATED in row for row in run) for run in arm.metrics)
         row = {"Task": name, "Accuracy": arm.accuracy, "Target": ACCURACY_TARGETS.get(name)}
         rows.append(row | {"Seconds": arm.summary["seconds"]["mean"], "Steps that imitated": imitated})
         missed += [name] * (arm.accuracy["mean"] < ACCURACY_TARGETS.get(name, 0))
     return Table(rows, dict.fromkeys(("Target", "Seconds", "Steps that imitated"), ".0f"), missed=missed)
+
+
+def larger_models(options: Options) -> Table:
+    """The defaults for 24 steps on models that they were not tuned on, with one seed and 150 held-out problems.
+
+    --data is as for `first-try`. A run takes 3 to 10 minutes.
+    """
+    rows, budget = [], BUDGET | {"steps": 24, "eval.at_start": True, "eval.problems": 150}
+    for name, (task, model) in options.cases(LARGER).items():
+        given = task_of(options, task) | budget | model
+        [arm] = compare(options, None, given, {"defaults": {}}, options.seeds([0]), name).values()
+        rows.append({"Model and task": name, "Before": arm.accuracy_before, "After": arm.accuracy["mean"]})
+    return Table(rows)
 
 
 def etude_seconds(model: str, rows: list[dict]) -> float:

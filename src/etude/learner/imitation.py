@@ -51,3 +51,10 @@ class ImitationLearner:
             report["loss"] = sum(self._processes.gather(self._scorer.within_memory(local, backpropagate).item()))
             with suppress(Overflow):
                 return {"grad_norm": self._optimizer.step(steer if steering else rate)} | report
+
+    def finish(self) -> None:
+        """Forget Adam's moments, which the updates that follow have no use for."""
+        self._processes.run_on_all(self._finish)
+
+    def _finish(self) -> None:
+        self._optimizer.reset()

@@ -115,13 +115,9 @@ class Learner:
         """It changes as soon as an update changes anything that `state` holds."""
         return self.version, self._optimizer.steps_begun
 
-    def start_afresh(self) -> None:
-        """Take the weights as they are now for the start: the KL term is measured from them, and Adam has no past."""
-        self._processes.run_on_all(self._start_afresh)
-
-    def _start_afresh(self) -> None:
-        self._optimizer.reset()
-        self._anchor()
+    def anchor(self) -> None:
+        """Measure the KL term from the weights as they are now, adapter and all."""
+        self._processes.run_on_all(self._anchor)
 
     def count_batch(self) -> None:
         """Count a batch that was imitated, so that the version and the schedule keep to the run's steps."""

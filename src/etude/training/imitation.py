@@ -74,7 +74,7 @@ class Imitation:
             if samples := self._samples(self._draw()):
                 return samples
         if self.end is None:
-            self._finish(step, "no row's reply earns the top reward any more")
+            self._end(step, "no row's reply earns the top reward any more")
         return []
 
     def learn(self, step: int, samples: list[Sample], rate_share: float) -> Update:
@@ -88,6 +88,10 @@ class Imitation:
         if self._grade and (step + 1) % CHECK_EVERY == 0:
             self._check(step + 1)
         return Update(metrics, lambda rollouts: [0.0] * len(rollouts))
+
+    def finish(self) -> None:
+        """Leave the optimiser fresh for the steps that sample."""
+        self._policies.workers[ACTOR].imitator.finish()
 
     def take_metrics(self) -> Row:
         """What has been measured and decided since the last call."""
@@ -133,11 +137,11 @@ class Imitation:
             progress.checks_since_lowest += 1
         patience = PATIENCE if progress.drawn >= len(self._rows[1]) else FIRST_PASS_PATIENCE
         if loss * statistics.fmean(sum(sample.mask) for sample in samples) < LEARNED:
-            self._finish(steps, f"the model now gives the replies of {len(samples)} training rows")
+            self._end(steps, f"the model now gives the replies of {len(samples)} training rows")
         elif progress.checks_since_lowest >= patience:
-            self._finish(steps, f"the loss on {len(samples)} training rows has stopped falling")
+            self._end(steps, f"the loss on {len(samples)} training rows has stopped falling")
 
-    def _finish(self, steps: int, cause: str) -> None:
+    def _end(self, steps: int, cause: str) -> None:
         self._progress.end = steps
         self._metrics[IMITATION_CHOICE] = (
             f"Imitation ends after step {steps}, since {cause}. The run now learns from the model's own replies."

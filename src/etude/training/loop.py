@@ -104,7 +104,8 @@ class Trainer:
     def _rollouts(self, step: int) -> Batch:
         """The curriculum draws problems, the runner plays them, and the allocator thins the rollouts."""
         if step and step == self._imitation.end:  # Imitation has made the weights that the rest is measured from.
-            self._start_afresh()
+            self._imitation.finish()
+            self._anchor()
             if self._recovery:
                 self._recovery.restart(step)
         batch = self._queue.take(step)
@@ -399,14 +400,14 @@ class Trainer:
 
     def start_from_here(self) -> None:
         """Make the present weights those of step 0, and save them."""
-        self._start_afresh()
+        self._anchor()
         with uninterrupted():
             self._state.save()
             self._writer.wait()
 
-    def _start_afresh(self) -> None:
+    def _anchor(self) -> None:
         for learner in self._policies.learners.values():
-            learner.start_afresh()
+            learner.anchor()
 
 
 def _due(step: int, every: int) -> bool:

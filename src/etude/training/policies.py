@@ -283,6 +283,7 @@ class Policies:
 
         def train() -> None:
             warm_start.imitate(step, len(demonstrations), sample, settings, check)
+            worker.imitator.finish()
 
         if not settings.cache or policy.is_sharded:
             return train()

@@ -66,6 +66,13 @@ class PolicyWorker:
         if server:
             self.engine = WithHiddenStates(self.engine, self._distributed_scorer.last_states)
         self.learner: Learner | None = None
+        if policy.masters:
+            optim = config.optim
+            betas = optim.betas[0], optim.betas[1]
+            self._optimizer = Optimizer(
+                policy, betas, optim.weight_decay, optim.max_grad_norm, optim.epsilon, optim.use
+            )
+            self.imitator = ImitationLearner(policy, self._scorer(1.0), self._optimizer)
         if policy.device.type == "cpu":
             keep_freed_memory(self._plan.keeps_freed)
 
@@ -147,14 +154,11 @@ class PolicyWorker:
         config, optim, engine = self._config, self._config.optim, self._config.engine
         corrects = (self._server is not None or engine.depth > 0) and engine.correction != "none"
         bounds = engine.correction_cap, engine.correction_masks, engine.correction_floor
-        betas = optim.betas[0], optim.betas[1]
-        optimizer = Optimizer(self.policy, betas, optim.weight_decay, optim.max_grad_norm, optim.epsilon, optim.use)
-        self.imitator = ImitationLearner(self.policy, self._scorer(1.0), optimizer)
         self.learner = Learner(
             self.policy,
             objective,
             self._scorer(config.rollout.temperature),
-            optimizer,
+            self._optimizer,
             schedule_of(config),
             config.rollout.max_tokens,
             optim.epochs,

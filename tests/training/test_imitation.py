@@ -168,6 +168,7 @@ def test_a_run_whose_graded_rewards_have_become_equal_is_not_dead():
 
 
 def test_a_job_that_is_only_evaluated_has_its_warm_start():
-    job = {"model": "tiny", "eval": ROWS, "reward": "exact", "rollout.max_tokens": 4}
+    Path("job.toml").write_text('model = "tiny"')
+    job = {"eval": ROWS, "reward": "exact", "rollout.max_tokens": 4}
     warm = {"warm_start": {"data": [{"prompt": "2?", "completion": "21"}], "steps": 20, "batch": 1, "lr": 3e-3}}
-    assert (etude.evaluate(**job)["accuracy"], etude.evaluate(**job | warm)["accuracy"]) == (0, 1 / 8)
+    assert [etude.evaluate("job.toml", **own)["accuracy"] for own in (job, job | warm)] == [0, 1 / 8]

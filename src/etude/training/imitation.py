@@ -28,7 +28,7 @@ CHECK_EVERY = 16
 # Imitation ends after so many checks in a row in which the loss, in nats a token, is not this far below its lowest.
 # It waits longer while some rows have not been imitated yet, since so few rows' loss is noisy.
 PATIENCE, FIRST_PASS_PATIENCE, LEAST_FALL = 2, 6, 0.003
-# It ends at once if a whole reply costs under so many nats.
+# Once every row has been imitated, it ends as soon as a whole reply costs under so many nats.
 LEARNED = 0.05
 
 
@@ -135,10 +135,10 @@ class Imitation:
             progress.lowest_loss, progress.checks_since_lowest = loss, 0
         else:
             progress.checks_since_lowest += 1
-        patience = PATIENCE if progress.drawn >= len(self._rows[1]) else FIRST_PASS_PATIENCE
-        if loss * statistics.fmean(sum(sample.mask) for sample in samples) < LEARNED:
+        has_seen_all = progress.drawn >= len(self._rows[1])
+        if has_seen_all and loss * statistics.fmean(sum(sample.mask) for sample in samples) < LEARNED:
             self._end(steps, f"the model now gives the replies of {len(samples)} training rows")
-        elif progress.checks_since_lowest >= patience:
+        elif progress.checks_since_lowest >= (PATIENCE if has_seen_all else FIRST_PASS_PATIENCE):
             self._end(steps, f"the loss on {len(samples)} training rows has stopped falling")
 
     def _end(self, steps: int, cause: str) -> None:

@@ -22,6 +22,7 @@ from etude.training.worker import PolicyWorker
 
 ROWS = [{"prompt": f"{number}?", "answer": str(7 * number % 100)} for number in range(3, 11)]
 JOB = {"model": "tiny", "data": ROWS, "reward": "exact", "rollout": {"problems": 4, "group": 4, "max_tokens": 4}}
+JOB["optim.dtype"] = "float32"
 
 
 def imitating(rows):
@@ -169,6 +170,6 @@ def test_a_run_whose_graded_rewards_have_become_equal_is_not_dead():
 
 def test_a_job_that_is_only_evaluated_has_its_warm_start():
     Path("job.toml").write_text('model = "tiny"')
-    job = {"eval": ROWS, "reward": "exact", "rollout.max_tokens": 4}
+    job = {"eval": ROWS, "reward": "exact", "rollout.max_tokens": 4, "optim.dtype": "float32"}
     warm = {"warm_start": {"data": [{"prompt": "2?", "completion": "21"}], "steps": 20, "batch": 1, "lr": 3e-3}}
     assert [etude.evaluate("job.toml", **own)["accuracy"] for own in (job, job | warm)] == [0, 1 / 8]

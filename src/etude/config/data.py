@@ -39,6 +39,11 @@ class Data(Section):
         return self.train if isinstance(self.train, list) else []
 
     @property
+    def train_weights(self) -> dict[str, float]:
+        """Each training source's weight by its name, if the sources have weights."""
+        return {source.name: source.weight for source in self.train_sources if source.weight}
+
+    @property
     def eval_sources(self) -> list[Source]:
         return self.eval if isinstance(self.eval, list) else []
 

@@ -29,7 +29,7 @@ class TrainingData:
 def read_training_data(inputs: Inputs) -> TrainingData:
     inputs.settle_reward()
     bank, held_out = inputs.required("data.train"), inputs.problems("data.eval")
-    weighted = [source.name for source in inputs.config.data.train_sources if source.weight]
+    weighted = list(inputs.config.data.train_weights)
     separated = inputs.held_out.separate(bank, "data.train", weighted)
     bank = [bank[index] for index in separated.kept]
     demonstrations, checks = inputs.warm_start_data(bank)

@@ -28,9 +28,10 @@ class SignalWatch:
 
     def check(self, groups: Sequence[Group]) -> None:
         """Raise if the run is dead, and the coming batch has no signal either."""
-        is_dead = self._dead_after and self._unsolved >= self._dead_after and self._streak >= HINT_AFTER
+        if not (self._dead_after and self._unsolved >= self._dead_after and self._streak >= HINT_AFTER):
+            return
         scored = [group for group in groups if group.scored and not any(r.correct for r in group.scored)]
-        if is_dead and scored and not (row := batch_metrics(groups))["informative"]:
+        if scored and not (row := batch_metrics(groups))["informative"]:
             raise EtudeError(
                 f"The run has stopped, since none of the last {self._unsolved} problems gave it anything to learn: "
                 f"each one's replies all got the same reward.\n{_example(scored[0])}\n{_hint(row, False)} {NEW_RUN} "

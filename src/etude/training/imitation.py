@@ -33,7 +33,7 @@ LEARNED = 0.05
 
 
 @dataclass
-class Progress:
+class ImitationState:
     """How far imitation has come, which a checkpoint holds."""
 
     is_decided: bool = False
@@ -54,7 +54,7 @@ class Imitation:
         """`found` has the columns that hold right replies. Without `grade`, there are no rewards to ask."""
         self._policies, self._bank, self._grade, self._found = policies, bank, grade, found
         self._config, self._settings = policies.config, policies.config.imitation
-        self._progress = Progress(is_decided=not self._settings.use)
+        self._progress = ImitationState(is_decided=not self._settings.use)
         self._steering = SteeredRate(TARGET)
         self._order: tuple[int, list[Problem]] = (-1, [])
         """The latest pass over the rows, and its order."""
@@ -69,12 +69,13 @@ class Imitation:
         """The step's demonstrations. There are none if it is to sample."""
         if not self._progress.is_decided:
             self._decide()
+        if self.end is not None:
+            return []
         # Most rows hold a right reply, so a whole pass finds none only if the rewards have changed.
-        for _ in range(0, len(self._bank), self._settings.batch) if self.end is None else ():
+        for _ in range(0, len(self._bank), self._settings.batch):
             if samples := self._samples(self._draw()):
                 return samples
-        if self.end is None:
-            self._end(step, "no row's reply earns the top reward any more")
+        self._end(step, "no row's reply earns the top reward any more")
         return []
 
     def learn(self, step: int, samples: list[Sample], rate_share: float) -> Update:
@@ -100,12 +101,12 @@ class Imitation:
 
     def _decide(self) -> None:
         if not self._grade:
-            self._progress = Progress(True, None, self._settings.column)
+            self._progress = ImitationState(True, None, self._settings.column)
             self._metrics[IMITATION_CHOICE] = "There is no reward, so every step imitates the rows' replies."
             return
         faults = self._faults(self._grade) if self._found and not self._settings.column else [None] * len(self._found)
         if chosen := next((right for right, fault in zip(self._found, faults, strict=True) if not fault), None):
-            self._progress = Progress(True, None, chosen.column, chosen.top)
+            self._progress = ImitationState(True, None, chosen.column, chosen.top)
             self._metrics[IMITATION_CHOICE] = (
                 f"The replies in {demonstrations.column_text(chosen.column)} earn the top reward, so the run imitates "
                 "them while that gains, and then learns from its own. imitation=false turns this off."
@@ -167,7 +168,7 @@ class Imitation:
     def _shuffled(self, rows: list[Problem], number: int) -> list[Problem]:
         """One pass's rows. Where the data's sources have weights, it draws from them in those shares."""
         rng = random.Random(derive_seed(self._config.seed, "imitation order", number))
-        if not (weights := {source.name: source.weight for source in self._config.data.train_sources if source.weight}):
+        if not (weights := self._config.data.train_weights):
             return rng.sample(rows, len(rows))
         sizes = Counter(row.source or "" for row in rows)
         return rng.choices(rows, [weights[row.source or ""] / sizes[row.source or ""] for row in rows], k=len(rows))
@@ -184,5 +185,5 @@ class Imitation:
         return asdict(self._progress) | self._steering.state()
 
     def restore(self, state: State) -> None:
-        self._progress = Progress(**{name: state[name] for name in asdict(self._progress)})
+        self._progress = ImitationState(**{name: state[name] for name in asdict(self._progress)})
         self._steering.restore(state)

@@ -47,7 +47,7 @@ def make_objective(
 
 
 def _make_curriculum(registry: Registry, entry: Any, run: Run) -> Curriculum:
-    weights = {source.name: source.weight for source in run.config.data.train_sources if source.weight}
+    weights = run.config.data.train_weights
     if not weights:
         return registry.curriculum(entry, run)
     banks = {name: [problem for problem in run.problems if problem.source == name] for name in weights}

@@ -3,13 +3,18 @@
 Imitation's defaults were tuned on `routing` and `word-problems` alone.
 """
 
+import inspect
 import json
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 
-from measuring.examples import example
+from measuring.arms import tiny_model
+from measuring.examples import TINY_ROWS, example
+from measuring.options import Options
 from workloads import MODEL
 
+HELD_OUT = 300
 ROUTED_DOMAIN = "banking"
 SLOTS = ("date", "time", "people", "first_name", "last_name")
 
@@ -78,5 +83,45 @@ TASKS: dict[str, Callable[[Path], dict]] = {
 }
 
 
-def settings(name: str, folder: Path) -> dict:
-    return {"model": MODEL} | TASKS[name](folder)
+REPLY_COLUMNS = {"word-problems": "expression", "rewriting": "original"}
+
+
+@dataclass(frozen=True)
+class Task:
+    """A task's settings for Etude, and the same task in the form that TRL takes."""
+
+    settings: dict
+    reply_column: str
+
+    @property
+    def model(self) -> str:
+        return self.settings["model"]
+
+    def demonstrations(self) -> list[dict]:
+        def messages(prompt: str | list[dict]) -> list[dict]:
+            if isinstance(prompt, list):
+                return prompt
+            return [{"role": "system", "content": self.settings["data.system"]}, {"role": "user", "content": prompt}]
+
+        return [
+            {"prompt": messages(row[self.settings.get("data.prompt", "prompt")])}
+            | {"completion": [{"role": "assistant", "content": row[self.reply_column]}]}
+            for row in self.settings["data.train"]
+        ]
+
+    def score(self, reply: str, number: int) -> float:
+        """The reward of a reply to the training row of this number."""
+        reward, row = self.settings["reward"], self.settings["data.train"][number]
+        if reward == "exact":
+            return float(reply.strip() == row["answer"])
+        wanted = inspect.signature(reward).parameters
+        return reward(reply, **{name: value for name, value in row.items() if name in wanted})
+
+
+def task(options: Options, name: str) -> Task:
+    settings = {"model": MODEL, "eval.problems": HELD_OUT} | TASKS[name](options.data)
+    if options.tiny:
+        few = {key: rows[:TINY_ROWS] for key, rows in settings.items() if isinstance(rows, list)}
+        # The tiny model's tokenizer reads only digits, and a prompt needs a token.
+        settings |= few | {"model": tiny_model(options), "reward.check": False, "data.system": "2"}
+    return Task(settings, REPLY_COLUMNS.get(name, "answer"))

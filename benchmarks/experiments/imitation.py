@@ -7,7 +7,6 @@ from functools import partial
 import shapes
 import suite
 from measuring.arms import compare
-from measuring.examples import TINY_ROWS
 from measuring.options import Options, cached
 from measuring.results import Table
 from measuring.timing import clocks, spans, unsaved
@@ -28,15 +27,6 @@ BATCH, TIMED_STEPS, REPLY_TOKENS, OWN_TOKENS = 16, 2, 16, 32
 SHARING = {"A common prompt of 256 tokens": (256, 5.0), "Nothing shared": (0, 1.5)}
 
 
-def task_of(options: Options, name: str) -> dict:
-    task = suite.settings(name, options.data)
-    if not options.tiny:
-        return task
-    few = {key: rows[:TINY_ROWS] for key, rows in task.items() if isinstance(rows, list)}
-    # The tiny model's tokenizer reads only digits, and a prompt needs a token.
-    return task | few | {"reward.check": False, "data.system": "2"}
-
-
 def first_try(options: Options) -> Table:
     """The defaults for 100 steps on each task of suite.py, over 3 seeds, with up to 500 held-out problems.
 
@@ -45,7 +35,7 @@ def first_try(options: Options) -> Table:
     """
     rows, missed = [], []
     for name in options.cases(suite.TASKS):
-        task = task_of(options, name) | BUDGET
+        task = suite.task(options, name).settings | BUDGET
         [arm] = compare(options, None, task, {"defaults": {}}, options.seeds(range(3)), name).values()
         imitated = statistics.fmean(sum(IMITATED in row for row in run) for run in arm.metrics)
         row = {"Task": name, "Accuracy": arm.accuracy, "Target": ACCURACY_TARGETS.get(name)}
@@ -61,7 +51,7 @@ def larger_models(options: Options) -> Table:
     """
     rows, budget = [], BUDGET | {"steps": 24, "eval.at_start": True, "eval.problems": 150}
     for name, (task, model) in options.cases(LARGER).items():
-        given = task_of(options, task) | budget | model
+        given = suite.task(options, task).settings | budget | model
         [arm] = compare(options, None, given, {"defaults": {}}, options.seeds([0]), name).values()
         rows.append({"Model and task": name, "Before": arm.accuracy_before, "After": arm.accuracy["mean"]})
     return Table(rows)

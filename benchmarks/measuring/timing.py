@@ -20,6 +20,11 @@ def clocks() -> dict[str, float]:
     }
 
 
+def user_seconds() -> float:
+    """This process's time on a processor, without the kernel's. A virtual machine's page faults vary tenfold in cost."""
+    return resource.getrusage(resource.RUSAGE_SELF).ru_utime
+
+
 def spans(marks: list[dict[str, float]]) -> dict[str, list[float]]:
     """For each clock, the time from each of its readings to the next."""
     return {clock: [end[clock] - start[clock] for start, end in pairwise(marks)] for clock in marks[0]}

@@ -1,4 +1,4 @@
-"""The defaults on the five tasks of suite.py, against TRL's best route. Both experiments need the `benchmarks` extra."""
+"""The defaults on the five tasks of suite.py, against TRL's best route. These need the `benchmarks` extra."""
 
 import math
 import multiprocessing
@@ -12,7 +12,9 @@ from measuring.results import Table
 from race.routes import Phase, Route, label, run_in_etude, trl_step_seconds
 
 SECONDS, SEEDS, TUNING_SEED = 120, (10, 11, 12), 100
-RATES, FIRST_BATCH, OTHER_BATCH = (1e-4, 2e-4, 4e-4), 4, 8
+RATES, FIRST_BATCH = (1e-4, 2e-4, 4e-4), 4
+# The second batch to try is half the first where that has time for fewer steps than this, and otherwise twice it.
+FEW_STEPS = 50
 # The batch and rate that won `race-tuning` on function calls.
 GRPO = Phase(4, 2e-5, group=4)
 GRPO_SHARE, TIMING_SECONDS = 1 / 3, 8
@@ -25,13 +27,18 @@ def apart(function, *arguments):
 
 
 def tried_routes(options: Options, name: str) -> dict[Route, dict]:
-    task, timed = suite.task(options, name), [Phase(FIRST_BATCH, 1e-5), Phase(OTHER_BATCH, 1e-5), GRPO]
-    measured = cached(options.out / f"{name}.json", partial(apart, trl_step_seconds, task, timed, TIMING_SECONDS))
-    costs, ends = {(phase.rows, phase.group): cost for phase, cost in zip(timed, measured, strict=True)}, {}
+    task, ends = suite.task(options, name), {}
+
+    def steps_of(phase: Phase) -> int:
+        timing = partial(apart, trl_step_seconds, task, phase, TIMING_SECONDS)
+        return math.ceil(
+            SECONDS * phase.share / cached(options.out / f"{name} {phase.rows} {phase.group}.json", timing)
+        )
 
     def attempt(*route: Phase) -> None:
-        steps = [math.ceil(SECONDS * phase.share / costs[phase.rows, phase.group]) for phase in route]
-        trial = partial(apart, run_in_etude, task, route, steps, TUNING_SEED)
+        def trial() -> dict:
+            return apart(run_in_etude, task, route, list(map(steps_of, route)), TUNING_SEED)
+
         ends[route] = cached(options.out / f"{name} {label(route)}.json", trial)
 
     def best() -> Phase:
@@ -39,7 +46,9 @@ def tried_routes(options: Options, name: str) -> dict[Route, dict]:
 
     for rate in RATES:
         attempt(Phase(FIRST_BATCH, rate))
-    attempt(replace(best(), rows=OTHER_BATCH))
+    if best().rate == RATES[0]:
+        attempt(Phase(FIRST_BATCH, RATES[0] / 2))
+    attempt(replace(best(), rows=FIRST_BATCH // 2 if ends[(best(),)]["steps"][0] < FEW_STEPS else 2 * FIRST_BATCH))
     attempt(replace(best(), share=1 - GRPO_SHARE), replace(GRPO, share=GRPO_SHARE))
     attempt(GRPO)
     return ends
@@ -48,7 +57,7 @@ def tried_routes(options: Options, name: str) -> dict[Route, dict]:
 def tuning(options: Options) -> Table:
     """TRL's routes on one seed, run in Etude for the steps that TRL has time for. A task takes 6 minutes.
 
-    SFT tries three rates, and a second batch at the best. GRPO runs alone, and for the last third of that SFT's time.
+    SFT tries three or four rates, and a second batch at the best. GRPO runs alone, and in the last third of that time.
     """
     rows = [
         {"Task": name, "Route": label(route), "Steps": end["steps"], "Accuracy": end["accuracy"]}

@@ -21,7 +21,7 @@ def clocks() -> dict[str, float]:
 
 
 def user_seconds() -> float:
-    """This process's time on a processor, without the kernel's. A virtual machine's page faults vary tenfold in cost."""
+    """This process's processor time, without the kernel's. A virtual machine's page faults vary tenfold in cost."""
     return resource.getrusage(resource.RUSAGE_SELF).ru_utime
 
 

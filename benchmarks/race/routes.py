@@ -28,6 +28,7 @@ MOST_ROWS = 2000
 FASTEST = {"gradient_checkpointing": False, "bf16": torch.cpu._is_avx512_bf16_supported(), "use_cpu": True}
 FASTEST |= {"pad_to_multiple_of": 8, "save_strategy": "no", "logging_strategy": "no", "disable_tqdm": True}
 GRPO_MICRO_BATCH = 4
+DTYPE = "bfloat16" if FASTEST["bf16"] else "auto"
 
 
 @dataclass(frozen=True)
@@ -59,21 +60,20 @@ def label(route: Route) -> str:
     return ", then ".join(map(str, route))
 
 
-def load(task: Task):
-    """The model and its tokenizer. Eager attention is TRL's fastest on a CPU."""
+def load(task: Task, trained=None):
+    """The model, or a copy of a `trained` one, since a trainer leaves wrappers on it that would slow the next.
+
+    Eager attention is TRL's fastest on a CPU.
+    """
     model = AutoModelForCausalLM.from_pretrained(task.model, dtype="float32", attn_implementation="eager")
-    return model, AutoTokenizer.from_pretrained(task.model)
+    if trained:
+        model.load_state_dict(trained.state_dict())
+    return model
 
 
 def accuracy(task: Task, model) -> float:
-    """The held-out accuracy of the model's weights, in a copy that no trainer has wrapped."""
-    (plain := AutoModelForCausalLM.from_pretrained(task.model, dtype="float32")).load_state_dict(model.state_dict())
     held_out = {key: value for key, value in task.settings.items() if key != "data.train"}
-    given = held_out | {
-        "model": plain,
-        "tokenizer": task.model,
-        "optim.dtype": "bfloat16" if FASTEST["bf16"] else "auto",
-    }
+    given = held_out | {"model": load(task, model), "tokenizer": task.model, "optim.dtype": DTYPE}
     return 100 * etude.evaluate(**given)["accuracy"]
 
 
@@ -104,13 +104,13 @@ def trl_reward(task: Task) -> Callable[..., list[float]]:
     return reward
 
 
-def run_phase(task: Task, model, tokenizer, phase: Phase, seconds: float, seed: int) -> OnTheClock:
+def run_phase(task: Task, model, phase: Phase, seconds: float, seed: int) -> OnTheClock:
     keep_freed_memory(True)  # As Etude does for itself.
     clock, rows = OnTheClock(phase, seconds), task.demonstrations()
     drawn = random.Random(seed).sample(range(len(rows)), min(MOST_ROWS, len(rows)))
     usual = FASTEST | {"max_steps": 10**6, "learning_rate": phase.rate, "lr_scheduler_type": "constant", "seed": seed}
     with tempfile.TemporaryDirectory() as out:
-        given = {"model": model, "processing_class": tokenizer, "callbacks": [clock]}
+        given = {"model": model, "processing_class": AutoTokenizer.from_pretrained(task.model), "callbacks": [clock]}
         if phase.group:
             batch = {"per_device_train_batch_size": GRPO_MICRO_BATCH, "num_generations": phase.group}
             batch |= {"gradient_accumulation_steps": phase.rows * phase.group // GRPO_MICRO_BATCH}
@@ -124,17 +124,17 @@ def run_phase(task: Task, model, tokenizer, phase: Phase, seconds: float, seed: 
 
 
 def run_in_trl(task: Task, route: Route, seconds: float, seed: int) -> dict:
-    model, tokenizer = load(task)
-    clocks = [run_phase(task, model, tokenizer, phase, phase.share * seconds, seed) for phase in route]
+    model, clocks = None, []
+    for phase in route:
+        clocks.append(run_phase(task, model := load(task, model), phase, phase.share * seconds, seed))
     spent = {"steps": [clock.steps for clock in clocks], "seconds": sum(clock.seconds for clock in clocks)}
     return spent | {"accuracy": accuracy(task, model)}
 
 
-def trl_step_seconds(task: Task, phases: list[Phase], seconds: float) -> list[float]:
-    """The time of each phase's step in TRL, from running it for so many seconds."""
-    model, tokenizer = load(task)
-    clocks = [run_phase(task, model, tokenizer, phase, seconds, 0) for phase in phases]
-    return [clock.seconds / clock.steps for clock in clocks]
+def trl_step_seconds(task: Task, phase: Phase, seconds: float) -> float:
+    """The time of the phase's step in TRL, from running it for so many seconds."""
+    clock = run_phase(task, load(task), phase, seconds, 0)
+    return clock.seconds / clock.steps
 
 
 class AsScheduled(etude.Callback):
@@ -159,7 +159,7 @@ class AsScheduled(etude.Callback):
 @patch.object(Learner, "accumulate", coasting)
 def run_in_etude(task: Task, route: Route, steps: list[int], seed: int) -> dict:
     """The route's own algorithm, for as many steps as TRL has time for."""
-    (model, tokenizer), seconds = load(task), 0.0
+    model, seconds = load(task), 0.0
     for phase, count in zip(route, steps, strict=True):
         if phase.group:
             given = {key: value for key, value in task.settings.items() if key != "data.eval"} | AS_TRL
@@ -168,8 +168,8 @@ def run_in_etude(task: Task, route: Route, steps: list[int], seed: int) -> dict:
         else:
             given = {"data": task.demonstrations(), "reward": "none"}
             given |= {"imitation.batch": phase.rows, "imitation.lr": phase.rate}
-        given |= {"model": model, "tokenizer": tokenizer, "seed": seed, "steps": count + 1}
-        given |= {"optim.dtype": "bfloat16" if FASTEST["bf16"] else "auto", "safeguards.recover": False}
+        given |= {"model": model, "tokenizer": task.model, "seed": seed, "steps": count + 1}
+        given |= {"optim.dtype": DTYPE, "safeguards.recover": False}
         with unsaved(), tempfile.TemporaryDirectory() as out:
             etude.train(**given, callbacks=[clock := AsScheduled(phase, count)], out=out)
         seconds += clock.seconds

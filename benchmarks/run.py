@@ -44,6 +44,7 @@ EXPERIMENTS = {
     "race-tuning": Experiment("race:tuning", "The batch and rate that suit TRL in a race", (SEEDS, ONLY)),
     "first-try": Experiment("imitation:first_try", "The defaults on five real tasks", ARMS_BY_CASE),
     "first-try-tuning": Experiment("first_try:tuning", "The route that suits TRL on each of those", (ONLY,)),
+    "first-try-trl": Experiment("first_try:trls_side", "Where that route ends: the targets", (SEEDS, ONLY)),
     "larger-models": Experiment("imitation:larger_models", "The defaults on 360M and 1.7B models", ARMS_BY_CASE),
     "imitation-speed": Experiment("imitation:step_speed", "A step of imitation, against TRL's SFTTrainer", (ONLY,)),
     "quickstart": Experiment("learning:quickstart", "What `make demo` learns", ARMS),

@@ -7,9 +7,10 @@ from dataclasses import replace
 from functools import partial
 
 import suite
+from measuring.figures import mean
 from measuring.options import Options, cached
 from measuring.results import Table
-from race.routes import Phase, Route, label, run_in_etude, trl_step_seconds
+from race.routes import Phase, Route, label, run_in_etude, run_in_trl, trl_step_seconds
 
 SECONDS, SEEDS, TUNING_SEED = 120, (10, 11, 12), 100
 RATES, FIRST_BATCH = (1e-4, 2e-4, 4e-4), 4
@@ -18,6 +19,14 @@ FEW_STEPS = 50
 # The batch and rate that won `race-tuning` on function calls.
 GRPO = Phase(4, 2e-5, group=4)
 GRPO_SHARE, TIMING_SECONDS = 1 / 3, 8
+# The winners of `first-try-tuning`.
+ROUTES: dict[str, Route] = {
+    "routing": (Phase(4, 1e-4),),
+    "word-problems": (Phase(4, 1e-4),),
+    "function-calls": (Phase(2, 5e-5),),
+    "extraction": (Phase(8, 2e-4),),
+    "rewriting": (Phase(4, 2e-4),),
+}
 
 
 def apart(function, *arguments):
@@ -66,3 +75,17 @@ def tuning(options: Options) -> Table:
         for route, end in tried_routes(options, name).items()
     ]
     return Table(rows, {"Steps": ".0f"})
+
+
+def trls_side(options: Options) -> Table:
+    """TRL's best route on each task, for 120 s and over 3 seeds. Its mean accuracy is the target of `first-try`.
+
+    --data is as for `first-try`. A run takes under 3 minutes.
+    """
+    rows = []
+    for name, route in options.cases(ROUTES).items():
+        run = partial(apart, run_in_trl, suite.task(options, name), route, 1 if options.tiny else SECONDS)
+        ends = [cached(options.out / f"{name} {seed}.json", partial(run, seed)) for seed in options.seeds(SEEDS)]
+        spent = {"Steps": mean([sum(end["steps"]) for end in ends]), "Seconds": mean([end["seconds"] for end in ends])}
+        rows.append({"Task": name, "Route": label(route), "Accuracy": mean([end["accuracy"] for end in ends])} | spent)
+    return Table(rows, {"Steps": ".0f", "Seconds": ".0f"}, ["Seconds"])

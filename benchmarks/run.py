@@ -42,9 +42,10 @@ ARMS, ARMS_BY_CASE = (SEEDS, SETTINGS), (SEEDS, ONLY, SETTINGS)
 EXPERIMENTS = {
     "race": Experiment("race:race", "Seconds to a held-out accuracy, against TRL", (SEEDS,)),
     "race-tuning": Experiment("race:tuning", "The batch and rate that suit TRL in a race", (SEEDS, ONLY)),
-    "first-try": Experiment("imitation:first_try", "The defaults on five real tasks", ARMS_BY_CASE),
+    "first-try": Experiment("first_try:race", "The defaults on five real tasks, against TRL", ARMS_BY_CASE),
     "first-try-tuning": Experiment("first_try:tuning", "The route that suits TRL on each of those", (ONLY,)),
     "first-try-trl": Experiment("first_try:trls_side", "Where that route ends: the targets", (SEEDS, ONLY)),
+    "reach": Experiment("reach:reach", "Those tasks with only a reward, against the last release", ARMS_BY_CASE),
     "larger-models": Experiment("imitation:larger_models", "The defaults on 360M and 1.7B models", ARMS_BY_CASE),
     "imitation-speed": Experiment("imitation:step_speed", "A step of imitation, against TRL's SFTTrainer", (ONLY,)),
     "quickstart": Experiment("learning:quickstart", "What `make demo` learns", ARMS),

@@ -1,6 +1,6 @@
 """Five real tasks, each as a user would give it: rows, a reward and a limit on tokens.
 
-Imitation's defaults were tuned on `routing` and `word-problems` alone.
+The defaults were tuned on `routing` and `word-problems` alone.
 """
 
 import inspect
@@ -12,6 +12,7 @@ from pathlib import Path
 from measuring.arms import tiny_model
 from measuring.examples import TINY_ROWS, example
 from measuring.options import Options
+from suite_rewards import same_slots, same_words
 from workloads import MODEL
 
 HELD_OUT = 300
@@ -44,13 +45,6 @@ def routing(folder: Path) -> dict:
     return sets | {"data.system": f"Reply with one of: {labels}.", "reward": "exact", "rollout.max_tokens": 12}
 
 
-def same_slots(completion: str, answer: str) -> float:
-    try:
-        return float(json.loads(completion) == json.loads(answer))
-    except ValueError:
-        return 0.0
-
-
 def extraction(folder: Path) -> dict:
     """Restaurants-8k's messages, to JSON with the slots that they fill."""
 
@@ -61,10 +55,6 @@ def extraction(folder: Path) -> dict:
     system = f"Reply with JSON that has those of {', '.join(SLOTS)} that the message gives, in its own words."
     task = {"data.system": system, "reward": same_slots, "rollout.max_tokens": 48}
     return mapped(read(folder, "restaurants"), row_of) | task
-
-
-def same_words(completion: str, original: str) -> float:
-    return float(completion.lower().strip(" ?\n").split() == original.lower().strip(" ?\n").split())
 
 
 def rewriting(folder: Path) -> dict:

@@ -2,15 +2,24 @@
 
 import math
 import multiprocessing
-from concurrent.futures import ProcessPoolExecutor
+import statistics
+import tempfile
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
+from unittest.mock import patch
 
+import shapes
 import suite
-from measuring.figures import mean
+from measuring.figures import geometric_mean, mean
 from measuring.options import Options, cached
-from measuring.results import Table
+from measuring.results import Result, Table
+from measuring.timing import unsaved, user_seconds
 from race.routes import Phase, Route, label, run_in_etude, run_in_trl, trl_step_seconds
+
+import etude
+from etude.runs.events import IMITATED
+from etude.training.policies import Policies
 
 SECONDS, SEEDS, TUNING_SEED = 120, (10, 11, 12), 100
 RATES, FIRST_BATCH = (1e-4, 2e-4, 4e-4), 4
@@ -19,6 +28,10 @@ FEW_STEPS = 50
 # The batch and rate that won `race-tuning` on function calls.
 GRPO = Phase(4, 2e-5, group=4)
 GRPO_SHARE, TIMING_SECONDS = 1 / 3, 8
+# Etude is evaluated when it passes each of these seconds, until it has reached its target, and at the end.
+MARKS = (8, 12, 17, 24, 32, 40, 56, 80, SECONDS)
+ACCURACY_TARGETS = {"routing": 93, "word-problems": 70, "function-calls": 88}
+MOST_BEHIND, LEAST_SPEED, MEAN_SPEED = 2, 3, 10
 # The winners of `first-try-tuning`.
 ROUTES: dict[str, Route] = {
     "routing": (Phase(4, 1e-4),),
@@ -89,3 +102,75 @@ def trls_side(options: Options) -> Table:
         spent = {"Steps": mean([sum(end["steps"]) for end in ends]), "Seconds": mean([end["seconds"] for end in ends])}
         rows.append({"Task": name, "Route": label(route), "Accuracy": mean([end["accuracy"] for end in ends])} | spent)
     return Table(rows, {"Steps": ".0f", "Seconds": ".0f"}, ["Seconds"])
+
+
+class Stopwatch(etude.Callback):
+    """Times a run from the model's loading on, as TRL's is, and has it evaluated off the clock."""
+
+    def __init__(self, target: float, marks: tuple[float, ...]) -> None:
+        self._target, self._marks, self._seconds, self._imitated = target, list(marks), 0.0, 0
+        self.curve: list[dict] = []
+
+    def start(self, *_: object) -> None:
+        self._started = user_seconds()
+
+    def wants_evaluation(self, metrics: dict) -> bool:
+        self._seconds += user_seconds() - self._started
+        return self._seconds >= self._marks[0]
+
+    def on_step(self, metrics: dict) -> bool:
+        self._imitated += IMITATED in metrics
+        if "eval_accuracy" in metrics:
+            point = {"step": metrics["step"], "imitated": self._imitated, "seconds": self._seconds}
+            self.curve.append(point | {"accuracy": 100 * metrics["eval_accuracy"]})
+            left = [mark for mark in self._marks if mark > self._seconds]
+            self._marks = left[-1:] if self.curve[-1]["accuracy"] >= self._target else left
+        self.start()
+        return not self._marks
+
+
+def etudes_curve(settings: dict, target: float, marks: tuple[float, ...], seed: int) -> list[dict]:
+    watch, begin = Stopwatch(target, marks), Policies.begin
+    quiet = {"steps": 100_000, "eval.every": 0, "eval.at_start": False, "checkpoint.best": False}
+    with (
+        unsaved(),
+        patch.object(Policies, "begin", lambda policies: watch.start(begin(policies))),
+        tempfile.TemporaryDirectory() as out,
+    ):
+        etude.train(**settings | quiet, seed=seed, callbacks=[watch], out=out)
+    return watch.curve
+
+
+def race(options: Options) -> Table:
+    """The defaults for 120 s on each task of suite.py, over 3 seeds, against the published result of `first-try-trl`.
+
+    --data holds NAME_train.jsonl and NAME_test.jsonl for clinc, mawps, snips, restaurants and disfl, with the columns
+    that suite.py reads. A run takes 3 minutes. One that never reaches TRL's accuracy counts as no faster.
+    """
+    trl = {row["Task"]: row for row in Result.read("first-try-trl").table.rows}
+    in_etude = {(row["Task"], row["Route"]): row for row in Result.read("first-try-tuning").table.rows}
+    runs, rows, missed = {}, [], []
+    with ThreadPoolExecutor(options.processes) as pool:
+        for name in options.cases(ROUTES):
+            settings, marks = suite.task(options, name).settings | options.settings, (1,) if options.tiny else MARKS
+            run = partial(shapes.apart, etudes_curve, settings, trl[name]["Accuracy"]["mean"], marks)
+            files = {seed: options.out / f"{name} {seed}.json" for seed in options.seeds(SEEDS)}
+            runs[name] = [pool.submit(cached, file, partial(run, seed)) for seed, file in files.items()]
+    for name, futures in runs.items():
+        curves, theirs, seconds = [run.result() for run in futures], trl[name]["Accuracy"], trl[name]["Seconds"]["mean"]
+        firsts = [next((point for point in curve if point["accuracy"] >= theirs["mean"]), None) for curve in curves]
+        ours = mean([curve[-1]["accuracy"] for curve in curves])
+        sooner = geometric_mean([seconds / first["seconds"] if first else 1.0 for first in firsts])
+        engine = seconds / in_etude[name, trl[name]["Route"]]["Etude's seconds"]
+        row = {"Task": name, "TRL": theirs, "Etude": ours, "Target": ACCURACY_TARGETS.get(name), "Sooner": sooner}
+        row |= {"Engine": engine, "Imitation": sooner["mean"] / engine, "Reached": sum(map(bool, firsts))}
+        rows.append(row | {"Sampled by then": sum(first["step"] - first["imitated"] for first in firsts if first)})
+        missed += [f"{name}'s accuracy"] * (ours["mean"] < max(row["Target"] or 0, theirs["mean"] - MOST_BEHIND))
+        missed += [f"{name}'s speed"] * (sooner["mean"] < LEAST_SPEED)
+    whole = {"Sooner": statistics.geometric_mean(row["Sooner"]["mean"] for row in rows)}
+    whole |= {part: statistics.geometric_mean(row[part] for row in rows) for part in ("Engine", "Imitation")}
+    missed += ["the mean speed"] * (whole["Sooner"] < MEAN_SPEED)
+    counts = ["Reached", "Sampled by then"]
+    return Table(
+        [*rows, {"Task": "**Geometric mean**"} | whole], dict.fromkeys(["Target", *counts], ".0f"), counts, missed
+    )

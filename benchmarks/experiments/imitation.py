@@ -1,4 +1,4 @@
-"""What imitation adds: the defaults on five real tasks, and a step's time against TRL's `SFTTrainer`."""
+"""Imitation on larger models, and a step's time against TRL's `SFTTrainer`."""
 
 import statistics
 import tempfile
@@ -12,10 +12,8 @@ from measuring.results import Table
 from measuring.timing import clocks, spans, unsaved
 
 import etude
-from etude.runs.events import IMITATED
 
-ACCURACY_TARGETS = {"routing": 93, "word-problems": 70, "function-calls": 88}
-BUDGET = {"steps": 100, "eval.every": 0, "eval.at_start": False, "eval.problems": 500, "checkpoint.every": 0}
+BUDGET = {"steps": 24, "eval.every": 0, "eval.problems": 150, "checkpoint.every": 0}
 LARGER = {
     "360M, routing": ("routing", {"model": "HuggingFaceTB/SmolLM2-360M-Instruct"}),
     "360M, function calls": ("function-calls", {"model": "HuggingFaceTB/SmolLM2-360M-Instruct"}),
@@ -27,31 +25,14 @@ BATCH, TIMED_STEPS, REPLY_TOKENS, OWN_TOKENS = 16, 2, 16, 32
 SHARING = {"A common prompt of 256 tokens": (256, 5.0), "Nothing shared": (0, 1.5)}
 
 
-def first_try(options: Options) -> Table:
-    """The defaults for 100 steps on each task of suite.py, over 3 seeds, with up to 500 held-out problems.
-
-    --data holds NAME_train.jsonl and NAME_test.jsonl for clinc, mawps, snips, restaurants and disfl, with the columns
-    that suite.py reads. A run takes 2 to 5 minutes.
-    """
-    rows, missed = [], []
-    for name in options.cases(suite.TASKS):
-        task = suite.task(options, name).settings | BUDGET
-        [arm] = compare(options, None, task, {"defaults": {}}, options.seeds(range(3)), name).values()
-        imitated = statistics.fmean(sum(IMITATED in row for row in run) for run in arm.metrics)
-        row = {"Task": name, "Accuracy": arm.accuracy, "Target": ACCURACY_TARGETS.get(name)}
-        rows.append(row | {"Seconds": arm.summary["seconds"]["mean"], "Steps that imitated": imitated})
-        missed += [name] * (arm.accuracy["mean"] < ACCURACY_TARGETS.get(name, 0))
-    return Table(rows, dict.fromkeys(("Target", "Seconds", "Steps that imitated"), ".0f"), missed=missed)
-
-
 def larger_models(options: Options) -> Table:
     """The defaults for 24 steps on models that they were not tuned on, with one seed and 150 held-out problems.
 
     --data is as for `first-try`. A run takes 3 to 10 minutes.
     """
-    rows, budget = [], BUDGET | {"steps": 24, "eval.at_start": True, "eval.problems": 150}
+    rows = []
     for name, (task, model) in options.cases(LARGER).items():
-        given = suite.task(options, task).settings | budget | model
+        given = suite.task(options, task).settings | BUDGET | model
         [arm] = compare(options, None, given, {"defaults": {}}, options.seeds([0]), name).values()
         rows.append({"Model and task": name, "Before": arm.accuracy_before, "After": arm.accuracy["mean"]})
     return Table(rows)

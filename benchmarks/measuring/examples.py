@@ -21,6 +21,9 @@ def example(script: str) -> ModuleType:
 
 
 def example_task(options: Options, script: str, **variant: object) -> dict:
-    """The script's settings by dotted key, with its rows from the data folder, for reinforcement learning alone."""
-    task = flatten(example(script).settings(options.data, **variant)) | {"imitation.use": False}
+    """The script's settings by dotted key, with the data folder's rows, for independent draws and no imitation."""
+    task = flatten(example(script).settings(options.data, **variant)) | {
+        "imitation.use": False,
+        "rollout.distinct": False,
+    }
     return task | {key: rows[:TINY_ROWS] for key, rows in task.items() if options.tiny and isinstance(rows, list)}

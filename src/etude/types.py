@@ -1,6 +1,7 @@
 """The nouns of the trainer: problems, rollouts, groups and samples."""
 
 import copy
+import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal, Protocol
@@ -85,6 +86,8 @@ class Sampling:
     min_p: float = 0.0
     stop: tuple[str, ...] = ()
     """A reply ends with the token that completes one of these."""
+    distinct: bool = field(default=False, repr=False)
+    """Whether a group's replies are drawn without replacement. An engine that cannot do so draws them independently."""
     trains: bool = field(default=False, repr=False)
     """Whether an update may follow, for which an engine may keep what it computes."""
 
@@ -112,7 +115,10 @@ class Rollout:
     success: bool | None = None
     """What its environment said of it, if that said anything. `correct` follows from it."""
     weight: float = 1.0
-    """One over the probability that it was finished, given that its group was kept; zero if it was abandoned."""
+    """One over the probability that it was finished, given that its group was kept; zero if it was abandoned.
+
+    Among distinct replies it is also in proportion to how often independent draws would have given this one.
+    """
     probability: float = 1.0
     """The probability that it would be finished, its group's included."""
     hidden: "NDArray[np.float32] | None" = None
@@ -139,6 +145,8 @@ class Rollout:
     """Why a server would not sample it. Its episode then fails."""
     stop: tuple[str, ...] = ()
     """The rollout's own stop strings, which apply beside those of `Sampling`."""
+    is_distinct: bool = False
+    """Whether its group was drawn without replacement."""
     problem_index: int | None = None
     """Its group's `problem_index`, by which processes keep together the rollouts that share a prompt."""
 
@@ -185,6 +193,13 @@ class Group:
     def rewards(self) -> list[float]:
         """The rewards of the rollouts in `scored`."""
         return [rollout.reward for rollout in self.rollouts if rollout.reward is not None and rollout.weight]
+
+    @property
+    def mean_reward(self) -> float | None:
+        """The mean of `rewards`, by their rollouts' weights, or None if there are none."""
+        return (
+            statistics.fmean(self.rewards, [rollout.weight for rollout in scored]) if (scored := self.scored) else None
+        )
 
 
 @dataclass(slots=True, eq=False)

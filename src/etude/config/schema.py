@@ -28,6 +28,8 @@ Decay = Annotated[float, Field(ge=0, lt=1)]
 Length = Annotated[int, Field(ge=1, le=1_000_000)]
 GroupSize = Annotated[int, Field(ge=1, le=4096)]
 StopText = Annotated[str, Field(min_length=1, max_length=200)]
+# The longest limit on tokens at which rollout.distinct=auto draws without replacement.
+DISTINCT_TOKENS = 64
 
 
 class Reward(Section):
@@ -70,6 +72,9 @@ class Rollout(Section):
     """Problems in a step. Raise it on several GPUs."""
     group: GroupSize = 8
     """Rollouts of each problem, or a team's candidates for a move."""
+    distinct: bool | Literal["auto"] = "auto"
+    """Draw a group's replies without replacement. `auto` does for one reply of at most 64 tokens, with the default
+    objective and allocator, unless an LLM judges them."""
     max_tokens: Length = 256
     """New tokens in a rollout."""
     temperature: Annotated[float, Field(gt=0)] = 1.0
@@ -125,6 +130,9 @@ class Optim(Section):
     """AdamW's weight decay, on matrices only."""
     max_grad_norm: Amount = 1.0
     """The norm that gradients are clipped to. 0 is off."""
+    average: bool | Literal["auto"] = "auto"
+    """Evaluate and save an average of the latest steps' weights. `auto` begins it at the first step that imitates, or
+    that has distinct replies."""
     epochs: Positive = 1
     """Passes over each batch."""
     minibatches: Positive = 1
@@ -329,6 +337,11 @@ class Config(BaseConfig):
         """Whether the run has no reward, and so imitates in every step."""
         return bool(self.imitation.use) and self.reward.use == ["none"]
 
+    @property
+    def may_average(self) -> bool:
+        is_auto = self.optim.average == AUTO
+        return bool((self.imitation.use or self.rollout.distinct) if is_auto else self.optim.average)
+
     def is_over(self, step: int, tokens: int) -> bool:
         return step >= self.steps or tokens >= (self.token_limit or math.inf)
 
@@ -374,6 +387,20 @@ class Config(BaseConfig):
             self.objective.use = "explore" if asked else "rloo"
         if not asked or self.objective.use == "explore":
             self.safeguards.explore = None
+        return self
+
+    @model_validator(mode="after")
+    def _draws_short_replies_distinct(self) -> Self:
+        """Long replies differ anyway. A judge would be asked about the model's least likely words, and may err."""
+        rollout, is_played = self.rollout, self.has_environment or bool(self.tools.use or self.tools.mcp)
+        finishes_groups = self.allocation.use in (AUTO, "full")
+        if rollout.distinct == AUTO:
+            suits = rollout.max_tokens <= DISTINCT_TOKENS and self.objective.use == "explore" and not self.judge.url
+            rollout.distinct = suits and finishes_groups and not (is_played or self.only_imitates)
+        elif rollout.distinct and is_played:
+            raise ValueError("rollout.distinct is for questions with one reply, and not for an environment or tools")
+        elif rollout.distinct and not finishes_groups:
+            raise ValueError(f"rollout.distinct needs whole groups, so allocation.use cannot be {self.allocation.use}")
         return self
 
     @model_validator(mode="after")

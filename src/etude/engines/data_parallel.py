@@ -7,7 +7,7 @@ from typing import Any
 from etude.types import Engine, Rollout, Sampling
 from etude.utils.distributed import ProcessGroup
 
-FILLED = ("tokens", "logprobs", "finish", "stopped_by_text", "version", "hidden", "refusal")
+FILLED = ("tokens", "logprobs", "finish", "stopped_by_text", "version", "hidden", "refusal", "weight", "is_distinct")
 # The cost of a prompt's token, where sampling a token costs 1.
 PREFILL_COST = 0.5
 

@@ -1,9 +1,11 @@
 """The in-process engine: a scheduler, with the backend that suits the model and the device."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 
+from etude.engines.beams import sample_distinct
 from etude.engines.compiled.backend import CompiledBackend
 from etude.engines.compiled.stack import CompiledStack, can_compile
 from etude.engines.compiled.training_pass import CompiledTrainingPass
@@ -11,7 +13,7 @@ from etude.engines.fused import fuse
 from etude.engines.general import GeneralEngine
 from etude.engines.paged.backend import PagedBackend
 from etude.engines.request import by_rotary_regime
-from etude.engines.scheduler import Scheduler
+from etude.engines.scheduler import Scheduler, Watcher
 from etude.models.policy import Policy
 from etude.types import Rollout, Sampling
 
@@ -47,12 +49,25 @@ class LocalEngine:
             self._general = self._general or GeneralEngine(self._policy, self._cache_tokens)
             self._general.sync(self._version)
             return self._general.generate(rollouts, sampling, pause_at)
+        if sampling.distinct:
+            new = [rollout for rollout in rollouts if rollout.finish is None]
+            return sample_distinct(new, sampling, partial(self._extend, code, sampling))
+        return self._extend(code, sampling, rollouts, pause_at)
+
+    def _extend(
+        self,
+        code: object,
+        sampling: Sampling,
+        rollouts: Sequence[Rollout],
+        pause_at: int | None,
+        watcher: Watcher | None = None,
+    ) -> None:
         for regime, requests in by_rotary_regime(rollouts, self._policy, sampling, pause_at, self._version):
             scheduler = (
                 self.scheduler if code == self._code and not regime else self._other(code, regime, requests[0].length)
             )
             self.release(but=scheduler)  # Each scheduler may take all the memory.
-            scheduler.extend(requests, sampling)
+            scheduler.extend(requests, sampling, watcher)
 
     def _other(self, code: object, regime: int, length: int) -> Scheduler:
         """The scheduler for this code and regime. A KV cache is valid only for the pair that filled it."""

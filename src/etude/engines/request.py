@@ -1,7 +1,9 @@
 """Requests: the rollouts that an engine is extending, with their random draws and their conditions for stopping."""
 
+import copy
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import groupby
 
 import numpy as np
@@ -78,6 +80,14 @@ class Request:
             rollout.finish = "length"
         self.paused = rollout.finish is None and len(rollout.tokens) == self.until
         self.done = self.paused or rollout.finish is not None
+
+    def sibling(self, token: int, logprob: float, seed: int) -> Rollout:
+        """A copy of its rollout that has another latest token, and its own seed for those to come."""
+        own, other = self.rollout, copy.copy(self)
+        other.rollout = replace(own, tokens=own.tokens[:-1], logprobs=own.logprobs[:-1], seed=seed, finish=None)
+        other.done = other.rollout.stopped_by_text = False
+        other.append(token, logprob)
+        return other.rollout
 
     def extend(self, tokens: list[int], logprobs: list[float]) -> int:
         """Append at most `remaining` tokens, up to the first that stops the reply. Returns how many were taken."""

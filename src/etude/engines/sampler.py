@@ -23,10 +23,18 @@ def choose(logits_bv: Tensor, draws: Tensor, sampling: Sampling) -> tuple[Tensor
         tokens = logits_bv.argmax(-1, keepdim=True).expand_as(draws_bd)
     elif 0 < sampling.top_k < probabilities.shape[-1]:
         likeliest, order = probabilities.topk(sampling.top_k)
-        tokens = order.gather(1, _invert(_truncate(likeliest, sampling), draws_bd))
+        tokens = order.gather(1, invert(_truncate(likeliest, sampling), draws_bd))
     else:
-        tokens = _invert(_truncate(probabilities, sampling), draws_bd)
+        tokens = invert(_truncate(probabilities, sampling), draws_bd)
     return tokens.view_as(draws), probabilities.gather(1, tokens).float().log().view_as(draws)
+
+
+def after_cuts(probabilities_bv: Tensor, sampling: Sampling) -> Tensor:
+    """The probabilities, with zeros for the tokens that top-k, top-p or min-p leaves out."""
+    if not 0 < sampling.top_k < probabilities_bv.shape[-1]:
+        return _truncate(probabilities_bv, sampling)
+    likeliest, order = probabilities_bv.topk(sampling.top_k)
+    return torch.zeros_like(probabilities_bv).scatter_(1, order, _truncate(likeliest, sampling))
 
 
 def _truncate(weights_bv: Tensor, sampling: Sampling) -> Tensor:
@@ -57,7 +65,7 @@ def _outside_nucleus(weights_bv: Tensor, share: float) -> Tensor:
     return weights_bv < levels.expand_as(masses).gather(1, edge).to(weights_bv.dtype)
 
 
-def _invert(weights_bv: Tensor, draws_bd: Tensor) -> Tensor:
+def invert(weights_bv: Tensor, draws_bd: Tensor) -> Tensor:
     """Inverse transform sampling: the place at which a row's running sum reaches each draw's share of its total.
 
     It finds the block first, so that the weights are read once and no running sum of them all is written.

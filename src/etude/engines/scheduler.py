@@ -6,13 +6,14 @@ If they outgrow the cache, the latest are preempted, and run again later.
 """
 
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby, islice
 from weakref import WeakSet
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from etude.engines.backend import Backend, ForwardBatch
 from etude.engines.prefix_tree import ROOT, PrefixTree
@@ -35,6 +36,9 @@ SHARING_FROM, SHARING_SAVES = 64, 0.25
 # A burst is as long as the shortest reply so far, up to SHORT_BURST, or BURST_SHARE of that reply if that is more.
 SHORT_BURST, BURST_SHARE = 8, 1 / 16
 PRUNE_GROWTH = 1.25
+
+Watcher = Callable[[Sequence[list[Request]], Tensor], None]
+"""It is shown each row's requests, and the logits that their latest token came from."""
 
 
 @dataclass(eq=False)
@@ -88,7 +92,7 @@ class Scheduler:
         self.backend.clear()
         self._stamp = self._policy.stamp()
 
-    def extend(self, requests: list[Request], sampling: Sampling) -> None:
+    def extend(self, requests: list[Request], sampling: Sampling, watcher: Watcher | None = None) -> None:
         """Sample until every request has finished or paused."""
         if sampling.trains != self._trains:
             # An evaluation's cached tokens would change the batches, and so their rounding. A resumed run lacks them.
@@ -104,7 +108,7 @@ class Scheduler:
             while queues.running or queues.waiting:
                 self._admit(queues)
                 self._make_room(queues)
-                self._step(queues, sampling)
+                self._step(queues, sampling, watcher)
         except BaseException:
             self.forget()  # The tree may have nodes that were never run.
             raise
@@ -232,7 +236,7 @@ class Scheduler:
         outputs = tree.grow(list(rows), steps - 1) if steps > 1 else np.array([list(rows)])
         return ForwardBatch(tree, first, outputs, decoding, trains), list(rows.values())
 
-    def _step(self, queues: Queues, sampling: Sampling) -> None:
+    def _step(self, queues: Queues, sampling: Sampling, watcher: Watcher | None) -> None:
         batch, rows = self._add_nodes(queues, sampling.trains)
         draws_sbd = to_device(draws_of(rows, len(batch.outputs_sb)), self.backend.device)
         passes = self.backend.run(batch)
@@ -245,6 +249,8 @@ class Scheduler:
         self.tree.name(batch.outputs_sb[1:], tokens_bds[:, 0, :-1].T)
         self._record(queues, batch, rows, tokens_bds.tolist(), logprobs_bds.tolist())
         keep_hidden(rows, hidden)
+        if watcher:
+            watcher(rows, logits)
 
     def _record(
         self,

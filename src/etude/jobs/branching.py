@@ -35,6 +35,8 @@ def branch_settings(settings: Settings) -> Settings:
         return settings
     stored = _stored(path)
     inherited = {key: value for key, value in stored.folder.settings().items() if key != "out"}
+    if inherited.get("rollout.distinct"):  # The branch may have longer replies, or other methods.
+        del inherited["rollout.distinct"]
     if not names_model:
         # Those weights have had their warm start, so there is another only if it is asked for.
         asked = [key for key, value in settings.items() if key.startswith("warm_start.") and value is not None]

@@ -112,10 +112,10 @@ def compare_job(
 
 def arm_settings(base: Settings, changes: Settings, arms: dict[str, Settings]) -> dict[str, Settings]:
     """Each arm's whole settings. A method's own go to the arms that use it, and are refused if no arm does."""
-    # Imitation would hide the methods' differences, and `auto` would give it to only some of the arms.
+    # Imitation and distinct replies would hide the methods' differences, and `auto` would give them to only some arms.
     varied = {key.partition(".")[0] for arm in arms.values() for key in arm}
-    if varied & METHODS.keys() and base.get("imitation.use", AUTO) == AUTO:
-        base = base | {"imitation.use": False}
+    if varied & METHODS.keys():
+        base = base | {key: False for key in ("imitation.use", "rollout.distinct") if base.get(key, AUTO) == AUTO}
     whole = {name: override(base, arm) for name, arm in arms.items()}
     used = {key for settings in whole.values() for key in settings.keys() - foreign_keys(settings)}
     for name, settings in whole.items():

@@ -123,6 +123,7 @@ def _frozen(
         problems, checks = cleared.sets
 
         from etude.training.state import load_checkpoint_weights
+        from etude.training.warm_start import warm_up
 
         if weights:
             check_bases(weights.stored.folder, cleared.sources)
@@ -132,7 +133,7 @@ def _frozen(
             if checkpoint:
                 load_checkpoint_weights(policies, checkpoint)
             if demonstrations:
-                policies.warm_up(demonstrations, checks, judging_code(users_code(inputs)))
+                warm_up(policies, demonstrations, checks, judging_code(users_code(inputs)))
             yield policies, problems, inputs
 
 

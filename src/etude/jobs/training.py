@@ -65,6 +65,7 @@ def _train(run: Continuation, cleared: Cleared) -> None:
     from etude.training.planning import check_memory, workloads_of
     from etude.training.state import load_checkpoint_weights
     from etude.training.storage import check_storage
+    from etude.training.warm_start import warm_up
 
     inputs, folder, config, demonstrations = run.inputs, run.folder, run.inputs.config, run.data.demonstrations
     bank, held_out, checks = cleared.sets
@@ -98,7 +99,7 @@ def _train(run: Continuation, cleared: Cleared) -> None:
             if origin:
                 load_checkpoint_weights(policies, origin)
             if demonstrations:
-                policies.warm_up(demonstrations, checks, judging_code(run.code))
+                warm_up(policies, demonstrations, checks, judging_code(run.code), folder)
             trainer.start_from_here()
         try:
             trainer.run()

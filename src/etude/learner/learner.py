@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from etude.errors import EtudeError
+from etude.learner.averaging import WeightAverage
 from etude.learner.correction import Correction, EntropyBonus, Regularisers, kl_estimate
 from etude.learner.optimizer import Optimizer, Overflow
 from etude.learner.schedule import Schedule
@@ -27,8 +28,9 @@ from etude.utils import plugins
 Key = TypeVar("Key")
 
 
-def saved_weights(state: State, kind: str = "weight") -> dict[str, Tensor]:
-    return state_under(state, kind)
+def saved_weights(state: State) -> dict[str, Tensor]:
+    """The model in a learner's state: the average of its weights, if it kept one."""
+    return state_under(state, "average") or state_under(state, "weight")
 
 
 def joined(updates: Mapping[str, Update]) -> Update:
@@ -105,6 +107,7 @@ class Learner:
         """Those of the batch that other processes work on."""
         self._before: dict[Sample, Tensor] = {}
         """The last batch's log-probabilities under the weights that it began with."""
+        self.average = WeightAverage(policy)
         self.version = 0
         """How many batches it has been given."""
         self._processes.register(self)
@@ -126,15 +129,23 @@ class Learner:
     def _count_batch(self) -> None:
         self.version += 1
 
+    def recount(self) -> None:
+        """Count batches from zero again, after a warm start."""
+        self._processes.run_on_all(self._recount)
+
+    def _recount(self) -> None:
+        self.version = 0
+
     def _anchor(self) -> None:
         self._reference = self._policy.snapshot() if self._regularisers.kl else {}
 
     def slow_down(self) -> None:
-        """After going back to earlier weights: drop the momentum that led away from them, and halve a steered rate."""
+        """After going back to earlier weights: drop the momentum and the average, and halve a steered rate."""
         self._processes.run_on_all(self._slow_down)
 
     def _slow_down(self) -> None:
         self._optimizer.drop_momentum()
+        self.average.clear()
         if self._steering:
             self._steering.target /= 2
 
@@ -369,6 +380,7 @@ class Learner:
             | {f"reference/{name}": weight for name, weight in self._reference.items()}
             | self._optimizer.state()
             | self._bonus.state()
+            | self.average.state()
             | (self._steering.state() if self._steering else {})
         )
 
@@ -385,11 +397,12 @@ class Learner:
     def _restore(self, state: State) -> None:
         state = self._policy.local_shard(state)
         self.version = state["version"]
-        self._policy.load(saved_weights(state))
-        for name, weight in saved_weights(state, "reference").items():
+        self._policy.load(state_under(state, "weight"))
+        for name, weight in state_under(state, "reference").items():
             self._reference[name].copy_(weight)
         self._optimizer.restore(state)
         self._bonus.restore(state)
+        self.average.restore(state)
         if self._steering:
             self._steering.restore(state)
 

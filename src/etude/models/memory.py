@@ -57,6 +57,8 @@ class Workload:
     has_flash: bool = False
     quantized_bytes: float | None = None
     has_reference: bool = False
+    averages: bool = False
+    """Whether an average of the trained weights may be kept. A GPU holds it only if it has room to spare."""
     adam_bits: int = 32
     """The bits in each of Adam's moments, for a linear layer's weight or an adapter's."""
     pages_adam: bool = False
@@ -224,6 +226,7 @@ def _for_weights(workload: Workload) -> tuple[dict[str, int], int]:
         gradients = (4 + size * is_half) * weights.trained
     adam = adam_bytes(workload)
     shared = {"fp32 masters": masters, "Adam": adam, "KL reference": reference * workload.has_reference}
+    shared |= {"average": 4 * trained} if workload.averages and not workload.is_gpu else {}
     shards = {name: size // workload.shards for name, size in shared.items()}
     return {"weights": int(held)} | shards, gradients // workload.shards
 

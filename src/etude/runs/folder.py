@@ -40,6 +40,8 @@ class RunFolder(BaseFolder):
         self.best = self.path / "best"
         self.origin = self.path / "origin"
         """The adapter as the run began, with a copy of its base, where the model's name would not load those."""
+        self.warm_start = self.path / "warm_start"
+        """The folder of the run that imitated `warm_start.data`."""
         self.held_out = Log(self.path / "held_out.jsonl")
         """The latest evaluation's attempts. It is replaced, and no checkpoint winds it back."""
         self._status = self.path / "status.json"

@@ -57,12 +57,12 @@ class Callbacks(Callback):
         self._built_in: list[Callback] = []
 
     @contextmanager
-    def logging(self, config: Config, folder: RunFolder, step: int) -> Iterator[None]:
+    def logging(self, config: Config, folder: RunFolder, step: int, label: str) -> Iterator[None]:
         """Open the built-in callbacks, for a run that goes on from this step."""
         rows = folder.read_metrics()
         with (
             closing(Trackers(config, rows[-1]["step"] + 1 if rows else 0)) as trackers,
-            Progress("step", step, config.steps, config.token_limit) as progress,
+            Progress(label, step, config.steps, config.token_limit) as progress,
         ):
             self._built_in = [Terminal(progress, rows), trackers, LiveReport(folder)]
             yield

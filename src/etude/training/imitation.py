@@ -86,12 +86,15 @@ class Imitation:
         share = rate_share * (1.0 if rate == "auto" else rate)
         metrics = worker.imitator.step(samples, share, self._steering if rate == "auto" else None)
         worker.learner.count_batch()
+        self._policies.average(is_noisy=True)
         if self._grade and (step + 1) % CHECK_EVERY == 0:
             self._check(step + 1)
         return Update(metrics, lambda rollouts: [0.0] * len(rollouts))
 
     def finish(self) -> None:
-        """Leave the optimiser fresh for the steps that sample."""
+        """Let the steps that sample begin from the averaged weights, with a fresh optimiser."""
+        self._policies.adopt_average()
+        self._policies.sync()
         self._policies.workers[ACTOR].imitator.finish()
 
     def take_metrics(self) -> Row:
@@ -131,7 +134,8 @@ class Imitation:
         progress = self._progress
         if not (samples := self._samples(self._rows[0])):
             return
-        loss = self._metrics["imitation/check_loss"] = self._policies.loss(samples)
+        with self._policies.averaged():
+            loss = self._metrics["imitation/check_loss"] = self._policies.loss(samples)
         if progress.lowest_loss is None or loss < progress.lowest_loss - LEAST_FALL:
             progress.lowest_loss, progress.checks_since_lowest = loss, 0
         else:

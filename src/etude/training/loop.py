@@ -40,6 +40,11 @@ UNLOGGED_RESULTS = ("problems", "samples", "temperature", "pass@1", "judge", "gr
 
 
 class Trainer:
+    label = "step"
+    """What the progress bar counts."""
+    saves = True
+    """Whether it writes checkpoints."""
+
     def __init__(
         self,
         policies: Policies,
@@ -91,8 +96,7 @@ class Trainer:
             with self._state.updating() as before:
                 update = self._imitate(batch) if batch.demonstrations else self._learn(batch)
             with self._recording(batch, update, started, sampled, before):
-                self._sync()
-                self._observe(batch, update)  # The curriculum learns.
+                self._follow(batch, update)  # The engine takes the new weights, and the curriculum learns.
 
     def _demonstrations(self, step: int) -> Batch | None:
         """The step's batch of the rows' own replies, while the run imitates."""
@@ -104,6 +108,7 @@ class Trainer:
     def _rollouts(self, step: int) -> Batch:
         """The curriculum draws problems, the runner plays them, and the allocator thins the rollouts."""
         if step and step == self._imitation.end:  # Imitation has made the weights that the rest is measured from.
+            self._writer.before_update()
             self._imitation.finish()
             self._anchor()
             if self._recovery:
@@ -153,6 +158,7 @@ class Trainer:
         for learner in self._policies.learners.values():
             learner.scale_rate(share)
         update = self._policies.update(samples)
+        self._policies.average(is_noisy=any(rollout.is_distinct for rollout in rollouts_of(batch.groups)))
         return replace(update, metrics=update.metrics | dict(self._objective.metrics))
 
     def _sync(self) -> None:
@@ -160,9 +166,10 @@ class Trainer:
             self._queue.drain_server()
         self._policies.sync()
 
-    def _observe(self, batch: Batch, update: Update) -> None:
-        if batch.demonstrations:
+    def _follow(self, batch: Batch, update: Update) -> None:
+        if batch.demonstrations:  # Nothing samples until an evaluation, or the end of imitation.
             return
+        self._sync()
         started = time.perf_counter()
         self._curriculum.observe(batch.groups, update)
         batch.metrics["curriculum/seconds"] += time.perf_counter() - started
@@ -262,6 +269,14 @@ class Trainer:
     def _evaluate(self) -> Row:
         if not self._held_out:
             return {}
+        if self._policies.has_average:
+            self._writer.before_update()
+        if self._policies.has_average or IMITATED in (self._state.tally.unwritten or {}):
+            self._sync()
+        with self._policies.averaged():
+            return self._evaluate_as_is()
+
+    def _evaluate_as_is(self) -> Row:
         set_seed(derive_seed(self._config.seed, "eval", self._state.tally.step) % 2**32)
         step, attempts = self._state.tally.step, list[Row]()
         self._policies.context.step = self._updates_before(step)
@@ -316,7 +331,7 @@ class Trainer:
 
     @property
     def _at_checkpoint(self) -> bool:
-        return self._state.tally.step > 0 and _due(self._state.tally.step, self._config.checkpoint.every)
+        return self.saves and self._state.tally.step > 0 and _due(self._state.tally.step, self._config.checkpoint.every)
 
     def _save(self) -> None:
         """Begin a checkpoint, which is written while the next batch is sampled, or longer."""
@@ -346,20 +361,19 @@ class Trainer:
                 self._folder.write_status("running")
                 if tally.step:  # The page must not go on saying that the run has stopped.
                     write_report(self._folder)
-                with closing(self._queue), self._callbacks.logging(self._config, self._folder, tally.step):
+                with closing(self._queue), self._callbacks.logging(self._config, self._folder, tally.step, self.label):
                     if self._recovery:
                         self._recovery.store(tally.step)
                         self._state.take_snapshot()
                     yield
-                self._save()
-                self._finish_saving()
+                self._save_last_step()
             except BaseException as error:
                 # The first fault is the one that is told, even if a launcher's signal or a full disk follows it.
                 with suppress(Exception, KeyboardInterrupt), uninterrupted():
                     with suppress(Exception):
                         self._finish_saving()
                     with suppress(Exception):
-                        if self._state.can_save and tally.step:
+                        if self.saves and self._state.can_save and tally.step:
                             self._state.save()
                             self._writer.wait()
                             note(f"Saved step {tally.step}. The same command resumes from there.")
@@ -370,21 +384,31 @@ class Trainer:
                     self._folder.write_status("failed" if is_fault else "stopped", cause if is_fault else "")
                     write_report(self._folder)
                 raise
-            with uninterrupted():
-                if not self._folder.model_is_current():
-                    self._folder.write_model(tally.step, self._policies.export)
-                if self._recovery:
-                    self._recovery.finish()
-                self._folder.write_status("finished")
-                write_report(self._folder)
-            rows = self._folder.read_metrics()
-            if finding := one_reply_finding(rows):
-                note(finding)
-            ending = "A callback ended the run at" if self._stopped else "Finished"
-            note(f"{ending} step {tally.step}. The model is in {self._folder.model}, and the report beside it.")
-            if better := better_than_last(self._folder.best_record(), rows, self._folder.best):
-                note(better)
-            self._callbacks.on_end(self._folder.model)
+            self._conclude()
+
+    def _save_last_step(self) -> None:
+        self._save()
+        self._finish_saving()
+
+    def _conclude(self) -> None:
+        """Write the model and the report, and say where they are."""
+        tally = self._state.tally
+        with uninterrupted():
+            self._policies.adopt_average()
+            if not self._folder.model_is_current():
+                self._folder.write_model(tally.step, self._policies.export)
+            if self._recovery:
+                self._recovery.finish()
+            self._folder.write_status("finished")
+            write_report(self._folder)
+        rows = self._folder.read_metrics()
+        if finding := one_reply_finding(rows):
+            note(finding)
+        ending = "A callback ended the run at" if self._stopped else "Finished"
+        note(f"{ending} step {tally.step}. The model is in {self._folder.model}, and the report beside it.")
+        if better := better_than_last(self._folder.best_record(), rows, self._folder.best):
+            note(better)
+        self._callbacks.on_end(self._folder.model)
 
     def resume(self) -> bool:
         if not self._state.resume():

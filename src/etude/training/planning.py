@@ -54,6 +54,7 @@ def workload_of(config: Config, source: ModelSource, model: Any, lora_rank: int 
         has_flash=has_flash(source.device, source.dtype),
         quantized_bytes=quantization.stored_bytes(model.config) or (NF4_BYTES if optim.quantize else None),
         has_reference=bool(config.objective.kl),
+        averages=config.may_average,
         adam_bits=8 if "8bit" in optim.use else 32,
         pages_adam="paged" in optim.use,
         policies=source.policies,

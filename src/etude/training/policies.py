@@ -1,17 +1,20 @@
 """A run's loaded policies, each with its worker, and the runners that play them."""
 
+import copy
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Self
 
 from etude.algorithms.credit import credit
 from etude.config import Config
-from etude.data.digests import digest
+from etude.config.section import AUTO
 from etude.engines.vllm.truncation import is_truncated
 from etude.envs.world import World
+from etude.learner.averaging import WeightAverage
 from etude.learner.learner import Learner, joined
 from etude.models.hardware import drop_finished_runs
 from etude.models.policy import Policy
@@ -26,15 +29,15 @@ from etude.rollout.episode import Rules
 from etude.rollout.runner import Grading, Runner
 from etude.rollout.verdicts import EpisodeVerdicts
 from etude.runs.one_reply import one_reply_text
-from etude.training import warm_start
-from etude.training.demonstrations import conversation_samples, demonstration
-from etude.training.evaluation import CHUNK, CPU_CHUNK, Play, measure, subset
+from etude.training.demonstrations import conversation_samples
+from etude.training.evaluation import CHUNK, CPU_CHUNK, Play, measure
 from etude.training.planning import loaded_workloads
 from etude.training.serving import open_server
 from etude.training.unscored import nothing_scored
 from etude.training.worker import PolicyWorker
-from etude.types import ACTOR, Demonstrations, Group, Problem, Rollout, Row, Sample, Sampling, Update, rollouts_of
+from etude.types import ACTOR, Group, Problem, Rollout, Row, Sample, Sampling, Update, rollouts_of
 from etude.utils.console import note
+from etude.utils.interrupts import uninterrupted
 from etude.utils.seeds import derive_seed
 
 
@@ -44,7 +47,7 @@ class Policies:
         self.config, self._world, grader = config, world, world.grader
         self.context = grader.context if grader else Context()
         self.panel = grader.panel if grader else NO_REWARDS
-        self.verdicts = self._make_verdicts(config.eval.reward, config.eval.threshold)
+        self.verdicts = self.make_verdicts(config.eval.reward, config.eval.threshold)
         """Decides which replies accuracy counts as right."""
         self._explanation: str | None = None
         drop_finished_runs()
@@ -96,6 +99,39 @@ class Policies:
             worker.rest()
         return joined({name: learner.update(_of_policy(samples, name)) for name, learner in self.learners.items()})
 
+    def average(self, is_noisy: bool) -> None:
+        """Add the step just made to the weights' average. With optim.average=auto, that begins at a noisy step."""
+        wanted = self.config.optim.average
+        for learner in self.learners.values():
+            if (is_noisy or learner.average.steps) if wanted == AUTO else wanted:
+                learner.average.add_step()
+
+    @property
+    def has_average(self) -> bool:
+        return bool(self._averages())
+
+    @contextmanager
+    def averaged(self) -> Iterator[None]:
+        """Within it, the policies have their averaged weights. No write may be reading their own."""
+        with ExitStack() as stack:
+            with uninterrupted():
+                stack.callback(self._swap_average)
+                self._swap_average()
+            yield
+
+    def _swap_average(self) -> None:
+        with uninterrupted():
+            for worker, average in self._averages():
+                average.swap()
+                worker.sync()
+
+    def adopt_average(self) -> None:
+        for _, average in self._averages():
+            average.adopt()
+
+    def _averages(self) -> list[tuple[PolicyWorker, WeightAverage]]:
+        return [(self.workers[name], each.average) for name, each in self.learners.items() if each.average.steps]
+
     def total_logprob(self, samples: Sequence[Sample]) -> float:
         return sum(worker.total_logprob(_of_policy(samples, name)) for name, worker in self.workers.items())
 
@@ -143,7 +179,9 @@ class Policies:
         team = self.config.team
         branching = team.continuation if team.use and team.method == "at-grpo" else None
         seed = (self.config.seed, "team") if team.use else (derive_seed(self.config.seed, "train"),)
-        return self.runner(replace(self.sampling, trains=True), seed, branching)
+        return self.runner(
+            replace(self.sampling, trains=True, distinct=bool(self.config.rollout.distinct)), seed, branching
+        )
 
     def runner(
         self,
@@ -184,7 +222,7 @@ class Policies:
             self._explanation = explanation
             note(explanation)
 
-    def _make_verdicts(self, named: str | None = None, threshold: float = RIGHT) -> Verdicts:
+    def make_verdicts(self, named: str | None = None, threshold: float = RIGHT) -> Verdicts:
         if self._world.pays:
             return EpisodeVerdicts(self.panel, self._world.spec(), named, threshold)
         return Verdicts(self.panel, named, threshold)
@@ -204,18 +242,11 @@ class Policies:
 
         return play
 
-    def warm_up(self, demonstrations: Demonstrations, checks: list[Problem], code: Sequence[Any]) -> None:
-        """Run the warm start. Policies of one model start alike, so only the first of them is trained.
-
-        `code` holds the fingerprints of the user's rewards and environments, for the cache's key.
-        """
-        trained: dict[ModelSource, PolicyWorker] = {}
-        for worker in self.workers.values():
-            if (first := trained.setdefault(worker.source, worker)) is worker:
-                self._imitate(worker, demonstrations, subset(checks, self.config.warm_start.check_problems), code)
-            else:
-                worker.load(first.weights())
-            worker.sync()
+    def alone(self, worker: PolicyWorker, config: Config) -> Self:
+        """One of the policies as the only one, for a run with other settings."""
+        alone = copy.copy(self)
+        alone.config, alone.workers, alone.context = config, {ACTOR: worker}, Context()
+        return alone
 
     def evaluate(self, problems: Sequence[Problem], attempts: list[Row] | None = None) -> Row:
         settings = self.config.eval
@@ -258,46 +289,6 @@ class Policies:
         for worker in self.workers.values():
             if worker.source.is_callers:
                 worker.policy.release()
-
-    def _imitate(
-        self, worker: PolicyWorker, demonstrations: Demonstrations, checks: list[Problem], code: Sequence[Any]
-    ) -> None:
-        config, settings, policy = self.config, self.config.warm_start, worker.policy
-
-        def sample(index: int) -> Any:
-            return demonstration(*demonstrations[index], worker.source.prompter, policy.context)
-
-        # It decides where the warm start ends, so the settings of evaluation play no part.
-        set_verdicts = self._make_verdicts().mark
-
-        def check() -> Row:
-            worker.sync()
-            play, attempts = self.playing(self.sampling, derive_seed(settings.seed, "warm start"), worker), list[Row]()
-            result = measure(checks, 1, play, set_verdicts, attempts=attempts)
-            self.check_scored(result, attempts, "that warm_start.until is measured on")
-            return result
-
-        def step(samples: list[Sample], rate: float) -> float:
-            worker.rest()
-            return worker.imitator.step(samples, rate)["loss"]
-
-        def train() -> None:
-            warm_start.imitate(step, len(demonstrations), sample, settings, check)
-            worker.imitator.finish()
-
-        if not settings.cache or policy.is_sharded:
-            return train()
-        shown = digest([problem for problem, _ in demonstrations])
-        form = (
-            sample(0).tokens,
-            config.data.model_dump(exclude={"train", "eval", "placeholders", "ignore"}),
-            policy.dtype,
-            config.optim.model_dump(include={"use", "betas", "epsilon", "weight_decay", "max_grad_norm"}),
-        )
-        team = config.team.use, config.team.turns, config.team.args
-        scoring = config.reward, config.environment, config.agent, config.tools, team, code
-        stop = (digest(checks), self.sampling, scoring) if settings.until else None
-        warm_start.cached(policy, repr((settings, shown, form, stop)), train, worker.load)
 
 
 def _of_policy(samples: Sequence[Sample], name: str) -> list[Sample]:

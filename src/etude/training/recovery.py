@@ -63,7 +63,7 @@ class Recovery:
 
     def observe(self, groups: Sequence[Group], step: int, is_checkpoint: bool) -> None:
         """Take in a batch that the present weights sampled. Only such a batch can vouch for them as a fallback."""
-        means = [mean for mean in map(_mean_reward, groups) if mean is not None]
+        means = [mean for group in groups if (mean := group.mean_reward) is not None]
         kept = max(WINDOW, len(means))
         if self._at_fallback:
             self._before, self._at_fallback = (self._before + means)[-kept:], False
@@ -115,7 +115,8 @@ class Recovery:
         rewards = {rollout: reward for g in groups for rollout, reward in zip(g.scored, g.rewards, strict=True)}
         best = max(rewards.values(), default=0.0)
         least = min(best, statistics.fmean(rewards.values())) if rewards else best
-        good = {rollout for rollout, reward in rewards.items() if reward >= least}
+        # An unlikely one of distinct replies has a small weight, and a sound update may well make it less likely.
+        good = {rollout for rollout, reward in rewards.items() if reward >= least and rollout.weight >= 1}
         samples = [sample for sample in credit(groups, Objective()) if sample.rollout in good and sample.logprobs]
         samples = samples[:: math.ceil(len(samples) / RESCORED) or 1]
         if not samples:
@@ -131,7 +132,7 @@ class Recovery:
         try:
             self._load(earlier)
             then = self._play(step)
-            means = zip(map(_mean_reward, now), map(_mean_reward, then), strict=True)
+            means = ((new.mean_reward, old.mean_reward) for new, old in zip(now, then, strict=True))
             pairs = [(new, old) for new, old in means if new is not None and old is not None]
             p_value = _signed_rank_test(pairs)
         finally:
@@ -199,11 +200,6 @@ class Recovery:
     def restore(self, state: State) -> None:
         self._before, self._recent = state["before"], state["recent"]
         self._fallback_step, self._at_fallback = state["fallback_step"], state["at_fallback"]
-
-
-def _mean_reward(group: Group) -> float | None:
-    rewards = [rollout.reward for rollout in group.rollouts if rollout.reward is not None]
-    return statistics.fmean(rewards) if rewards else None
 
 
 def _rank_test(before: list[float], recent: list[float]) -> float:

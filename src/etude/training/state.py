@@ -122,7 +122,7 @@ class RunState:
         if with_model:
             if not has_tensors and model.exists():
                 discard(model)
-            with saved_models.saving(model, {"step": step}) as partial_model:
+            with saved_models.saving(model, {"step": step}) as partial_model, self._policies.averaged():
                 self._policies.export(partial_model)
         states = snapshot | {"tally": asdict(self.tally), "logs": self._folder.flush()}
         tensors, values = checkpoints.split(states | {name: part.state() for name, part in self._learners.items()})

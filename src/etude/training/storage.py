@@ -54,7 +54,7 @@ def storage_of(config: Config, workloads: Workloads, evaluates: bool) -> Storage
     for source, _, workload in workloads:
         trained = workload.weights.trained * workload.policies
         reference = trained * workload.has_reference * (4 if workload.shards > 1 else workload.itemsize)
-        checkpoint += 4 * trained + adam_bytes(workload) + reference
+        checkpoint += 4 * trained * (1 + workload.averages) + adam_bytes(workload) + reference
         weights += 4 * trained
         model += 4 * (trained if source.will_have_adapter else workload.weights.total * workload.policies)
     settings = config.checkpoint

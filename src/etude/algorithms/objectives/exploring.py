@@ -6,6 +6,10 @@ imitation does. This is MaxRL's weight (Tajwar et al. 2026, arXiv 2602.02710), h
 
 A group that gives one wrong reply every time has no advantages, and nothing would ever move it. But if that reply has
 probability p, log success is at most log(1 - p), so that bound is raised: unlikelihood (Welleck et al. 2020).
+
+Distinct replies find right ones that the policy would hardly ever give. There, only a group's likeliest right reply is
+trained, as in hard EM (Min et al. 2019). Training them all would keep their variants in spacing alive, to fill the next
+search, and training the wrong ones costs most of the update for a term whose mean is zero.
 """
 
 import math
@@ -22,6 +26,10 @@ from etude.types import Group, Rollout, Sample, State, rollouts_of
 UNLIKELIHOOD_WEIGHT = 0.5
 # The cap on a reply's odds p / (1 - p). Above it, they are decided by the sampler's rounding.
 MAX_ODDS = 50.0
+# A right reply among distinct ones is not trained once it has this probability.
+LEARNED = 0.9
+# The steered rate moves such a reply three times as far as it would a sampled one, since no wrong reply is moved with it.
+FOUND_ODDS = 1 / 3
 
 Weighed = tuple[list[Sample], dict[str, float]]
 """A batch's new samples, with the metrics of the change."""
@@ -41,7 +49,7 @@ class Exploring(Objective):
 
     def weigh_samples(self, groups: Sequence[Group], samples: list[Sample]) -> list[Sample]:
         samples, of_rarity = weight_by_rarity(groups, self.__wrapped__.weigh_samples(groups, samples))
-        samples, of_unlikelihood = add_unlikelihood(groups, samples)
+        samples, of_unlikelihood = add_unlikelihood(groups, favour_best_found(groups, samples))
         self._metrics = of_rarity | of_unlikelihood
         return samples
 
@@ -70,10 +78,9 @@ class Exploring(Objective):
 
 def rarity(group: Group) -> float:
     """A group's weight, (highest - lowest) / (mean - lowest) of its rewards. A lone success gives the group's size."""
-    rewards = [rollout.reward for rollout in group.rollouts if rollout.reward is not None]
-    lowest = min(rewards, default=0.0)
-    heights = [reward - lowest for reward in rewards]
-    return max(heights) / statistics.fmean(heights) if any(heights) else 1.0
+    lowest = min(group.rewards, default=0.0)
+    heights, weights = [reward - lowest for reward in group.rewards], [rollout.weight for rollout in group.scored]
+    return max(heights) / statistics.fmean(heights, weights) if any(heights) else 1.0
 
 
 def weight_by_rarity(groups: Sequence[Group], samples: list[Sample]) -> Weighed:
@@ -84,6 +91,21 @@ def weight_by_rarity(groups: Sequence[Group], samples: list[Sample]) -> Weighed:
     samples = [replace(sample, advantage=sample.advantage * weights[sample.rollout]) for sample in samples]
     applied = [weights[sample.rollout] for sample in samples if sample.advantage]
     return samples, {"safeguard/rarity": statistics.fmean(applied)} if applied else {}
+
+
+def favour_best_found(groups: Sequence[Group], samples: list[Sample]) -> list[Sample]:
+    """Where distinct replies hold a right one, train only the best paid and likeliest of those."""
+    by_rollout, changed = {sample.rollout: sample for sample in samples}, dict[Sample, Sample]()
+    for group in groups:
+        own = [by_rollout[rollout] for rollout in group.scored if rollout.is_distinct and rollout in by_rollout]
+        if not (right := [s for s in own if s.rollout and s.rollout.correct and s.logprobs and s.advantage > 0]):
+            continue
+        best = max(right, key=lambda sample: (sample.rollout and sample.rollout.reward, sum(sample.logprobs)))
+        gain = group.weight * len(own) * (max(group.rewards) - min(group.rewards))
+        changed |= {sample: replace(sample, advantage=0.0) for sample in own}
+        if sum(best.logprobs) < math.log(LEARNED):
+            changed[best] = replace(best, advantage=gain, odds=FOUND_ODDS)
+    return [changed.get(sample, sample) for sample in samples]
 
 
 def add_unlikelihood(groups: Sequence[Group], samples: list[Sample]) -> Weighed:
@@ -106,4 +128,5 @@ def add_unlikelihood(groups: Sequence[Group], samples: list[Sample]) -> Weighed:
 
 
 def _all_wrong(group: Group) -> bool:
-    return all(rollout.correct is False for rollout in group.rollouts)
+    """Distinct replies are left out: they go past a likely wrong reply anyway."""
+    return all(rollout.correct is False and not rollout.is_distinct for rollout in group.rollouts)

@@ -35,6 +35,7 @@ TRAINING_WITHOUT = {
     "objective.router_loss": 0.0,
     "safeguards.recover": False,
     "imitation.use": False,
+    "rollout.distinct": False,
     "data.placeholders": [],
     "data.context": [],
     "data.decimal": ".",

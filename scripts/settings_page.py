@@ -19,7 +19,7 @@ from jinja2 import Template
 
 from etude.cli import app
 from etude.config.methods import METHODS
-from etude.config.section import Section
+from etude.config.section import AUTO, AutoSize, Section
 from etude.config.sources import KEYS, SCHEMAS, SECTIONS
 
 PAGE = Path(__file__).parents[1] / "docs/settings.md"
@@ -50,6 +50,7 @@ def kinds(annotation: Any) -> list[str]:
 
 def shown(default: Any) -> str:
     """A default as the command line takes it."""
+    default = AUTO if isinstance(default, AutoSize) else default
     text = default if isinstance(default, str) else json.dumps(default, separators=(",", ":"))
     return text.replace("e-0", "e-")
 

@@ -35,6 +35,11 @@ OF_THE_JOB["data.train"] = {"curriculum.use"}
 RULE_OUT_IMITATION = ("team.use", "environment.use", "agent.use", "tools.use", "tools.mcp", "warm_start.data")
 for key in (*RULE_OUT_IMITATION, "objective.use"):
     OF_THE_JOB[key] = OF_THE_JOB.get(key, set()) | {"imitation.use"}
+# Distinct replies are for short ones, with the default objective and allocator, and they take a larger batch.
+SIZES = {"rollout.problems", "rollout.group"}
+for key in (*RULE_OUT_IMITATION[:-1], "objective.use", "allocation.use", "rollout.max_tokens", "safeguards.explore"):
+    OF_THE_JOB[key] = OF_THE_JOB.get(key, set()) | SIZES | {"rollout.distinct"}
+OF_THE_JOB["rollout.distinct"] = SIZES
 # Two names for one choice.
 SAME_CHOICE = {"safeguards.explore": {"objective.use"}, "objective.use": {"safeguards.explore"}}
 

@@ -173,3 +173,29 @@ def test_a_job_that_is_only_evaluated_has_its_warm_start():
     job = {"eval": ROWS, "reward": "exact", "rollout.max_tokens": 4, "optim.dtype": "float32"}
     warm = {"warm_start": {"data": [{"prompt": "2?", "completion": "21"}], "steps": 20, "batch": 1, "lr": 3e-3}}
     assert [etude.evaluate("job.toml", **own)["accuracy"] for own in (job, job | warm)] == [0, 1 / 8]
+
+
+def test_a_warm_start_goes_on_from_where_it_was_stopped_unless_it_has_changed(monkeypatch):
+    job = JOB | {"warm_start": {"data": ROWS, "steps": 7, "batch": 3, "lr": 1e-3}, "steps": 1}
+    etude.train(**job, out="whole")
+    step, calls = ImitationLearner.step, []
+
+    def counted(*arguments):
+        calls.append(None)
+        if len(calls) in (5, 13):
+            raise KeyboardInterrupt
+        return step(*arguments)
+
+    monkeypatch.setattr(ImitationLearner, "step", counted)
+    with pytest.raises(KeyboardInterrupt):
+        etude.train(**job, out="broken")
+    etude.train(**job, out="broken")
+    assert len(calls) == 8
+    assert outcome("broken") == outcome("whole")
+    assert imitating(RunFolder(Path("broken/warm_start")).read_metrics()) == list(range(1, 8))
+    assert not Path("broken/warm_start/checkpoints").exists()
+
+    with pytest.raises(KeyboardInterrupt):
+        etude.train(**job | {"warm_start": job["warm_start"] | {"lr": 0.1}}, out="changed")
+    etude.train(**job, out="changed")
+    assert outcome("changed") == outcome("whole")

@@ -21,7 +21,19 @@ from etude.config.data import Data
 from etude.config.engine import Engine
 from etude.config.judge import Judge
 from etude.config.methods import METHODS, Allocation, Curriculum, Objective
-from etude.config.section import AUTO, FROM_PYTHON, Amount, Count, Positive, Seconds, Section, Share, as_list
+from etude.config.section import (
+    AUTO,
+    FROM_PYTHON,
+    Amount,
+    AutoSize,
+    Count,
+    Positive,
+    Seconds,
+    Section,
+    Share,
+    as_list,
+    or_auto,
+)
 from etude.utils.plugins import is_reference
 
 Decay = Annotated[float, Field(ge=0, lt=1)]
@@ -30,6 +42,8 @@ GroupSize = Annotated[int, Field(ge=1, le=4096)]
 StopText = Annotated[str, Field(min_length=1, max_length=200)]
 # The longest limit on tokens at which rollout.distinct=auto draws without replacement.
 DISTINCT_TOKENS = 64
+# What `auto` makes of both a step's problems and a group's rollouts, without distinct replies and with them.
+SIZE, DISTINCT_SIZE = 8, 16
 
 
 class Reward(Section):
@@ -68,13 +82,13 @@ class Reward(Section):
 
 
 class Rollout(Section):
-    problems: Annotated[int, Field(ge=1, le=65_536)] = 8
-    """Problems in a step. Raise it on several GPUs."""
-    group: GroupSize = 8
-    """Rollouts of each problem, or a team's candidates for a move."""
+    problems: Annotated[int, Field(ge=1, le=65_536), or_auto(SIZE)] = AutoSize(SIZE)
+    """Problems in a step. `auto` is 8, or 16 with distinct replies. Raise it on several GPUs."""
+    group: Annotated[GroupSize, or_auto(SIZE)] = AutoSize(SIZE)
+    """Rollouts of each problem, or a team's candidates for a move. `auto` is 8, or 16 with distinct replies."""
     distinct: bool | Literal["auto"] = "auto"
     """Draw a group's replies without replacement. `auto` does for one reply of at most 64 tokens, with the default
-    objective and allocator, unless an LLM judges them."""
+    objective and allocator, unless an LLM judges them or the rows hold right replies."""
     max_tokens: Length = 256
     """New tokens in a rollout."""
     temperature: Annotated[float, Field(gt=0)] = 1.0
@@ -401,6 +415,10 @@ class Config(BaseConfig):
             raise ValueError("rollout.distinct is for questions with one reply, and not for an environment or tools")
         elif rollout.distinct and not finishes_groups:
             raise ValueError(f"rollout.distinct needs whole groups, so allocation.use cannot be {self.allocation.use}")
+        size = DISTINCT_SIZE if rollout.distinct else SIZE
+        if isinstance(rollout.problems, AutoSize):
+            rollout.problems = min(size, max(SIZE, self.curriculum.candidates or size))
+        rollout.group = size if isinstance(rollout.group, AutoSize) else rollout.group
         return self
 
     @model_validator(mode="after")

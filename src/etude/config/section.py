@@ -1,9 +1,10 @@
 """What the sections of the settings are made of."""
 
 import re
+from collections.abc import Callable
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, WrapValidator
 
 from etude.utils.secrets import redacted
 
@@ -17,6 +18,19 @@ Count = Annotated[int, Field(ge=0)]
 Amount = Annotated[float, Field(ge=0)]
 Share = Annotated[float, Field(gt=0, le=1)]
 Seconds = Annotated[float, Field(gt=0, le=86_400)]
+
+
+class AutoSize(int):
+    """A count that is left to `auto`. It has its usual value until the job settles it."""
+
+
+def or_auto(usual: int) -> WrapValidator:
+    """Lets a count be `auto`, which stands for `AutoSize(usual)`."""
+
+    def validated(given: Any, as_count: Callable[[Any], int]) -> int:
+        return AutoSize(usual) if isinstance(given, AutoSize) or given == AUTO else as_count(given)
+
+    return WrapValidator(validated)
 
 
 def as_list(given: Any) -> Any:

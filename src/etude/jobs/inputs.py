@@ -44,6 +44,8 @@ class Inputs:
     config: Config
     objects: dict[str, Any]
     """What came from Python as an object, by setting. The config holds a description in its place."""
+    settings: Settings
+    """What the config was made from."""
     processes: "ProcessGroup | None" = None
     _read: dict[str, list[Problem]] = field(default_factory=dict, init=False, repr=False, compare=False)
     _finished: dict[str, list[Problem]] = field(default_factory=dict, init=False, repr=False, compare=False)
@@ -70,6 +72,11 @@ class Inputs:
         is_named = config.reward.use or config.judge.rubric or self.source_rewards() or config.data.train in list(TASKS)
         if config.imitation.use and not is_named and (rows := self.as_read("data.train")):
             config.reward.use = ["none"] * only_demonstrates(rows[:SETTLING_ROWS], config.data)
+
+    def forgo_search(self) -> None:
+        """Settle rollout.distinct=auto as false, for rows that hold right replies, which no search need find."""
+        if self.settings.get("rollout.distinct") in (None, AUTO):
+            self.config.rollout = load_config(self.settings | {"rollout.distinct": False}).rollout
 
     def problems(self, key: str) -> list[Problem]:
         """A setting's rows as the model is to see them, less those that no reply could get right."""
@@ -242,7 +249,7 @@ def read_inputs(settings: Settings) -> Inputs:
             objects[key] = value
             name = function_name(value) if key.endswith(".use") else getattr(value, "name_or_path", "")
             settings[key] = FROM_PYTHON + (name or key.rpartition(".")[2])
-    return Inputs(load_config(settings), objects)
+    return Inputs(load_config(settings), objects, settings)
 
 
 def _described_callback(entry: Any) -> Any:

@@ -50,7 +50,10 @@ def train_job(settings: Settings, afresh: bool = False, from_step: int | None = 
 def job_inputs(settings: Settings, afresh: bool = False) -> Inputs:
     """A training job's inputs, with the settings that a branch inherits and that a resumed run keeps."""
     settings = branch_settings(settings)
-    inputs = read_inputs(settings if afresh else own_folder(settings).as_begun(settings))
+    folder = own_folder(settings)
+    inputs = read_inputs(settings if afresh else folder.as_begun(settings))
+    if not afresh and folder.has_begun() and not folder.manifest()["settings"].get("rollout.distinct"):
+        inputs.forgo_search()
     require_secrets(inputs.config)
     if inputs.config.team.swap:
         raise EtudeError("team.swap is for `etude eval RUN team.swap=true`, not for training.")
@@ -85,9 +88,11 @@ def _train(run: Continuation, cleared: Cleared) -> None:
             return policies.processes.serve()
     if not is_finished:
         check_storage(config, workloads, folder, bool(held_out), run.afresh)
-    methods = make_methods(config, inputs.source, bank, cleared.sources)
     is_new = run.afresh or not checkpoints.steps(folder.checkpoints)
     grade, found = check_replies(inputs, cleared, is_new) if config.imitation.use else (None, [])
+    if is_new and (found or config.only_imitates):
+        inputs.forgo_search()
+    methods = make_methods(config, inputs.source, bank, cleared.sources)
     if origin := starting_checkpoint(config.start_from) if is_new else None:
         check_bases(origin.folder, (source for source in cleared.sources if not source.is_callers))
     with run.claimed(cleared.sources, methods.allocation), closing(cleared.load(True)) as policies:

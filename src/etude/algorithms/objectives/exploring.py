@@ -28,7 +28,7 @@ UNLIKELIHOOD_WEIGHT = 0.5
 MAX_ODDS = 50.0
 # A right reply among distinct ones is not trained once it has this probability.
 LEARNED = 0.9
-# The steered rate moves such a reply three times as far as it would a sampled one, since no wrong reply is moved with it.
+# The steered rate moves such a reply three times as far as a sampled one, since no wrong reply is moved with it.
 FOUND_ODDS = 1 / 3
 
 Weighed = tuple[list[Sample], dict[str, float]]

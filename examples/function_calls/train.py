@@ -64,7 +64,7 @@ def settings(folder: Path, imitate: bool = False) -> dict[str, Any]:
         "eval.every": 0,
         "reward": call_reward,
         "eval.reward": "call_reward",  # Its scores are graded, so accuracy must be told to count them.
-        "rollout": {"problems": 8, "group": 8, "max_tokens": 32},
+        "rollout": {"max_tokens": 32},
         "optim": {"micro_batch_tokens": 2048},  # A whole step at once, so that the worked turns run once.
         "steps": 120,
     }

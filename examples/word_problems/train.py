@@ -86,7 +86,7 @@ def settings(folder: Path, imitate: bool = False, wide: bool = False, explain: b
         "eval": problems(folder / "mawps_test.jsonl", explain),
         "eval.every": 0,
         "reward": explained_reward if explain else expression_reward,
-        "rollout": {"problems": 8, "group": 8, "max_tokens": 40 if explain else 24},
+        "rollout": {"max_tokens": 40 if explain else 24},
         "steps": 70,
     }
     imitation = {"warm_start": {"data": train, "completion": "expression", "steps": 50, "lr": 1e-4}, "steps": 0}

@@ -219,7 +219,7 @@ class Sample:
     rollout: Rollout | None = None
     """The rollout that it came from."""
     odds: float = 1.0
-    """A factor of the advantage that only makes up for a near-certain reply's small gradient. The rate ignores it."""
+    """The steered rate divides the advantage by this. It is large for a near-certain reply, whose gradient is small."""
     token_advantages: list[float] | None = None
     """An advantage for each trained token, if they differ. `advantage` is then their root mean square."""
 

@@ -127,6 +127,7 @@ def test_no_setting_of_evaluation_changes_the_weights():
     demonstrations = [row | {"completion": "7"} for row in ROWS]
     warm_start = {"data": demonstrations, "lr": 5e-3, "until": 0.45, "check_every": 15, "check_problems": 10}
     usual = {"reward": hit, "warm_start": warm_start | {"steps": 30, "batch": 4}, "steps": 3}
+    usual["rollout.distinct"] = False
     assert any(row.get("safeguard/doubted") for row in train("plain", **usual | {"data.eval": None}).metrics)
     for place, changed in enumerate([{"threshold": -1, "every": 1}, {"reward": "hit", "threshold": 2, "samples": 3}]):
         assert outcome(train(f"run-{place}", eval=changed, **usual).path)[2] == outcome("plain")[2]

@@ -42,12 +42,14 @@ def advantages(replies, is_distinct=True):
 def test_only_the_best_paid_and_likeliest_right_reply_is_trained():
     assert advantages([(0.5, 0, False), (0.01, 1, True), (0.1, 1, True), (0.2, 0, False)]) == [0, 0, 4, 0]
     assert advantages([(0.5, 0, False), (0.01, 1.5, True), (0.1, 1, True), (0.2, 0, False)]) == [0, 6, 0, 0]
+    assert advantages([(0.5, 0.3, None), (0.01, 1, None), (0.2, 0, None)]) == [0, 3, 0]
     assert advantages([(0.95, 1, True), (0.01, 1, True), (0.01, 0, False)]) == [0, 0, 0]
 
 
 def test_other_groups_keep_their_advantages():
     assert advantages([(0.5, 0, False), (0.1, 1, True)], is_distinct=False) == [-1, 1]
     assert advantages([(0.5, 0.25, None), (0.1, 0.75, None)]) == [-0.5, 0.5]
+    assert advantages([(0.5, 0, None), (0.1, 1, None), (0.1, 2, None)]) == [-1.5, 0, 1.5]
 
 
 def test_with_only_a_reward_the_defaults_search_and_learn_what_they_find():
@@ -60,6 +62,7 @@ def test_with_only_a_reward_the_defaults_search_and_learn_what_they_find():
     run = etude.train(**JOB, reward=hidden, steps=40, callbacks=[Keep()], out="run")
     assert sizes(run) == (True, 16, 16)
     assert {len({tuple(r.tokens) for r in group.rollouts}) for group in groups if group.weight} == {16}
+    assert run.metrics[0]["found"] > 0.5
     assert run.metrics[0]["accuracy"] < 0.2 < 0.6 < run.metrics[-1]["accuracy"]
     assert etude.evaluate("run", eval=ROWS, reward=hidden)["accuracy"] == 1
 

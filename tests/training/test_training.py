@@ -40,7 +40,8 @@ def logits(model):
 
 @pytest.mark.parametrize("objective", [name for name in OBJECTIVES if name != "distill"])
 def test_every_objective_raises_the_reward(job, objective):
-    rows = etude.train(job, objective=objective, steps=16, rollout={"group": 8}, eval={"every": 0}).metrics
+    rollout = {"group": 8, "distinct": False}
+    rows = etude.train(job, objective=objective, steps=16, rollout=rollout, eval={"every": 0}).metrics
     assert sum(row["reward"] for row in rows[-3:]) / 3 > sum(row["reward"] for row in rows[1:4]) / 3 + 0.2
 
 

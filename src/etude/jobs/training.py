@@ -92,6 +92,11 @@ def _train(run: Continuation, cleared: Cleared) -> None:
     grade, found = check_replies(inputs, cleared, is_new) if config.imitation.use else (None, [])
     if is_new and (found or config.only_imitates):
         inputs.forgo_search()
+    if is_new and config.rollout.distinct:
+        note(
+            f"Each problem gets {config.rollout.group} different replies, so that rare right ones are found. "
+            "rollout.distinct=false draws them independently."
+        )
     methods = make_methods(config, inputs.source, bank, cleared.sources)
     if origin := starting_checkpoint(config.start_from) if is_new else None:
         check_bases(origin.folder, (source for source in cleared.sources if not source.is_callers))

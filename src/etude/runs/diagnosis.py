@@ -112,7 +112,8 @@ class Diagnosis:
         # A curriculum keeps the batches' accuracy middling, however good the model is.
         solved = now["accuracy"] >= SOLVED or (self._held_out or 0) >= SOLVED
         right = "" if math.isnan(now["accuracy"]) else f", with {now['accuracy']:.0%} of answers right"
-        if now["entropy"] < COLLAPSED * (self._first["entropy"] or 0) and not solved:
+        searches = "found" in last  # Distinct replies explore whatever the entropy is.
+        if now["entropy"] < COLLAPSED * (self._first["entropy"] or 0) and not (solved or searches):
             found["entropy"] = (
                 f"{span}, entropy had collapsed from {self._first['entropy']:.2g} to {now['entropy']:.2g}"
                 f"{right}: the model has nearly stopped exploring. Try "

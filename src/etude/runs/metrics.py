@@ -36,6 +36,7 @@ def batch_metrics(groups: Sequence[Group]) -> Row:
         flat = (group for group in judged if group not in informative and set(verdicts[group]) == {correct})
         return sum(group.weight for group in flat) / sum(group.weight for group in judged) if judged else None
 
+    found = statistics.fmean(any(verdicts[group]) for group in judged) if judged else None
     return (
         {
             "reward": mean(lambda rollout: rollout.reward),
@@ -49,6 +50,7 @@ def batch_metrics(groups: Sequence[Group]) -> Row:
             "all_wrong": alike(False),
             "all_right": alike(True),
         }
+        | ({"found": found} if any(rollout.is_distinct for rollout in weights) else {})
         | ({"unscored": unscored} if (unscored := mean(lambda rollout: rollout.reward is None)) else {})
         | {f"reward/{name}": mean(partial(_detail, name)) for name in names}
     )

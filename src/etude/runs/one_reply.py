@@ -1,6 +1,6 @@
 """Noticing a model that gives one reply to nearly every problem."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -32,14 +32,16 @@ def usual_reply(group: Group) -> Usual | None:
     problem, finished = group.problem, [r for r in group.rollouts if r.weight and r.tokens]
     if not finished:
         return None
-    replies = list(map(_reply, finished))
-    [(reply, count)] = Counter(replies).most_common(1)
+    replies, shares = list(map(_reply, finished)), defaultdict[str, float](float)
+    for reply, rollout in zip(replies, finished, strict=True):
+        shares[reply] += rollout.weight
+    reply = max(shares, key=shares.__getitem__)
     rollout, answer = finished[replies.index(reply)], problem.answer
     if answer is None and reply in map(str, problem.row.values()):
         answer = reply
     return Usual(
         _digest(repr(group.labels.get("prompt") or rollout.opening or problem.prompt)),
-        _digest(reply) if 2 * count > len(replies) else None,
+        _digest(reply) if 2 * shares[reply] > sum(shares.values()) else None,
         _text(rollout)[:EXCERPT_CHARS],
         None if answer is None else _digest(answer),
         rollout.correct is False,

@@ -96,14 +96,20 @@ def weight_by_rarity(groups: Sequence[Group], samples: list[Sample]) -> Weighed:
 def favour_best_found(groups: Sequence[Group], samples: list[Sample]) -> list[Sample]:
     """Where distinct replies hold a right one, train only the best paid and likeliest of those."""
     by_rollout, changed = {sample.rollout: sample for sample in samples}, dict[Sample, Sample]()
+    top = max((reward for group in groups for reward in group.rewards), default=0.0)
+
+    def is_right(rollout: Rollout) -> bool:
+        """A reward with partial credit gives no verdict, but says as much by paying 1 and never more."""
+        return rollout.reward == top == 1 if rollout.correct is None else rollout.correct
+
     for group in groups:
-        own = [by_rollout[rollout] for rollout in group.scored if rollout.is_distinct and rollout in by_rollout]
-        if not (right := [s for s in own if s.rollout and s.rollout.correct and s.logprobs and s.advantage > 0]):
+        own = {r: by_rollout[r] for r in group.scored if r.is_distinct and r in by_rollout}
+        if not (right := [r for r, sample in own.items() if is_right(r) and sample.logprobs and sample.advantage > 0]):
             continue
-        best = max(right, key=lambda sample: (sample.rollout and sample.rollout.reward, sum(sample.logprobs)))
-        gain = group.weight * len(own) * (max(group.rewards) - min(group.rewards))
-        changed |= {sample: replace(sample, advantage=0.0) for sample in own}
+        best = own[max(right, key=lambda rollout: (rollout.reward, sum(rollout.logprobs)))]
+        changed |= {sample: replace(sample, advantage=0.0) for sample in own.values()}
         if sum(best.logprobs) < math.log(LEARNED):
+            gain = group.weight * len(own) * (max(group.rewards) - min(group.rewards))
             changed[best] = replace(best, advantage=gain, odds=FOUND_ODDS)
     return [changed.get(sample, sample) for sample in samples]
 

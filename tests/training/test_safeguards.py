@@ -189,7 +189,7 @@ def test_damage_by_the_last_update_does_not_reach_the_model(wrecked, ending, cap
     run = train("run", eval=ROWS[:4], **ending)
     assert (run.metrics[-1]["safeguard/went_back_to"], run.metrics[-1]["eval_accuracy"]) == (whole, 1)
     assert "went back to those weights and ends with them" in capsys.readouterr().err
-    assert outcome("run")[2] == outcome(train("shorter", steps=whole, optim={"average": False}).path)[2]
+    assert outcome("run")[2] == outcome(train("shorter", eval=ROWS[:4], steps=whole, optim={"average": False}).path)[2]
     assert [file.name for file in run.path.glob("*.safetensors")] == ["fallback.safetensors"]
 
 

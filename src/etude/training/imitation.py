@@ -22,6 +22,8 @@ from etude.utils.seeds import derive_seed
 
 # Adam's momentum spreads a batch over many steps. To first order, they lower its loss by so many times that loss.
 TARGET = 8.0
+# The steered rate rises over so many steps, since Adam's first ones move every weight by the whole rate.
+WARMUP_STEPS = 4
 # So many rows, or this share of them, are kept back for the checks. If that is too few, checks read imitated rows.
 CHECK_ROWS, CHECK_SHARE, LEAST_CHECK_ROWS = 64, 1 / 8, 8
 CHECK_EVERY = 16
@@ -83,7 +85,7 @@ class Imitation:
         worker, rate = self._policies.workers[ACTOR], self._settings.lr
         assert worker.learner
         worker.rest()
-        share = rate_share * (1.0 if rate == "auto" else rate)
+        share = rate_share * (min(1.0, (step + 1) / WARMUP_STEPS) if rate == "auto" else rate)
         metrics = worker.imitator.step(samples, share, self._steering if rate == "auto" else None)
         worker.learner.count_batch()
         self._policies.average(is_noisy=True)

@@ -34,6 +34,8 @@ from etude.utils.files import cache_folder, checksum, discard, replacing, write_
 from etude.utils.seeds import derive_seed
 
 WARMUP_SHARE = 0.02
+# Raise it when the same settings would give other weights, so that cached ones are not taken for them.
+REVISION = 2
 REACHED = {"accuracy": "{:.0%} of sampled answers are right", "reward": "the mean reward of sampled answers is {:.3g}"}
 
 
@@ -190,7 +192,7 @@ def _recipe(
     team = config.team.use, config.team.turns, config.team.args
     scoring = config.reward, config.environment, config.agent, config.tools, team, code
     stop = (digest(checks), policies.sampling, scoring) if config.warm_start.until else None
-    return repr((config.warm_start, shown, form, stop))
+    return repr((REVISION, config.warm_start, shown, form, stop))
 
 
 def cached(policy: Policy, recipe: str, train: Callable[[], None], load: Callable[[State], None]) -> None:

@@ -47,6 +47,7 @@ EXPERIMENTS = {
     "first-try-trl": Experiment("first_try:trls_side", "Where that route ends: the targets", (SEEDS, ONLY)),
     "reach": Experiment("reach:reach", "Those tasks with only a reward, against the last release", ARMS_BY_CASE),
     "larger-models": Experiment("imitation:larger_models", "The defaults on 360M and 1.7B models", ARMS_BY_CASE),
+    "reasoning": Experiment("imitation:reasoning", "Whether bare answers shorten a model's working", ARMS),
     "imitation-speed": Experiment("imitation:step_speed", "A step of imitation, against TRL's SFTTrainer", (ONLY,)),
     "quickstart": Experiment("learning:quickstart", "What `make demo` learns", ARMS),
     "real-tasks": Experiment("learning:real_tasks", "The defaults, against a hand-set rate", ARMS_BY_CASE),

@@ -1,4 +1,4 @@
-"""Imitation on larger models, and a step's time against TRL's `SFTTrainer`."""
+"""Imitation on larger models and on bare answers, and a step's time against TRL's `SFTTrainer`."""
 
 import statistics
 import tempfile
@@ -10,8 +10,10 @@ from measuring.arms import compare
 from measuring.options import Options, cached
 from measuring.results import Table
 from measuring.timing import clocks, spans, unsaved
+from workloads import MODEL
 
 import etude
+from etude.runs.events import IMITATED
 
 BUDGET = {"steps": 24, "eval.every": 0, "eval.problems": 150, "checkpoint.every": 0}
 LARGER = {
@@ -36,6 +38,26 @@ def larger_models(options: Options) -> Table:
         [arm] = compare(options, None, given, {"defaults": {}}, options.seeds([0]), name).values()
         rows.append({"Model and task": name, "Before": arm.accuracy_before, "After": arm.accuracy["mean"]})
     return Table(rows)
+
+
+def reasoning(options: Options) -> Table:
+    """GSM8K with bare numbers for answers: the length of held-out replies before and after 4 small steps, on one seed.
+
+    --data holds gsm8k_train.jsonl and gsm8k_test.jsonl. It takes 2 minutes.
+    """
+
+    def bare(row: dict) -> dict:
+        return {"question": row["question"], "answer": row["answer"].rpartition("#### ")[2]}
+
+    task = suite.mapped(suite.read(options.data, "gsm8k"), bare) | {"model": MODEL, "reward": "math"}
+    task |= BUDGET | {"steps": 4, "eval.problems": 16, "rollout.problems": 2, "rollout.group": 4}
+    arms = {"The defaults": {}, "Told to imitate the answers": {"imitation.column": "answer"}}
+    rows = []
+    for name, arm in compare(options, None, task, arms, options.seeds([0])).items():
+        [(before, after)], [metrics] = arm.evaluations(), arm.metrics
+        row = {"Arm": name, "Steps that imitated": sum(IMITATED in row for row in metrics)}
+        rows.append(row | {"Tokens before": before["eval_length"], "Tokens after": after["eval_length"]})
+    return Table(rows, dict.fromkeys(rows[0], ".0f"))
 
 
 def etude_seconds(model: str, rows: list[dict]) -> float:

@@ -6,7 +6,7 @@ The rewards say which replies are right. How the model replies to a few training
 import random
 import re
 import statistics
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from etude.config import Config
@@ -15,7 +15,7 @@ from etude.errors import EtudeError, suggestion
 from etude.models import thoughts
 from etude.models.prompts import Prompter
 from etude.rewards.right_replies import ReplyGrader, RightReplies, reaches, replies_in, right_replies
-from etude.types import Group, Problem, Row, Sample
+from etude.types import Group, Problem, Rollout, Row, Sample
 
 TRIAL_ROWS = 16
 # A reply that is so many times as long as the row's, and has this many tokens, may hold working.
@@ -69,7 +69,6 @@ def trial_tokens(grade: ReplyGrader, found: Sequence[RightReplies]) -> int:
 def why_not_imitated(grade: ReplyGrader, right: RightReplies, trial: Sequence[Group]) -> str | None:
     """Why the model, whose replies to some rows are in `trial`, should not imitate these. None if it should."""
     own = {group.problem: group.rollouts[0] for group in trial}
-    pairs = [(own[problem], problem, text) for problem, text in right.replies]
     if any(rollout.reward is not None and not reaches(right.top, rollout.reward) for rollout in own.values()):
         return "some of the model's own replies earn more"
     thinks = sum(rollout.in_thought or _has_thought(rollout.text) for rollout in own.values())
@@ -85,20 +84,26 @@ def why_not_imitated(grade: ReplyGrader, right: RightReplies, trial: Sequence[Gr
     calculates = _mostly(CALCULATION, texts) and _mostly(NUMBER, answers)
     if not (is_longer or calculates):
         return None
-    fault = "the model works its answers out, and they hold no working"
-    # Many different numbers, which the prompts do not show, must be computed.
+    is_bare = _is_computed(right) or _allows_working(grade, right, own, bool(solved))
+    return "the model works its answers out, and they hold no working" if is_bare else None
+
+
+def _is_computed(right: RightReplies) -> bool:
+    """Whether the replies are many different numbers that their prompts do not show."""
     computed = {text for problem, text in right.replies if NUMBER.search(text) and text not in problem.text}
-    if 2 * len(computed) > len(pairs):
-        return fault
-    # If the rewards refuse the answer after the model's own words, and in a calculation, they allow no working anyway.
+    return 2 * len(computed) > len(right.replies)
+
+
+def _allows_working(grade: ReplyGrader, right: RightReplies, own: Mapping[Problem, Rollout], solves: bool) -> bool:
+    """Whether these answers may need working, and the rewards take them after the model's words or in a calculation."""
+    if solves or not _mostly(WORKED_OUT, [text for _, text in right.replies]):
+        return solves
     worked = [
-        [(p, f"{rollout.text}\n\n{text}") for rollout, p, text in pairs],
-        [(p, f"0 + {text}") for _, p, text in pairs],
+        [(problem, f"{own[problem].text}\n\n{text}") for problem, text in right.replies],
+        [(problem, f"0 + {text}") for problem, text in right.replies],
     ]
     grades = (grade.try_on(replies) or [] for replies in worked)
-    has_room = solved or any(2 * sum(reaches(g.reward, right.top) for g in each) >= len(pairs) for each in grades)
-    needs_working = solved or _mostly(WORKED_OUT, answers)
-    return fault if has_room and needs_working else None
+    return any(2 * sum(reaches(g.reward, right.top) for g in each) >= len(right.replies) for each in grades)
 
 
 def _mostly(pattern: re.Pattern[str], texts: Sequence[str]) -> bool:

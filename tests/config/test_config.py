@@ -65,6 +65,8 @@ def test_a_file_saved_on_windows_finds_the_data_beside_it():
         ("steps=-1", "steps = -1"),
         ("optim.lr=nan", "optim.lr = nan"),
         ("rollout.group=1", "at least 2 rollouts"),
+        ("rollout.group=0", "at least 2 rollouts"),
+        ("optim.average=0.99", 'must be true, false or "auto"'),
         ("objective=ppo", "'rloo', 'grpo'"),
         ("reward.weights=[1,2]", "reward.weights has 2"),
         ("steps", "Expected key=value"),

@@ -12,7 +12,9 @@ from etude.algorithms.credit import credit
 from etude.algorithms.objectives.exploring import favour_best_found
 from etude.config import load_config
 from etude.jobs.comparing import arm_settings, make_arms
+from etude.runs.examples import examples
 from etude.runs.folder import RunFolder
+from etude.runs.summary import facts
 from etude.types import Group, Problem, Rollout
 
 ROWS = [{"prompt": f"{digit}?", "answer": str(7 * digit % 10)} for digit in range(1, 7)]
@@ -64,6 +66,10 @@ def test_with_only_a_reward_the_defaults_search_and_learn_what_they_find():
     assert {len({tuple(r.tokens) for r in group.rollouts}) for group in groups if group.weight} == {16}
     assert run.metrics[0]["found"] > 0.5
     assert run.metrics[0]["accuracy"] < 0.2 < 0.6 < run.metrics[-1]["accuracy"]
+    told = facts(folder := RunFolder(run.path), run.metrics)
+    assert ("16 distinct" in told["Sampling"], "an average" in told["Trained model"]) == (True, True)
+    shown = [attempt["weight"] for section in examples(folder) for attempt in section.attempts]
+    assert min(row["weight"] for row in folder.samples.rows()) < 0.5 <= min(shown)
     assert etude.evaluate("run", eval=ROWS, reward=hidden)["accuracy"] == 1
 
 

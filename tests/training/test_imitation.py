@@ -194,6 +194,7 @@ def test_a_warm_start_goes_on_from_where_it_was_stopped_unless_it_has_changed(mo
     assert outcome("broken") == outcome("whole")
     assert imitating(RunFolder(Path("broken/warm_start")).read_metrics()) == list(range(1, 8))
     assert not Path("broken/warm_start/checkpoints").exists()
+    assert "it becomes step 0" in Path("broken/warm_start/report.html").read_text()
 
     with pytest.raises(KeyboardInterrupt):
         etude.train(**job | {"warm_start": job["warm_start"] | {"lr": 0.1}}, out="changed")

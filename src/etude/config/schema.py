@@ -31,6 +31,7 @@ from etude.config.section import (
     Seconds,
     Section,
     Share,
+    Switch,
     as_list,
     or_auto,
 )
@@ -38,7 +39,8 @@ from etude.utils.plugins import is_reference
 
 Decay = Annotated[float, Field(ge=0, lt=1)]
 Length = Annotated[int, Field(ge=1, le=1_000_000)]
-GroupSize = Annotated[int, Field(ge=1, le=4096)]
+MAX_GROUP = 4096
+GroupSize = Annotated[int, Field(ge=1, le=MAX_GROUP)]
 StopText = Annotated[str, Field(min_length=1, max_length=200)]
 # The longest limit on tokens at which rollout.distinct=auto draws without replacement.
 DISTINCT_TOKENS = 64
@@ -84,11 +86,11 @@ class Reward(Section):
 class Rollout(Section):
     problems: Annotated[int, Field(ge=1, le=65_536), or_auto(SIZE)] = AutoSize(SIZE)
     """Problems in a step. `auto` is 8, or 16 with distinct replies. Raise it on several GPUs."""
-    group: Annotated[GroupSize, or_auto(SIZE)] = AutoSize(SIZE)
+    group: Annotated[int, Field(le=MAX_GROUP), or_auto(SIZE)] = AutoSize(SIZE)
     """Rollouts of each problem, or a team's candidates for a move. `auto` is 8, or 16 with distinct replies."""
-    distinct: bool | Literal["auto"] = "auto"
+    distinct: Switch = "auto"
     """Draw a group's replies without replacement. `auto` does for one reply of at most 64 tokens, with the default
-    objective and allocator, unless an LLM judges them or the rows hold right replies."""
+    objective and allocator, unless an LLM judges them or imitation finds right replies in the rows."""
     max_tokens: Length = 256
     """New tokens in a rollout."""
     temperature: Annotated[float, Field(gt=0)] = 1.0
@@ -144,7 +146,7 @@ class Optim(Section):
     """AdamW's weight decay, on matrices only."""
     max_grad_norm: Amount = 1.0
     """The norm that gradients are clipped to. 0 is off."""
-    average: bool | Literal["auto"] = "auto"
+    average: Switch = "auto"
     """Evaluate and save an average of the latest steps' weights. `auto` begins it at the first step that imitates, or
     that has distinct replies."""
     epochs: Positive = 1
@@ -162,7 +164,7 @@ class Optim(Section):
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     """The type to compute in; trained weights stay in fp32. `auto` is bf16, or fp16 on a GPU without it. On a CPU it is
     bf16 only with AMX, or with AVX-512's bf16 for a model at least 512 wide, and a run keeps its first type."""
-    gradient_checkpointing: bool | Literal["auto"] = "auto"
+    gradient_checkpointing: Switch = "auto"
     """Recompute activations, for a third more work. `auto` does when memory is short."""
     memory_gib: Annotated[float, Field(gt=0, le=1e6)] | None = None
     """The memory that a process plans to use. By default, what is free."""
@@ -235,7 +237,7 @@ class Checkpoint(Section):
 
 
 class Imitation(Section):
-    use: bool | Literal["auto"] = "auto"
+    use: Switch = "auto"
     """Begin by imitating the right replies that the rows hold. `auto` does, unless the job has an environment, tools, a
     warm start, a named objective, or a curriculum or allocator of your own."""
     column: str | None = None

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, WrapValidator
 
@@ -43,6 +43,13 @@ def _names_only(names: list[str]) -> list[str]:
     return names
 
 
+def _switch(given: Any) -> Any:
+    if not (isinstance(given, bool) or given == AUTO):
+        raise ValueError('it must be true, false or "auto"')
+    return given
+
+
+Switch = Annotated[bool | Literal["auto"], BeforeValidator(_switch)]
 Texts = Annotated[list[str], BeforeValidator(as_list)]
 """A list, which may be given as its only entry."""
 Variables = Annotated[Texts, AfterValidator(_names_only)]

@@ -12,6 +12,7 @@ from etude.types import Row
 FAILURES_SHOWN, SUCCESSES_SHOWN = 6, 3
 # Training samples are taken from so many of the latest, since early ones say little about the model as it is.
 LATEST_SAMPLES = 320
+LEAST_WEIGHT = 0.5
 
 
 @dataclass(frozen=True)
@@ -46,8 +47,10 @@ def _held_out(rows: list[Row]) -> Iterable[Examples]:
 def _training(folder: RunFolder, samples: list[Row]) -> Iterable[Examples]:
     latest = [sample for sample in samples if sample["reward"] is not None]
     latest.reverse()  # Of equal rewards, the newest is shown.
-    best = _distinct(sorted(latest, key=lambda sample: -sample["reward"]))[:SUCCESSES_SHOWN]
-    rest = sorted((sample for sample in latest if sample not in best), key=lambda sample: sample["reward"])
+    best = _distinct(sorted(latest, key=lambda s: (-s["reward"], -s.get("weight", 1))))[:SUCCESSES_SHOWN]
+    # Most of a group's distinct replies are ones that the model would hardly ever give, and so are not its failures.
+    usual = (sample for sample in latest if sample not in best and sample.get("weight", 1) >= LEAST_WEIGHT)
+    rest = sorted(usual, key=lambda sample: sample["reward"])
     failures = _across_rewards(_distinct(sample for sample in rest if sample.get("correct") is False))
     worst = failures or _distinct(rest)[:FAILURES_SHOWN]
     drawn: dict[int, list[Row]] = {sample["step"]: [] for sample in worst + best}

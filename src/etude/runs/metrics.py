@@ -84,6 +84,7 @@ def sample_rows(step: int, groups: Sequence[Group], count: int) -> list[Row]:
             "details": rollout.details,
             "probability": rollout.probability,
         }
+        | ({"weight": rollout.weight} if rollout.is_distinct else {})
         | group.labels
         | ({"messages": rollout.messages} if rollout.messages else {})
         for number, group in enumerate(groups)

@@ -5,9 +5,11 @@ import re
 import statistics
 from datetime import timedelta
 
+from etude.config.section import AUTO
 from etude.runs import checkpoints
 from etude.runs.accuracy import accuracy_text, evaluations, figure_text, judged_by, reward_text
 from etude.runs.best import best_figure
+from etude.runs.events import IMITATED
 from etude.runs.folder import RunFolder
 from etude.types import Row
 from etude.utils.secrets import redacted
@@ -55,6 +57,14 @@ def facts(folder: RunFolder, rows: list[Row]) -> dict[str, str]:
         if step is None
         else f"{folder.model}, from step {step}",
     }
+    searched, averages = any("found" in row for row in rows), settings.get("optim.average")
+    if searched:
+        found["Sampling"] = f"up to {settings['rollout.group']} distinct replies to each problem, weighted in the means"
+    is_noisy = searched or any(IMITATED in row for row in rows)
+    if step and (is_noisy if averages == AUTO else averages):
+        found["Trained model"] += ", as an average of the latest steps' weights"
+    if folder.manifest().get("is_warm_start"):
+        found["Trained model"] = "this is a warm start, so it becomes step 0 of the run that holds this folder"
     if best:
         name, value = best_figure(best, rows)
         figure = "" if value is None else f", with {figure_text(name, value)} held-out {name}"

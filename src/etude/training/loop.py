@@ -376,7 +376,8 @@ class Trainer:
                         if self.saves and self._state.can_save and tally.step:
                             self._state.save()
                             self._writer.wait()
-                            note(f"Saved step {tally.step}. The same command resumes from there.")
+                            when = ", once the error below is mended" * isinstance(error, Exception)
+                            note(f"Saved step {tally.step}. The same command resumes from there{when}.")
                     is_fault, cause = (
                         isinstance(error, Exception),
                         str(error) if isinstance(error, EtudeError) else brief(error),

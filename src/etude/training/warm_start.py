@@ -96,7 +96,7 @@ def _train(
         with folder.locked():
             if folder.checkpoints.exists() and folder.manifest()["data"] != start:
                 discard(folder.checkpoints)
-            folder.record(config, start, {})
+            folder.record(config, start, {"is_warm_start": True})
             if until := config.warm_start.until:
                 note(f"The warm start ends at warm_start.until = {until:g}, often long before its last step.")
             imitation = GivenReplies(alone, demonstrations)
@@ -117,10 +117,10 @@ class WarmStartTrainer(Trainer):
 
     def _conclude(self) -> None:
         """The run that follows saves these weights as its step 0, so only the metrics and the report stay."""
-        self._folder.write_status("finished")
-        write_report(self._folder)
         if self._folder.checkpoints.exists():
             discard(self._folder.checkpoints)
+        self._folder.write_status("finished")
+        write_report(self._folder)
 
 
 class GivenReplies(Imitation):

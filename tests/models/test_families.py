@@ -74,7 +74,7 @@ def test_an_update_changes_the_language_model_alone_and_what_is_saved_loads(fami
     run = etude.train(
         model="base",
         data=[{"prompt": "Why?"}],
-        reward=lambda completion: sum(map(ord, completion)) % 7,
+        reward=lambda completion: sum(map(ord, completion)) % 101,
         rollout={"problems": 1, "group": 3, "max_tokens": 3},
         optim={"lr": 0.01, "lora_rank": rank, "dtype": "float32"},
         curriculum="uniform",

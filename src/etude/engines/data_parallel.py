@@ -7,7 +7,9 @@ from typing import Any
 from etude.types import Engine, Rollout, Sampling
 from etude.utils.distributed import ProcessGroup
 
-FILLED = ("tokens", "logprobs", "finish", "stopped_by_text", "version", "hidden", "refusal", "weight", "is_distinct")
+FILLED = ("tokens", "logprobs", "finish", "stopped_by_text", "version", "hidden", "refusal")
+# Only a search sets these. Otherwise the weight is an allocator's, which a held copy has not heard of.
+SEARCHED = ("weight", "is_distinct")
 # The cost of a prompt's token, where sampling a token costs 1.
 PREFILL_COST = 0.5
 
@@ -41,7 +43,7 @@ class DataParallelEngine:
         self._homes = {}
         for rank, results in enumerate(self._processes.scatter(self._extend, shares, sampling, pause_at)):
             for (_, rollout, _), values in zip(shares[rank], results, strict=True):
-                for name, value in zip(FILLED, values, strict=True):
+                for name, value in zip(_filled(sampling), values, strict=True):
                     setattr(rollout, name, value)
                 if rollout.finish is None:
                     self._homes[rollout] = rank
@@ -52,4 +54,8 @@ class DataParallelEngine:
         rollouts = {key: self._held[key] if is_held else rollout for key, rollout, is_held in share}
         self._engine.generate(list(rollouts.values()), sampling, pause_at)
         self._held = {key: rollout for key, rollout in rollouts.items() if rollout.finish is None}
-        return [[getattr(rollout, name) for name in FILLED] for rollout in rollouts.values()]
+        return [[getattr(rollout, name) for name in _filled(sampling)] for rollout in rollouts.values()]
+
+
+def _filled(sampling: Sampling) -> tuple[str, ...]:
+    return FILLED + SEARCHED if sampling.distinct else FILLED

@@ -6,6 +6,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal, Protocol
 
+from etude.images import Image, images_in
+
 if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
@@ -22,9 +24,14 @@ MARK = "ZmarkZ"
 
 
 def copied(value: Any) -> Any:
-    """A column's value for a user's code, which may change it. What cannot be copied, such as a lock, is shared."""
+    """A column's value for a user's code, which may change it. An image becomes a PIL image.
+
+    What cannot be copied, such as a lock, is shared.
+    """
     if isinstance(value, str | int | float | None):
         return value
+    if isinstance(value, Image):
+        return value.open()
     if type(value) is list:
         return list(map(copied, value))
     if type(value) is dict:
@@ -51,11 +58,18 @@ class Problem:
     """The name of its set, where the data is several."""
     has_prompt: bool = True
     """False if it is a seed or a row for an environment, and `prompt` only describes it."""
+    column_images: dict[str, list[Image]] = field(default_factory=dict)
+    """The images of each column that is shown. `prompt` has a mark in the place of each."""
 
     @property
     def messages(self) -> Messages:
         """The prompt as a conversation: a plain string is one user turn."""
         return [{"role": "user", "content": self.prompt}] if isinstance(self.prompt, str) else self.prompt
+
+    @property
+    def images(self) -> list[Image]:
+        """The images that the prompt shows, in order."""
+        return images_in(self.prompt)
 
     def __hash__(self) -> int:
         return hash(self.place)

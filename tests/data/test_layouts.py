@@ -102,7 +102,7 @@ def test_exact_takes_a_heading_whole():
         {"prompt": [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "?"}]}]},
     ],
 )
-def test_images_are_refused(columns):
+def test_images_that_cannot_be_shown_are_refused(columns):
     with pytest.raises(etude.EtudeError, match=r"row 1.* image"):
         read({"prompt": "?"} | columns)
 

@@ -31,6 +31,12 @@ class Data(Section):
     """Skip rows with these answers. `auto` is those that the reward cannot score."""
     context: Texts = [AUTO]
     """Columns to show with the prompt. `auto` finds them by name."""
+    images: Texts = [AUTO]
+    """Columns whose images the model is shown, in order. `auto` finds them by name."""
+    fetch_images: bool = False
+    """Download the images that are given as http or https URLs."""
+    processor_args: dict[str, Any] = {}
+    """The image processor's settings, such as `do_image_splitting` or `max_pixels`."""
     ignore: Texts = []
     """Columns that are no part of the problem. Rewards still get them."""
 

@@ -169,7 +169,9 @@ class Optim(Section):
     memory_gib: Annotated[float, Field(gt=0, le=1e6)] | None = None
     """The memory that a process plans to use. By default, what is free."""
     freeze_vision: bool = True
-    """Keep and freeze an image-text checkpoint's vision tower."""
+    """Freeze the vision tower and its projector. `false` trains them."""
+    image_cache_gib: Annotated[float, Field(gt=0, le=1e6)] = 1.0
+    """The host's memory for the vision tower's outputs, with which an image is encoded only once."""
     quantize: Literal["nf4"] | None = None
     """Load the model in 4 bits, under an adapter (QLoRA)."""
     parallel: Literal["auto", "ddp", "fsdp"] = "auto"
@@ -288,9 +290,9 @@ class Config(BaseConfig):
         *("checkpoint.best", "checkpoint.every", "checkpoint.keep", "checkpoint.model"),
         # What the machine allows.
         *("engine", "rollout.batch_tokens", "optim.micro_batch_tokens", "optim.gradient_checkpointing"),
-        *("optim.memory_gib", "optim.parallel", "optim.use"),
+        *("optim.memory_gib", "optim.image_cache_gib", "optim.parallel", "optim.use"),
         # What an error may ask for.
-        *("reward.timeout", "reward.check", "reward.as_trl", "reward.retries", "data.ignore"),
+        *("reward.timeout", "reward.check", "reward.as_trl", "reward.retries", "data.ignore", "data.fetch_images"),
         *("tools.timeout", "tools.variables", "tools.headers"),
         *("environment.max_failures", "agent.max_failures", "agent.calls", "safeguards.dead_after"),
         # Whether the judge's verdict arrives, and not what it is asked.
@@ -306,6 +308,8 @@ class Config(BaseConfig):
     """A run or a checkpoint to branch from."""
     trust_remote_code: bool = False
     """Run code that comes with a model."""
+    vision: bool = True
+    """Let an image-text model read images. `false` prompts it with its tokenizer alone."""
     device: Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")] = "auto"
     """`cuda`, `cuda:N`, `mps` or `cpu`. `auto` takes the first that there is."""
     steps: Count = 200
@@ -344,6 +348,11 @@ class Config(BaseConfig):
         return bool(self.environment.use or self.agent.use or self.team.use)
 
     @property
+    def is_played(self) -> bool:
+        """Whether an environment or tools answer the model, so that a problem may take several replies."""
+        return self.has_environment or bool(self.tools.use or self.tools.mcp)
+
+    @property
     def has_seeds(self) -> bool:
         """Whether seeds are the problems."""
         return bool(self.environment.use and self.data.train is None and not self.environment.has_data)
@@ -373,11 +382,10 @@ class Config(BaseConfig):
     @model_validator(mode="after")
     def _imitates_questions(self) -> Self:
         """It comes before the methods are chosen, since it asks whether they are left to Etude."""
-        is_played = self.has_environment or bool(self.tools.use or self.tools.mcp)
         if self.imitation.use == AUTO:
             is_named = self.objective.use != AUTO or self.curriculum.is_custom or self.allocation.is_custom
-            self.imitation.use = not (is_played or is_named or self.warm_start.data)
-        elif self.imitation.use and is_played:
+            self.imitation.use = not (self.is_played or is_named or self.warm_start.data)
+        elif self.imitation.use and self.is_played:
             raise ValueError(
                 "imitation is for questions with one reply. Set imitation=false, and give any demonstrations for an "
                 "environment or tools in warm_start.data"
@@ -408,7 +416,7 @@ class Config(BaseConfig):
     @model_validator(mode="after")
     def _draws_short_replies_distinct(self) -> Self:
         """Long replies differ anyway. A judge would be asked about the model's least likely words, and may err."""
-        rollout, is_played = self.rollout, self.has_environment or bool(self.tools.use or self.tools.mcp)
+        rollout, is_played = self.rollout, self.is_played
         finishes_groups = self.allocation.use in (AUTO, "full")
         if rollout.distinct == AUTO:
             suits = rollout.max_tokens <= DISTINCT_TOKENS and self.objective.use == "explore" and not self.judge.url

@@ -43,7 +43,7 @@ def reply_columns(problems: Sequence[Problem], settings: Data, known_only: bool 
     first = problems[0]
     named = [*COMPLETION_COLUMNS, "messages", *filter(None, [settings.answer]), ANSWER]
     excluded = {name.lower() for name in (*settings.ignore, *NEVER_REPLIES)}
-    known = {*excluded, *(name.lower() for name in (*named, prompt_column(first, settings)))}
+    known = {*excluded, *(name.lower() for name in (*named, prompt_column(first, settings), *first.column_images))}
     others = [str(name) for name in first.row if str(name).lower() not in known]
     columns = [name for name in named if name.lower() not in excluded] + others[: 0 if known_only else OTHER_COLUMNS]
     distinct: dict[tuple[str | None, ...], str] = {}

@@ -9,6 +9,7 @@ from typing import Any
 
 import xxhash
 
+from etude.images import Image
 from etude.types import Problem, Row
 
 CHUNK_ROWS = 1000
@@ -24,12 +25,13 @@ def digest(problems: Sequence[Problem]) -> str:
 
 
 def _portable(problem: Problem) -> Row:
-    """The row as every file format would keep it: without null columns, and with a numeric answer as text."""
+    """The row as every file format would keep it: without null columns, with a numeric answer as text, and
+    with images in place of their paths."""
     return {
         name: problem.answer if isinstance(value, NUMBERS) and _typed(value) == problem.answer else value
         for name, value in problem.row.items()
         if value is not None
-    }
+    } | problem.column_images
 
 
 def _typed(number: Any) -> str:
@@ -63,6 +65,8 @@ def _plain(value: Any, within: tuple[int, ...] = ()) -> Any:
             return {"set": sorted(json.dumps(_plain(entry, within), sort_keys=True) for entry in value)}
         case bytes() | bytearray():
             return {"bytes": xxhash.xxh3_128_hexdigest(value)}
+        case Image():
+            return {"image": value.digest}
         case datetime.date() | datetime.time() | Decimal():
             return str(value)
         case type() | FunctionType() | BuiltinFunctionType() | ModuleType():

@@ -8,6 +8,7 @@ from functools import cache
 
 from etude.data.digests import encoded
 from etude.data.problems import ANSWER_COLUMNS, COMPLETION_COLUMNS, PROMPT_COLUMNS
+from etude.images import images_in
 from etude.types import Problem
 
 NOT_CONTENT = {*PROMPT_COLUMNS, *ANSWER_COLUMNS, *COMPLETION_COLUMNS, "reward_model", "extra_info", "system"}
@@ -52,8 +53,9 @@ class HeldOut:
     def _key(self, problem: Problem) -> str:
         """What two copies of a problem share. Case, spacing and the system prompt are left out of it."""
         if self._content is None:
-            return encoded(problem.row)
-        return _folded(" ".join(message["content"] for message in problem.messages if message["role"] != "system"))
+            return encoded(problem.row | problem.column_images)
+        asked = (m["content"] for m in problem.messages if m["role"] != "system" or images_in(m["content"]))
+        return _folded(" ".join(asked))
 
     def _same_as(self, problem: Problem) -> list[int]:
         candidates = self._by_key.get(self._key(problem), []) if self._problems else []
@@ -66,7 +68,10 @@ class HeldOut:
         if self._content is None or one.row is other.row:
             return True
         names = self._content()
-        first, second = ({k: v for k, v in p.row.items() if str(k).lower() in names} for p in (one, other))
+        first, second = (
+            {name: value for name, value in (p.row | p.column_images).items() if str(name).lower() in names}
+            for p in (one, other)
+        )
         shared = (name for name in first.keys() & second.keys() if first[name] is not None and second[name] is not None)
         return all(encoded(first[name]) == encoded(second[name]) for name in shared)
 

@@ -1,6 +1,6 @@
 """Arrow gives every mapping in a column every key that any of them has, with null for a value. This takes those off."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 # A chat template reads these, and would take a key that gives None for one that is set.
@@ -17,10 +17,9 @@ class Sparse(dict[str, Any]):
             raise KeyError(key)
 
 
-def unpadded_rows(dataset: Any, is_prompt: Callable[[str], bool]) -> Iterator[Any]:
+def unpadded_rows(rows: Iterable[Any], features: Mapping[str, Any], is_prompt: Callable[[str], bool]) -> Iterator[Any]:
     """The rows of a `datasets` data set. Columns stay, null or not, as a reward may take one as a parameter."""
-    features = dataset.features or {}
-    for row in dataset:
+    for row in rows:
         for name, value in row.items() if isinstance(row, dict) else ():
             if isinstance(value, dict | list):
                 is_plain = is_prompt(name) or name.lower() in TEMPLATE_COLUMNS

@@ -7,16 +7,18 @@ import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from etude.config.data import Data
 from etude.data.cells import refuse_cell_errors
-from etude.data.media import refuse_media
+from etude.data.media import RowImages, may_hold_images, part_text, refuse_empty_places, refuse_unshown, showing
 from etude.data.multiple_choice import choices_of, with_choices
-from etude.data.sources import read_rows
+from etude.data.sources import folder_of, read_rows
 from etude.data.tables import Layout
 from etude.data.text_files import MAX_ROW_CHARS
 from etude.errors import EtudeError, suggestion
+from etude.images import Image
 from etude.tasks import Split
 from etude.tasks.layouts import completed
 from etude.tasks.programs import code_prompt
@@ -53,7 +55,8 @@ def load_problems(source: Any, split: Split, settings: Data) -> list[Problem]:
 def layout_of(settings: Data, completion: str | None = None) -> Layout:
     prompts = {name.lower() for name in _prompt_names(settings)}
     named = {name.lower() for name in (settings.answer, completion) if name}
-    return Layout(prompts, {*prompts, *ANSWER_COLUMNS, *COMPLETION_COLUMNS, *named}, settings.decimal)
+    texts = {*prompts, *ANSWER_COLUMNS, *COMPLETION_COLUMNS, *named}
+    return Layout(prompts, texts, settings.decimal, partial(may_hold_images, settings=settings, prompts=prompts))
 
 
 def read_problems(
@@ -61,7 +64,13 @@ def read_problems(
 ) -> list[Problem]:
     layout = layout_of(settings, completion)
     read, here = _problem if needs_prompt else _options, os.getcwd() + os.sep
-    problems = [read(row, place.removeprefix(here), settings) for place, row in read_rows(source, split, layout)]
+    rows = ((place.removeprefix(here), row) for place, row in read_rows(source, split, layout))
+    images = RowImages(settings, layout.prompts, folder_of(source))
+    problems = [read(row, place, settings, shown) for place, row, shown in images.read(rows)]
+    for index, problem in enumerate(problems):
+        if images.has_missed(problem):
+            row, shown = images.of_row(problem.place, problem.row)
+            problems[index] = read(row, problem.place, settings, problem.column_images | shown)
     if not problems:
         raise EtudeError(f"{source if isinstance(source, str) else f'The {split} data'} has no rows.")
     if settings.answer and all(problem.answer is None for problem in problems):
@@ -140,7 +149,10 @@ def completion_of(problem: Problem, names: Sequence[str] = ("completion",)) -> s
 def conversation_of(problem: Problem, names: Sequence[str]) -> Messages | None:
     """The messages in the first of these columns that the row has, or None if it holds no list."""
     value = _find(problem.row, names, problem.place)
-    return _messages(value, problem.place) if isinstance(value, list) else None
+    if not isinstance(value, list):
+        return None
+    messages = _messages(value, problem.place)
+    return showing(messages, problem.column_images, problem.place) if "messages" in names else messages
 
 
 def has_answer_column(problem: Problem, settings: Data) -> bool:
@@ -151,55 +163,61 @@ class MissingColumn(EtudeError):
     pass
 
 
-def _problem(row: Any, place: str, settings: Data) -> Problem:
+def _problem(row: Any, place: str, settings: Data, images: dict[str, list[Image]]) -> Problem:
     if not isinstance(row, Mapping):
         raise EtudeError(f"{place} is a {type(row).__name__}, not a row with named columns.")
     row = dict(row)
     if _too_deep(row, MAX_NESTING):
         raise EtudeError(f"{place} is nested more than {MAX_NESTING} deep, which is the limit.")
     columns = lowered_columns(row, settings)
-    refuse_media(columns, place)
+    refuse_unshown(columns, images, place)
     column, prompt = _find_prompt(row, settings, place)
     if prompt is None and not settings.prompt and (puzzle := completed(row)):
-        return replace(_problem(puzzle[0], place, settings), checker=puzzle[1])
+        return replace(_problem(puzzle[0], place, settings, images), checker=puzzle[1])
     if prompt is None and not settings.prompt and (turns := _from_sharegpt(row, place)):
-        return _problem(row | {"messages": turns}, place, settings)
+        return _problem(row | {"messages": turns}, place, settings, images)
+    if prompt is None and not settings.prompt and images and settings.system:
+        prompt = ""  # The system prompt says what to do with the image.
     if prompt is None:
         raise _missing(row, place, "prompt", "data.prompt", _prompt_names(settings))
     has_input = (given := columns.get("input")) or given == 0
     if column == "instruction" and not settings.prompt and isinstance(prompt, str) and has_input:
         prompt = f"{prompt}\n\n{given}"  # Alpaca's layout.
     if isinstance(prompt, list):
-        prompt = _messages(prompt, place)
+        if not images:
+            refuse_empty_places(prompt, place)
+        prompt = showing(_messages(prompt, place), images, place)
         # A conversation ends with its reply. A prompt that ends with one is to be continued.
         if column == "messages" and prompt and prompt[-1]["role"] == "assistant":
             prompt = prompt[:-1]
     elif not isinstance(prompt, str):
         raise EtudeError(f"{place}: '{column}' must be text or a list of messages, not {prompt!r:.60}.")
-    if not (prompt.strip() if isinstance(prompt, str) else prompt):
+    if not (prompt.strip() or images if isinstance(prompt, str) else prompt):
         raise EtudeError(f"{place}: the prompt in '{column}' is empty.")
     if isinstance(prompt, str):
         body = columns.get("body")  # SVAMP's and ASDiv's layout.
         if column.lower() == "question" and isinstance(body, str) and body.strip() not in prompt:
             prompt = f"{body.strip()} {prompt}"
         prompt = code_prompt({name: row[name] for name in row if name not in settings.ignore}, prompt)
+        prompt = showing([{"role": "user", "content": prompt}], images, place)[0]["content"]
     answer = _find_answer(row, settings, place)
     if answer is None and not settings.answer:
         answer = _last_reply(row, place)
-    problem = Problem(prompt, _final_answer(answer), row, place)
+    problem = Problem(prompt, _final_answer(answer), row, place, column_images=images)
     if sum(len(message["content"]) for message in problem.messages) + len(problem.answer or "") > MAX_ROW_CHARS:
         raise EtudeError(f"{place} is over the limit of {MAX_ROW_CHARS:,} characters a row.")
     return problem
 
 
-def _options(row: Any, place: str, settings: Data) -> Problem:
+def _options(row: Any, place: str, settings: Data, images: dict[str, list[Image]]) -> Problem:
     """A row as a problem for an environment that writes its own prompts. A row with no prompt is shown as JSON."""
     try:
-        return _problem(row, place, settings)
+        return _problem(row, place, settings, images)
     except MissingColumn:
         if settings.prompt not in (None, "prompt"):  # As in TRL, that column may be left out.
             raise
-        return Problem(json.dumps(dict(row), ensure_ascii=False, default=str), None, dict(row), place, has_prompt=False)
+        described = json.dumps(dict(row) | images, ensure_ascii=False, default=str)
+        return Problem(described, None, dict(row), place, has_prompt=False, column_images=images)
 
 
 def _from_sharegpt(row: Row, place: str) -> list[Row] | None:
@@ -262,10 +280,10 @@ def _messages(given: list[Any], place: str) -> Messages:
         if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
             raise EtudeError(f"{place}: message {number} needs a 'role' and a 'content'.")
         content = message.get("content") or ("" if message.get("tool_calls") else message.get("content"))
-        with suppress(LookupError, TypeError):  # A part without a text is refused below.
-            content = "".join(part["text"] for part in content) if isinstance(content, list) else content
+        with suppress(LookupError, TypeError):  # Any other part is refused below.
+            content = "".join(map(part_text, content)) if isinstance(content, list) else content
         if not isinstance(content, str):
-            raise EtudeError(f"{place}: the 'content' of message {number} must be text. Etude reads no images.")
+            raise EtudeError(f"{place}: the 'content' of message {number} must be text, or text and image parts.")
         # A chat template would take a key whose value is null for one that is set.
         messages.append({key: value for key, value in message.items() if value is not None} | {"content": content})
     return messages

@@ -2,7 +2,8 @@
 
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +13,14 @@ from etude.data.tables import Layout, Placed, table_rows
 from etude.data.text_files import csv_grid, json_rows
 from etude.data.workbooks import workbook_grid
 from etude.errors import EtudeError, brief, suggestion
+from etude.types import Row
 
 JSON_SUFFIXES = (".jsonl", ".json", ".ndjson")
 CSV_SUFFIXES = (".csv", ".tsv")
 SUFFIXES = (*JSON_SUFFIXES, *CSV_SUFFIXES, ".xlsx", ".parquet")
 WORKBOOK = re.compile(r"(?P<file>.+\.xlsx)(@(?P<sheet>[^/]+))?", re.IGNORECASE)
 HUB_NAME = re.compile(r"(?P<name>.+?)(:(?P<subset>[\w.-]+))?(@(?P<split>[^@/]+))?")
+PARQUET_ROWS = 64
 USUAL_SPLITS = {"train": ("train",), "demonstrations": ("train",), "eval": ("test", "validation")}
 
 
@@ -36,12 +39,59 @@ def read_rows(source: Any, split: tasks.Split, layout: Layout) -> Iterable[Place
             return json_rows(path)
         if suffix in CSV_SUFFIXES:
             return table_rows(csv_grid(path, layout), layout)
-        if suffix != ".parquet":
-            raise EtudeError(f"Cannot tell the format of {path}. Its name must end in one of {', '.join(SUFFIXES)}.")
-    elif suffix in SUFFIXES and not os.path.isdir(path):
+        if suffix == ".parquet":
+            return _placed(source, unpadded_rows(*parquet_rows(path, layout), layout.is_prompt))
+        raise EtudeError(f"Cannot tell the format of {path}. Its name must end in one of {', '.join(SUFFIXES)}.")
+    if suffix in SUFFIXES and not os.path.isdir(path):
         nearby = map(str, path.parent.iterdir()) if os.path.isdir(path.parent) else []
         raise EtudeError(f"There is no file {path}.{suggestion(source, nearby)}")
     return _numbered(source, load_dataset(source, split), layout)
+
+
+def folder_of(source: Any) -> Path:
+    """The folder that the paths in a source's rows are relative to."""
+    if not isinstance(source, str):
+        return Path()
+    named = WORKBOOK.fullmatch(source) or HUB_NAME.fullmatch(source)
+    path = Path(source if os.path.exists(source) or not named else named[1])
+    return path if os.path.isdir(path) else path.parent if os.path.isfile(path) else Path()
+
+
+def parquet_rows(path: Path, layout: Layout) -> tuple[Iterator[Row], Any]:
+    """A Parquet file's rows as `datasets` gives them, and its features. Only a few rows are in memory at a time."""
+    import datasets
+    import pyarrow.parquet
+
+    with _reading_arrow(path):
+        file = pyarrow.parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False)
+        features = datasets.Features.from_arrow_schema(file.schema_arrow)
+    _leave_images_undecoded(features, layout)
+
+    def rows() -> Iterator[Row]:
+        with file, _reading_arrow(path):
+            for batch in file.iter_batches(PARQUET_ROWS, use_threads=False):
+                yield from map(features.decode_example, batch.to_pylist())
+
+    return rows(), features
+
+
+@contextmanager
+def _reading_arrow(name: object) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # Arrow, and each kind of column's decoder, raise many kinds.
+        raise EtudeError(f"Cannot read {name} ({brief(error)})") from error
+
+
+def _leave_images_undecoded(features: Any, layout: Layout) -> None:
+    """Have `datasets` give the bytes of the images that Etude reads, so that a damaged one is named by its row."""
+    import datasets
+
+    pending = [feature for name, feature in features.items() if layout.may_hold_images(name)]
+    while pending:
+        if isinstance(feature := pending.pop(), datasets.Image):
+            feature.decode = False
+        pending += feature.values() if isinstance(feature, Mapping) else filter(None, [getattr(feature, "feature", 0)])
 
 
 def as_python(rows: Any) -> Any:
@@ -54,7 +104,13 @@ def _numbered(name: str, rows: Any, layout: Layout) -> Iterable[Placed]:
     if not isinstance(rows, Iterable) or hasattr(rows, "iloc"):
         raise EtudeError(f"{name} must be a file, a `datasets.Dataset` or a list of dicts, not {type(rows).__name__}.")
     if hasattr(rows, "with_format"):
-        rows = unpadded_rows(as_python(rows), layout.is_prompt)
+        if (plain := as_python(rows)) is not rows:  # It is a copy, with features of its own.
+            _leave_images_undecoded(plain.info.features or {}, layout)
+        rows = unpadded_rows(plain, plain.features or {}, layout.is_prompt)
+    return _placed(name, rows)
+
+
+def _placed(name: str, rows: Iterable[Any]) -> Iterable[Placed]:
     return ((f"{name}, row {number}", row) for number, row in enumerate(rows, 1))
 
 
@@ -77,11 +133,6 @@ def load_dataset(source: str, split: tasks.Split) -> Any:
     if parts is None:
         raise EtudeError(f"'{source}' does not name any data.")
     try:
-        if os.path.isfile(source):
-            import pyarrow.parquet
-
-            # Not load_dataset, which would read a file's name as a pattern and copy it to a cache.
-            return datasets.Dataset(pyarrow.parquet.read_table(source))
         if any(Path(parts["name"], name).is_file() for name in ("state.json", "dataset_dict.json")):
             data = datasets.load_from_disk(parts["name"])
             data = data[parts["split"]] if parts["split"] else data

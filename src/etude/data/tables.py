@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,6 +30,8 @@ class Layout:
     texts: Collection[str]
     """The columns that stay text, though they hold numbers: prompts, answers and demonstrations."""
     decimal: str = "auto"
+    may_hold_images: Callable[[str], bool] = lambda name: False
+    """Whether a column's images are read by Etude, so that `datasets` must leave them undecoded."""
 
     def is_prompt(self, name: str) -> bool:
         return name.lower() in self.prompts

@@ -39,7 +39,9 @@ TRAINING_WITHOUT = {
     "data.placeholders": [],
     "data.context": [],
     "data.decimal": ".",
+    "data.images": [],
     "optim.freeze_vision": False,
+    "vision": False,
 }
 SEARCH_WITHOUT = {"search.halving": False, "search.finalists": 1, "search.controllers": "allow"}
 # The settings, or their prefixes, whose values in a bundled recipe have changed,

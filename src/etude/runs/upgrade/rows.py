@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from etude.data.numerals import type_plain_numbers
 from etude.data.problems import layout_of, load_demonstrations, read_problems
-from etude.data.sources import CSV_SUFFIXES, JSON_SUFFIXES, as_python, choose_split, load_dataset
+from etude.data.sources import CSV_SUFFIXES, JSON_SUFFIXES, as_python, choose_split, load_dataset, parquet_rows
 from etude.data.tables import MESSAGES, Layout
 from etude.data.text_files import csv_records, csv_start
 from etude.errors import EtudeError
@@ -59,6 +59,8 @@ def _as_saved(source: Any, split: Split, layout: Layout) -> Any:
         return source
     if source.lower().endswith(CSV_SUFFIXES):
         return _table(Path(source), layout)
+    if source.lower().endswith(".parquet") and Path(source).is_file():
+        return list(parquet_rows(Path(source), layout)[0])
     return list(as_python(load_dataset(source, split)))
 
 

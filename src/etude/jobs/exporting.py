@@ -20,7 +20,26 @@ if TYPE_CHECKING:
 DTYPES = ("float32", "bfloat16", "float16")
 
 
-def export_job(path: str | Path, out: Path | None, dtype: str, merge: bool, model: str | None = None) -> Path:
+def export_job(
+    path: str | Path,
+    out: Path | None = None,
+    dtype: str = "float32",
+    merge: bool = False,
+    model: str | None = None,
+    *,
+    format: str = "transformers",
+    quantize: str | None = None,
+    check: bool = True,
+    changes: Settings | None = None,
+    push: str | None = None,
+    private: bool = True,
+    token: str | None = None,
+) -> Path:
+    """Export the weights at `path`, and return the folder.
+
+    `changes` are flat settings for the check, such as the held-out data and rewards that were Python objects. With
+    `check=False` nothing is scored. `push` names the hub's repository, to which the finished folder is uploaded.
+    """
     if dtype not in DTYPES:
         raise EtudeError(f"The type '{dtype}' is not one of: {', '.join(DTYPES)}.")
     stored = Stored.at(path)

@@ -10,7 +10,7 @@ from etude.engines.prefix_tree import ROOT, PrefixTree
 
 
 def sequence_of(tree, node):
-    return () if node == ROOT else (*sequence_of(tree, tree.parent(node)), int(tree.tokens([node])[0]))
+    return () if node == ROOT else (*sequence_of(tree, tree.parent(node)), int(tree.keys([node])[0]))
 
 
 @pytest.mark.parametrize("seed", range(5))

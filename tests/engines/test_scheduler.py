@@ -125,15 +125,6 @@ def test_a_common_beginning_is_kept_until_the_weights_change(kind, open_engine):
     assert prompt_tokens_run(3) > 70
 
 
-@pytest.mark.parametrize("kind", ["llama", "gpt2"])
-def test_equal_tokens_with_other_keys_share_nothing(kind, open_engine):
-    _, engine, ran = open_engine(kind)
-    rollouts = [Rollout([5, 6 + (picture << 32), 7], 0) for picture in (1, 2, 2)]
-    engine.generate(rollouts, Sampling(1))
-    assert sum(ran) == 5
-    assert rollouts[0].logprobs == pytest.approx(rollouts[1].logprobs)
-
-
 @pytest.mark.parametrize("kind", ["gpt2", "qwen3_5_text"])
 @pytest.mark.skipif(DEVICE != "cpu", reason="a graph runs its tokens unseen, and a burst runs past a reply's end")
 def test_a_pause_and_a_later_turn_run_no_token_twice(kind, open_engine):

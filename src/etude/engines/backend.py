@@ -1,13 +1,14 @@
 """The interface between the scheduler and the code that runs a model."""
 
 from collections.abc import Generator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from etude.engines.prefix_tree import PrefixTree
+from etude.models.image_inputs import ImageTokens
 from etude.models.packing import Indices
 
 Passes = Generator[tuple[Tensor, Tensor], Tensor, None]
@@ -27,6 +28,8 @@ class ForwardBatch:
     """The number of rows, at the front, that add one token to a row of the last batch. The others end prompts."""
     trains: bool
     """Whether an update may follow."""
+    image_tokens: ImageTokens = field(default_factory=dict)
+    """The image tokens among the new nodes."""
 
 
 class Backend(Protocol):

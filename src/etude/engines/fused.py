@@ -13,6 +13,8 @@ from etude.engines.kernels import matmul, project
 from etude.models.attention import Layout, hidden_states, offset_rms_norm, rms_norm
 from etude.models.compatibility import disagree, probe_tokens
 from etude.models.customisation import has_custom_code
+from etude.models.image_inputs import ImageInputs
+from etude.models.image_text import attends_within_images, decoder_of
 from etude.models.packing import Packing
 from etude.models.rotary import Rotary
 
@@ -141,8 +143,8 @@ class FusedStack:
     """A model's decoder layers, with the query, key and value projections joined, and the gate and up projections."""
 
     def __init__(self, model: Any) -> None:
-        self.base = model.base_model
-        self.config = model.config
+        self.base = decoder_of(model)
+        self.config = model.config.get_text_config()
         self.layers = [(layer, [Projection(*same) for same in _linears(layer)]) for layer in self.base.layers]
         self.is_gemma = self.config.model_type == GEMMA
         """Gemma's norms scale by one plus their weight, and it also has them on what each block adds."""
@@ -191,9 +193,13 @@ class FusedStack:
                 projection.rejoin()
                 projection.sync()
 
+    def embed(self, tokens: Tensor, images: ImageInputs | None) -> Tensor:
+        embeddings: Tensor = self.base.embed_tokens(tokens)
+        return images.embedded(embeddings) if images else embeddings
+
     def __call__(self, layout: Layout, use_triton: bool = False) -> Tensor:
         heads, key_heads = self.config.num_attention_heads, self.config.num_key_value_heads
-        hidden: Tensor = self.base.embed_tokens(layout.tokens)
+        hidden = self.embed(layout.tokens, layout.images)
         half = self.base.layers[0].self_attn.head_dim // 2
         angles = [
             (cos[0, :, None], torch.cat([-sin[0, :, None, :half], sin[0, :, None, half:]], -1))
@@ -256,16 +262,17 @@ def _is_stock(layer: Any, base: Any) -> bool:
 
 def may_fuse(model: Any) -> bool:
     """Whether the model has a fused form, as far as can be told without its weights."""
-    config = model.config
+    config, base = model.config.get_text_config(), decoder_of(model)
     return (
         config.model_type in FAMILIES
+        and not attends_within_images(model.config)  # The CPU's kernels attend only to a token's ancestors.
         and not getattr(config, "attn_logit_softcapping", None)
         # A CUDA graph cannot read the longest position, and the kernels have one table of angles.
         and not Rotary(model).depends_on_length
         and not has_custom_code(model.modules())
-        and all(_is_stock(layer, model.base_model) for layer in model.base_model.layers)
-        and _is_named(model.base_model.norm, "RMSNorm", model.base_model)
-        and not any(hasattr(module, "modules_to_save") for module in model.base_model.modules())
+        and all(_is_stock(layer, base) for layer in base.layers)
+        and _is_named(base.norm, "RMSNorm", base)
+        and not any(hasattr(module, "modules_to_save") for module in base.modules())
     )
 
 

@@ -78,11 +78,13 @@ class GeneralEngine:
         model, device = self._policy.network, self._policy.device
         sequences = [request.sequence for request in requests]
         width = max(map(len, sequences))
-        tokens = torch.tensor([[0] * (width - len(row)) + row for row in sequences], device=device)
+        inputs = self._policy.plain_inputs([[0] * (width - len(row)) + row for row in sequences])
         mask = torch.tensor([[0] * (width - len(row)) + [1] * len(row) for row in sequences], device=device)
 
         def force_our_choice(_: Tensor, logits: Tensor) -> Tensor:
             chosen = self._advance(requests, logits, sampling)
+            if len(inputs) > 1 and self._policy.vision:
+                chosen = self._policy.vision.processor.without_placeholders(chosen)
             return torch.full_like(logits, -torch.inf).scatter_(1, chosen[:, None], 0)
 
         def all_done(*_: Any, **__: Any) -> Tensor:
@@ -92,7 +94,7 @@ class GeneralEngine:
         defaults, model.generation_config = model.generation_config, GenerationConfig(pad_token_id=0)
         try:
             model.generate(
-                input_ids=tokens,
+                **inputs,
                 attention_mask=mask,
                 max_new_tokens=max(1, *(request.remaining for request in requests)),
                 logits_processor=LogitsProcessorList([force_our_choice]),
@@ -104,8 +106,8 @@ class GeneralEngine:
     @torch.no_grad()
     def _run_uncached(self, requests: list[Request], sampling: Sampling) -> None:
         while requests := [request for request in requests if not request.done]:
-            tokens = torch.tensor([request.sequence for request in requests], device=self._policy.device)
-            self._advance(requests, plain_logits(self._policy.outermost, tokens)[:, -1], sampling)
+            inputs = self._policy.plain_inputs([request.sequence for request in requests])
+            self._advance(requests, plain_logits(self._policy.outermost, **inputs)[:, -1], sampling)
 
     @torch.no_grad()
     def _agrees(self, prompts: list[list[int]]) -> bool:

@@ -8,8 +8,6 @@ from etude.models.packing import Indices
 
 ROOT = -1
 """The parent of a sequence's first token."""
-TOKEN_MASK = (1 << 32) - 1
-"""A key's low bits are its token id. Its high bits may tell equal tokens apart, such as two images' placeholders."""
 
 
 class PrefixTree:
@@ -37,8 +35,9 @@ class PrefixTree:
     def positions(self) -> Indices:
         return self._columns[2, : self._size]
 
-    def tokens(self, nodes: Indices | slice) -> Indices:
-        return self._columns[0, nodes] & TOKEN_MASK
+    def keys(self, nodes: Indices | slice) -> Indices:
+        """Each node's token id or, in an image, the value of its `ImageToken`."""
+        return self._columns[0, nodes]
 
     def length(self, node: int) -> int:
         """The length of the sequence that ends at this node."""

@@ -20,6 +20,7 @@ from etude.engines.prefix_tree import ROOT, PrefixTree
 from etude.engines.request import Request, by_prompt, draws_of, keep_hidden
 from etude.engines.sampler import choose
 from etude.models.hardware import to_device
+from etude.models.image_inputs import image_tokens
 from etude.models.packing import Indices, shared_length
 from etude.models.policy import Policy
 from etude.types import Sampling
@@ -230,11 +231,12 @@ class Scheduler:
         for request, node in queues.running.items():
             since = len(tree) if steps > 1 else 0 if reuses else first  # In a burst, each rollout has its own row.
             rows.setdefault(tree.child(node, request.rollout.tokens[-1], since), []).append(request)
-        decoding, since = len(rows), 0 if reuses else len(tree)
+        decoding, since, images = len(rows), 0 if reuses else len(tree), {}
         for node, row in starts:
-            rows.setdefault(tree.add(row[0].sequence_from(tree.length(node)), node, since), []).extend(row)
+            rows.setdefault(tree.add(new := row[0].sequence_from(tree.length(node)), node, since), []).extend(row)
+            images.update(image_tokens(new) if self._policy.vision else {})
         outputs = tree.grow(list(rows), steps - 1) if steps > 1 else np.array([list(rows)])
-        return ForwardBatch(tree, first, outputs, decoding, trains), list(rows.values())
+        return ForwardBatch(tree, first, outputs, decoding, trains, images), list(rows.values())
 
     def _step(self, queues: Queues, sampling: Sampling, watcher: Watcher | None) -> None:
         batch, rows = self._add_nodes(queues, sampling.trains)

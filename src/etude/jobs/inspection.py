@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from etude.config import Settings
 from etude.data.problems import completion_of
 from etude.errors import EtudeError
+from etude.images import readable
 from etude.jobs.inputs import read_inputs
 from etude.rewards.types import Attempt
 from etude.runs import checkpoints
@@ -29,7 +30,7 @@ def inspect_rows(settings: Settings) -> Iterator[Row]:
             world.toolbox(inputs.source("tools.use"))
             openings = world.openings(problems)
         for opening in openings:
-            yield {"prompt": opening.prompt, "answer": opening.answer, "role": world.spec().roles[0]}
+            yield _shown(opening, None) | {"role": world.spec().roles[0]}
         return
     prompter = None
     if inputs.config.model:
@@ -52,14 +53,28 @@ def inspect_rows(settings: Settings) -> Iterator[Row]:
             grades = dict(zip(scored, grader.grade([attempts[index] for index in scored]), strict=True))
             for index in indices:
                 problem = problems[index]
-                row: Row = {"prompt": problem.prompt, "answer": problem.answer}
-                if prompter:
-                    row |= {"text": prompter.render(problem), "tokens": len(prompter.encode(problem))}
+                row = _shown(problem, prompter)
                 if index in grades:
                     row |= {"completion": attempts[index].text, "reward": grades[index].reward}
                     if len(names := grader.panel.covering(problem)) > 1:
                         row |= {f"reward/{name}": grades[index].details[name] for name in names}
                 yield row
+
+
+def _shown(problem: Problem, prompter: "Prompter | None") -> Row:
+    """A problem with its images' sizes and, given a model's `prompter`, its text and what it costs in tokens."""
+    prompt = problem.prompt
+    if isinstance(prompt, str):
+        prompt = readable(prompt)
+    else:
+        prompt = [message | {"content": readable(message["content"])} for message in prompt]
+    row: Row = {"prompt": prompt, "answer": problem.answer}
+    if prompter:
+        row |= {"text": readable(prompter.render(problem)), "tokens": len(prompter.encode(problem))}
+    for image in problem.images:
+        cost = {"tokens": prompter.processor().tokens(image)} if prompter else {}
+        row.setdefault("images", []).append({"width": image.size[0], "height": image.size[1]} | cost)
+    return row
 
 
 def _attempt(problem: Problem, text: str, prompter: "Prompter | None") -> Attempt:
@@ -99,4 +114,10 @@ def score_rows(run: Path, changes: Settings) -> Iterator[Row]:
         successes += curator.success.chances(texts).tolist() if curator.success else [None] * len(texts)
     weights = mixed(torch.tensor(logits, dtype=torch.float64), config.curriculum.floor) * len(problems)
     for problem, logit, weight, success in zip(problems, logits, weights.tolist(), successes, strict=True):
-        yield {"place": problem.place, "prompt": problem.prompt, "score": logit, "weight": weight, "success": success}
+        yield {
+            "place": problem.place,
+            "prompt": _shown(problem, None)["prompt"],
+            "score": logit,
+            "weight": weight,
+            "success": success,
+        }

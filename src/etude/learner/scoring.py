@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from functools import partial
+from itertools import compress
 from typing import Protocol, TypeVar
 
 import numpy as np
@@ -158,12 +159,12 @@ class Scorer:
         model = self._policy.network
 
         def packed(samples: Sequence[Sample]) -> Tensor:
-            packing = Packing([sample.tokens for sample in samples], self._policy.device)
+            packing = self._pack([sample.tokens for sample in samples])
             return hidden_states(model, packing)[to_device([path[-1] for path in packing.paths], packing.device)]
 
         def padded(samples: Sequence[Sample]) -> Tensor:
             sequences = [sample.tokens for sample in samples]
-            states: Tensor = model.base_model(input_ids=self._padded_tokens(sequences), use_cache=False)[0]
+            states: Tensor = model.base_model(**self._pad(sequences), use_cache=False)[0]
             lasts = to_device([len(sequence) - 1 for sequence in sequences], states.device)
             return states[torch.arange(len(sequences), device=states.device), lasts]
 
@@ -179,11 +180,11 @@ class Scorer:
             sequences, head = [sample.tokens[:-1] for sample in samples], policy.network.get_output_embeddings()
             places = [np.flatnonzero(sample.mask[1:]) for sample in samples]
             if policy.why_unsupported:
-                logits = plain_logits(policy.outermost, self._padded_tokens(sequences))
+                logits = plain_logits(policy.outermost, **self._pad(sequences))
                 rows, layer = logits.flatten(0, 1), torch.nn.Identity()
                 wanted = [row * logits.shape[1] + own for row, own in enumerate(places)]
             else:
-                packing = Packing(sequences, policy.device)
+                packing = self._pack(sequences)
                 rows, layer = hidden_states(policy.network, packing), head
                 wanted = [path[own] for path, own in zip(packing.paths, places, strict=True)]
             size = max(1, CHUNK_LOGITS[False] // len(head.weight))
@@ -199,9 +200,9 @@ class Scorer:
         def work(samples: Sequence[Sample]) -> Tensor:
             sequences = [sample.tokens for sample in samples]
             if self._policy.why_unsupported:
-                loss = padded_router_loss(model, self._padded_tokens(sequences), list(map(len, sequences)))
+                loss = padded_router_loss(model, self._pad(sequences), list(map(len, sequences)))
             else:
-                loss = packed_router_loss(model, sequences, self._policy.device)
+                loss = packed_router_loss(model, self._pack(sequences))
             return loss.expand(len(samples))
 
         with recomputing(model) if self._recomputes else nullcontext():
@@ -222,7 +223,7 @@ class Scorer:
 
     def _packed(self, batch: Sequence[Sample], entropies: bool, training_pass: TrainingPass | None) -> Tensor:
         model = self._policy.network
-        packing = Packing([sample.tokens[:-1] for sample in batch], self._policy.device)
+        packing = self._pack([sample.tokens[:-1] for sample in batch])
         trained = np.concatenate([sample.mask[1:] for sample in batch])
         states = np.concatenate(packing.paths)[trained]
         targets = np.concatenate([sample.tokens[1:] for sample in batch])[trained]
@@ -234,18 +235,25 @@ class Scorer:
         head = model.get_output_embeddings()
         return token_logprobs(hidden, head, states, targets, self._temperature, known, matmul, entropies)
 
-    def _padded_tokens(self, sequences: Sequence[list[int]]) -> Tensor:
+    def _pack(self, sequences: Sequence[list[int]]) -> Packing:
+        vision = self._policy.vision
+        read_images = partial(vision.inputs, recomputes=self._recomputes) if vision else None
+        return Packing(sequences, self._policy.device, read_images)
+
+    def _pad(self, sequences: Sequence[list[int]]) -> dict[str, Tensor]:
         # Padding on the right needs no mask: a causal model cannot look ahead. It repeats a real token,
         # because a pad token's zero embedding gives some architectures a NaN gradient.
         width = max(map(len, sequences))
-        return to_device(np.array([row + row[-1:] * (width - len(row)) for row in sequences]), self._policy.device)
+        return self._policy.plain_inputs([row + row[-1:] * (width - len(row)) for row in sequences])
 
     def _padded(self, batch: Sequence[Sample], entropies: bool) -> Tensor:
-        tokens = self._padded_tokens([sample.tokens for sample in batch])
-        masks = [sample.mask[1:] + [False] * (tokens.shape[1] - len(sample.mask)) for sample in batch]
+        logits = plain_logits(self._policy.outermost, **self._pad([sample.tokens[:-1] for sample in batch]))
+        masks = [sample.mask[1:] + [False] * (logits.shape[1] + 1 - len(sample.mask)) for sample in batch]
         # Indexing by a mask would wait for the device, to learn the result's size.
-        trained = tuple(to_device(places, tokens.device) for places in np.array(masks).nonzero())
-        logits = plain_logits(self._policy.outermost, tokens[:, :-1])
+        trained = tuple(to_device(places, logits.device) for places in np.array(masks).nonzero())
+        targets = to_device(
+            [t for sample in batch for t in compress(sample.tokens[1:], sample.mask[1:])], logits.device, torch.int64
+        )
         logprobs: Tensor = (logits[trained].float() / self._temperature).log_softmax(-1)
-        picked = logprobs.gather(1, tokens[:, 1:][trained][:, None])[:, 0]
+        picked = logprobs.gather(1, targets[:, None])[:, 0]
         return torch.stack([picked, -(logprobs.exp() * logprobs).sum(-1)], 1) if entropies else picked

@@ -11,6 +11,7 @@ from transformers import AttentionInterface
 
 from etude.models.customisation import has_stock_forward, using_forwards
 from etude.models.hardware import has_flash
+from etude.models.image_inputs import ImageInputs
 from etude.models.image_text import decoder_of
 from etude.models.recurrence import DELTA_LAYERS, DeltaInputs, delta_layer, has_state
 
@@ -25,6 +26,9 @@ class Layout(Protocol):
 
     tokens: Tensor
     positions: Tensor
+    rotary_positions: Tensor
+    """They differ from `positions` only in and after an image under M-RoPE, where they may be [3, tokens]."""
+    images: ImageInputs | None
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
         """One layer's causal attention. The tensors in and out are [tokens, heads, dim]."""
@@ -79,11 +83,18 @@ def our_attention(config: Any, root: nn.Module, fuse_norms: bool = False) -> Ite
 def hidden_states(model: Any, layout: Layout, fuse_norms: bool = False) -> Tensor:
     """The last hidden state of each of the layout's tokens."""
     with our_attention(model.config, model, fuse_norms):
-        output = decoder_of(model)(
-            input_ids=layout.tokens[None], position_ids=layout.positions[None], use_cache=False, etude_layout=layout
-        )
+        output = decoder_of(model)(**decoder_arguments(model, layout))
     hidden: Tensor = output[0][0]
     return hidden
+
+
+def decoder_arguments(model: Any, layout: Layout) -> dict[str, Any]:
+    """The arguments with which the language model runs a layout, within `our_attention`."""
+    if layout.images:
+        inputs = layout.images.decoder_arguments(model.get_input_embeddings()(layout.tokens))
+    else:
+        inputs = {"input_ids": layout.tokens[None]}
+    return inputs | {"position_ids": layout.rotary_positions.unsqueeze(-2), "use_cache": False, "etude_layout": layout}
 
 
 def _attention(
@@ -104,11 +115,13 @@ def _attention(
 AttentionInterface.register(IMPLEMENTATION, _attention)
 
 
-def additive_mask(positions_bt: Tensor, key_count: int, window: int | None, dtype: torch.dtype) -> Tensor:
-    """A causal mask [rows, 1, queries, keys], for keys that stand at positions 0, 1, 2 and so on."""
+def additive_mask(
+    positions_bt: Tensor, horizons_bt: Tensor, key_count: int, window: int | None, dtype: torch.dtype
+) -> Tensor:
+    """A mask [rows, 1, queries, keys], for keys at positions 0, 1, 2 and so on. No query sees past its horizon."""
     keys = torch.arange(key_count, device=positions_bt.device)
     queries = positions_bt[:, None, :, None]
-    hidden = keys > queries
+    hidden = keys > horizons_bt[:, None, :, None]
     if window is not None:
         hidden |= keys <= queries - window
     return torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf)

@@ -37,9 +37,10 @@ def probe_tokens(model: Any, count: int) -> list[int]:
     return torch.randint(min(3, size - 1), size, (count,), generator=torch.Generator().manual_seed(0)).tolist()
 
 
-def plain_logits(model: Any, tokens_bt: Tensor) -> Tensor:
+def plain_logits(model: Any, input_ids: Tensor, **images: Tensor) -> Tensor:
     """The model's own forward pass, which defines what is right."""
-    logits: Tensor = model(input_ids=tokens_bt, attention_mask=torch.ones_like(tokens_bt), use_cache=False).logits
+    mask = torch.ones_like(input_ids)
+    logits: Tensor = model(input_ids=input_ids, attention_mask=mask, use_cache=False, **images).logits
     return logits
 
 

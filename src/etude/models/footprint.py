@@ -37,9 +37,42 @@ class Footprint:
     """The activations that the compiled kernels save instead, if the model is shaped as Llama or Gemma 3 is."""
 
 
-def count_weights(model: Any, lora_rank: int = 0, lora_targets: Sequence[str] = ()) -> Weights:
-    """Count the model's weights. With `lora_rank`, count as if it had been given such an adapter."""
-    text, head = text_weights(model), model.get_output_embeddings()
+@dataclass(frozen=True)
+class ImageSizes:
+    """The sizes of a job's images, as far as its rows show them."""
+
+    tokens: int = 0
+    """The tokens of all the distinct images."""
+    pixel_values: int = 0
+    """The values that the processor makes of the largest."""
+
+
+def tower_values(model: Any, sizes: ImageSizes, trains: bool) -> int:
+    """The values that a vision tower holds for one image: a layer's activations, or all layers' if it `trains`."""
+    if not sizes.pixel_values:
+        return 0
+    config = model.config.vision_config
+    width = _size(config, "embed_dim") or _size(config, "hidden_size")
+    patch = 3 * _size(config, "patch_size") ** 2 * (_size(config, "temporal_patch_size") or 1)
+    layers = (_size(config, "num_hidden_layers") or _size(config, "depth")) if trains else 1
+    per_layer = 8 * width + 2 * (_size(config, "intermediate_size") or 4 * width)
+    return sizes.pixel_values // max(1, patch) * per_layer * layers + 4 * sizes.pixel_values
+
+
+def feature_values(model: Any, sizes: ImageSizes) -> int:
+    """The values that the vision tower gives for all the images."""
+    deep = getattr(getattr(model.config, "vision_config", None), "deepstack_visual_indexes", None) or ()
+    return int(sizes.tokens * model.get_input_embeddings().weight.shape[1] * (1 + len(deep)))
+
+
+def count_weights(
+    model: Any, lora_rank: int = 0, lora_targets: Sequence[str] = (), with_tower: bool = False
+) -> Weights:
+    """Count the model's weights. With `lora_rank`, count as if it had been given such an adapter.
+
+    A vision tower's count as trained only `with_tower`.
+    """
+    text, head = set(model.parameters()) if with_tower else text_weights(model), model.get_output_embeddings()
     linears = [m.weight for m in model.modules() if isinstance(m, nn.Linear) and m is not head]
     total, linear = sum(map(_count, model.parameters())), sum(map(_count, linears))
     if not lora_rank:
@@ -48,7 +81,9 @@ def count_weights(model: Any, lora_rank: int = 0, lora_targets: Sequence[str] = 
     for name, weight in model.named_parameters():
         owner = name.removesuffix(".weight")
         is_named = any(f".{owner}".endswith(f".{target}") for target in lora_targets)
-        is_layer = weight.ndim > 1 and not any(part in name for part in ("embed", "lm_head", "conv1d", "wte", "wpe"))
+        is_layer = weight.ndim in (2, 3) and not any(
+            part in name for part in ("embed", "lm_head", "conv1d", "wte", "wpe")
+        )
         if weight in text and (is_named if lora_targets else is_layer):
             *experts, rows, columns = getattr(getattr(weight, "quant_state", None), "shape", weight.shape)
             fused = 2 if experts and "gate_up" in name else 1

@@ -1,9 +1,6 @@
-"""Checkpoints that read images too. They load whole, and only their language model trains."""
+"""The parts of a checkpoint that reads images too: its language model, and its vision tower with the projector."""
 
 import re
-import shutil
-from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 from torch import nn
@@ -13,9 +10,6 @@ from transformers import (
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
 )
-from transformers.utils import cached_file
-
-PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 
 
 def is_image_text(config: Any) -> bool:
@@ -39,8 +33,18 @@ def text_weights(model: Any) -> set[nn.Parameter]:
     return {*decoder_of(model).parameters(), *model.get_output_embeddings().parameters()}
 
 
+def vision_weights(model: Any) -> list[nn.Parameter]:
+    text = text_weights(model)
+    return [weight for weight in model.parameters() if weight not in text]
+
+
+def attends_within_images(config: Any) -> bool:
+    """Whether an image's tokens attend to all of that image, and not only to those before them."""
+    return bool(config.model_type == "gemma3")
+
+
 def freeze_vision(model: Any) -> None:
-    for weight in set(model.parameters()) - text_weights(model):
+    for weight in vision_weights(model):
         weight.requires_grad_(False)
 
 
@@ -50,10 +54,3 @@ def vision_pattern(model: Any) -> str | None:
         return None
     text = (decoder_of(model), model.get_output_embeddings())
     return f"(?!{'|'.join(re.escape(name) for name, module in model.named_modules() if module in text)}).*"
-
-
-def copy_processor(home: str, folder: Path) -> None:
-    """Copy the image processor's files, without which vLLM does not load an image-text model."""
-    for name in PROCESSOR_FILES:
-        with suppress(OSError):
-            shutil.copyfile(cached_file(home, name) or name, folder / name)

@@ -70,6 +70,11 @@ class Workload:
     """The share of the device that a vLLM server of ours takes while it samples."""
     beside: dict[str, int] = field(default_factory=dict)
     """The bytes that other models on the device always hold, by part."""
+    image_cache: int = 0
+    """The bytes that encoded images may come to. They are on the host."""
+    tower_sampling: int = 0
+    tower_update: int = 0
+    """The bytes of the vision tower's activations for one image, while sampling and in the update."""
     trains: bool = True
     cache_tokens: int | None = None
     micro_batch_tokens: int | None = None
@@ -129,18 +134,20 @@ class MemoryPlan:
 def plan(workload: Workload) -> MemoryPlan:
     always, gradients = _for_weights(workload)
     always |= workload.beside
+    always |= {"encoded images": workload.image_cache} if workload.image_cache and not workload.is_gpu else {}
     left = USABLE * workload.capacity - sum(always.values())
     passing = _sampling_passes(workload)
     cache_tokens, cache = _for_cache(workload, left - passing)
     held = cache * workload.is_compiled  # The update reads a compiled model's cache. Any other is freed for it.
 
-    room = left - gradients - held
+    room = left - gradients - held - workload.tower_update
     recomputes = workload.recomputes
     if recomputes is None:
         wanted = max(workload.length, min(workload.step_tokens, EFFICIENT_MICRO_BATCH * workload.is_gpu))
         recomputes = sum(_for_tokens(workload, wanted, False).values()) > room
     tokens = workload.micro_batch_tokens or _largest_micro_batch(workload, room, recomputes)
     update = {"gradients": gradients, "cache": held} | _for_tokens(workload, max(tokens, workload.length), recomputes)
+    update |= {"vision tower": workload.tower_update} if workload.tower_update else {}
     sampling = {"cache": cache, "activations": passing} if workload.samples_here else {}
     if workload.server_share is not None:
         sampling = {"vLLM": server_bytes(workload)}
@@ -272,4 +279,5 @@ def _sampling_passes(workload: Workload) -> int:
     shape, rows = workload.footprint, min(workload.rollouts, MAX_ROWS)
     prompts = rows if workload.is_general else workload.problems
     tokens = max(workload.prompt_tokens, min(prompts * workload.prompt_tokens, PREFILL_TOKENS[workload.is_gpu]))
-    return tokens * shape.saved // shape.layers * workload.itemsize + 16 * rows * shape.vocabulary
+    block = max(tokens * shape.saved // shape.layers * workload.itemsize, workload.tower_sampling)
+    return block + 16 * rows * shape.vocabulary

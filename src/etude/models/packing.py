@@ -12,16 +12,16 @@ from typing import Any, TypeVar
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from etude.models.attention import additive_mask, fits_flash, flash_attention
 from etude.models.hardware import to_device
+from etude.models.image_inputs import Indices as Indices
+from etude.models.image_inputs import ReadImages, image_tokens, rotary_positions, without_images
 from etude.models.recurrence import DeltaInputs, TreeScan
 
 Item = TypeVar("Item")
-Indices = NDArray[np.int64]
 
 # This many padded query-key pairs cost about as much as one more attention call.
 CALL_COST = 20_000
@@ -86,12 +86,14 @@ class Branch:
 class Packing:
     """The layout of packed sequences: a prefix tree, laid flat. `paths[i]` has the places of sequence i's tokens."""
 
-    def __init__(self, sequences: Sequence[list[int]], device: torch.device) -> None:
+    def __init__(
+        self, sequences: Sequence[list[int]], device: torch.device, read_images: ReadImages | None = None
+    ) -> None:
         self.device = device
         path: Indices = np.empty(0, dtype=np.int64)
         self.paths = [path] * len(sequences)
         branches, previous, count = list[Branch](), list[int](), 0
-        tokens, positions, parents = array("q"), [path], [path]
+        tokens, positions, parents, known = array("q"), [path], [path], {}
         # In sorted order, the longest prefix that a sequence shares is shared with the one before it.
         for index in sorted(range(len(sequences)), key=sequences.__getitem__):
             sequence = sequences[index]
@@ -101,13 +103,21 @@ class Packing:
             if len(added):
                 branches.append(Branch(added, path))
                 tokens.fromlist(sequence[shared:])
+                known.update(image_tokens(sequence[shared:]) if read_images else {})
                 positions.append(np.arange(shared, len(sequence)))
                 parents += [path[shared - 1 : shared] if shared else np.array([-1]), added[:-1]]
             previous = sequence
-        self.tokens, self.positions = to_device(np.stack([tokens, np.concatenate(positions)]), device)
+        self.keys, places = np.array(tokens), np.concatenate(positions)
+        """Each token as the prefix tree knows it: by its id or, in an image, by its content."""
+        self.tokens, self.positions = to_device(np.stack([without_images(self.keys), places]), device)
         self.parents: Indices = np.concatenate(parents)
         """The place of the token before each token, or -1."""
-        self._attention = PackedAttention(branches, self.positions)
+        self.images = images = read_images(self.keys, known) if read_images else None
+        self.rotary_positions = self.positions
+        if images:
+            shifts = np.zeros(count + 1, dtype=np.int64)
+            self.rotary_positions = to_device(rotary_positions(images, places, self.parents, shifts), device)
+        self._attention = PackedAttention(branches, self.positions, images.horizons(places) if images else None)
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
         return self._attention(query, key, value, scale, window)
@@ -126,13 +136,18 @@ class Packing:
 class PackedAttention:
     """Causal attention in which each branch gathers its keys, from the pack itself or from a cache."""
 
-    def __init__(self, branches: list[Branch], positions: Tensor) -> None:
-        """The branches' queries, end to end, are the tokens at these positions."""
+    def __init__(self, branches: list[Branch], positions: Tensor, horizons: Indices | None = None) -> None:
+        """The branches' queries, end to end, are the tokens at these positions.
+
+        With `horizons`, each attends up to that position of its branch, and not only up to its own.
+        """
+        self._is_causal = horizons is None
+        self._horizons = positions if horizons is None else to_device(horizons, positions.device)
         self._branches, self._positions, self._device = branches, positions, positions.device
         self._masks: dict[int | None, list[Tensor | None]] = {}
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
-        if fits_flash(query, value):
+        if self._is_causal and fits_flash(query, value):
             keys, query_starts, key_starts, longest = self._ragged
             key, value = key.index_select(0, keys), value.index_select(0, keys)
             return flash_attention(query, key, value, query_starts, key_starts, longest, scale, window)
@@ -142,7 +157,9 @@ class PackedAttention:
             self._masks[window] = [
                 None
                 if is_whole and (window is None or window >= keys.shape[1])
-                else additive_mask(self._positions[queries], keys.shape[1], window, query.dtype)
+                else additive_mask(
+                    self._positions[queries], self._horizons[queries], keys.shape[1], window, query.dtype
+                )
                 for queries, keys, is_whole in blocks
             ]
         outputs = []
@@ -177,7 +194,7 @@ class PackedAttention:
         offset = 0
         for branches in _by_size(self._branches):
             keys = padded([branch.keys for branch in branches])
-            is_whole = keys.shape[1] <= WHOLE_RATIO * len(branches[0].queries)
+            is_whole = self._is_causal and keys.shape[1] <= WHOLE_RATIO * len(branches[0].queries)
             fillers = [(len(branch.keys) - len(branch.queries)) * is_whole for branch in branches]
             queries = padded(
                 [np.concatenate([b.queries[:1].repeat(n), b.queries]) for b, n in zip(branches, fillers, strict=True)]

@@ -1,9 +1,10 @@
 """A model that is being trained."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -11,7 +12,11 @@ from etude.errors import EtudeError
 from etude.models.adapters import network_of
 from etude.models.compatibility import looks_ahead, why_unsupported
 from etude.models.customisation import code_of, is_customised
+from etude.models.hardware import to_device
+from etude.models.image_encoder import ImageCache, ImageEncoder
+from etude.models.image_text import vision_weights
 from etude.models.loading import no_bars
+from etude.models.processor import ImageProcessor
 from etude.models.rotary import Rotary
 from etude.models.rounding import round_into
 from etude.types import State
@@ -33,8 +38,9 @@ class Policy:
         processes: ProcessGroup | None = None,
         runs: bool = True,
         decode: Callable[[list[int]], str] = str,
+        images: tuple[ImageProcessor, ImageCache] | None = None,
     ) -> None:
-        """A model that is only loaded to be saved never `runs`, so it is not probed."""
+        """A model that is only loaded to be saved never `runs`, so it is not probed. One that sees has `images`."""
         self.processes = processes or ProcessGroup()
         # Dropout stays off: the learner must see the distribution that was sampled from.
         self.model = model.eval()
@@ -53,6 +59,8 @@ class Policy:
         self._revision = 0
         self._take_masters(trainable)
         self.rotary = Rotary(self.network)
+        self._tower = vision_weights(self.network) if images else []
+        self.vision = ImageEncoder(self.network, *images, self._tower_stamp) if images else None
         self._code: object = None
         if runs:
             self._code = code_of(model)
@@ -68,9 +76,12 @@ class Policy:
                 self.masters[name] = weight if is_fp32 else weight.detach().float()
             # Buffers keep their type: rotary frequencies need fp32. So do 4-bit weights that are packed into floats.
             if weight.is_floating_point() and not hasattr(weight, "quant_state") and weight.dtype != self.dtype:
-                if name not in self.trained:
+                rounded = round_into(torch.empty_like(weight, dtype=self.dtype), weight.data)
+                # Beside trained weights, a frozen one is saved in fp32. It needs no copy if widening brings it back.
+                is_widened = trainable and not self.has_adapter
+                if name not in self.trained and not (is_widened and torch.equal(rounded.to(weight.dtype), weight)):
                     self._originals[name] = weight.data.cpu()
-                weight.data = round_into(torch.empty_like(weight, dtype=self.dtype), weight.data)
+                weight.data = rounded
 
     def _examine(self) -> None:
         self._weights = list(self.network.parameters())
@@ -99,6 +110,15 @@ class Policy:
     def stamp(self) -> object:
         """A value that changes with the weights, even if a callback changes them, unless it writes into `.data`."""
         return self._revision, self.addresses(), [weight._version for weight in self._weights]
+
+    def _tower_stamp(self) -> int:
+        is_trained = any(weight.requires_grad for weight in self._tower)
+        return hash((self._revision * is_trained, *((weight.data_ptr(), weight._version) for weight in self._tower)))
+
+    def plain_inputs(self, rows: Sequence[list[int]]) -> dict[str, Tensor]:
+        """The inputs of the model's own forward pass for these equally long sequences, images included."""
+        with_images = self.vision.plain_inputs(rows) if self.vision else None
+        return with_images or {"input_ids": to_device(np.array(rows), self.device)}
 
     def run(self, work: Callable[[], Tensor]) -> Tensor:
         """Run `work`, which reads the model's weights. A sharded policy gathers them for it."""

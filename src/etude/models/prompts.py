@@ -3,12 +3,16 @@
 import re
 from collections.abc import Collection, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from etude.errors import EtudeError, brief
+from etude.images import images_in
+from etude.images.tokens import token_ids
 from etude.models import thoughts, turns
 from etude.models.packing import shared_length
+from etude.models.parts import in_parts, needs_parts, write_with_images, writes_images
+from etude.models.processor import ImageProcessor
 from etude.types import MARK, Messages, Problem, Rollout, Row
 
 # The most that a tokenizer adds around a text.
@@ -32,8 +36,16 @@ class Prompter:
         chat: bool = True,
         chat_args: dict[str, Any] | None = None,
         ignored: Collection[str] = (),
+        processor: ImageProcessor | None = None,
+        name: str = "",
     ) -> None:
-        """A row's `system`, `tools` and `chat_template_kwargs` shape its prompt, unless they are `ignored`."""
+        """A row's `system`, `tools` and `chat_template_kwargs` shape its prompt, unless they are `ignored`.
+
+        A model that sees has a `processor`, and `name` is for the error if one that does not is shown an image.
+        """
+        self._processor, self._name = processor, name
+        if processor and not writes_images(tokenizer) and (template := processor.chat_template()):
+            tokenizer.chat_template = template
         self._ignored = ignored
         self.tokenizer = tokenizer
         self._system = system
@@ -45,14 +57,39 @@ class Prompter:
     def has_template(self) -> bool:
         return bool(self.tokenizer.chat_template) and self._chat
 
+    @property
+    def sees(self) -> bool:
+        return self._processor is not None
+
+    @property
+    def processor_args(self) -> dict[str, Any]:
+        return self._processor.args if self._processor else {}
+
+    def processor(self, place: str = "the conversation") -> ImageProcessor:
+        """The image processor, for an image in this `place`."""
+        if self._processor is None:
+            raise EtudeError(
+                f"There is an image in {place}, and '{self._name}' cannot see. Name an image-text model, such as "
+                "HuggingFaceTB/SmolVLM-256M-Instruct, with vision=true. data.ignore=COLUMN hides a column's images."
+            )
+        return self._processor
+
     def offer(self, arguments: dict[str, Any] | None = None, instructions: str = "") -> None:
         """Add to every prompt: arguments for the template, or instructions at the end of the system message."""
         self._chat_args = self._chat_args | (arguments or {})
         self._instructions = instructions
 
     def template(self, messages: Messages, /, **arguments: Any) -> str:
+        """What the chat template writes, with each image's mark in its place."""
         arguments = {"add_generation_prompt": True} | self._chat_args | arguments
-        return str(self.tokenizer.apply_chat_template(messages, tokenize=False, **arguments))
+        write = partial(self.tokenizer.apply_chat_template, tokenize=False, **arguments)
+        if images_in(messages):
+            return write_with_images(write, messages, self.processor(), self._needs_parts)
+        return str(write(in_parts(messages) if self._needs_parts else messages))
+
+    @cached_property
+    def _needs_parts(self) -> bool:
+        return self.sees and needs_parts(self.tokenizer)
 
     def defused(self, prompt: Any) -> Any:
         """Text or messages in which no special token is spelled out, so that none can end a turn or forge one."""
@@ -82,6 +119,8 @@ class Prompter:
 
         If the conversation `is_whole`, its last turn is closed and no other is opened.
         """
+        if problem.images:
+            self.processor(problem.place)
         messages = turns.developer_as_system(problem.messages)
         system = given if isinstance(given := self._column(problem, "system"), str) and given else self._system
         if system and messages[0]["role"] != "system":
@@ -107,6 +146,8 @@ class Prompter:
             arguments |= {"tools": tools} if tools else {}
             arguments |= self._chat_args | {key: value for key, value in row_args.items() if value is not None}
             return self.template(messages, **arguments)
+        except EtudeError as error:
+            raise EtudeError(f"{problem.place}: {error}") from error
         except Exception as error:  # A template may raise anything.
             raise EtudeError(f"The chat template refuses {problem.place} ({brief(error)})") from error
 
@@ -151,7 +192,9 @@ class Prompter:
         # A template writes its own start token, if the model wants one.
         adds = not self._templated(problem) and not (start and text.startswith(start))
         try:
-            ids: list[int] = self.tokenizer.encode(text, add_special_tokens=adds, verbose=False)
+            ids = self.encode_text(text, adds)
+        except EtudeError as error:
+            raise EtudeError(f"{problem.place}: {error}") from error
         except Exception as error:
             raise EtudeError(f"The tokenizer cannot read {problem.place} ({brief(error)})") from error
         if (
@@ -165,8 +208,12 @@ class Prompter:
             raise EtudeError(f"The prompt of {problem.place} has no tokens.")
         return ids
 
-    def encode_text(self, text: str) -> list[int]:
-        return list(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
+    def encode_text(self, text: str, add_special_tokens: bool = False) -> list[int]:
+        """A text's token ids, with an image's tokens for each of its marks."""
+        encode = partial(self.tokenizer.encode, add_special_tokens=add_special_tokens, verbose=False)
+        if images := images_in(text):
+            return self.processor().keyed(encode(self.processor().expanded(text)), images)
+        return list(encode(text))
 
     def encode_reply(self, problem: Problem, text: str) -> list[int]:
         """A reply with the token that ends it: the template's end of turn, or else the tokenizer's end of text."""
@@ -216,9 +263,9 @@ class Prompter:
         return token in self._special
 
     def latest_turn(self, prompt: list[int]) -> list[int]:
-        """The prompt from the last end of a turn on."""
+        """The prompt's token ids from the last end of a turn on."""
         ends = (place for place in reversed(range(len(prompt))) if prompt[place] in self.turn_ends)
-        return prompt[next(ends, 0) :]
+        return token_ids(prompt[next(ends, 0) :])
 
     def between_replies(self, messages: Messages, stop: int | None) -> list[int]:
         """The tokens that show these messages after a reply, and open the next. `stop` is the reply's stop token."""
@@ -227,6 +274,8 @@ class Prompter:
         marked = [{"role": "user", "content": "?"}, {"role": "assistant", "content": MARK}, *messages]
         try:
             return self.after_mark(marked, stop)
+        except EtudeError:
+            raise
         except Exception as error:  # A template may raise anything.
             raise EtudeError(f"The chat template refuses the observation {messages!r:.80} ({brief(error)})") from error
 
@@ -248,7 +297,7 @@ class Prompter:
     def end_of_marked_turn(self, ids: list[int]) -> int | None:
         """The place of the first token after `MARK` that may end a reply."""
         stops = (place for place, token in enumerate(ids) if token in self.turn_ends)
-        return next((place for place in stops if MARK in self.tokenizer.decode(ids[:place])), None)
+        return next((place for place in stops if MARK in self.verbatim(ids[:place])), None)
 
     def transcribe(self, replies: Sequence[list[int]]) -> list[str]:
         """All that each one wrote, without special tokens, except that those around a thought become `<think>` tags."""
@@ -256,7 +305,7 @@ class Prompter:
 
     def verbatim(self, tokens: list[int]) -> str:
         """The tokens' text, special ones included."""
-        return str(self.tokenizer.decode(tokens, clean_up_tokenization_spaces=False))
+        return str(self.tokenizer.decode(token_ids(tokens), clean_up_tokenization_spaces=False))
 
     def _decoded(self, reply: list[int]) -> str:
         is_plain = self._thought_marks.isdisjoint(reply)
@@ -287,7 +336,9 @@ class Prompter:
         if not self._parses:
             return None
         try:
-            message: Row = self.tokenizer.parse_response(reply, prefix=list(prefix), tools=self._chat_args.get("tools"))
+            message: Row = self.tokenizer.parse_response(
+                reply, prefix=token_ids(prefix), tools=self._chat_args.get("tools")
+            )
             return message | {"content": (message.get("content") or "").removesuffix(self.tokenizer.eos_token or "")}
         except Exception:  # On a malformed reply, the parser may raise anything.
             return None
@@ -298,7 +349,7 @@ class Prompter:
         return {index for index, token in added.items() if token.content in thoughts.TOKENS}
 
     def leaves_thought_open(self, prompt: list[int], reply: str) -> bool:
-        return thoughts.is_left_open(self.tokenizer.decode(prompt[-OPENING_TOKENS:]), reply)
+        return thoughts.is_left_open(self.tokenizer.decode(token_ids(prompt[-OPENING_TOKENS:])), reply)
 
     def far_over(self, text: str, limit: int) -> bool:
         """Whether the start of a long text has over `limit` tokens by itself."""
@@ -318,6 +369,10 @@ class Prompter:
             raise EtudeError(
                 f"The prompt of {problem.place} holds half of a surrogate pair, which is not text."
             ) from None
+        try:
+            size += sum(self.processor().most_tokens(image) for image in images_in(text))
+        except EtudeError as error:
+            raise EtudeError(f"{problem.place}: {error}") from error
         # No token is shorter than a byte, so most prompts need no tokenising.
         if size + ADDED_TOKENS <= limit:
             return None

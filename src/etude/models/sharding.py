@@ -10,6 +10,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
+from etude.models.image_text import decoder_of, vision_weights
 from etude.models.policy import Policy
 from etude.models.recomputing import blocks_of
 from etude.types import State
@@ -38,7 +39,8 @@ class ShardedPolicy(Policy):
         # Inputs keep their types: rotary tables may be fp32.
         precision = MixedPrecisionPolicy(self.dtype, torch.float32, cast_forward_inputs=False)
         self._root = _Root(self.model)
-        for module in [*blocks_of(self.network), self._root]:
+        # Processes differ in how often they run a vision tower, so the root gathers it, and not each of its blocks.
+        for module in [*blocks_of(decoder_of(self.network) if self.vision else self.network), self._root]:
             for weight in module.parameters():
                 if not isinstance(weight, DTensor):
                     weight.data = weight.data.to(device, torch.float32 if weight.requires_grad else self.dtype)
@@ -57,7 +59,12 @@ class ShardedPolicy(Policy):
         """Does nothing: `shard` makes the masters, one block at a time."""
 
     def run(self, work: Callable[[], Tensor]) -> Tensor:
-        result: Tensor = self._root(work)
+        def touching_tower() -> Tensor:
+            """Every process must give gradients for the same weights, though it may have had no image."""
+            tower = vision_weights(self.network) if self.vision and torch.is_grad_enabled() else ()
+            return work() + 0 * sum(weight.flatten()[0].float() for weight in tower if weight.requires_grad)
+
+        result: Tensor = self._root(touching_tower)
         return result
 
     def collect_gradients(self) -> None:
@@ -71,7 +78,8 @@ class ShardedPolicy(Policy):
         return float(sum(self.processes.gather(float(torch.nn.utils.get_total_norm(grads)) ** 2)) ** 0.5)
 
     def refresh(self) -> None:
-        """Does nothing: each pass gathers its weights from the masters."""
+        """Each pass gathers its weights from the masters, so there is nothing to copy."""
+        self._revision += 1
 
     def snapshot(self) -> dict[str, Tensor]:
         return {name: master.clone() for name, master in self.masters.items()}

@@ -3,6 +3,7 @@
 import copy
 import json
 import os
+from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -14,8 +15,11 @@ from etude.config import Config
 from etude.config.sources import TINY_MODEL
 from etude.errors import EtudeError
 from etude.models import adapters, image_text, loading, quantization, saving, tiny
+from etude.models.footprint import ImageSizes
 from etude.models.hardware import capacity, choose_device, choose_dtype
+from etude.models.image_encoder import ImageCache
 from etude.models.policy import Policy
+from etude.models.processor import ImageProcessor, copy_processor, has_processor
 from etude.models.prompts import Prompter
 from etude.models.saving import Form
 from etude.utils.console import note
@@ -65,6 +69,9 @@ class ModelSource:
             origin = model if self._base and Path(model, "tokenizer_config.json").is_file() else self._base or model
         if model_config.is_encoder_decoder:
             raise EtudeError(f"'{origin}' is an encoder-decoder model. Etude trains causal language models.")
+        processor = origin if has_processor(origin) else self._base or origin
+        if hasattr(tokenizer, "image_processor"):
+            processor, tokenizer = tokenizer, tokenizer.tokenizer
         tokenizer = origin if tokenizer is None else tokenizer
         if isinstance(tokenizer, str):
             tokenizer = tiny.tiny_tokenizer() if tokenizer == TINY_MODEL else loading.load_tokenizer(tokenizer, trust)
@@ -72,7 +79,12 @@ class ModelSource:
         if known and tokenizer.vocab_size > known:
             raise EtudeError(f"The tokenizer has {tokenizer.vocab_size} tokens, but the model reads only {known}.")
         data = config.data
-        self.prompter = Prompter(tokenizer, data.system, data.chat, data.chat_args, data.ignore)
+        self.processor = None
+        if config.vision and image_text.is_image_text(model_config) and not self._adapts_text_alone:
+            self.processor = ImageProcessor(origin, processor, model_config, tokenizer, data.processor_args, trust)
+        self._image_cache = ImageCache(int(config.optim.image_cache_gib * 2**30))
+        name = origin or type(model).__name__
+        self.prompter = Prompter(tokenizer, data.system, data.chat, data.chat_args, data.ignore, self.processor, name)
         self._model_config, self.quantized_by = model_config, quantization.stored_method(model_config)
         self.fp16_is_safe = not model_config.model_type.startswith(OVERFLOW_IN_FP16)
         # FSDP, vLLM and 4-bit weights have products and rounding of their own.
@@ -82,6 +94,7 @@ class ModelSource:
         self.capacity = int(config.optim.memory_gib * 2**30) if config.optim.memory_gib else capacity(self.device)
         self.prompt_tokens = ASSUMED_PROMPT_TOKENS
         """The length of the longest prompt."""
+        self.image_sizes = ImageSizes()
         self.policies = policies
         self.context = loading.context_length(model_config)
         self.home: str | None = model.name_or_path if self.is_callers else self._base or model
@@ -92,6 +105,11 @@ class ModelSource:
         """Where to keep what the model's name does not load. A job that will save the model sets it."""
         self._form = Form.PLAIN
         self._check_options()
+
+    @cached_property
+    def _adapts_text_alone(self) -> bool:
+        """Whether the model is an adapter that was made on an image-text model's language model, without the tower."""
+        return bool(self._base) and not adapters.fits_whole_checkpoint(self._model)
 
     def keep_dtype(self, name: str) -> None:
         """On a CPU, make `auto` the type that a run began with. If that is 'auto' too, ignore the model's width."""
@@ -192,7 +210,8 @@ class ModelSource:
 
     def _policy(self, kind: type[Kind], model: Any, **options: Any) -> Kind:
         stop_ids = loading.stop_ids(model, self.prompter.turn_ends)
-        return kind(model, self.dtype, stop_ids, self.context, decode=self.prompter.verbatim, **options)
+        images = (self.processor, self._image_cache) if self.processor else None
+        return kind(model, self.dtype, stop_ids, self.context, decode=self.prompter.verbatim, images=images, **options)
 
     def _load_sharded(self) -> Policy:
         from etude.models.sharding import ShardedPolicy
@@ -206,9 +225,9 @@ class ModelSource:
 
     def _load_pretrained(self, dtype: Any, device: torch.device, dequantize: bool) -> Any:
         config, stored = self._config, self._model_config
-        whole = config.optim.freeze_vision
+        whole = config.vision or config.optim.freeze_vision
         if self._base and image_text.is_image_text(stored):
-            whole = adapters.fits_whole_checkpoint(self._model)
+            whole = not self._adapts_text_alone
         if self.quantized_by in quantization.DEQUANTIZED:
             note(f"{self.name} is stored in {self.quantized_by}, which cannot be trained, so it is dequantised.")
         options = quantization.loading_options(stored, bool(config.optim.quantize), dtype)
@@ -300,6 +319,8 @@ class ModelSource:
                 saving.name_base(folder, self.origin / "base", self._form is Form.OWN_BASE)
 
     def _save_tokenizer(self, model: Any, folder: Path) -> None:
+        if self.processor:
+            self.processor.save(folder)
+        elif self.home and image_text.is_image_text(model.config):
+            copy_processor(self.home, folder)
         self.prompter.tokenizer.save_pretrained(os.fspath(folder))
-        if self.home and image_text.is_image_text(model.config):
-            image_text.copy_processor(self.home, folder)

@@ -12,6 +12,7 @@ from dataclasses import replace
 from etude.config import Config
 from etude.data.demonstrations import ANSWER, assistant_turns, reply_columns, reply_in
 from etude.errors import EtudeError, suggestion
+from etude.images import images_in, readable
 from etude.models import thoughts
 from etude.models.prompts import Prompter
 from etude.rewards.right_replies import ReplyGrader, RightReplies, reaches, replies_in, right_replies
@@ -90,7 +91,7 @@ def why_not_imitated(grade: ReplyGrader, right: RightReplies, trial: Sequence[Gr
 
 def _is_computed(right: RightReplies) -> bool:
     """Whether the replies are many different numbers that their prompts do not show."""
-    computed = {text for problem, text in right.replies if NUMBER.search(text) and text not in problem.text}
+    computed = {text for problem, text in right.replies if NUMBER.search(text) and text not in readable(problem.text)}
     return 2 * len(computed) > len(right.replies)
 
 
@@ -131,6 +132,8 @@ def wrong_answers_note(grade: ReplyGrader, bank: Sequence[Problem]) -> str | Non
 def demonstration(problem: Problem, reply: str | Row, prompter: Prompter, context: int | None) -> Sample:
     """A sample that trains on the reply, which is a text or a message, and on the token that ends it."""
     message = {"role": "assistant", "content": reply} if isinstance(reply, str) else reply
+    if images_in([message]):
+        raise EtudeError(f"{problem.place} has an image in a reply, and the model writes only text.")
     if context and prompter.far_over(prompter.render(problem) + message["content"], context):
         raise EtudeError(f"{problem.place} has more than the {context} tokens that the model reads.")
     prompt, tokens = prompter.encode_turn(problem, message)

@@ -13,7 +13,7 @@ from etude.errors import EtudeError
 from etude.models import quantization
 from etude.models.adapters import check_targets
 from etude.models.compatibility import plainly_unsupported
-from etude.models.footprint import count_weights, footprint
+from etude.models.footprint import ImageSizes, count_weights, feature_values, footprint, tower_values
 from etude.models.hardware import has_flash, host_memory
 from etude.models.memory import GIB, Workload, could_fit, plan
 from etude.models.policy import Policy
@@ -23,12 +23,23 @@ from etude.utils.console import note
 
 ADVISED_RANK = 16
 NF4_BYTES = 0.52
+CHARS_A_TOKEN = 4
 
 
 def measure_prompts(source: ModelSource, problems: Sequence[Problem]) -> None:
-    """Note the tokens of the prompt with the most characters. An environment's is not known until it runs."""
-    if known := [problem for problem in problems if problem.has_prompt]:
-        source.prompt_tokens = len(source.prompter.encode(max(known, key=lambda problem: len(problem.text))))
+    """Note the tokens of the longest prompt, and the images' sizes. An environment's are not known until it runs."""
+    if not (known := [problem for problem in problems if problem.has_prompt]):
+        return
+    tokens = {}
+    if (processor := source.processor) and (images := {image for problem in known for image in problem.images}):
+        tokens = {image: processor.most_tokens(image) for image in images}
+        largest = processor.inputs([max(images, key=lambda image: (tokens[image], image.digest))])
+        source.image_sizes = ImageSizes(sum(tokens.values()), largest["pixel_values"].numel())
+
+    def length(problem: Problem) -> int:
+        return len(problem.text) + (CHARS_A_TOKEN * sum(tokens[image] for image in problem.images) if tokens else 0)
+
+    source.prompt_tokens = len(source.prompter.encode(max(known, key=length)))
 
 
 def workload_of(config: Config, source: ModelSource, model: Any, lora_rank: int = 0, trains: bool = True) -> Workload:
@@ -36,8 +47,10 @@ def workload_of(config: Config, source: ModelSource, model: Any, lora_rank: int 
     rollout, optim, size = config.rollout, config.optim, source.processes.size
     turns = config.environment.turns if config.environment.use else 1
     room = (source.context or 1 << 30) - source.prompt_tokens
+    images, itemsize = source.image_sizes, source.dtype.itemsize
+    trains_tower = bool(source.processor) and not optim.freeze_vision
     return Workload(
-        count_weights(model, lora_rank, optim.lora_targets),
+        count_weights(model, lora_rank, optim.lora_targets, trains_tower),
         footprint(model),
         source.capacity,
         source.device.type != "cpu",
@@ -61,6 +74,9 @@ def workload_of(config: Config, source: ModelSource, model: Any, lora_rank: int 
         shards=size if optim.shards else 1,
         samples_here=not config.engine.is_vllm,
         server_share=config.engine.memory if config.engine.is_vllm and not config.engine.url else None,
+        image_cache=int(min(optim.image_cache_gib * GIB, itemsize * feature_values(model, images))),
+        tower_sampling=itemsize * tower_values(model, images, False),
+        tower_update=itemsize * tower_values(model, images, trains_tower),
         trains=trains,
         cache_tokens=rollout.batch_tokens,
         micro_batch_tokens=optim.micro_batch_tokens,

@@ -6,6 +6,7 @@ from typing import Any
 
 from etude.config import Config
 from etude.errors import EtudeError
+from etude.images.tokens import images_of
 from etude.learner.scoring import Scorer
 from etude.models.memory import plan
 from etude.models.source import ModelSource
@@ -50,4 +51,6 @@ class Teacher:
                 f"A rollout has {longest} tokens with its prompt, and the teacher '{self._name}' reads at most "
                 f"{context}. Lower rollout.max_tokens or data.max_prompt_tokens."
             )
+        if any(images_of(sample.tokens) for sample in samples):
+            self._source.prompter.processor("a rollout that the teacher is to score")
         return [logprobs.tolist() for logprobs in self._scorer.on_host(samples)]

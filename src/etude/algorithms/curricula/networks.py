@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from etude.images import Image, images_in, readable
 from etude.models.hardware import choose_dtype
 from etude.models.heads import Head, adam_state, restore_adam
 from etude.types import State, Stateful
@@ -19,6 +20,7 @@ from etude.types import State, Stateful
 # Of a longer prompt, the end is read: that is where the question is.
 MAX_CHARS, MAX_TOKENS = 8192, 1024
 BUCKETS = 256
+COLOUR_STEP = 32
 CACHED = 100_000
 BATCH_TOKENS = {"cpu": 1024}
 LARGE_BATCH_TOKENS = 16_384
@@ -44,13 +46,21 @@ def hashed_counts(texts: Sequence[str]) -> Tensor:
     """An embedding that needs no model: counts of bytes, pairs of bytes and words, hashed into a few buckets."""
     rows = []
     for text in texts:
-        data = text[-MAX_CHARS:].encode(errors="replace")
+        data = readable(text)[-MAX_CHARS:].encode(errors="replace")
         codes = np.frombuffer(data, np.uint8).astype(np.int64)
         words = [zlib.crc32(word) for word in re.findall(rb"[a-z\x80-\xff]{3,}", data.lower())]
+        words += [zlib.crc32(word.encode()) for image in images_in(text) for word in _image_words(image)]
         mixed = np.concatenate([(codes[:-1] * 257 + codes[1:]) * 2_654_435_761 >> 16, np.array(words, dtype=np.int64)])
         counts = np.bincount(codes % 128, minlength=128), np.bincount(mixed % BUCKETS, minlength=BUCKETS)
         rows.append(np.sqrt(np.concatenate(counts), dtype=np.float32))
     return torch.as_tensor(np.array(rows))
+
+
+def _image_words(image: Image) -> list[str]:
+    """Words that like images share, for their shape and each region's colour, and two that only this image has."""
+    colours = np.frombuffer(image.sketch, np.uint8).reshape(-1, 3) // COLOUR_STEP
+    shape = [round(2 * math.log2(side)) for side in image.size]
+    return [image.digest[:8], image.digest[8:], str(shape), *map(str, enumerate(colours.tolist()))]
 
 
 class TextEncoder:

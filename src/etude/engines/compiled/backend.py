@@ -9,6 +9,7 @@ from etude.engines.compiled.buffers import ActivationBuffer
 from etude.engines.compiled.stack import CompiledStack
 from etude.engines.kernels import product
 from etude.engines.prefix_tree import PrefixTree
+from etude.models.image_inputs import without_images
 from etude.models.memory import IDLE_CACHE_BYTES, MAX_ROWS
 from etude.models.packing import Indices
 from etude.models.policy import Policy
@@ -82,7 +83,9 @@ class CompiledBackend:
             self.states.parents[new], self.states.positions[new] = tree.parents[new], tree.positions[new]
             if batch.trains:
                 self.activations.take(nodes)
-            embedded = self.stack.fused.base.embed_tokens(torch.from_numpy(tree.tokens(new)))
+            keys, vision = tree.keys(new), self._policy.vision
+            images = vision.inputs(keys, batch.image_tokens) if vision else None
+            embedded = self.stack.fused.embed(torch.from_numpy(without_images(keys)), images)
             self.stack.run(self.states, np.arange(new.start, new.stop), embedded, self.activations.addresses(nodes))
             self.used = new.stop
         hidden = self.stack.normalise(torch.from_numpy(self.states.hidden.numpy()[outputs]))

@@ -13,6 +13,7 @@ from torch import Tensor
 from etude.engines import kernels
 from etude.engines.compiled.buffers import NodeStates
 from etude.engines.fused import FusedStack, Projection, may_fuse
+from etude.models.image_text import decoder_of
 from etude.models.packing import Indices
 
 # More tokens in one pass are no faster, and their values leave the processor's cache.
@@ -58,7 +59,8 @@ def can_compile(model: Any, device: torch.device, dtype: torch.dtype) -> bool:
     """Whether the kernels can run this model, which may be on the meta device."""
     if device.type != "cpu" or not may_fuse(model):
         return False
-    widths = model.base_model.layers[0].self_attn.head_dim, model.config.hidden_size, model.config.intermediate_size
+    config = model.config.get_text_config()
+    widths = decoder_of(model).layers[0].self_attn.head_dim, config.hidden_size, config.intermediate_size
     return all(width % kernels.LANES == 0 for width in widths) and kernels.serves(dtype)
 
 

@@ -55,13 +55,13 @@ class CompiledTrainingPass:
         self._scheduler.follow_weights()
         states = stack.states(count)
         states.positions[:], states.parents[:] = packing.positions.numpy(), packing.parents
-        nodes = self._scheduler.tree.find(packing.tokens.tolist(), packing.parents.tolist())
+        nodes = self._scheduler.tree.find(packing.keys.tolist(), packing.parents.tolist())
         learns = torch.is_grad_enabled()
         saved = backend.activations.addresses(nodes.tolist()) if learns else np.zeros(count, dtype=np.int64)
         is_known = saved > 0 if learns else nodes >= 0
         known, missing = np.flatnonzero(is_known), np.flatnonzero(~is_known)
         own_saved = torch.empty(len(missing) * learns, stack.saved_width)
-        embedded = stack.fused.base.embed_tokens(packing.tokens).float()
+        embedded = stack.fused.embed(packing.tokens, packing.images).float()
         if len(missing):
             if learns:
                 saved[missing] = own_saved.data_ptr() + 4 * stack.saved_width * np.arange(len(missing))

@@ -19,10 +19,12 @@ from etude.engines.paged.hybrid import HybridPrompts, RecurrentStates
 from etude.engines.paged.layouts import Chains, Decode, Paging, Prefill
 from etude.engines.paged.pages import Copies, Pages
 from etude.engines.prefix_tree import ROOT, PrefixTree
+from etude.images.tokens import IMAGE_KEYS
 from etude.models.attention import Layout, hidden_states
 from etude.models.customisation import using_forwards
 from etude.models.footprint import footprint
 from etude.models.hardware import empty_cache, to_device, unused_memory
+from etude.models.image_inputs import rotary_positions, without_images
 from etude.models.memory import IDLE_CACHE_BYTES, MAX_ROWS, PAGE, PREFILL_TOKENS, share_cache
 from etude.models.packing import SHARED_TOKEN_COST, Indices
 from etude.models.policy import Policy
@@ -56,6 +58,8 @@ class PagedBackend:
         self._states = RecurrentStates(snapshots, self.device) if shape.state else None
         self._slots = np.array([ROOT])
         """Each node's slot in the cache. The last place is the root's."""
+        self._shifts = np.array([0])
+        """For each node likewise, how far the images up to it move the rotary positions that follow."""
         self._addresses = policy.addresses()
         self._graphs: DecodeGraphs | None = None
         self._captures = self.device.type == "cuda" and can_capture(policy.network)
@@ -102,7 +106,7 @@ class PagedBackend:
         return self._pages.count(self._slots[lineage]) * self.page
 
     def keep(self, lineage: Indices, numbers: Indices) -> None:
-        self._slots[: len(lineage)] = self._slots[lineage]
+        self._slots[: len(lineage)], self._shifts[: len(lineage)] = self._slots[lineage], self._shifts[lineage]
         self._pages.keep(self._slots[: len(lineage)])
         if self._states:
             self._states.renumber(numbers)
@@ -120,6 +124,7 @@ class PagedBackend:
         tree, outputs_sb, decoding = batch.tree, batch.outputs_sb, batch.decoding
         if len(self._slots) <= len(tree):
             self._slots = np.concatenate([self._slots, np.full(2 * len(tree), ROOT)])
+            self._shifts = np.concatenate([self._shifts, np.full(2 * len(tree), 0)])
         if self._states:
             self._states.reserve(outputs_sb.shape[1])
         rows, parts = np.arange(outputs_sb.shape[1]), []
@@ -127,7 +132,7 @@ class PagedBackend:
             if self._states:
                 rows[:decoding] = self._states.arrange(tree.parents[outputs_sb[0, :decoding]].tolist())
             decode = self._decoder(tree, outputs_sb[:, :decoding], rows[:decoding])
-            parts.append(decode(to_device(tree.tokens(outputs_sb[0, :decoding]), self.device)))
+            parts.append(decode(to_device(tree.keys(outputs_sb[0, :decoding]), self.device)))
         if decoding < len(rows):
             parts.append(self._prefill(batch))
         if self._states:
@@ -153,9 +158,9 @@ class PagedBackend:
         order = np.argsort(rows)
         nodes_sb = nodes_sb[:, order]
         slots_bs, copies = self._pages.extend(self._slots[tree.parents[nodes_sb[0]]], len(nodes_sb))
-        self._slots[nodes_sb] = slots_bs.T
+        self._slots[nodes_sb], self._shifts[nodes_sb] = slots_bs.T, self._shifts[tree.parents[nodes_sb[0]]]
         paging, states = self._paging(nodes_sb[-1], tree, copies), self._states.working if self._states else {}
-        layout = Decode(paging, slots_bs.T, states, self._kernel)
+        layout = Decode(paging, slots_bs.T, self._shifts[nodes_sb[0]], states, self._kernel)
         if self._captures and not self._graphs:
             self._graphs = DecodeGraphs(self._forward, self.device, self.max_rows, self._kernel)
         forward: Callable[[Decode], Tensor] = self._graphs or self._forward
@@ -170,11 +175,11 @@ class PagedBackend:
     def _prefill(self, batch: ForwardBatch) -> Tensor:
         """Run the batch's prompts, and return their last hidden states."""
         tree, outputs = batch.tree, batch.outputs_sb[0]
-        chains = list(self._chains(tree, batch.first + batch.decoding))
+        chains = list(self._chains(batch))
         hybrid = HybridPrompts(self._states, batch, chains, self._forward) if self._states else None
         hiddens, places = [], []
         for in_pass in self._passes(tree, chains):
-            nodes, placed = range(in_pass[0].start, in_pass[-1].stop), self._place(tree, in_pass)
+            nodes, placed = range(in_pass[0].start, in_pass[-1].stop), self._place(batch, in_pass)
             places.append(rows := np.flatnonzero((nodes.start <= outputs) & (outputs < nodes.stop)))
             hidden = hybrid.run(placed, nodes, rows) if hybrid else self._forward(Prefill(placed))
             hiddens.append(hidden[to_device(outputs[rows] - nodes.start, self.device)])
@@ -182,12 +187,17 @@ class PagedBackend:
             hybrid.save_forks()
         return torch.cat(hiddens)[to_device(np.argsort(np.concatenate(places)), self.device)]
 
-    def _chains(self, tree: PrefixTree, first: int) -> Iterator[range]:
-        """The nodes from `first` on, in unbranched runs that fit a pass."""
+    def _chains(self, batch: ForwardBatch) -> Iterator[range]:
+        """The prompts' new nodes, in unbranched runs that fit a pass. No image is cut, since it may attend ahead."""
+        tree, first = batch.tree, batch.first + batch.decoding
         nodes = np.arange(first + 1, len(tree))
         for start, stop in pairwise([first, *nodes[tree.parents[nodes] != nodes - 1].tolist(), len(tree)]):
-            for cut in range(start, stop, self._pass_tokens):
-                yield range(cut, min(cut + self._pass_tokens, stop))
+            while start < stop:
+                cut = min(start + self._pass_tokens, stop)
+                while cut < stop and tree.keys(slice(cut - 1, cut + 1)).min() >= IMAGE_KEYS:
+                    cut += 1
+                yield range(start, cut)
+                start = cut
 
     def _passes(self, tree: PrefixTree, chains: list[range]) -> Iterator[list[range]]:
         """Group the chains into prefill passes of bounded size."""
@@ -201,8 +211,9 @@ class PagedBackend:
             room -= cost
         yield in_pass
 
-    def _place(self, tree: PrefixTree, chains: list[range]) -> Chains:
+    def _place(self, batch: ForwardBatch, chains: list[range]) -> Chains:
         """Give a pass's chains their slots."""
+        tree, vision = batch.tree, self._policy.vision
         pending: dict[int, Indices] = {}
         """The slots to copy, by the page that they go to."""
         for chain in chains:
@@ -218,4 +229,7 @@ class PagedBackend:
         nodes, lasts = slice(chains[0].start, chains[-1].stop), np.array([chain[-1] for chain in chains])
         counts = np.array([len(chain) for chain in chains])
         paging = self._paging(lasts, tree, copies)
-        return Chains(paging, tree.tokens(nodes), tree.positions[nodes], self._slots[nodes], counts)
+        keys, positions = tree.keys(nodes), tree.positions[nodes]
+        images = vision.inputs(keys, batch.image_tokens) if vision else None
+        rotary = rotary_positions(images, positions, tree.parents[nodes], self._shifts, nodes.start)
+        return Chains(paging, without_images(keys), positions, self._slots[nodes], counts, rotary, images)

@@ -21,10 +21,11 @@ from etude.models import recurrence
 from etude.models.attention import Layout
 from etude.models.customisation import has_custom_code
 from etude.models.hardware import empty_cache
+from etude.models.image_inputs import ImageInputs
 
 # These families decode without reading a value on the host. A mixture of experts reads its routing there.
 FAMILIES = {"llama", "mistral", "ministral3", "qwen2", "qwen3", "qwen3_vl_text", "qwen3_5_text"}
-FAMILIES |= {"gemma3_text", "phi", "phi3"}
+FAMILIES |= {"qwen2_vl_text", "qwen2_5_vl_text", "gemma3_text", "phi", "phi3"}
 
 EagerCall = Callable[..., Tensor]
 """A call to a decoding step's layout, with tensors that have a row for each token."""
@@ -67,12 +68,14 @@ class GraphBreak:
 class DecodeGraphs:
     """A decoding step's graphs, which hold the weights' addresses. During a capture, this is the model's layout."""
 
+    images: ImageInputs | None = None
+
     def __init__(
         self, forward: Callable[[Layout], Tensor], device: torch.device, max_rows: int, kernel: PagedAttention | None
     ) -> None:
         self._kernel = kernel
         self._forward, self._device, self._max_rows = forward, device, graph_rows(max_rows)
-        self._inputs = torch.zeros(2, self._max_rows, dtype=torch.long, device=device)
+        self._inputs = torch.zeros(3, self._max_rows, dtype=torch.long, device=device)
         self._buffers: dict[tuple[Any, ...], Tensor] = {}
         """The graph breaks' inputs and outputs, which all layers and batch sizes share."""
         self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)
@@ -83,7 +86,7 @@ class DecodeGraphs:
     def __call__(self, layout: Decode) -> Tensor:
         rows = len(layout.tokens)
         # The rows beyond keep earlier tokens, whose results nothing reads.
-        self._inputs[0, :rows], self._inputs[1, :rows] = layout.tokens, layout.positions
+        self._inputs[:, :rows] = torch.stack([layout.tokens, layout.positions, layout.rotary_positions])
         if (size := graph_rows(rows)) not in self._steps:
             self._capture(size)
         pieces, breaks, hidden = self._steps[size]
@@ -95,7 +98,7 @@ class DecodeGraphs:
         return hidden[:rows]
 
     def _capture(self, size: int) -> None:
-        self.tokens, self.positions = self._inputs[:, :size]
+        self.tokens, self.positions, self.rotary_positions = self._inputs[:, :size]
         self._pieces, self._breaks = [], []
         self._stream.wait_stream(torch.cuda.current_stream(self._device))
         with torch.cuda.stream(self._stream):

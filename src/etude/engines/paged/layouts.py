@@ -15,6 +15,7 @@ from etude.engines.paged.cache import KVCache, State
 from etude.engines.paged.pages import Copies
 from etude.models import recurrence
 from etude.models.hardware import to_device
+from etude.models.image_inputs import ImageInputs
 from etude.models.packing import Branch, Indices, PackedAttention, gather_heads
 
 # The most tokens whose keys are gathered at once without paged attention, by whether the device is a GPU.
@@ -54,6 +55,8 @@ class Chains(NamedTuple):
     slots: Indices
     counts: Indices
     """The number of tokens in each run."""
+    rotary_positions: Indices
+    images: ImageInputs | None
 
 
 class Prefill:
@@ -63,6 +66,8 @@ class Prefill:
         self._paging = chains.paging
         by_token = np.stack([chains.tokens, chains.positions, chains.slots])
         self.tokens, self.positions, self._slots = to_device(by_token, chains.paging.device)
+        self.rotary_positions, self.images = to_device(chains.rotary_positions, chains.paging.device), chains.images
+        self._horizons = chains.images.horizons(chains.positions) if chains.images else None
         self._starts = np.concatenate([[0], chains.counts.cumsum()])
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
@@ -75,7 +80,7 @@ class Prefill:
         slots = self._paging.slots(torch.device("cpu")).numpy()
         rows = zip(self._starts, self._starts[1:], slots, self._paging.lengths, strict=False)
         branches = [Branch(np.arange(start, stop), own[:length]) for start, stop, own, length in rows]
-        return PackedAttention(branches, self.positions)
+        return PackedAttention(branches, self.positions, self._horizons)
 
     def convolve(self, layer: int, inputs: Tensor, weights_kc: Tensor) -> Tensor:
         raise NotImplementedError("it has recurrent layers that its configuration does not list")
@@ -87,18 +92,24 @@ class Prefill:
 class Decode:
     """The layout of a burst's steps, each with a new token in each row. `states` has each row's recurrent state."""
 
-    def __init__(self, paging: Paging, slots_sb: Indices, states: State, kernel: PagedAttention | None) -> None:
+    images: ImageInputs | None = None
+
+    def __init__(
+        self, paging: Paging, slots_sb: Indices, shifts: Indices, states: State, kernel: PagedAttention | None
+    ) -> None:
+        """`shifts` has how far each row's rotary position lies from its position."""
         self._paging, self._states, self._kernel, steps = paging, states, kernel, len(slots_sb)
         paging.cache.copy(paging.device_copies)
         if kernel:
             kernel.point_to(paging.cache, paging.tables)
         self._lengths = paging.lengths + np.arange(1 - steps, 1)[:, None]
-        self._positions_sb, self._slots_sb = to_device(np.stack([self._lengths - 1, slots_sb]), paging.device)
+        by_step = np.stack([self._lengths - 1, self._lengths - 1 + shifts, slots_sb], 1)
+        self._by_step = to_device(by_step, paging.device)
         self._step = -1
 
     def advance(self, tokens: Tensor) -> None:
         self._step += 1
-        self.tokens, self.positions, self._slots = tokens, self._positions_sb[self._step], self._slots_sb[self._step]
+        self.tokens, (self.positions, self.rotary_positions, self._slots) = tokens, self._by_step[self._step].unbind()
         self._gathers: dict[int | None, list[tuple[slice, Tensor, Tensor]]] = {}
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:

@@ -17,6 +17,7 @@ from etude.jobs.resuming import Continuation
 from etude.jobs.stored_models import check_bases, keep_dtypes
 from etude.jobs.training_data import read_training_data
 from etude.runs import checkpoints
+from etude.runs.changes import Changed
 from etude.runs.folder import RunFolder
 from etude.runs.stored import Stored
 from etude.runs.trackers import check_installed
@@ -45,6 +46,35 @@ def train_job(settings: Settings, afresh: bool = False, from_step: int | None = 
             ):
                 _train(run, cleared)
     return folder
+
+
+def train_beside(settings: Settings) -> RunFolder:
+    """Train in the first of `out`, `out`-2, `out`-3 and so on that is free or holds this same job's run."""
+    first = own_folder(settings).path
+    path, number, has_passed = first, 1, False
+    while True:
+        is_free = not (path.is_file() or any(path.glob("*")))
+        if path == first or is_free or (path / "manifest.json").is_file():
+            if has_passed and not RunFolder(path).has_begun():
+                note(_new_run(path, settings))
+            try:
+                return train_job(settings | {"out": path})
+            except Changed as error:
+                note(error.finding)
+                has_passed = True
+        path = first.with_name(f"{first.name}-{(number := number + 1)}")
+
+
+def _new_run(path: Path, settings: Settings) -> str:
+    begins = f"A new run begins in {path}"
+    if origin := settings.get("start_from"):
+        return f"{begins}, from the weights of {origin}."
+    if isinstance(settings.get("model"), str | Path | None):
+        return f"{begins}, from the base model. To keep what an earlier run learned, give it as `start_from`."
+    return (
+        f"{begins}, from the model object as it is now, with whatever an earlier run taught it. "
+        "To start untrained, load the model again."
+    )
 
 
 def job_inputs(settings: Settings, afresh: bool = False) -> Inputs:

@@ -1,4 +1,4 @@
-"""A live bar on a terminal, and a line now and then in a log."""
+"""A run's progress: a live bar on a terminal or in a notebook, and a line now and then in a log."""
 
 import math
 import threading
@@ -14,7 +14,8 @@ from rich.progress import Progress as Bar
 from etude.runs.accuracy import accuracy_text, judged_by, reward_means, reward_text
 from etude.runs.events import IMITATED
 from etude.types import Row
-from etude.utils.console import console, note
+from etude.utils.console import console, note, printable
+from etude.utils.notebook import InlineBar, in_notebook
 
 SECONDS_BETWEEN_LINES = 10
 SECONDS_BEFORE_HEARTBEAT = 3
@@ -50,6 +51,7 @@ class Progress:
         self._started = time.monotonic()
         self._printed = -float("inf")
         self._previous: Row | None = None
+        self._inline = InlineBar() if in_notebook() else None
         self._bar = Bar(
             BarColumn(12),
             TextColumn("{task.description}", markup=False),
@@ -76,7 +78,9 @@ class Progress:
         shown = [f"{name} {_formatted(name, value)}" for name, value in values.items() if value is not None]
         line = "  ".join([f"{self._label} {done}/{self._total}", *shown, f"{left} left"])
         self._bar.update(self._task, total=end, completed=done, description=line)
-        if done == end or (not console.is_terminal and now - self._printed >= SECONDS_BETWEEN_LINES):
+        if self._inline:
+            self._inline.show(done, end, printable(line))
+        elif done == end or (not console.is_terminal and now - self._printed >= SECONDS_BETWEEN_LINES):
             self._printed = now
             note(line)
 

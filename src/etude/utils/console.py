@@ -1,4 +1,4 @@
-"""Messages for the person at the terminal. They go to standard error, so that standard output stays data."""
+"""Messages for the user. At a terminal they go to standard error, so that standard output stays data."""
 
 import re
 from collections.abc import Iterator
@@ -6,9 +6,19 @@ from contextlib import contextmanager
 
 from rich.console import Console
 
+from etude.utils.notebook import in_notebook
 from etude.utils.secrets import scrubbed
 
-console = Console(stderr=True, highlight=False, markup=False, emoji=False, soft_wrap=True)
+# A notebook shows standard error as a failure, and its kernel claims to be a terminal.
+console = Console(
+    stderr=not in_notebook(),
+    force_terminal=False if in_notebook() else None,
+    force_jupyter=False,
+    highlight=False,
+    markup=False,
+    emoji=False,
+    soft_wrap=True,
+)
 
 
 def printable(text: str) -> str:

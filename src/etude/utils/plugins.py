@@ -14,6 +14,7 @@ from types import MethodType, ModuleType
 from typing import Any
 
 from etude.errors import EtudeError, brief
+from etude.utils.notebook import code_name
 
 PACKAGE = str(Path(__file__).parents[1])
 
@@ -86,7 +87,7 @@ def where(error: BaseException) -> str:
     """The last line that ran in the first file outside Etude, as ' (at FILE, line N)'."""
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(PACKAGE)]
     in_file = [frame for frame in frames if frame.filename == frames[0].filename]
-    return f" (at {in_file[-1].filename}, line {in_file[-1].lineno})" if in_file else ""
+    return f" (at {code_name(in_file[-1].filename)}, line {in_file[-1].lineno})" if in_file else ""
 
 
 def _failure(name: str, place: str | None, error: BaseException) -> EtudeError:
@@ -148,7 +149,7 @@ def place_of(found: Any, method: str | None = None) -> str:
     # A function knows its place even where there is no source to read, as in a notebook.
     members = [getattr(kind, method, None)] if method else vars(kind).values()
     code = next((member.__code__ for member in members if inspect.isfunction(member)), None)
-    return f"{name} (at {code.co_filename}, line {code.co_firstlineno})" if code else name
+    return f"{name} (at {code_name(code.co_filename)}, line {code.co_firstlineno})" if code else name
 
 
 def overrides(found: Any, protocol: type, name: str) -> bool:

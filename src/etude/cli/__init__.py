@@ -5,6 +5,7 @@ import logging
 import os
 import sys
 
+from etude.cli import talking  # noqa: F401  # It adds its commands to the app.
 from etude.cli.commands import app
 from etude.errors import EtudeError, scrubbing_errors
 from etude.utils.console import note

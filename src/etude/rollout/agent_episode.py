@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 from etude.envs.agents.api import role_of
@@ -12,10 +11,9 @@ from etude.envs.calls import EnvCall
 from etude.envs.checks import as_reward, as_success
 from etude.envs.tool_format import assistant_message
 from etude.errors import EtudeError
-from etude.models import thoughts
-from etude.models.turns import in_plain_turns
 from etude.protocols import Step
-from etude.rollout.conversation import Conversation, cut_at_stop, token_texts
+from etude.rollout.answering import ContextExceeded, as_problem, prompt_tokens, read_answer, shown_messages
+from etude.rollout.conversation import Conversation
 from etude.rollout.driver import Generate, Play, Player, together
 from etude.rollout.episode import Episode
 from etude.rollout.failures import EpisodeFailure
@@ -109,6 +107,7 @@ class AgentEpisode(Episode):
             try:
                 self._due[request] = self._chat_of(request)
             except (Refusal, EtudeError) as error:
+                self._overflowed |= isinstance(error, ContextExceeded)
                 request.answer.set_exception(error if isinstance(error, Refusal) else Refusal(str(error)))
 
     def _raised(self, error: BaseException) -> None:
@@ -147,13 +146,13 @@ class AgentEpisode(Episode):
 
     def _chat_of(self, request: Request) -> Chat:
         """The conversation that a request continues or begins, with the reply's rollout as its `latest`."""
-        messages, instructions = request.messages, request.instructions
+        messages, instructions = request.messages(self.env.images), request.instructions
         role = role_of(request.body.model, self.spec.roles)
         player = self._offering(role, request.tools, request.body.chat_template_kwargs or {})
         for talk in reversed(self._chats):
             if talk.player is player and talk.instructions == instructions and (added := talk.added_by(messages)):
                 if not talk.extend(added):
-                    raise self._too_long()
+                    raise ContextExceeded(player.context_length)
                 talk.messages = messages
                 break
         else:
@@ -163,15 +162,9 @@ class AgentEpisode(Episode):
         return talk
 
     def _begin(self, player: Player, instructions: str, messages: Messages, continues: bool) -> Chat:
-        shown = _with_instructions(messages, instructions)
-        shown = shown if player.tools and player.tools.native else in_plain_turns(shown)
+        shown = shown_messages(player, messages, instructions)
         if (key := (player, json.dumps([shown, continues]))) not in self._cache:
-            # A row's prompt that ends with the assistant's turn is continued. OpenAI's API opens a new turn.
-            new_turn = {"chat_template_kwargs": {"add_generation_prompt": True, "continue_final_message": False}}
-            problem = replace(self.problem, prompt=player.prompter.defused(shown), row={} if continues else new_turn)
-            if player.context_length and player.prompter.overlong(problem, player.context_length - 1):
-                raise self._too_long()
-            self._cache[key] = player.prompter.encode(problem)
+            self._cache[key] = prompt_tokens(player, as_problem(player, shown, continues, self.problem.place))
         if self._chats or not self.moves:
             self._add_move([Rollout([], 0)], player)
         # If the first request lagged, its group already holds the rollout that `open` gave.
@@ -184,31 +177,15 @@ class AgentEpisode(Episode):
         self._chats.append(Chat(player, rollout, instructions, messages))
         return self._chats[-1]
 
-    def _too_long(self) -> Refusal:
-        self._overflowed = True
-        return Refusal("These messages fill the model's context.", code="context_length_exceeded")
-
     def _answer(self, request: Request, talk: Chat) -> Play[None]:
-        latest = talk.latest
-        yield Generate(talk.player, [latest])
-        was_cut = cut_at_stop(latest, request.stops, talk.player)
-        reply = talk.read(reads_calls=request.body.tool_choice != "none" and not was_cut)
-        if request.body.parallel_tool_calls is False:
-            reply.tool_calls = reply.tool_calls[:1]
-        content = reply.rpartition(thoughts.CLOSE)[2].strip() if request.body.wants_json else str(reply)
-        answer = Answer(content, reply.tool_calls, reply.truncated, len(latest.prompt), len(latest.tokens))
-        self._answers.append(answer)
+        yield Generate(talk.player, [talk.latest])
+        self._answers.append(answer := read_answer(request, talk))
         self._disobeyed |= disobeys(request.body, answer)
-        request.answer.set_result(replace(answer, logprobs=self._logprobs(request, talk)))
-        talk.messages = [*talk.messages, assistant_message(content, reply.tool_calls)]
-        talk.reply = None if was_cut else reply  # The agent's history lacks the stop string that the model wrote.
-        self.steps.append(Step())
-
-    def _logprobs(self, request: Request, talk: Chat) -> list[tuple[str, float]]:
         if request.body.top_logprobs:
             self.rules.tell_once("top_logprobs", "`top_logprobs` is empty: only each sampled token's own is known.")
-        texts = token_texts(talk.latest.reply, talk.player) if request.body.logprobs else []
-        return list(zip(texts, talk.latest.logprobs, strict=False))  # The stop token has no text.
+        request.answer.set_result(answer)
+        talk.messages = [*talk.messages, assistant_message(answer.content, answer.calls)]
+        self.steps.append(Step())
 
     def sum_up(self) -> Rollout:
         """The episode's rollout has all its conversations in `messages`, one after another, for whoever reads it."""
@@ -229,15 +206,6 @@ class AgentEpisode(Episode):
 
     def counts(self) -> dict[str, int]:
         return super().counts() | {"out_of_calls": int(self.ran_out_of == "calls"), "rejected": int(self._rejected)}
-
-
-def _with_instructions(messages: Messages, instructions: str) -> Messages:
-    """Add instructions to the last user turn, since a system turn would displace the run's or the template's."""
-    if not instructions:
-        return messages
-    place = max((place for place, message in enumerate(messages) if message["role"] == "user"), default=0)
-    told = messages[place] | {"content": f"{messages[place]['content']}\n\n{instructions}"}
-    return [*messages[:place], told, *messages[place + 1 :]]
 
 
 def _same(one: Row, other: Row) -> bool:

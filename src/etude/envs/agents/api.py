@@ -1,4 +1,4 @@
-"""The routes of OpenAI's API that Etude serves. A key lets its holder into one episode."""
+"""The routes of OpenAI's API that Etude serves, and the API of a run's agents."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -9,10 +9,14 @@ from etude.envs.agents.responses import Response, refused
 from etude.envs.agents.session import RUNNING, Session, ended
 from etude.types import Row
 
-MAX_REQUEST_BYTES = 1 << 24
+# A client sends all of a conversation's images again in each turn.
+MAX_REQUEST_BYTES = 1 << 26
+COMPLETIONS = "/v1/chat/completions"
 
 
 class ChatApi:
+    """The API of a run's agents, in which a key lets its holder into one episode."""
+
     def __init__(self, roles: Sequence[str]) -> None:
         self._roles = roles
         self.sessions: dict[str, Session] = {}
@@ -22,14 +26,13 @@ class ChatApi:
         """The caller cancels the future if its client hangs up."""
         future: Future[Response] = Future()
         try:
-            session = self._session_of(headers.get("authorization", "").removeprefix("Bearer "))
-            if path != "/v1/chat/completions":
-                future.set_result(Response(json.dumps(self._models(path))))
-            elif len(body) > MAX_REQUEST_BYTES:
-                raise Refusal(f"The request is over the limit of {MAX_REQUEST_BYTES:,} bytes.", 413)
+            session = self._session_of(bearer_key(headers))
+            if path != COMPLETIONS:
+                future.set_result(models_at(path, self._roles))
             else:
                 retries = headers.get("x-stainless-retry-count", "")  # The `openai` client counts its own.
-                session.submit(Request.parse(body), int(retries[:9]) if retries.isdecimal() else 0, future)
+                request = Request.parse(within_limit(body))
+                session.submit(request, int(retries[:9]) if retries.isdecimal() else 0, future)
         except Refusal as refusal:
             future.set_result(refused(refusal))
         return future
@@ -47,19 +50,31 @@ class ChatApi:
             raise ended()
         return session
 
-    def _models(self, path: str) -> Row:
-        if path == "/v1/models":
-            return {"object": "list", "data": list(map(_model, self._roles))}
-        if (name := path.removeprefix("/v1/models/")) == path:
-            raise Refusal("Etude serves only /v1/chat/completions. Have the agent use that API.", 404)
-        role_of(name, self._roles)
-        return _model(name)
+
+def bearer_key(headers: Mapping[str, str]) -> str:
+    return headers.get("authorization", "").removeprefix("Bearer ")
+
+
+def within_limit(body: bytes) -> bytes:
+    if len(body) > MAX_REQUEST_BYTES:
+        raise Refusal(f"The request is over the limit of {MAX_REQUEST_BYTES:,} bytes.", 413)
+    return body
+
+
+def models_at(path: str, roles: Sequence[str]) -> Response:
+    """The response at any path but that of chat completions. Each role is listed as a model."""
+    if path == "/v1/models":
+        return Response(json.dumps({"object": "list", "data": list(map(_model, roles))}))
+    if (name := path.removeprefix("/v1/models/")) == path:
+        raise Refusal(f"Etude serves only {COMPLETIONS} and /v1/models. Have the client use that API.", 404)
+    role_of(name, roles)
+    return Response(json.dumps(_model(name)))
 
 
 def role_of(model: str, roles: Sequence[str]) -> str:
-    """A lone role answers to any name."""
+    """The role that a request's `model` names. A lone role answers to any name."""
     if len(roles) > 1 and model not in roles:
-        raise Refusal(f"The model must be one of agent.roles: {', '.join(roles)}.", 404, "model_not_found")
+        raise Refusal(f"The model must be one of the roles: {', '.join(roles)}.", 404, "model_not_found", "model")
     return model if len(roles) > 1 else roles[0]
 
 

@@ -5,28 +5,45 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from itertools import groupby
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field, ValidationError
 
+from etude.envs.agents.request_images import RequestImages
 from etude.envs.tool_calls import Call
 from etude.envs.tool_format import assistant_message, tool_message
 from etude.types import Messages, Row
 
 SCHEMA_INSTRUCTIONS = "Give your answer as JSON alone, following this schema: {}"
+MAX_MESSAGES, MAX_CALLS_A_MESSAGE, MAX_IMAGES = 16_384, 256, 256
 
 
 class Refusal(Exception):
-    """What the agent's client is told, and raises."""
+    """An error that the client is sent, and raises. `param` is the request's field that is at fault."""
 
-    def __init__(self, message: str, status: int = 400, code: str = "invalid_request") -> None:
+    def __init__(
+        self, message: str, status: int = 400, code: str = "invalid_request", param: str | None = None
+    ) -> None:
         super().__init__(message)
-        self.status, self.code = status, code
+        self.status, self.code, self.param = status, code, param
 
 
 class Text(BaseModel):
     type: Literal["text"]
     text: str
+
+
+class Url(BaseModel):
+    url: str
+
+
+class ImagePart(BaseModel):
+    type: Literal["image_url"]
+    image_url: Url | str
+
+    @property
+    def url(self) -> str:
+        return self.image_url if isinstance(self.image_url, str) else self.image_url.url
 
 
 class Called(BaseModel):
@@ -41,8 +58,8 @@ class ToolCall(BaseModel):
 
 class Message(BaseModel):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[Text] | None = None
-    tool_calls: list[ToolCall] | None = None
+    content: str | list[Annotated[Text | ImagePart, Field(discriminator="type")]] | None = None
+    tool_calls: list[ToolCall] | None = Field(None, max_length=MAX_CALLS_A_MESSAGE)
     tool_call_id: str | None = None
 
 
@@ -50,6 +67,8 @@ class Function(BaseModel):
     name: str
     description: str | None = None
     parameters: dict[str, Any] | None = None
+    returns: dict[str, Any] | None = Field(None, alias="return")
+    """transformers' field, which its chat templates show."""
 
 
 class Tool(BaseModel):
@@ -63,10 +82,10 @@ class Format(BaseModel):
 
 
 class Body(BaseModel):
-    """A request's fields. Those of sampling are ignored, since the learner must know each token's probability."""
+    """A request's fields. An agent cannot set the sampling, since the learner must know each token's probability."""
 
     model: str = ""
-    messages: list[Message] = Field(min_length=1)
+    messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES)
     tools: list[Tool] | None = None
     functions: None = None
     tool_choice: Any = None
@@ -92,7 +111,7 @@ class Body(BaseModel):
 
 @dataclass(frozen=True)
 class Answer:
-    """A reply as the agent is given it."""
+    """A reply as the client is given it."""
 
     content: str
     calls: Sequence[Call]
@@ -111,19 +130,30 @@ class Request:
     answer: Future[Answer] = field(default_factory=Future)
 
     @classmethod
-    def parse(cls, raw: bytes) -> "Request":
+    def parse(cls, raw: bytes, fields: type[Body] = Body) -> "Request":
         try:
-            return cls(Body.model_validate_json(raw), hash(raw))
+            return cls(fields.model_validate_json(raw), hash(raw))
         except ValidationError as error:
-            fault = error.errors()[0]
-            place = ".".join(map(str, fault["loc"][:3])) or "the request"
-            raise Refusal(f"Bad {place}: {fault['msg']}. Etude serves text, function `tools` and n=1.") from None
+            # Of a union's faults, the deepest is in the form that was meant.
+            first = error.errors()[0]["loc"][:3]
+            fault = max((fault for fault in error.errors() if fault["loc"][:3] == first), key=lambda f: len(f["loc"]))
+            place = ".".join(map(str, first))
+            field = f"{fault['loc'][-1]}: " if fault["type"] == "missing" and len(fault["loc"]) > 3 else ""
+            raise Refusal(
+                f"Bad {place or 'request'}: {field}{fault['msg']:.300}. Etude serves text, `image_url` parts, function "
+                "`tools` and n=1.",
+                param=place or None,
+            ) from None
 
-    @property
-    def messages(self) -> Messages:
+    def messages(self, images: RequestImages) -> Messages:
+        """The messages as chat templates take them. Each image is a mark, which counts while `images` is held."""
+        parts = (part for given in self.body.messages if isinstance(given.content, list) for part in given.content)
+        if sum(isinstance(part, ImagePart) for part in parts) > MAX_IMAGES:
+            raise Refusal(f"The request is over the limit of {MAX_IMAGES} images.", param="messages")
+        marked = [_marked(given, images, f"messages.{number}") for number, given in enumerate(self.body.messages)]
         messages: Messages = []
         calls: list[ToolCall] = []
-        for are_results, run in groupby(self.body.messages, lambda message: message.role == "tool"):
+        for are_results, run in groupby(marked, lambda message: message.role == "tool"):
             if are_results:
                 messages += _paired(calls, list(run))
                 continue
@@ -136,7 +166,7 @@ class Request:
 
     @property
     def tools(self) -> list[Row]:
-        return [tool.model_dump(exclude_none=True) for tool in self.body.tools or []]
+        return [tool.model_dump(exclude_none=True, by_alias=True) for tool in self.body.tools or []]
 
     @property
     def instructions(self) -> str:
@@ -153,9 +183,16 @@ class Request:
         return self.body.max_completion_tokens or self.body.max_tokens
 
 
+def _marked(message: Message, images: RequestImages, place: str) -> Message:
+    """The message with its parts joined into one text."""
+    if not isinstance(message.content, list):
+        return message
+    pieces = (part.text if isinstance(part, Text) else images.mark(part.url, place) for part in message.content)
+    return message.model_copy(update={"content": "".join(pieces)})
+
+
 def _text(message: Message) -> str:
-    content = message.content
-    return "".join(part.text for part in content) if isinstance(content, list) else content or ""
+    return str(message.content or "")
 
 
 def _paired(calls: Sequence[ToolCall], results: list[Message]) -> Messages:

@@ -12,6 +12,7 @@ from functools import partial
 from typing import Any, Protocol
 
 from etude.envs.agents.chat import Answer, Body, Refusal, Request
+from etude.envs.agents.request_images import RequestImages
 from etude.envs.agents.responses import Response, answered, refused
 from etude.rewards.calling import event_loop
 from etude.types import Problem
@@ -46,8 +47,11 @@ class _Asked:
 class Session:
     """An agent at work on a problem. It has a thread of its own or, if it is async, the shared event loop."""
 
-    def __init__(self, agent: Callable[..., Any], name: str, server: Server, problem: Problem) -> None:
+    def __init__(
+        self, agent: Callable[..., Any], name: str, server: Server, fetches_images: bool, problem: Problem
+    ) -> None:
         self._agent, self._name, self._server = agent, name, server
+        self.images = RequestImages(fetches_images)
         self._key = f"etude-{secrets.token_urlsafe(24)}"
         self._lock = threading.RLock()
         self._requests: list[Request] = []

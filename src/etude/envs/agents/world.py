@@ -35,7 +35,7 @@ class AgentWorld(World):
         self._server = ChatServer(roles)
         spec = EnvSpec(
             name,
-            partial(Session, partial(agent, **settings.args), name, self._server),
+            partial(Session, partial(agent, **settings.args), name, self._server, config.data.fetch_images),
             settings.calls,
             roles,
             kind="agent",

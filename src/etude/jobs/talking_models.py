@@ -1,0 +1,218 @@
+"""Finding the model that `etude chat` or `etude serve` is given, with its prompt, its sampling and its base."""
+
+import json
+import os
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from itertools import islice, takewhile
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from etude.config import Settings
+from etude.config.section import FROM_PYTHON
+from etude.config.sources import MODEL_FILES, TINY_MODEL, override
+from etude.envs.question import QUESTION
+from etude.envs.world import World
+from etude.errors import EtudeError, explained
+from etude.images.text import MARK
+from etude.jobs.inputs import Inputs, read_inputs
+from etude.jobs.preflight import model_sources
+from etude.jobs.stored_models import StoredWeights, check_bases, keep_dtypes, roles_in
+from etude.runs import checkpoints
+from etude.runs.folder import RunFolder
+from etude.runs.stored import Stored, names_a_checkpoint
+from etude.types import ACTOR, Messages, Row
+
+if TYPE_CHECKING:
+    from etude.serving.model import ServedModel
+
+# The limit on a reply, for a model whose generation settings have none.
+MAX_TOKENS = 1024
+# So many rows of each of a run's logs are read, to find what its prompts begin with.
+LOGGED_PROMPTS = 2000
+
+
+@dataclass(frozen=True)
+class Talker:
+    """A model to talk to, which has been found but not loaded."""
+
+    name: str
+    settings: Settings
+    """The settings that load and prompt it."""
+    base_settings: Settings | None = None
+    """The changes to `settings` that load the model that it was trained from, if that is known."""
+    preamble: Messages = field(default_factory=list)
+    run: RunFolder | None = None
+    weights: StoredWeights | None = None
+
+    @cached_property
+    def inputs(self) -> Inputs:
+        return read_inputs(self.settings)
+
+    def base(self) -> "Talker":
+        if self.base_settings is None:
+            raise EtudeError(
+                f"Nothing says which model {self.name} was trained from. Name it with --base-model, or base_model=..."
+            )
+        return replace(self, settings=self.settings | self.base_settings, weights=None)
+
+    def load(self) -> "ServedModel":
+        from etude.rollout.driver import Player
+        from etude.serving.model import Defaults, ServedModel
+        from etude.training.policies import Policies
+        from etude.training.state import load_checkpoint_weights
+
+        config, weights = self.inputs.config, self.weights
+        checkpoint = weights.stored if weights and not weights.saved_model else None
+        with explained():
+            sources = model_sources(self.inputs)
+            if config.team.policies == "per-role":
+                self.inputs.world.close()  # It was opened for its roles.
+            distinct = list(dict.fromkeys(sources.values()))
+            if self.run:
+                check_bases(self.run, distinct if weights else ())
+                keep_dtypes(self.run, distinct)
+            world = World(config, None, replace(QUESTION, roles=list(sources)))
+            policies = Policies(config, sources, world, trainable=bool(checkpoint))
+            if checkpoint:
+                load_checkpoint_weights(policies, checkpoint)
+        players = {
+            self.name if role == ACTOR else role: Player(role, each.source.prompter, each.engine, each.policy.context)
+            for role, each in policies.workers.items()
+        }
+        max_tokens = config.eval.max_tokens or config.rollout.max_tokens
+        sampling = replace(policies.sampling, temperature=config.eval.temperature or 0.0, max_tokens=max_tokens)
+        return ServedModel(players, Defaults(sampling, self.preamble, config.data.fetch_images))
+
+
+def find_model(path: str | Path, changes: Settings, base_model: str | None = None) -> Talker:
+    """The model in a run, a checkpoint, best/, model/, an export or on the hub. `changes` override its settings."""
+    if asked := [key for key in changes if key.startswith("engine.")]:
+        raise EtudeError(f"{asked[0]} is for training. This command samples in its own process.")
+    folder = Path(path).expanduser().resolve()
+    is_in_run = folder.name in ("model", "best") and (folder.parent / "manifest.json").is_file()
+    is_model = any((folder / name).is_file() for name in MODEL_FILES) and not (folder / "manifest.json").exists()
+    with explained():
+        if is_in_run or names_a_checkpoint(folder) or (folder.is_dir() and not is_model and not _has_roles(folder)):
+            talker = _in_run(folder, changes)
+        else:
+            talker = _exported(str(folder) if folder.is_dir() else _hub_name(os.fspath(path)), changes)
+    if base_model:
+        talker = replace(talker, base_settings=_base_named(base_model, talker.settings))
+    talker.inputs.source("model")  # This checks the settings before torch is imported.
+    return talker
+
+
+def _has_roles(folder: Path) -> bool:
+    """Whether this is the export of a team with a model for each role."""
+    return not (folder / "manifest.json").exists() and any(folder.glob("*/tokenizer_config.json"))
+
+
+def _hub_name(path: str) -> str:
+    owner, _, name = path.partition("/")
+    if path != TINY_MODEL and not (owner and name and "/" not in name and not os.path.lexists(owner)):
+        raise EtudeError(f"There is no folder {path}. Give a run, a checkpoint, an export or a name on the hub.")
+    return path
+
+
+def _in_run(path: Path, changes: Settings) -> Talker:
+    is_model = path.name == "model" and not (path / "manifest.json").exists()
+    stored = Stored.at(path.parent if is_model else path)
+    run = stored.folder
+    weights = StoredWeights.of(stored, prefer_checkpoint=False)
+    if is_model and run.model_step() is not None:  # The run may have gone on since it saved that.
+        weights = replace(weights, saved_model=run.model)
+    if not (weights.saved_model or checkpoints.steps(run.checkpoints)):
+        raise EtudeError(f"{run.path} has no weights yet. A run saves them at its first checkpoint, and when it stops.")
+    trained = {key: value for key, value in run.settings().items() if not key.startswith("engine.")}
+    trained["eval.reward"] = None  # No reward is loaded.
+    prompts = [row.get("prompt") for log in (run.held_out, run.samples) for row in islice(log.rows(), LOGGED_PROMPTS)]
+    if any(isinstance(prompt, list) for prompt in prompts):  # Messages go through the template whatever it is set to.
+        trained["data.chat"] = True
+    preamble = _preamble(prompts)
+    if "data.system" in changes:
+        preamble = [message for message in preamble if message["role"] != "system"]
+    if "model" in changes:
+        return Talker(run.path.name, override(trained | {"team.models": []}, changes), None, preamble, run)
+    loading = weights.model_settings(trained, partial(roles_in, override(trained, changes)))
+    settings = override(trained | loading, changes)
+    return Talker(run.path.name, settings, _base_of_run(run, trained, settings), preamble, run, weights)
+
+
+def _base_of_run(run: RunFolder, trained: Settings, settings: Settings) -> Settings | None:
+    """The changes to `settings` that load the model that the run began with."""
+    begun = {key: trained.get(key) for key in ("model", "tokenizer", "team.models", "optim.lora_rank")}
+    if (run.origin / "adapter_config.json").is_file():
+        return begun | {"model": str(run.origin), "tokenizer": None}
+    if not any(str(begun[key]).startswith(FROM_PYTHON) for key in ("model", "tokenizer")):
+        return begun
+    # A Python object is described by the name that it was loaded from, or else as "model".
+    name = str(begun["model"]).removeprefix(FROM_PYTHON)
+    return None if name == "model" else _base_named(name, settings) | {"optim.lora_rank": begun["optim.lora_rank"]}
+
+
+def _base_named(name: str, settings: Settings) -> Settings:
+    """The changes that load this model with the trained one's tokenizer, whose template may hold the run's prompt."""
+    trained = (settings.get("team.models") or [settings["model"]])[0]
+    return {"model": name, "team.models": [], "tokenizer": settings.get("tokenizer") or trained}
+
+
+def _preamble(prompts: list[Any]) -> Messages:
+    """The messages that all these prompts begin with, before their last turn."""
+    if not prompts or not all(isinstance(prompt, list) for prompt in prompts):
+        return []
+    turns = zip(*(prompt[:-1] for prompt in prompts), strict=False)
+    shared = [alike[0] for alike in takewhile(lambda alike: alike.count(alike[0]) == len(alike), turns)]
+    shared = list(takewhile(_is_text, shared))
+    is_one_problem = prompts.count(prompts[0]) == len(prompts)
+    while shared and shared[-1]["role"] not in ("system", "developer", *["assistant"] * (not is_one_problem)):
+        shared.pop()
+    return shared
+
+
+def _is_text(message: Row) -> bool:
+    return isinstance(content := message.get("content"), str) and not MARK.search(content)
+
+
+def _exported(name: str, changes: Settings) -> Talker:
+    """A model for plain transformers. Its chat template has its prompt, and its generation settings its limits."""
+    generation = _json_in(name, "generation_config.json")
+    settings = {
+        "model": name,
+        "rollout.max_tokens": generation.get("max_new_tokens") or MAX_TOKENS,
+        "rollout.stop": generation.get("stop_strings") or [],
+    }
+    settings = override(settings, changes)
+    base = _json_in(name, "adapter_config.json").get("base_model_name_or_path") or _base_on_card(name)
+    return Talker(Path(name).name, settings, _base_named(base, settings) if base else None)
+
+
+def _file_in(name: str, file: str) -> Path | None:
+    """A file of a model's folder or of its repository on the hub. Loading the model explains any failure."""
+    if os.path.isdir(name) or name == TINY_MODEL:
+        return Path(name, file) if Path(name, file).is_file() else None
+    from huggingface_hub import hf_hub_download
+
+    with suppress(Exception):  # The hub's client raises many kinds.
+        return Path(hf_hub_download(name, file))
+    return None
+
+
+def _json_in(name: str, file: str) -> Row:
+    path = _file_in(name, file)
+    try:
+        return dict(json.loads(path.read_bytes())) if path else {}
+    except (ValueError, TypeError):
+        raise EtudeError(f"{path} is damaged.") from None
+
+
+def _base_on_card(name: str) -> str | None:
+    """The base model that a model card names."""
+    from huggingface_hub import metadata_load
+
+    with suppress(Exception):  # A card is free text, and its parser raises many kinds.
+        card = _file_in(name, "README.md")
+        base = ((card and metadata_load(card)) or {}).get("base_model")
+        return str(base[0] if isinstance(base, list) else base) if base else None
+    return None

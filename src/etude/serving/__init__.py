@@ -1,0 +1,1 @@
+"""Talking to a trained model: `etude chat`, and `etude serve` with OpenAI's chat API."""

@@ -68,6 +68,8 @@ EXPERIMENTS = {
     "mutator": Experiment("discovery:with_the_mutator", "Searches with the offline mutator", (ONLY, SETTINGS)),
     "search-modes": Experiment("discovery:modes", "Evolving programs, against sampling as many", ARMS),
     "step-speed": Experiment("speed:against_trl", "A step's time and memory, against TRL", (ONLY,)),
+    "image-step": Experiment("images:against_trl", "A step on images, against TRL", (ONLY,)),
+    "scenes": Experiment("images:scenes", "What the defaults learn about pictures", ARMS),
     "busy-machine": Experiment("speed:busy_machine", "A step's time when every core is busy"),
     "two-processes": Experiment("speed:two_processes", "Two processes on one run, against one"),
     "memory-plan": Experiment("speed:memory_plan", "The planned peak of memory, against the measured one", (ONLY,)),

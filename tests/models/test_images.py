@@ -16,6 +16,7 @@ from etude.errors import EtudeError
 from etude.images import ImageLoader, with_parts
 from etude.images.tokens import images_of, token_ids
 from etude.learner.scoring import Scorer
+from etude.models import tower_attention
 from etude.models.image_text import vision_weights
 from etude.models.packing import Packing
 from etude.models.source import ModelSource
@@ -204,6 +205,15 @@ def test_the_tree_and_the_packing_share_a_picture_only_with_itself(folders):
     distinct = 2 * len(prompts[0]) - token_ids(prompts[0]).index(source.processor.placeholder)
     assert len(engine.scheduler.tree) == len(Packing(prompts, torch.device("cpu")).tokens) == distinct
     assert rollouts[0].logprobs != rollouts[1].logprobs == rollouts[2].logprobs
+
+
+@pytest.mark.parametrize("options", [{}, {"scale": 0.3}, {"is_causal": True}, {"attn_mask": torch.eye(300)}])
+def test_attention_by_head_equals_the_fused_kernel(options, monkeypatch):
+    monkeypatch.setattr(tower_attention, "QUERIES", 128)
+    parts = torch.randn(3, 2, 300, 4, 8, generator=torch.Generator().manual_seed(0)).transpose(2, 3)
+    with tower_attention.ByHead():
+        ours = torch.nn.functional.scaled_dot_product_attention(*parts, **options)
+    assert relative_error(ours, torch.nn.functional.scaled_dot_product_attention(*parts, **options)) < 1e-5
 
 
 def test_the_cache_of_images_is_bounded(folders, monkeypatch):

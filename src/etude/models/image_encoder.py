@@ -24,6 +24,7 @@ from etude.models.image_inputs import ImageInputs, ImageTokens, Indices
 from etude.models.image_text import attends_within_images, decoder_of, vision_weights
 from etude.models.processor import ImageProcessor, Inputs
 from etude.models.recomputing import recomputing
+from etude.models.tower_attention import tower_attention
 
 # What a language model may be given beside its embeddings, for the fast path to do as the model does.
 KNOWN_ARGUMENTS = {"inputs_embeds", "attention_mask", "position_ids", "visual_pos_masks", "deepstack_visual_embeds"}
@@ -101,7 +102,7 @@ class ImageEncoder:
 
     def _encoded(self, image: Image, count: int, stamp: int) -> Encoded:
         if (encoded := self._cache.get((stamp, image.digest))) is None:
-            with torch.no_grad():
+            with torch.no_grad(), tower_attention(self._network.get_input_embeddings().weight):
                 encoded = self._describe(*self._run(image))
             with suppress(ValueError):  # It is larger than the whole cache.
                 self._cache[stamp, image.digest] = encoded

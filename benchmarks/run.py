@@ -75,6 +75,8 @@ EXPERIMENTS = {
     "memory-plan": Experiment("speed:memory_plan", "The planned peak of memory, against the measured one", (ONLY,)),
     "agent-speed": Experiment("agents:agent_speed", "A step through `agent`, against `environment`", (ONLY,)),
     "uneven-episodes": Experiment("agents:uneven_episodes", "A batch's time, against its slowest episode's"),
+    "serving": Experiment("serving:against_transformers", "32 requests at once, against `transformers serve`", (ONLY,)),
+    "serving-tuning": Experiment("serving:tuning", "The settings that suit `transformers serve`", (ONLY,)),
     "growth": Experiment("growth:growth", "How time and memory grow with the job", (ONLY,)),
     "overheads": Experiment("overheads:overheads", "Other jobs, against plain ways of doing them", (ONLY,)),
     "code-reward": Experiment("overheads:code_reward", "The `code` reward on gold solutions", (ONLY,)),

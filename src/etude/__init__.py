@@ -1,6 +1,6 @@
 """Etude: reinforcement learning for language models that spends compute only where it teaches something."""
 
-from etude.api import Result, discover, evaluate, export, train
+from etude.api import Result, chat, discover, evaluate, export, train
 from etude.errors import EtudeError
 from etude.protocols import Allocator, Callback, Curriculum, Env, Objective, Step
 
@@ -13,6 +13,7 @@ __all__ = [
     "Objective",
     "Result",
     "Step",
+    "chat",
     "discover",
     "evaluate",
     "export",

@@ -1,13 +1,16 @@
-"""What Python users call. Heavy libraries are imported only once they are needed."""
+"""The calls for Python users. Heavy libraries are imported only once they are needed."""
 
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from etude.errors import EtudeError
 from etude.utils.notebook import framed, in_cell
+
+if TYPE_CHECKING:
+    from etude.serving.chat import Chat
 
 RunPath = str | os.PathLike[str]
 """A run's folder, or the `Result` that `train` returned."""
@@ -93,6 +96,18 @@ def evaluate(config: RunPath | None = None, **settings: Any) -> dict[str, Any]:
     from etude.jobs.frozen import evaluate_job
 
     return evaluate_job(None if config is None else os.fspath(config), _flat(settings))
+
+
+@in_cell()
+def chat(run: RunPath, base_model: str | None = None, **settings: Any) -> "Chat":
+    """Load a run, a checkpoint, best/ or an export, and return a function from a text or messages to its reply.
+
+    It uses the run's own prompt, and its `base` is the model that the run began with. The keywords override the run's
+    settings, as for `evaluate`.
+    """
+    from etude.jobs.talking import open_chat
+
+    return open_chat(os.fspath(run), base_model, **settings)
 
 
 @in_cell()

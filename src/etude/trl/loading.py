@@ -1,13 +1,14 @@
-"""The policy and its tokenizer, loaded as `model_init_kwargs` asks."""
+"""The policy and its tokenizer or processor, loaded as `model_init_kwargs` asks."""
 
+from contextlib import suppress
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoTokenizer
+from transformers import AutoConfig, AutoProcessor, AutoTokenizer
 
 from etude.errors import EtudeError, brief
 from etude.models import loading
-from etude.models.image_text import model_class
+from etude.models.image_text import is_image_text, model_class
 from etude.models.quantization import loading_options
 from etude.trl.config import OnlineConfig
 
@@ -40,6 +41,17 @@ def _on_hub(options: dict[str, Any]) -> dict[str, Any]:
 
 def load_tokenizer(name: str, options: dict[str, Any]) -> Any:
     return pretrained(AutoTokenizer, name, _on_hub(options))
+
+
+def load_processing_class(config: Any, options: dict[str, Any]) -> Any:
+    """An image-text model's processor, as TRL loads it, and any other model's tokenizer."""
+    if is_image_text(config):
+        # Some processors need torchvision, for video. Given a tokenizer, Etude loads only the part for images.
+        with suppress(ImportError, OSError, TypeError, ValueError):
+            processor = AutoProcessor.from_pretrained(config.name_or_path, **_on_hub(options))
+            if hasattr(processor, "tokenizer"):
+                return processor
+    return load_tokenizer(config.name_or_path, options)
 
 
 def load_policy(name: str, options: dict[str, Any], device: torch.device, stays_small: bool) -> Any:

@@ -8,9 +8,12 @@ from typing import Any
 from huggingface_hub import get_token
 
 from etude.errors import EtudeError, explained
+from etude.models.image_text import is_image_text
+from etude.models.processor import ImageProcessor
 from etude.models.saving import save_alone
 from etude.runs.saved_models import saving
 from etude.trl import hub
+from etude.trl.translation import own_settings
 from etude.types import Row
 from etude.utils.console import note
 from etude.utils.files import read_record, write_text
@@ -40,6 +43,11 @@ class Members:
     @property
     def tokenizer(self) -> Any:
         return self.processing_class
+
+    @property
+    def _tokenizer(self) -> Any:
+        """The tokenizer, which an image-text model's processor holds."""
+        return getattr(self.processing_class, "tokenizer", self.processing_class)
 
     @property
     def model_wrapped(self) -> Any:
@@ -94,12 +102,20 @@ class Members:
         folder = Path(output_dir or self.args.output_dir).absolute()
         with explained(), saving(folder, {"step": self.state.global_step}) as partial:
             save_alone(self.model, partial, folder, self.args.trust_remote_code)
-            self.processing_class.save_pretrained(partial)
+            self._save_processing_class(partial)
         if self.args.push_to_hub and not _internal_call and self._token():
             try:
                 self.push_to_hub("Model save")
             except EtudeError as error:  # The script asked to save, and that is done.
                 note(str(error))
+
+    def _save_processing_class(self, folder: Path) -> None:
+        config, given = self.model.config, self.processing_class
+        if is_image_text(config):
+            source = given if hasattr(given, "image_processor") else config.name_or_path
+            args, trust = own_settings(self.args).get("data.processor_args") or {}, self.args.trust_remote_code
+            ImageProcessor(config.name_or_path, source, config, self._tokenizer, args, trust).save(folder)
+        self._tokenizer.save_pretrained(folder)
 
     def create_model_card(
         self, model_name: str | None = None, dataset_name: str | None = None, tags: Any = None, **_: Any

@@ -21,11 +21,12 @@ from etude.config.sources import override
 from etude.errors import EtudeError
 from etude.jobs.training import train_job
 from etude.models.hardware import choose_device, choose_dtype
+from etude.models.image_text import is_image_text
 from etude.rewards.functions import function_name
 from etude.runs import checkpoints
 from etude.runs.changes import Changed
 from etude.runs.stored import Stored
-from etude.trl import hub, loading
+from etude.trl import hub, loading, vision
 from etude.trl.config import BadConfig, GRPOConfig, OnlineConfig, RLOOConfig
 from etude.trl.events import BEST_WEIGHTS, Events, compare_by_reward
 from etude.trl.fields import UNUSED, check_fields, unmapped
@@ -36,6 +37,7 @@ from etude.trl.metrics import evaluation_logs
 from etude.trl.reward_models import as_function
 from etude.trl.steps import StepPlan
 from etude.trl.translation import (
+    REWARDS_COLUMNS,
     STOP_TOKENS,
     UNLIMITED_SECONDS,
     engine_settings,
@@ -47,6 +49,7 @@ from etude.trl.translation import (
 from etude.types import Row
 from etude.utils.console import note
 from etude.utils.fingerprints.weights import object_digest
+from etude.utils.notebook import in_cell
 
 RUN = "etude-run"
 """Etude's run folder, inside `output_dir`."""
@@ -97,8 +100,7 @@ class OnlineTrainer(Members):
             if tokens := (args.generation_kwargs or {}).get(key):
                 loading.stop_at(model, tokens)
         self.model = self._adapted(model, peft_config, options.get("revision"))
-        tokenizer = processing_class or loading.load_tokenizer(self.model.config.name_or_path, options)
-        self.processing_class = getattr(tokenizer, "tokenizer", tokenizer)
+        self.processing_class = processing_class or loading.load_processing_class(self.model.config, options)
         self._take_rewards(reward_funcs, reward_processing_classes, device, options)
         self.state, self.control = TrainerState(), TrainerControl()
         handled = [DefaultFlowCallback, *reporters(args.report_to), *(callbacks or [])]
@@ -149,8 +151,13 @@ class OnlineTrainer(Members):
         self.reward_funcs = [as_function(reward, tokenizer, device, options, chat_args) for reward, tokenizer in pairs]
         self.reward_func_names = list(map(function_name, self.reward_funcs))
 
-    def _settings(self, translated: Settings) -> Settings:
-        objects = {"model": self.model, "tokenizer": self.processing_class, "reward.use": self.reward_funcs or None}
+    def _settings(self, translated: Settings, data_sets: list[Any]) -> Settings:
+        if any(map(self._meets_images, data_sets)) and self.processing_class.chat_template:
+            # TRL writes prompts with the processor's template, which the script may have replaced.
+            self._tokenizer.chat_template = self.processing_class.chat_template
+        tokenizer = self.processing_class if hasattr(self.processing_class, "image_processor") else self._tokenizer
+        objects = {"model": self.model, "tokenizer": tokenizer, "reward.use": self.reward_funcs or None}
+        objects["data.ignore"] = [*REWARDS_COLUMNS, *vision.unshown_columns(data_sets)]
         objects |= {"reward.weights": self.args.reward_weights, "tools.use": self.tools or None}
         if self.environment_factory:
             objects |= {"environment.use": self.environment_factory, "environment.tools": True}
@@ -159,6 +166,12 @@ class OnlineTrainer(Members):
             objects["tools.timeout"] = UNLIMITED_SECONDS
         return override(translated | objects, own_settings(self.args))
 
+    def _meets_images(self, rows: Any) -> bool:
+        """Whether the model may be shown an image: by these rows, or by a tool or an environment."""
+        acts = bool(self.tools or self.environment_factory) and self.processing_class is not self._tokenizer
+        return is_image_text(self.model.config) and (vision.shows_images(rows) or acts)
+
+    @in_cell()
     def train(
         self,
         resume_from_checkpoint: str | Path | bool | None = None,
@@ -182,14 +195,19 @@ class OnlineTrainer(Members):
         has_own = any(not type(each).__module__.startswith("transformers.") for each in self.callback_handler.callbacks)
         settings["checkpoint.model"] = args.save_strategy != "no" or has_own
         evaluates = args.eval_strategy != "no" or args.eval_on_start
-        settings = self._settings(settings | {"data.eval": _named(self.eval_dataset) if evaluates else None})
+        # On text alone the tower gets no gradient in TRL, so freezing it only saves its optimiser's memory.
+        if self._meets_images(bank) and vision.trains_tower(self.model):
+            settings["optim.freeze_vision"] = False
+        settings["data.eval"] = _named(self.eval_dataset) if evaluates else None
+        settings = self._settings(settings, [bank, *_data_sets(self.eval_dataset)])
         from_step = _step_to_resume(out, resume_from_checkpoint)
         self.state, self.control = self._first_state(plan), TrainerControl()
         events, started = Events(self, plan), time.monotonic()
         settings["callbacks"] = [events, *(settings.get("callbacks") or [])]
         try:
             # As in TRL, a run resumes only when asked to. One that would be in its way is renamed, and never deleted.
-            folder = train_job(settings, afresh=not resume_from_checkpoint, from_step=from_step)
+            with vision.restoring_tower(self.model):
+                folder = train_job(settings, afresh=not resume_from_checkpoint, from_step=from_step)
         except Changed as error:
             raise EtudeError(
                 f"{error.finding} To start afresh, call train() without resume_from_checkpoint. To go on from its "
@@ -199,7 +217,7 @@ class OnlineTrainer(Members):
         if args.load_best_model_at_end and self.state.best_metric is not None:
             self.model.load_state_dict(load_file(out / BEST_WEIGHTS), strict=False)
             if self.is_world_process_zero():
-                folder.accept_weights(object_digest(self.model, self.processing_class))
+                folder.accept_weights(object_digest(self.model, self._tokenizer))
         seconds, loss = time.monotonic() - started, sum(events.losses) / max(1, len(events.losses))
         summary = {"train_runtime": seconds, "train_steps_per_second": len(events.losses) / seconds, "train_loss": loss}
         batch = args.per_device_train_batch_size * args.world_size * args.gradient_accumulation_steps
@@ -232,14 +250,16 @@ class OnlineTrainer(Members):
         state.compute_steps(args, plan.updates)
         return state
 
+    @in_cell()
     def evaluate(self, eval_dataset: Any = None, ignore_keys: Any = None, metric_key_prefix: str = "eval") -> Row:
         rows = self.eval_dataset if eval_dataset is None else eval_dataset
         rows = self.eval_dataset[rows] if isinstance(rows, str) and isinstance(self.eval_dataset, Mapping) else rows
         if rows is None:
             raise BadConfig("Evaluation needs an eval_dataset.")
-        settings = self._settings(sampling_settings(self.args) | {"data.eval": _named(rows)})
+        settings = self._settings(sampling_settings(self.args) | {"data.eval": _named(rows)}, _data_sets(rows))
         wanted = {key: value for key, value in settings.items() if not key.startswith(("engine.", "callbacks"))}
-        self.log(logs := evaluation_logs(api.evaluate(**wanted), metric_key_prefix))
+        with vision.restoring_tower(self.model):
+            self.log(logs := evaluation_logs(api.evaluate(**wanted), metric_key_prefix))
         self.control = self.callback_handler.on_evaluate(self.args, self.state, self.control, logs)
         return logs
 
@@ -255,6 +275,10 @@ def _step_to_resume(out: Path, resume: str | Path | bool | None) -> int | None:
             "It must be one of this output_dir's. To go on from other weights, give their checkpoint as `model`."
         )
     return Stored.at(chosen).step if chosen else None
+
+
+def _data_sets(data: Any) -> list[Any]:
+    return list(data.values()) if isinstance(data, Mapping) else [data]
 
 
 def _named(data: Any) -> Any:
@@ -291,10 +315,10 @@ class GRPOTrainer(OnlineTrainer):
         data = train_dataset, eval_dataset, processing_class, reward_processing_classes
         super().__init__(model, reward_funcs, args, *data, callbacks, optimizers, quantization_config, peft_config)
         self.tools = list(tools or [])
-        if (tools or environment_factory) and not getattr(self.processing_class, "response_template", None):
+        if (tools or environment_factory) and not getattr(self._tokenizer, "response_template", None):
             # With it, rewards get a thought apart from the answer. TRL has one for the templates that it knows.
             with suppress(ImportError, ValueError):
-                from_trl("trl", "add_response_schema")(self.processing_class)
+                from_trl("trl", "add_response_schema")(self._tokenizer)
 
 
 class RLOOTrainer(OnlineTrainer):

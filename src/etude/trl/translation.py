@@ -97,7 +97,6 @@ def sampling_settings(args: OnlineConfig) -> Settings:
         "trust_remote_code": args.trust_remote_code,
         "data.prompt": "prompt",
         "data.chat": False,
-        "data.ignore": REWARDS_COLUMNS,
         "data.chat_args": args.chat_template_kwargs or {},
         "data.placeholders": [],
         "data.context": [],  # A prompt is finished, and the other columns are for the rewards.

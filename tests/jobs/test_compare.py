@@ -1,3 +1,4 @@
+import html
 import json
 import re
 import signal
@@ -42,6 +43,47 @@ def test_the_figures_equal_their_definitions():
     assert (slow["step_to_match"], fast["step_to_match"]) == (20, 10)
     assert "+10.0 ± 12.4" in comparison_text(result)
     assert "500 (25.0%)" in comparison_text(result)
+
+
+def ending_at(tokens_a_step, *accuracies):
+    return [curve(tokens_a_step, 0.1, accuracy) for accuracy in accuracies]
+
+
+def imitating(runs):
+    return [[row | {"tokens": 0, "imitation/replies": 4} for row in rows] for rows in runs]
+
+
+@pytest.mark.parametrize(
+    ("arms", "words"),
+    [
+        (
+            CURVES,
+            r"\(500 generated tokens\), '.*fast' is ahead of 'slow' by 43.3 ± 7.2 points.*, which is beyond noise",
+        ),
+        # The second arm ends higher, but only by spending twice as much.
+        (
+            {"a": ending_at(10, 0.5, 0.6, 0.5), "b": ending_at(20, 0.7, 0.7, 0.6)},
+            "'a' is ahead of 'b' by 15.0 .*beyond",
+        ),
+        ({"a": ending_at(10, 0.5, 0.7, 0.4), "b": ending_at(10, 0.7, 0.5, 0.6)}, "'b' is ahead of 'a' by 6.7 .*within"),
+        ({"a": ending_at(10, 0.5), "b": ending_at(10, 0.9)}, "by 40.0 points.*one seed cannot tell"),
+        ({"a": ending_at(10, 0.5, 0.5), "b": ending_at(10, 0.75, 0.75)}, "no measure of noise"),
+        ({"a": ending_at(10, 0.5, 0.6), "b": ending_at(10, 0.6, 0.5)}, "'a' and 'b' are level"),
+        (
+            {"a": ending_at(10, 0.2, 0.2, 0.25), "b": ending_at(10, 0.8, 0.7, 0.8), "c": ending_at(10, 0.7, 0.75, 0.7)},
+            "'b' is ahead of 'c' .* within noise; 'b' leads 'a' by 55.0 .* beyond noise",
+        ),
+        ({"a": ending_at(10, 0.8, 0.9), "b": imitating(ending_at(10, 0.5, 0.4))}, "seconds of training.*'a' is ahead"),
+        ({"a": ending_at(10, 0.5, 0.6)}, "only one arm"),
+    ],
+)
+def test_one_sentence_says_who_leads_at_equal_cost_in_the_terminal_and_the_page(arms, words):
+    result = summarise(arms, list(range(len(next(iter(arms.values()))))))
+    last = comparison_text(result).splitlines()[-1]
+    assert re.search(words, last)
+    assert ". " not in last
+    write_comparison(Path("page.html"), result, arms)
+    assert last in html.unescape(Path("page.html").read_text().partition("<table")[0])
 
 
 def test_an_arms_name_stays_text_in_the_page():

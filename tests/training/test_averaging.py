@@ -10,7 +10,9 @@ from transformers import AutoModelForCausalLM
 
 import etude
 from etude.learner.averaging import RECENCY
+from etude.runs.events import WENT_BACK
 from etude.runs.stored import Stored
+from etude.training.recovery import Recovery
 
 TALKS = [{"prompt": f"{number}?", "completion": "+" * (1 + number % 3)} for number in range(12)]
 JOB = {"data": TALKS[:9], "eval": TALKS[9:], "imitation": {"batch": 3, "lr": 3e-3}, "rollout.max_tokens": 4}
@@ -56,3 +58,16 @@ def test_evaluations_checkpoints_exports_and_branches_all_have_the_average():
 def test_independent_draws_are_averaged_only_if_that_is_asked_for(average, kept):
     etude.train(lay_out(), steps=2, optim={"average": average})
     assert (f"average/{NAME}" in Stored.at("run").states()["learner.actor"]) == kept
+
+
+@pytest.mark.parametrize("goes_back", [False, True])
+def test_the_report_calls_the_model_an_average_only_if_it_is_one(goes_back, monkeypatch):
+    def go_back(self, step, groups):
+        self._policies.learners["actor"].slow_down()
+        figures = ("trial_tokens", "damaged_reward", "restored_reward", "slowed")
+        return {WENT_BACK: 0} | {f"safeguard/{name}": 1 for name in figures}
+
+    if goes_back:
+        monkeypatch.setattr(Recovery, "review_end", go_back)
+    run = etude.train(lay_out(), steps=2, optim={"average": True})
+    assert ("as an average" in (run.path / "report.html").read_text()) != goes_back

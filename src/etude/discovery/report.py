@@ -13,6 +13,18 @@ from etude.types import Row
 # Of the latest candidates, besides the winner's ancestors, so that a long search's page stays small.
 CHANGES_SHOWN = 200
 VERDICTS = {"better": "beats", "worse": "is worse than", "unclear": "does not clearly beat"}
+BASELINES = {
+    False: "the environment's own observation and reward",
+    True: "the raw state with the task's own reward, which is success alone",
+}
+TONES = {"better": "good", "worse": "bad", "unclear": "plain"}
+AGAINST_UNTRAINED = {"better": "is clearly above", "worse": "is clearly below", "unclear": "is within noise of"}
+UNTRAINED = {"random": "random actions", "still": "standing still"}
+FOUND = {
+    "joint": "a reward and an observation of {} entries",
+    "observation": "an observation of {} entries",
+    "reward": "a reward for the raw state",
+}
 
 
 def rate_text(figures: Row) -> str:
@@ -21,14 +33,39 @@ def rate_text(figures: Row) -> str:
 
 
 def conclusion(result: Row) -> str:
+    """What won the search, and how it stands against the task's own reward. The terminal and the page both say it."""
     shift = f"; under shift, {result['shifted']['success']:.1%}" if result["shifted"] else ""
-    text = f"Success on fresh seeds is {rate_text(result)}{shift}."
+    success = f"Success on fresh seeds is {rate_text(result)}{shift}."
+    if result["mode"] == "sparse":
+        text = f"Nothing was searched for: the agent saw the raw state, and was paid for success alone. {success}"
+    else:
+        found = FOUND.get(result["mode"], FOUND["joint"]).format(result["observation_size"])
+        text = f"Candidate {result['winner']} of {result['candidates']} won, with {found}. {success}"
     if result["controller"]:
         text += " The winner is a controller: the agent only copies its action."
     if baseline := result["baseline"]:
-        own = f"the environment's own observation and reward, at {rate_text(baseline)}"
+        own = f"{BASELINES[baseline.get('is_sparse', False)]}, at {rate_text(baseline)}"
+        gap = f"{100 * (result['success'] - baseline['success']):+.1f} points"
+        noise = "within" if result["against_baseline"] == "unclear" else "beyond"
         text += f" The winner {VERDICTS[result['against_baseline']]} the baseline: {own}."
+        return f"{text} The difference is {gap}, which is {noise} noise."
+    if untrained := _untrained(result):
+        name, verdict = untrained
+        text += f" That {AGAINST_UNTRAINED[verdict]} {UNTRAINED[name]}, at {result['untrained'][name]['success']:.1%}."
+    if result["mode"] != "sparse":
+        text += (
+            " No baseline was trained: search.mode=sparse, in a new `out`, shows what an agent learns from the task's "
+            "own reward, which is success alone."
+        )
     return text
+
+
+def _untrained(result: Row) -> tuple[str, str] | None:
+    """The better of the policies that were not trained, and whether the winner's interval is above or below it."""
+    if not (rates := {name: figures["success"] for name, figures in result["untrained"].items()}):
+        return None
+    name, (low, high) = max(rates, key=rates.__getitem__), result["interval"]
+    return name, "better" if low > rates[name] else "worse" if high < rates[name] else "unclear"
 
 
 def _change(candidate: Candidate, parent: Candidate | None) -> list[str]:
@@ -66,6 +103,7 @@ def write_search_report(folder: SearchFolder, path: Path | None = None) -> None:
     changes = {c.number: _change(c, by_number.get(c.parent or 0)) for c in shown}
     values: Row = {"result": result, "lineage": lineage, "history": history, "picture": picture, "changes": changes}
     values |= {"rate_text": rate_text, "conclusion": result and conclusion(result)}
+    values["tone"] = TONES.get(result.get("against_baseline") or "", "plain")
     write_page(path or folder.report, "search", charts if trained else [], 380, name=folder.path.name, **values)
 
 

@@ -33,7 +33,7 @@ def judged_by(row: Row, prefix: str = "") -> str:
 
 
 def figure_text(name: str, value: float) -> str:
-    return format(value, ".3g" if name == "reward" else ".1%")
+    return format(value, ".1%" if name == "accuracy" or name.endswith("success") else ".3g")
 
 
 def accuracy_text(row: Row, prefix: str, label: str = "") -> str:

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from etude.images import readable
 from etude.types import Group, Problem, Row, first_groups
 
 # Longer values are prompts and solutions, not labels.
@@ -61,7 +62,7 @@ class Choices:
                 period = (row["step"] - 1) // self._width
                 self._totals[period] += 1
                 for name, value in row["columns"].items():
-                    self._counts[name][period, str(value) if isinstance(value, bool) else value] += 1
+                    self._counts[name][period, readable(str(value)) if isinstance(value, bool | str) else value] += 1
 
     def columns(self) -> list[str]:
         return list(self._counts)

@@ -9,13 +9,17 @@ import numpy as np
 
 from etude.errors import EtudeError
 from etude.runs.accuracy import evaluations, judged_by, reward_means, standing
+from etude.runs.events import IMITATED
 from etude.runs.one_reply import one_reply_finding
+from etude.runs.pages.traces import AXIS_NAMES
 from etude.runs.tables import text_table
 from etude.types import Row
+from etude.utils.console import printable
 
 Curves = dict[str, list[list[Row]]]
 """For each arm and seed, the rows of metrics.jsonl."""
 
+TIE = 1e-9
 AXES = ("step", "tokens", "seconds")
 LEGEND = """\
 Held-out {figure}{unit}, {seeds}. Differences are from the first arm, paired by seed.
@@ -25,10 +29,10 @@ The last column is the step at which the arm's mean {figure} first reached the f
 
 def estimate(values: Sequence[float]) -> Row:
     """The values' mean, and the margin of its 95% t interval, which is None for a single value."""
-    from scipy.stats import t
+    from scipy.special import stdtrit
 
     count = len(values)
-    margin = float(t.ppf(0.975, count - 1)) * statistics.stdev(values) / count**0.5 if count > 1 else None
+    margin = float(stdtrit(count - 1, 0.975)) * statistics.stdev(values) / count**0.5 if count > 1 else None
     return {"mean": statistics.fmean(values), "margin": margin, "values": list(values)}
 
 
@@ -76,7 +80,54 @@ def summarise(curves: Curves, seeds: list[int]) -> Row:
             common = [key for key in parts[0] if all(key in means for means in parts)]
             arm["rewards"] = {key: estimate([means[key] for means in parts]) for key in common}
     judges = sorted({last["judge"] for _, last in lasts if "judge" in last and figure == "accuracy"})
-    return {"seeds": seeds, "equal_tokens": equal, "arms": arms} | ({"judge": " or ".join(judges)} if judges else {})
+    result = {"seeds": seeds, "equal_tokens": equal, "arms": arms, "conclusion": who_leads(curves, figure)}
+    return result | ({"judge": " or ".join(judges)} if judges else {})
+
+
+def equal_cost(runs: list[list[Row]]) -> tuple[str, float, str]:
+    """The axis on which these runs' costs compare, the most that all of them spent, and that in words."""
+    # Imitation generates no tokens, and so would seem to cost nothing.
+    axis = "seconds" if any(IMITATED in row for rows in runs for row in rows) else "tokens"
+    cost = min(rows[-1][axis] for rows in runs)
+    return axis, cost, f"{cost:,.0f} {AXIS_NAMES[axis]}"
+
+
+def is_level(figure: str, gap: float) -> bool:
+    """Whether a gap is too small to be shown."""
+    return gap < (0.0005 if figure == "accuracy" else TIE)
+
+
+def gap_text(figure: str, gap: float, margin: float | None) -> str:
+    if figure == "accuracy":
+        return f"{_text({'mean': gap, 'margin': margin}, scale=100, form='.1f')} points of held-out accuracy"
+    return f"{_text({'mean': gap, 'margin': margin}, scale=1, form='.3g')} in held-out reward"
+
+
+def who_leads(curves: Curves, figure: str) -> str:
+    """One sentence on which arm is ahead at equal cost, by how much, and whether that is beyond noise."""
+    if len(curves) < 2:
+        return "There is only one arm, so nothing is compared."
+    axis, cost, spent = equal_cost([rows for runs in curves.values() for rows in runs])
+    values = {name: [float(figure_at(rows, axis, cost, figure)) for rows in runs] for name, runs in curves.items()}
+    leader, second, *others = sorted(values, key=lambda name: -sum(values[name]))
+
+    def lead_over(other: str) -> str:
+        gap = estimate(np.subtract(values[leader], values[other]).tolist())
+        if gap["margin"] is None:
+            noise = "but one seed cannot tell that from noise"
+        elif gap["margin"] < TIE:
+            noise = f"but that is the same for all {len(gap['values'])} seeds, which gives no measure of noise"
+        else:
+            noise = f"which is {'beyond' if gap['mean'] > gap['margin'] else 'within'} noise"
+        return f"'{other}' by {gap_text(figure, gap['mean'], gap['margin'])}, {noise}"
+
+    is_tie = is_level(figure, statistics.fmean(values[leader]) - statistics.fmean(values[second]))
+    text = f"'{leader}' and '{second}' are level" if is_tie else f"'{leader}' is ahead of {lead_over(second)}"
+    if others:  # The first arm is usually the baseline.
+        third = first if (first := next(iter(curves))) in others else others[-1]
+        if not is_level(figure, statistics.fmean(values[leader]) - statistics.fmean(values[third])):
+            text += f"; '{leader}' leads {lead_over(third)}"
+    return f"At equal cost ({spent}), {text}."
 
 
 def one_reply_findings(result: Row) -> list[str]:
@@ -117,7 +168,8 @@ def comparison_legend(result: Row) -> str:
 
 
 def comparison_text(result: Row) -> str:
-    return "\n\n".join([*one_reply_findings(result), text_table(comparison_rows(result)), comparison_legend(result)])
+    table = text_table(comparison_rows(result))
+    return "\n\n".join([table, comparison_legend(result), *one_reply_findings(result), printable(result["conclusion"])])
 
 
 def _text(value: Row | None, sign: str = "", *, scale: int, form: str) -> str:

@@ -3,7 +3,8 @@
 import math
 import statistics
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 from etude.runs.accuracy import judged_by, standing
 from etude.runs.events import IMITATED
@@ -18,7 +19,27 @@ COLLAPSED = 0.2
 SOLVED = 0.9
 # Near 100% an interval is so narrow that one more wrong answer would count as a fall.
 LEAST_FALL = 0.03
+TOO_FEW_TOKENS = "A right reply may not be within reach in so few tokens."
 WATCHED = ("all_wrong", "all_right", "truncated", "entropy", "accuracy", "reward")
+
+
+class Finding(NamedTuple):
+    seen: str
+    """What the metrics show."""
+    remedy: str
+    """The first thing to try."""
+    others: str = ""
+    """What else might help."""
+
+    @property
+    def text(self) -> str:
+        return " ".join(filter(None, self))
+
+
+def recent_mean(rows: Sequence[Row], name: str) -> float | None:
+    """A metric's mean over the latest steps that a finding rests on."""
+    values = [row[name] for row in rows[-WINDOW:] if row.get(name) is not None]
+    return statistics.fmean(values) if values else None
 
 
 class Diagnosis:
@@ -29,7 +50,7 @@ class Diagnosis:
         self._first: Row = {}
         self._best: Row | None = None
         self._held_out: float | None = None
-        self._falls: str | None = None
+        self._falls: dict[str, Finding] = {}
         self._reported: set[str] = set()
         for row in standing(list(rows)):
             self.news(row)
@@ -39,47 +60,55 @@ class Diagnosis:
         """The findings that have not been given yet."""
         if self._recent and row.get("graded") != self._recent[-1].get("graded"):
             self._recent = deque(standing([*self._recent, row])[:-1], WINDOW)
-            self._best, self._falls, self._held_out = None, None, None
+            self._best, self._falls, self._held_out = None, {}, None
         if row["step"] and IMITATED not in row:
             self._recent.append(row)
         if len(self._recent) == WINDOW and not self._first:
             self._first = {name: self._mean(name) for name in WATCHED}
         if row.get("eval_accuracy") is not None:
             self._compare(row)
-        fresh = {kind: text for kind, text in self.findings().items() if kind not in self._reported}
+        fresh = {kind: finding for kind, finding in self.findings().items() if kind not in self._reported}
         self._reported |= fresh.keys()
-        return list(fresh.values())
+        return [f"{' '.join(finding.text for finding in fresh.values())} {NEW_RUN}"] if fresh else []
 
-    def findings(self) -> dict[str, str]:
+    def findings(self) -> dict[str, Finding]:
         """The findings that hold now, by kind."""
         found = self._unsolved() | self._troubles()
         # With a teacher, the model learns whatever the rewards are, so these findings do not apply.
-        untrue = ("unsolved", "wrong", "right", "entropy") if self._mean("teacher_kl") is not None else ()
-        return {kind: f"{text} {NEW_RUN}" for kind, text in found.items() if kind not in untrue}
+        untrue = ("unsolved", "flat", "wrong", "right", "entropy") if self._mean("teacher_kl") is not None else ()
+        found = {kind: finding for kind, finding in found.items() if kind not in untrue}
+        # Replies that are cut off are seldom right, so these follow from that, and need no remedy of their own.
+        for kind in ("wrong", "unsolved") if "cut" in found else ():
+            if effect := found.pop(kind, None):
+                seen = f"{found['cut'].seen} In those steps,{effect.seen.partition(',')[2]}"
+                found["cut"] = found["cut"]._replace(seen=seen + f" {TOO_FEW_TOKENS}" * (kind == "wrong"))
+        return found
 
-    def _unsolved(self) -> dict[str, str]:
+    def _unsolved(self) -> dict[str, Finding]:
         """A finding if rewards differ, so that the model is being taught, but not by right answers."""
         rows = self._recent
         if len(rows) < HINT_AFTER or not self._mean("informative") or "turns" in rows[-1]:
             return {}
         span, means = f"In steps {rows[0]['step']} to {rows[-1]['step']}", self._means()
-        if means["accuracy"] == 0 and "replies" in means:
-            return {"unsolved": f"{span}, no episode succeeded, so the model learns from part rewards. {READ_EPISODES}"}
-        if means["accuracy"] == 0:
-            return {
-                "unsolved": f"{span}, no answer was right{judged_by(means)}, so the model learns only what else the "
-                "rewards pay for, such as length or format. Check the reward "
-                "with `etude inspect`, or try demonstrations in warm_start.data."
-            }
-        return {}
+        if means["accuracy"] != 0:
+            return {}
+        if "replies" in means:
+            seen = f"{span}, no episode succeeded, so the model learns from part rewards."
+            return {"unsolved": Finding(seen, READ_EPISODES)}
+        seen = (
+            f"{span}, no answer was right{judged_by(means)}, so the model learns only what else the rewards pay for, "
+            "such as length or format."
+        )
+        remedy, others = "Check the reward with `etude inspect`.", "Or try demonstrations in warm_start.data."
+        return {"unsolved": Finding(seen, remedy, others)}
 
-    def _troubles(self) -> dict[str, str]:
-        found = {"falls": self._falls} if self._falls else {}
+    def _troubles(self) -> dict[str, Finding]:
+        found = dict(self._falls)
         if self._mean("curriculum/chosen") and not self._mean("curriculum/gave_up"):
-            found["chosen"] = (
-                "Many problems are nearly always or never solved, so the curriculum now chooses those in between. "
-                "Their reward is no measure of progress: judge by held-out problems (data.eval). "
-                "curriculum=uniform would draw evenly."
+            found["chosen"] = Finding(
+                "Many problems are nearly always or never solved, so the curriculum now chooses those in between.",
+                "Their reward is no measure of progress: judge by held-out problems (data.eval).",
+                "curriculum=uniform would draw evenly.",
             )
         if len(self._recent) < WINDOW:
             return found
@@ -92,21 +121,23 @@ class Diagnosis:
         chooses = "curriculum/breadth" in last or "curriculum/chosen" in last
         choose = "more curriculum.candidates" if chooses else "curriculum=curator"
         if now["truncated"] > MOST_CUT_OFF:
-            found["cut"] = (
-                f"{span}, {now['truncated']:.0%} of completions were cut off. Before anything else, raise "
-                "rollout.max_tokens."
-            )
+            seen = f"{span}, {now['truncated']:.0%} of completions were cut off."
+            found["cut"] = Finding(seen, "Before anything else, raise rollout.max_tokens.")
         if self._mean("informative") == 0 and (paid := flat_payment(self._means())):
-            found["wrong"] = f"{span}, no group's rewards differed. {paid}"
+            found["flat"] = Finding(f"{span}, no group's rewards differed.", paid)
         elif now["all_wrong"] > MOST:
+            seen = f"{span}, {now['all_wrong']:.0%} of groups were all wrong, and those teach nothing."
+            # No curriculum can find problems within reach if the model solves none.
             found["wrong"] = (
-                f"{span}, {now['all_wrong']:.0%} of groups were all wrong, and those teach nothing. Try {choose} to "
-                "find problems within reach, a larger rollout.group, or demonstrations in warm_start.data."
+                Finding(seen, f"Try {choose} to find problems within reach.", "Or try a larger rollout.group.")
+                if now["accuracy"]
+                else Finding(seen, "Try demonstrations in warm_start.data, to bring the problems within reach.")
             )
         if now["all_right"] > MOST:
-            found["right"] = (
-                f"{span}, {now['all_right']:.0%} of groups were all right{judged_by(last)}, and those teach nothing. "
-                f"Try {choose} to find the hard problems, harder ones in data.train, or fewer steps."
+            found["right"] = Finding(
+                f"{span}, {now['all_right']:.0%} of groups were all right{judged_by(last)}, and those teach nothing.",
+                "Try more or harder problems in data.train.",
+                f"Or try {choose} to find the hard ones, or fewer steps.",
             )
         explores = any("safeguard/rarity" in row for row in self._recent)
         # A curriculum keeps the batches' accuracy middling, however good the model is.
@@ -114,36 +145,36 @@ class Diagnosis:
         right = "" if math.isnan(now["accuracy"]) else f", with {now['accuracy']:.0%} of answers right"
         searches = "found" in last  # Distinct replies explore whatever the entropy is.
         if now["entropy"] < COLLAPSED * (self._first["entropy"] or 0) and not (solved or searches):
-            found["entropy"] = (
+            found["entropy"] = Finding(
                 f"{span}, entropy had collapsed from {self._first['entropy']:.2g} to {now['entropy']:.2g}"
-                f"{right}: the model has nearly stopped exploring. Try "
-                + ("a larger rollout.group" if explores else "safeguards.explore=true")
-                + ("" if self._mean("moved") else ", a lower optim.lr,")
-                + " or objective.kl=0.01."
+                f"{right}: the model has nearly stopped exploring.",
+                f"Try {'a larger rollout.group' if explores else 'safeguards.explore=true'}.",
+                f"Or try {'' if self._mean('moved') else 'a lower optim.lr, or '}objective.kl=0.01.",
             )
         return found
 
     def _compare(self, row: Row) -> None:
         """Note a fall in held-out accuracy. It counts once the best so far is above this evaluation's interval."""
         reward, best = self._mean("reward"), self._best
-        self._held_out, self._falls = row["eval_accuracy"], None
+        self._held_out, self._falls = row["eval_accuracy"], {}
         if best is None or row["eval_accuracy"] >= best["accuracy"]:
             self._best = {"step": row["step"], "accuracy": row["eval_accuracy"], "reward": reward}
             return
         before = self._first.get("reward") if best["reward"] is None else best["reward"]
         fell = max(row["eval_pass@1_interval"][1], row["eval_accuracy"] + LEAST_FALL) < best["accuracy"]
         if fell and reward is not None and before is not None and reward > before:
-            self._falls = (
+            self._falls["gamed"] = Finding(
                 f"From step {best['step']} to {row['step']}, reward rose from {before:.3g} to {reward:.3g} while "
                 f"held-out accuracy fell from {best['accuracy']:.1%} to {row['eval_accuracy']:.1%}{judged_by(row)}. "
-                "The model may be gaming the reward or learning the problems by heart. Read the best samples in "
-                "report.html, then try other reward.weights, objective.kl=0.01, or more problems in data.train."
+                "The model may be gaming the reward or learning the problems by heart.",
+                "Read the best samples in report.html, and mend the reward if it pays for wrong ones.",
+                "Or try objective.kl=0.01, or more problems in data.train.",
             )
         elif fell and row["eval_accuracy"] < best["accuracy"] / 2:
-            self._falls = (
+            self._falls["halved"] = Finding(
                 f"Held-out accuracy fell from {best['accuracy']:.1%} at step {best['step']} to "
-                f"{row['eval_accuracy']:.1%} at step {row['step']}{judged_by(row)}. Read the latest samples in "
-                "report.html, and check that the reward still pays for right answers."
+                f"{row['eval_accuracy']:.1%} at step {row['step']}{judged_by(row)}.",
+                "Read the latest samples in report.html, and check that the reward still pays for right answers.",
             )
 
     def _means(self) -> Row:
@@ -154,5 +185,4 @@ class Diagnosis:
         }
 
     def _mean(self, name: str) -> float | None:
-        values = [row[name] for row in self._recent if row.get(name) is not None]
-        return statistics.fmean(values) if values else None
+        return recent_mean(list(self._recent), name)

@@ -1,17 +1,16 @@
 """The attempts that a report shows: distinct problems, from the latest evaluation and the latest training steps."""
 
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import zip_longest
 
+from etude.images.text import MARK
 from etude.runs.folder import RunFolder
 from etude.runs.transcripts import prompt_text
 from etude.types import Row
 
 FAILURES_SHOWN, SUCCESSES_SHOWN = 6, 3
-# Training samples are taken from so many of the latest, since early ones say little about the model as it is.
-LATEST_SAMPLES = 320
 LEAST_WEIGHT = 0.5
 
 
@@ -23,10 +22,19 @@ class Examples:
 
 def examples(folder: RunFolder, has_accuracy: bool = True) -> list[Examples]:
     """The report's sections of examples. Without `has_accuracy`, the stored verdicts are ignored."""
-    held_out, latest = list(folder.held_out.rows()), list(deque(folder.samples.rows(), LATEST_SAMPLES))
+    held_out, latest = list(folder.held_out.rows()), folder.latest_samples()
     for attempt in [] if has_accuracy else held_out + latest:
         attempt["correct"] = None
+    for attempt in held_out:
+        attempt["columns"] = _without_shown_images(attempt)
     return [section for section in (*_held_out(held_out), *_training(folder, latest)) if section.attempts]
+
+
+def _without_shown_images(attempt: Row) -> Row:
+    """The attempt's columns, but for those whose images its prompt already shows."""
+    shown = set(MARK.findall(prompt_text(attempt["prompt"])))
+    marks = {name: set(MARK.findall(value)) for name, value in attempt.get("columns", {}).items()}
+    return {name: attempt["columns"][name] for name, own in marks.items() if not (own and own <= shown)}
 
 
 def _held_out(rows: list[Row]) -> Iterable[Examples]:

@@ -4,6 +4,7 @@ import json
 import os
 import shlex
 import shutil
+from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -19,10 +20,15 @@ from etude.runs import checkpoints, saved_models, upgrade
 from etude.runs.base_folder import BaseFolder, Log
 from etude.runs.best import is_better
 from etude.runs.choices import Choices
+from etude.runs.thumbnails import Thumbnails
+from etude.runs.transcripts import at_step
 from etude.types import Row, State
 from etude.utils.console import note
 from etude.utils.files import link_tree, read_record, replacing, unused_name, write_text
 from etude.utils.secrets import scrubbed
+
+# A report takes its training samples from so many of the latest, since early ones say little about the model as it is.
+LATEST_SAMPLES = 320
 
 
 class RunFolder(BaseFolder):
@@ -33,7 +39,9 @@ class RunFolder(BaseFolder):
         self.samples = Log(self.path / "samples.jsonl")
         self.choices = Log(self.path / "choices.jsonl")
         self.transcripts = Log(self.path / "transcripts.jsonl")
-        self._logs = self.metrics, self.samples, self.choices, self.transcripts
+        self.scores = Log(self.path / "held_out_scores.jsonl")
+        """Each evaluation's accuracy and reward on every problem."""
+        self._logs = self.metrics, self.samples, self.choices, self.transcripts, self.scores
         self.checkpoints = self.path / "checkpoints"
         self.fallback = self.path / "fallback.safetensors"
         self.model = self.path / "model"
@@ -44,6 +52,9 @@ class RunFolder(BaseFolder):
         """The folder of the run that imitated `warm_start.data`."""
         self.held_out = Log(self.path / "held_out.jsonl")
         """The latest evaluation's attempts. It is replaced, and no checkpoint winds it back."""
+        self.first_held_out = Log(self.path / "held_out_first.jsonl")
+        """The first evaluation's attempts. A branch also keeps those that it inherited, which name their `run`."""
+        self.thumbnails = Thumbnails(self.path / "thumbnails", self._shown_rows)
         self._status = self.path / "status.json"
 
     def _has_progress(self) -> bool:
@@ -58,7 +69,8 @@ class RunFolder(BaseFolder):
         """Refuse settings that cannot be stored, and a folder with files that are not a training run's."""
         _check_storable(config)
         models = [self.checkpoints, self.fallback, self.model, self.best, self.origin]
-        self._check_ours([*(log.path for log in (*self._logs, self.held_out)), self._status, *models])
+        logs = (*self._logs, self.held_out, self.first_held_out)
+        self._check_ours([*(log.path for log in logs), self._status, *models])
 
     def ways_on(self, config: Config, weights_fit: bool = True) -> str:
         """The sentences that say how to train on without touching this run."""
@@ -107,9 +119,26 @@ class RunFolder(BaseFolder):
                 return status | {"state": "killed"}
         return status
 
-    def write_held_out(self, rows: Sequence[Row]) -> None:
-        with replacing(self.held_out.path) as partial:
+    def add_examples(self, log: Log, rows: Sequence[Row]) -> None:
+        """Append to the samples or the transcripts, and keep a thumbnail of the rows' images."""
+        log.append(rows)
+        self.thumbnails.keep(rows)
+
+    def write_held_out(self, rows: Sequence[Row], log: Log | None = None) -> None:
+        """Replace the latest evaluation's attempts, or those in `log`, and keep a thumbnail of their images."""
+        with replacing((log or self.held_out).path) as partial:
             Log(partial).append(rows)
+        self.thumbnails.keep(rows)
+
+    def read_scores(self) -> dict[int, Row]:
+        return {row["step"]: row for row in self.scores.rows()}
+
+    def latest_samples(self) -> list[Row]:
+        return list(deque(self.samples.rows(), LATEST_SAMPLES))
+
+    def _shown_rows(self) -> list[Row]:
+        episodes, samples = at_step(self.transcripts.rows(), None), reversed(self.latest_samples())
+        return [*self.first_held_out.rows(), *self.held_out.rows(), *episodes, *samples]
 
     def finish_saving(self) -> None:
         """Finish replacing a model's files, if a kill interrupted that."""
@@ -120,8 +149,12 @@ class RunFolder(BaseFolder):
         """The `step`, `accuracy` and `reward` of the model in best/, or nothing."""
         return read_record(self.best / saved_models.RECORD)
 
+    def model_record(self) -> Row:
+        """The `step` of the model in model/, and whether it `is_average` of several steps' weights, or nothing."""
+        return read_record(self.model / saved_models.RECORD)
+
     def model_step(self) -> int | None:
-        return read_record(self.model / saved_models.RECORD).get("step")
+        return self.model_record().get("step")
 
     def keep_if_best(self, row: Row, export: Callable[[Path], None]) -> None:
         """Save the model in best/ if its evaluation, which is in `row`, is the best so far."""
@@ -130,8 +163,8 @@ class RunFolder(BaseFolder):
             with saved_models.saving(self.best, {"step": row["step"]} | score) as partial:
                 export(partial)
 
-    def write_model(self, step: int, export: Callable[[Path], None]) -> None:
-        with saved_models.saving(self.model, {"step": step}) as partial:
+    def write_model(self, step: int, export: Callable[[Path], None], is_average: bool = False) -> None:
+        with saved_models.saving(self.model, {"step": step, "is_average": is_average}) as partial:
             export(partial)
 
     def go_back_to(self, step: int) -> None:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import xxhash
 
+from etude.images import readable
 from etude.types import Group, Rollout, Row, State
 
 # Fewer problems than this may get one reply by chance.
@@ -14,12 +15,14 @@ NEARLY_ALL = 0.9
 # Without held-out data, so many of the latest training problems are looked at.
 WINDOW = 32
 EXCERPT_CHARS = 120
+CHECK_REWARD = "Check that no reward pays for that reply everywhere."
 
 
 class Usual(NamedTuple):
     """What most of a problem's replies were. Texts that are only compared are kept as digests."""
 
     prompt: str
+    """The prompt with its images' marks, so that two pictures make two prompts."""
     reply: str | None
     """The reply that made up over half of them, if one did."""
     excerpt: str
@@ -42,7 +45,7 @@ def usual_reply(group: Group) -> Usual | None:
     return Usual(
         _digest(repr(group.labels.get("prompt") or rollout.opening or problem.prompt)),
         _digest(reply) if 2 * shares[reply] > sum(shares.values()) else None,
-        _text(rollout)[:EXCERPT_CHARS],
+        readable(_text(rollout))[:EXCERPT_CHARS],
         None if answer is None else _digest(answer),
         rollout.correct is False,
     )
@@ -86,7 +89,7 @@ def one_reply_text(figures: Row, prefix: str = "", which: str = "held-out") -> s
         return None
     return (
         f"The model gives the same reply to {share:.0%} of {which} problems: {figures[f'{prefix}one_reply_text']!r}. "
-        "It is not using the prompt, whatever the figures say. Check that no reward pays for that reply everywhere."
+        f"It is not using the prompt, whatever the figures say. {CHECK_REWARD}"
     )
 
 

@@ -1,6 +1,9 @@
 """One page for several training runs, or several searches."""
 
+import math
+import re
 import statistics
+from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -10,6 +13,7 @@ from etude.config.sources import flatten
 from etude.errors import EtudeError
 from etude.runs.accuracy import evaluations, figure_text, judged_by, standing
 from etude.runs.base_folder import BaseFolder
+from etude.runs.comparison import equal_cost, figure_at, gap_text, is_level, who_leads
 from etude.runs.folder import RunFolder
 from etude.runs.one_reply import one_reply_finding
 from etude.runs.pages import Chart, write_page
@@ -44,7 +48,7 @@ def write_overlay(path: Path, folders: Mapping[str, BaseFolder]) -> None:
         progress = {"Candidates": last["step"]} if searches else {"State": run_state(trainings[name], rows)["headline"]}
         cost = {"Tokens": f"{last['tokens']:,}", "Seconds": f"{last['seconds']:,.0f}"}
         overview.append({"Run": name, "Settings that differ": differences[name] or "none"} | progress | cost)
-    tables = {"Runs": overview}
+    tables, conclusion = {"Runs": overview}, ""
     findings = [f"{name}: {finding}" for name, rows in runs.items() if (finding := one_reply_finding(rows))]
     if shortest:
         findings.append(
@@ -59,6 +63,8 @@ def write_overlay(path: Path, folders: Mapping[str, BaseFolder]) -> None:
         evaluated = [folders[name] for name, rows in runs.items() if any("eval_accuracy" in row for row in rows)]
         if len({folder.manifest()["data"].get("data.eval") for folder in evaluated}) > 1:
             findings.append("These runs have different held-out problems, so their figures measure different things.")
+        elif len(evaluated) == len(runs):
+            conclusion = _who_leads(runs)
         sets = set_names([row for rows in runs.values() for row in rows])
         tables["Held-out accuracy, with 95% intervals"] = _held_out_table(runs, "eval_", "accuracy")
         if _lacks_accuracy(runs, "eval_"):
@@ -76,7 +82,41 @@ def write_overlay(path: Path, folders: Mapping[str, BaseFolder]) -> None:
         ]
         charts += [_chart(f"Held-out accuracy on {name}", runs, f"eval/{name}/accuracy") for name in sets]
         charts += [_chart(title, runs, key) for key, title in OVERLAID.items()]
-    write_page(path, "overlay", charts, height=420, name=f"{len(runs)} runs", findings=findings, tables=tables)
+    values = {"name": f"{len(runs)} runs", "conclusion": conclusion, "findings": findings, "tables": tables}
+    write_page(path, "overlay", charts, 420, **values)
+
+
+def _who_leads(runs: Metrics) -> str:
+    """Which run is ahead at equal cost. If the runs are a comparison's, it is which arm."""
+    figure = "accuracy" if all(evaluations(rows) for rows in runs.values()) else "reward"
+    measured = [evaluations(rows, name=figure) for rows in runs.values()]
+    if not all(rows and rows[-1]["step"] for rows in measured) or len({rows[-1].get("judge") for rows in measured}) > 1:
+        return ""
+    # What a run has trained since its last evaluation has not been measured.
+    runs = {name: rows[: rows.index(evaluations(rows, name=figure)[-1]) + 1] for name, rows in runs.items()}
+    arms = defaultdict[str, dict[str, list[Row]]](dict)
+    for name, rows in runs.items():
+        arm, seed = match.groups() if (match := re.fullmatch(r"(.+)/seed-(\d+)", name)) else (name, name)
+        arms[arm][seed] = rows
+    if len({tuple(sorted(seeds)) for seeds in arms.values()}) == 1:
+        return who_leads({arm: [seeds[seed] for seed in sorted(seeds)] for arm, seeds in arms.items()}, figure)
+    axis, cost, spent = equal_cost(list(runs.values()))
+    values = {name: float(figure_at(rows, axis, cost, figure)) for name, rows in runs.items()}
+    leader, second, *_ = sorted(values, key=lambda name: -values[name])
+    if is_level(figure, gap := values[leader] - values[second]):
+        return f"At equal cost ({spent}), '{leader}' and '{second}' are level."
+    margin = None if figure == "reward" else math.hypot(*(_reach(runs[name], axis, cost) for name in (leader, second)))
+    noise = "but single runs cannot tell that from noise"
+    if margin is not None:
+        beyond = "beyond the held-out problems' noise, though other seeds might differ"
+        noise = f"which is {beyond if gap > margin else 'within noise'}"
+    return f"At equal cost ({spent}), '{leader}' is ahead of '{second}' by {gap_text(figure, gap, margin)}, {noise}."
+
+
+def _reach(rows: list[Row], axis: str, cost: float) -> float:
+    """Half the interval of the held-out accuracy that was measured nearest to this cost."""
+    low, high = min(evaluations(rows), key=lambda row: abs(row[axis] - cost)).get("eval_pass@1_interval", (0, 1))
+    return float(high - low) / 2
 
 
 def _chart(title: str, runs: Metrics, key: str, axis: str = "step", axis_name: str = "steps") -> Chart:

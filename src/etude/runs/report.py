@@ -3,18 +3,20 @@
 import math
 import re
 from collections.abc import Iterator
+from functools import partial
 from itertools import islice
 from pathlib import Path
 
-from etude.runs import summary
+from etude.config import Settings
+from etude.runs import roles, summary
 from etude.runs.accuracy import evaluations, standing
+from etude.runs.before_after import before_after
 from etude.runs.comparison import Curves, comparison_legend, comparison_rows, figure_of, mean_curve, one_reply_findings
-from etude.runs.diagnosis import Diagnosis
+from etude.runs.conclusion import conclude
 from etude.runs.events import IMITATED, safeguards_summary
 from etude.runs.examples import examples
 from etude.runs.folder import RunFolder
-from etude.runs.one_reply import one_reply_finding
-from etude.runs.pages import Chart, plain, write_page
+from etude.runs.pages import Chart, pictured, plain, write_page
 from etude.runs.pages.traces import AXIS_NAMES, colour, lines
 from etude.runs.transcripts import at_step, outcome_text, prompt_text, reward_text
 from etude.types import Row
@@ -53,20 +55,24 @@ FIGURES = {
 
 def write_report(folder: RunFolder, path: Path | None = None) -> None:
     rows = standing(folder.read_metrics())
-    status = summary.run_state(folder, rows)
+    status, manifest = summary.run_state(folder, rows), folder.manifest()
     write_page(
         path or folder.report,
         "run",
-        _curves(rows) + _heat_maps(folder),
+        _curves(rows, manifest["settings"]) + _heat_maps(folder),
         name=folder.path.name,
         status=status,
         facts=summary.facts(folder, rows),
-        one_reply=one_reply_finding(rows),
+        # A warm start is judged by the run that follows it.
+        conclusion=None if manifest.get("is_warm_start") else conclude(folder),
         result=summary.result_text(rows, status["step"]),
         sets=summary.set_table(rows),
         sources=summary.source_table(rows),
         recent_steps=summary.RECENT_STEPS,
-        findings=[*folder.manifest()["warnings"], *Diagnosis(rows).findings().values()],
+        roles=roles.role_table(rows),
+        warnings=manifest["warnings"],
+        before_after=before_after(folder, rows),
+        pictured=partial(pictured, data_url=folder.thumbnails.data_url),
         safeguards=safeguards_summary(rows),
         episodes=at_step(folder.transcripts.rows(), None),
         prompt_text=prompt_text,
@@ -91,26 +97,38 @@ def write_comparison(path: Path, result: Row, curves: Curves) -> None:
         height=460,
         rows=comparison_rows(result),
         findings=findings,
+        conclusion=result["conclusion"],
         legend=comparison_legend(result),
     )
 
 
-def _curves(rows: list[Row]) -> list[Chart]:
-    accuracy = f"Accuracy ({rows[-1]['judge']})" if rows and "judge" in rows[-1] else "Accuracy"
-    charts = [
-        Chart(f"{accuracy} by {name}", name, lines(ACCURACY, rows, axis), shares=True)
-        for axis, name in AXIS_NAMES.items()
-    ]
+def _curves(rows: list[Row], settings: Settings) -> list[Chart]:
+    titles, labels = roles.team_titles(settings), roles.team_labels(settings)
+
+    def chart(title: str, series: dict[str, str], shares: bool = False, axis: str = "step") -> Chart:
+        named = {key: labels.get(key, label) for key, label in series.items()}
+        return Chart(titles.get(title, title), AXIS_NAMES[axis], lines(named, rows, axis), shares=shares)
+
+    accuracy = titles.get("Accuracy", "Accuracy") + "".join(f" ({row['judge']})" for row in rows[-1:] if "judge" in row)
+    charts = [chart(f"{accuracy} by {name}", ACCURACY, True, axis) for axis, name in AXIS_NAMES.items()]
     charts += _by_name("held-out set", "eval", summary.set_names(rows), rows, "accuracy", "reward")
     shared = summary.with_every_share(rows)
     charts += _by_name("source", "source", summary.source_names(rows), shared, "share", "accuracy", "reward")
-    by_role = {key: key.split("/")[1] for row in rows[-1:] for key in row if re.fullmatch("role/[^/]+/reward", key)}
-    charts += [Chart(title, "steps", lines(series, rows), shares=True) for title, series in SHARES.items()]
+    for name, (_, title, form) in roles.ROLE_FIGURES.items():
+        charts.append(chart(title, _of_roles(rows, name), shares=form.endswith("%")))
+    charts += [chart(title, series, shares=True) for title, series in SHARES.items()]
     figures = {"Reward": FIGURES["Reward"], "Each reward, and other logged figures": _parts(rows, "reward")}
-    figures |= {"Each reward, held out": _parts(rows, "eval_reward")} | FIGURES | {"Reward by role": by_role}
+    figures |= {"Each reward, held out": _parts(rows, "eval_reward")} | FIGURES
+    for title, name in (("Learning rate", "lr"), ("The actor's gradient norm", "grad_norm")):
+        figures[title] = _of_roles(rows, name) or figures[title]
     imitated = [row if IMITATED in row else row | {"loss": None} for row in rows]
     charts.append(Chart("The loss of imitation, in nats a token", "steps", lines(IMITATION_LOSSES, imitated)))
-    return charts + [Chart(title, "steps", lines(series, rows)) for title, series in figures.items()]
+    return charts + [chart(title, series) for title, series in figures.items()]
+
+
+def _of_roles(rows: list[Row], name: str) -> dict[str, str]:
+    """The role of each metric of this name that a role, or a role's own policy, has."""
+    return {key: match[1] for row in rows[-1:] for key in row if (match := re.fullmatch(f"role/(.+)/{name}", key))}
 
 
 def _by_name(kind: str, prefix: str, names: list[str], rows: list[Row], *keys: str) -> Iterator[Chart]:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from etude.errors import EtudeError
+from etude.images import readable
 from etude.runs.metrics import batch_metrics
 from etude.types import Group, Row, State
 from etude.utils.console import note
@@ -69,8 +70,8 @@ def _example(group: Group) -> str:
     rollout, problem = group.scored[0], group.problem
     wanted = f"\n  Wanted:  {problem.answer!r:.200}" if problem.answer else ""
     return (
-        f"  Problem: {problem.messages[-1]['content']!r:.200} ({problem.place})\n"
-        f"  Reply:   {rollout.text!r:.200} (reward {rollout.reward:.3g}){wanted}"
+        f"  Problem: {readable(problem.messages[-1]['content'])!r:.200} ({problem.place})\n"
+        f"  Reply:   {readable(rollout.text)!r:.200} (reward {rollout.reward:.3g}){wanted}"
     )
 
 

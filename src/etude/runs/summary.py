@@ -5,12 +5,11 @@ import re
 import statistics
 from datetime import timedelta
 
-from etude.config.section import AUTO
 from etude.runs import checkpoints
 from etude.runs.accuracy import accuracy_text, evaluations, figure_text, judged_by, reward_text
 from etude.runs.best import best_figure
-from etude.runs.events import IMITATED
 from etude.runs.folder import RunFolder
+from etude.runs.roles import team_text
 from etude.types import Row
 from etude.utils.secrets import redacted
 
@@ -50,6 +49,7 @@ def facts(folder: RunFolder, rows: list[Row]) -> dict[str, str]:
     found = {
         "Model": ", ".join(settings.get("team.models") or [str(settings.get("model", ""))])
         + (f", with LoRA of rank {rank}" if rank else ""),
+        "Team": team_text(rows, settings),
         "Training data": setting_text(settings.get("data.train", "")),
         "Held-out data": setting_text(settings.get("data.eval", "")),
         "Reward": setting_text(settings.get("reward.use", "")),
@@ -57,11 +57,9 @@ def facts(folder: RunFolder, rows: list[Row]) -> dict[str, str]:
         if step is None
         else f"{folder.model}, from step {step}",
     }
-    searched, averages = any("found" in row for row in rows), settings.get("optim.average")
-    if searched:
+    if any("found" in row for row in rows):
         found["Sampling"] = f"up to {settings['rollout.group']} distinct replies to each problem, weighted in the means"
-    is_noisy = searched or any(IMITATED in row for row in rows)
-    if step and (is_noisy if averages == AUTO else averages):
+    if folder.model_record().get("is_average"):
         found["Trained model"] += ", as an average of the latest steps' weights"
     if folder.manifest().get("is_warm_start"):
         found["Trained model"] = "this is a warm start, so it becomes step 0 of the run that holds this folder"

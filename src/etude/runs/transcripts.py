@@ -5,6 +5,7 @@ from itertools import groupby
 from operator import itemgetter
 from textwrap import indent
 
+from etude.images import readable
 from etude.types import Row
 
 
@@ -46,4 +47,4 @@ def transcript_text(episode: Row) -> str:
         for index, candidate in enumerate(move["candidates"]):
             lines.append(f"  {index + 1}. {reward_text(candidate)}{'  <- chosen' if index == move['chosen'] else ''}")
             lines.append(indent(candidate["text"], "     "))
-    return "\n".join(lines)
+    return readable("\n".join(lines))

@@ -2,14 +2,19 @@
 
 import math
 import random
+import re
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import groupby, islice
 
+from etude.images import Image
+from etude.runs.before_after import inherited_attempts
+from etude.runs.folder import RunFolder
 from etude.runs.one_reply import Usual, one_reply, usual_reply
 from etude.runs.progress import heartbeat
+from etude.runs.thumbnails import digests_in
 from etude.types import Group, Problem, Rollout, Row, rollouts_of
 
 Z_95 = statistics.NormalDist().inv_cdf(0.975)
@@ -20,6 +25,7 @@ CPU_CHUNK = 128
 # Of each set's attempts with each verdict, so many are kept for the report.
 ATTEMPTS_KEPT = 100
 COLUMNS_KEPT, COLUMN_CHARS = 20, 1000
+CUT_MARK = re.compile(r"<image:[0-9a-f]*$")
 
 Play = Callable[[Sequence[Problem], int], list[Group]]
 """Maps problems and a count to a group of that many finished, scored rollouts for each."""
@@ -95,11 +101,7 @@ class Attempts:
         """Accuracy and pass@k, over the replies that have a verdict and the failed episodes, which count as wrong."""
         if all(rollout.correct is None for group in self.groups for rollout in group.scored):
             return {"accuracy": None}
-        verdicts = (
-            [bool(r.correct) for r in group.rollouts if r.correct is not None or _has_failed(r)]
-            for group in self.groups
-        )
-        counts = [(sum(each), len(each)) for each in verdicts if each]
+        counts = [(sum(each), len(each)) for each in map(_verdicts, self.groups) if each]
         result: Row = {"accuracy": statistics.fmean(right / total for right, total in counts)}
         for k in sorted({samples, *(1 << power for power in range(samples.bit_length()))}):
             rates = [pass_at(min(k, total), right, total) for right, total in counts]
@@ -118,11 +120,12 @@ def measure(
 ) -> Row:
     """Play the problems and return their figures, with each named set's own under `sets`.
 
-    `attempts`, if given, gains a row for some problems of each set.
+    `attempts`, if given, gains a row for each problem, with its mean `scores`. For some problems of each set, the row
+    also holds the prompt and one reply, which is a wrong one if any is.
     """
     whole, sets = Attempts(), defaultdict[str | None, Attempts](Attempts)
     size, kept = max(1, chunk // samples), Counter[tuple[str | None, bool | None]]()
-    shown: list[tuple[Row, Rollout]] = []
+    shown: dict[int, tuple[Row, Rollout]] = {}
     with heartbeat(lambda: f"evaluating: {len(whole.groups)}/{len(problems)} problems"):
         for start in range(0, len(problems), size):
             set_verdicts(groups := play(problems[start : start + size], samples))
@@ -133,12 +136,32 @@ def measure(
                 place = min(range(samples), key=lambda place: bool(group.rollouts[place].correct))
                 kept[kind := (group.problem.source, group.rollouts[place].correct)] += 1
                 if attempts is not None and kept[kind] <= ATTEMPTS_KEPT:
-                    shown.append((attempt_row(group.problem, group.rollouts[place]), bare.rollouts[place]))
+                    shown[len(whole.groups) - 1] = (
+                        attempt_row(group.problem, group.rollouts[place]),
+                        bare.rollouts[place],
+                    )
     set_verdicts(whole.groups)  # Later scores may have shown that earlier ones were no verdicts.
     if attempts is not None:
-        attempts += [row | {"correct": rollout.correct} for row, rollout in shown]
+        replies = {number: row | {"correct": rollout.correct} for number, (row, rollout) in shown.items()}
+        attempts += [
+            {"problem": number, "scores": _mean_scores(group)} | replies.get(number, {})
+            for number, group in enumerate(whole.groups)
+        ]
     named = {name: of_set.figures(samples) for name, of_set in sets.items() if name}
     return whole.figures(samples) | ({"sets": named} if named else {})
+
+
+def _verdicts(group: Group) -> list[bool]:
+    return [bool(r.correct) for r in group.rollouts if r.correct is not None or _has_failed(r)]
+
+
+def _mean_scores(group: Group) -> Row:
+    verdicts, rewards = _verdicts(group), [r.reward for r in group.rollouts if r.reward is not None]
+    return {"accuracy": _mean(verdicts), "reward": _mean(rewards)}
+
+
+def _mean(values: Sequence[float]) -> float | None:
+    return statistics.fmean(values) if values else None
 
 
 def _has_failed(rollout: Rollout) -> bool:
@@ -152,12 +175,12 @@ def _scores_only(rollout: Rollout) -> Rollout:
 
 def attempt_row(problem: Problem, rollout: Rollout) -> Row:
     columns = ((str(name), value) for name, value in problem.row.items() if value is not problem.prompt)
-    return {
+    row = {
         "set": problem.source,
         "place": problem.place,
         "prompt": rollout.opening or problem.prompt,
         "answer": problem.answer,
-        "columns": {name: str(value)[:COLUMN_CHARS] for name, value in islice(columns, COLUMNS_KEPT)},
+        "columns": {name: CUT_MARK.sub("", str(value)[:COLUMN_CHARS]) for name, value in islice(columns, COLUMNS_KEPT)},
         "completion": rollout.text,
         "reward": rollout.reward,
         "correct": rollout.correct,
@@ -165,3 +188,20 @@ def attempt_row(problem: Problem, rollout: Rollout) -> Row:
         "messages": rollout.messages,
         "failure": rollout.details.get("failure"),
     }
+    # The row holds its images, since the episode that made them is gone before their thumbnails are written.
+    images = list(filter(None, map(Image.find, digests_in([row]))))
+    return row | ({"images": images} if images else {})
+
+
+def store_evaluation(folder: RunFolder, step: int, attempts: Sequence[Row], start_from: str | None) -> None:
+    """Write what `measure` gave as `attempts` to the run's folder. `start_from` is the run that it branched from."""
+    scores = {name: [attempt["scores"][name] for attempt in attempts] for name in ("accuracy", "reward")}
+    folder.scores.append([{"step": step} | {name: each for name, each in scores.items() if set(each) != {None}}])
+    replies = [
+        {"step": step} | {name: value for name, value in attempt.items() if name != "scores"}
+        for attempt in attempts
+        if "completion" in attempt
+    ]
+    folder.write_held_out(replies)
+    if not any("eval_accuracy" in row for row in folder.metrics.rows()):
+        folder.write_held_out([*replies, *inherited_attempts(start_from, replies)], folder.first_held_out)

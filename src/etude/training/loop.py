@@ -16,14 +16,14 @@ from etude.errors import EtudeError, brief
 from etude.protocols import Objective
 from etude.rollout.batches import Batch, Collector
 from etude.rollout.queue import BatchQueue
-from etude.runs.best import better_than_last
 from etude.runs.choices import choice_rows
+from etude.runs.conclusion import conclude
 from etude.runs.events import AT_END, IMITATED, TRIAL_TOKENS, WENT_BACK
 from etude.runs.folder import RunFolder
 from etude.runs.metrics import batch_metrics, sample_rows, source_metrics
-from etude.runs.one_reply import one_reply_finding
 from etude.runs.report import write_report
 from etude.training.callbacks import Callbacks
+from etude.training.evaluation import store_evaluation
 from etude.training.imitation import Imitation
 from etude.training.methods import Methods
 from etude.training.policies import Policies
@@ -228,9 +228,10 @@ class Trainer:
         tally.seconds += sample_seconds + update_seconds
         totals = {"step": tally.step, "tokens": tally.tokens, "seconds": tally.seconds}
         tally.unwritten = totals | row | totals | {"sample_seconds": sample_seconds, "update_seconds": update_seconds}
-        self._folder.samples.append(sample_rows(tally.step, batch.groups, config.checkpoint.samples))
-        self._folder.choices.append(choice_rows(tally.step, batch.groups))
-        self._folder.transcripts.append([{"step": tally.step} | transcript for transcript in batch.transcripts])
+        folder = self._folder
+        folder.add_examples(folder.samples, sample_rows(tally.step, batch.groups, config.checkpoint.samples))
+        folder.choices.append(choice_rows(tally.step, batch.groups))
+        folder.add_examples(folder.transcripts, [{"step": tally.step} | each for each in batch.transcripts])
         if not batch.demonstrations:
             tally.unwritten |= self._watch.observe(batch.groups, tally.unwritten)
 
@@ -291,7 +292,7 @@ class Trainer:
             if name not in UNLOGGED_RESULTS
         }
         with uninterrupted():
-            self._folder.write_held_out([{"step": step} | attempt for attempt in attempts])
+            store_evaluation(self._folder, step, attempts, self._config.start_from)
             if self._config.checkpoint.best and not self._config.only_imitates:
                 self._folder.keep_if_best(row | {"step": step}, self._policies.export)
         return row | self._policies.verdicts.metrics
@@ -392,23 +393,20 @@ class Trainer:
         self._finish_saving()
 
     def _conclude(self) -> None:
-        """Write the model and the report, and say where they are."""
+        """Write the model and the report, and say what the run comes to and where they are."""
         tally = self._state.tally
         with uninterrupted():
             self._policies.adopt_average()
             if not self._folder.model_is_current():
-                self._folder.write_model(tally.step, self._policies.export)
+                self._folder.write_model(tally.step, self._policies.export, self._policies.has_average)
             if self._recovery:
                 self._recovery.finish()
             self._folder.write_status("finished")
             write_report(self._folder)
-        rows = self._folder.read_metrics()
-        if finding := one_reply_finding(rows):
-            note(finding)
+        for line in conclude(self._folder).lines():
+            note(line)
         ending = "A callback ended the run at" if self._stopped else "Finished"
         note(f"{ending} step {tally.step}. The model is in {self._folder.model}, and the report beside it.")
-        if better := better_than_last(self._folder.best_record(), rows, self._folder.best):
-            note(better)
         self._callbacks.on_end(self._folder.model)
 
     def resume(self) -> bool:

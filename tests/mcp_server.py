@@ -1,10 +1,12 @@
 """An MCP server for the tests, under either version of the package."""
 
 import base64
+import io
 import os
 import sys
 from pathlib import Path
 
+import PIL.Image
 from mcp.types import CallToolResult
 
 try:
@@ -29,6 +31,18 @@ RESULTS = {
 }
 
 
+def png(colour):
+    PIL.Image.new("RGB", (16, 16), colour).save(file := io.BytesIO(), "png")
+    return base64.b64encode(file.getvalue()).decode()
+
+
+BLUE_FILE = {"type": "resource", "resource": {"uri": "file:///c", "mimeType": "image/png", "blob": png("blue")}}
+PICTURES = {
+    "red": {"content": [{"type": "image", "data": png("red"), "mimeType": "image/png"}]},
+    "blue": {"content": [BLUE_FILE], "structuredContent": BLUE_FILE},
+}
+
+
 def make():
     server = MCPServer("tests", log_level="CRITICAL")
 
@@ -39,7 +53,7 @@ def make():
 
     @server.tool(name="get-result")
     def result(kind: str) -> CallToolResult:
-        return CallToolResult.model_validate(RESULTS[kind])
+        return CallToolResult.model_validate((RESULTS | PICTURES)[kind])
 
     @server.tool()
     def crash() -> str:

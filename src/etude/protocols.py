@@ -16,6 +16,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self
 
+import PIL.Image
+
 from etude.errors import EtudeError
 from etude.types import ACTOR, Group, Messages, Problem, Row, Sample, State, Update
 
@@ -25,6 +27,8 @@ if TYPE_CHECKING:
     from etude.config import Config
 
 Prompt = str | Messages
+Observation = str | PIL.Image.Image | list[Any]
+"""What an environment shows: text, an image, a list of texts and images, or messages that may have image parts."""
 LogProbs = Callable[[Sequence[Sample]], list[list[float]]]
 """A model's log-probability for each trained token of each sample."""
 
@@ -90,9 +94,9 @@ class Step:
     """An environment's answer to a reply. Unless it is `done`, it needs an `observation` or a `prompt`."""
 
     reward: float = 0.0
-    observation: Prompt | None = None
-    """Text or messages that continue the conversation."""
-    prompt: Prompt | Callable[[], Prompt] | None = None
+    observation: Observation | None = None
+    """Text, images or messages that continue the conversation."""
+    prompt: Observation | Callable[[], Observation] | None = None
     """Starts a new conversation. A function is called only if the episode goes on from this step."""
     done: bool = False
     success: bool | None = None
@@ -114,7 +118,7 @@ class Env:
     """The roles, in the order in which they move. Several roles need `team.use`."""
 
     def reset(self, problem: Problem) -> Any:
-        """Begin, and return the first prompt. None stands for the problem's own."""
+        """Begin, and return the first prompt, which may hold images. None stands for the problem's own."""
 
     def step(self, reply: Reply) -> Any:
         """Return the `Step` that answers the reply."""

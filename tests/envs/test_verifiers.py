@@ -8,6 +8,7 @@ import signal
 from contextlib import closing
 from pathlib import Path
 
+import pictures
 import pytest
 from chat_models import TAGS, byte_tokenizer
 from played import Engine
@@ -179,3 +180,17 @@ def test_a_taskset_trains_and_resumes_by_its_name():
         rollout = {"problems": 1, "group": 2, "max_tokens": 2}
         run = etude.train(model="tiny", environment=environment, rollout=rollout, steps=steps, out="run")
     assert [(row["step"], row["reward/turns"]) for row in run.metrics[1:]] == [(1, 1), (2, 1)]
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param("classic-colours", marks=classic), pytest.param("camera-v1", marks=pytest.mark.slow)]
+)
+def test_pictures_from_a_prompt_or_a_tool_reach_the_model(name):
+    def say(colours):
+        return " ".join(colours) or '<tool_call>{"name": "camera_look", "arguments": {}}</tool_call>'
+
+    settings = {"environment.use": "verifiers", "environment.args": {"name": name}}
+    groups = pictures.play(settings, say)
+    assert [group.rewards for group in groups] == [[1 if name == "classic-colours" else 2] * 2] * 2
+    assert pictures.replies(groups) == (["red", "blue"] if name == "classic-colours" else ["red", "red"])
+    assert [len(group.problem.images) for group in groups] == [int(name == "classic-colours")] * 2

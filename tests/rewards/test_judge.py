@@ -11,10 +11,12 @@ from pathlib import Path
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from pictures import COLOURS, colour_of, from_url, square
 from small_runs import lay_out, outcome
 
 from etude import EtudeError
 from etude.config.sources import parse_overrides, read_settings
+from etude.images import ImageLoader
 from etude.jobs.inputs import read_inputs
 from etude.jobs.inspection import inspect_rows
 from etude.jobs.training import train_job
@@ -351,3 +353,46 @@ def test_a_run_that_loses_its_judge_saves_and_resumes_to_the_same_end(server):
     assert outcome("run") == outcome("whole")
     assert outcome("run")[0][-1]["logged/judge_input_tokens"] > 0
     assert [path for path in Path("run").rglob("*") if path.is_file() and KEY.encode() in path.read_bytes()] == []
+
+
+def shown_colours(content):
+    return [colour_of(from_url(part["image_url"]["url"])) for part in content if part["type"] == "image_url"]
+
+
+def seeing(content):
+    """The score is 1 for each red picture. The text's label is in the last part."""
+    return verdict(content[-1]["text"], shown_colours(content).count("red"))
+
+
+def marked(*parts):
+    return ImageLoader().text([square(part) if part in COLOURS else part for part in parts], "here")
+
+
+def test_the_judge_is_shown_the_pictures_of_the_prompt_and_of_later_turns(server):
+    server.answer, grader = seeing, make_grader(server, scale=[0, 2])
+    red, blue = (Problem(marked(colour, "Colour? </s>"), None, {}, colour) for colour in ("red", "blue"))
+    later = [{"role": "assistant", "content": "Closer."}, {"role": "tool", "content": marked("Here: ", "red")}]
+    attempts = [Attempt(red, "?", []), Attempt(blue, "?", []), Attempt(red, "?", [], later)]
+    attempts += [Attempt(PROBLEM, "?", [], opening=marked("red")), Attempt(blue, red.prompt, [])]
+    assert [grade.reward for grade in grader.grade(attempts)] == [0.5, 0, 1, 0.5, 0]
+    texts = [part.get("text", "") for body in server.seen for part in body["messages"][0]["content"]]
+    assert not any("</s>" in text or "<image:" in text for text in texts)
+
+
+def test_a_rubric_may_show_a_columns_picture_and_a_large_one_is_scaled_down(server):
+    grader = make_grader(server, rubric="Is {prompt} like {answer}?")
+    large = ImageLoader().load(square("blue").resize((4096, 512)), "here")
+    problem = Problem(f"{large}Colour?", "blue", {}, "here", column_images={"image": [large]})
+    server.answer = lambda content: verdict(content[-1]["text"], 0)
+    grader.grade([Attempt(problem, "?", [])])
+    [part] = (part for part in server.seen[0]["messages"][0]["content"] if part["type"] == "image_url")
+    assert from_url(part["image_url"]["url"]).size == (2048, 256)
+    assert Rubric("Like {image}, in {prompt}", 0, 1).filled(problem) == f"Like {large}, in [image]Colour?"
+
+
+def test_a_judge_that_cannot_see_stops_the_run(server):
+    server.answer = lambda content: by_number(content) if isinstance(content, str) else (400, "Not a multimodal model.")
+    with pytest.raises(EtudeError, match=r"judge\.model must be one that sees"):
+        make_grader(server).grade(
+            [Attempt(PROBLEM, "1", []), Attempt(Problem(marked("red"), None, {}, "here"), "1", [])]
+        )

@@ -23,6 +23,10 @@ UNSUPPORTED = {
 }
 
 
+Question = tuple[str | list[Row], Row]
+"""A prompt, as text or as OpenAI's parts, with further fields for its request."""
+
+
 @dataclass(frozen=True)
 class Completion:
     text: str
@@ -39,14 +43,15 @@ class Chat(Client):
         super().__init__(url.rstrip("/").removesuffix("/chat/completions"), *arguments, **options)
         self._fields = {name: value for name, value in fields.items() if value is not None}
 
-    def complete(self, questions: Sequence[tuple[str, Row]], probe: tuple[str, Row]) -> list[Completion | Refusal]:
-        """Each question's completion or refusal. A question is a prompt, with further fields for its request."""
+    def complete(self, questions: Sequence[Question], probe: Question) -> list[Completion | Refusal]:
+        """Each question's completion or refusal."""
         return self.each(self._ask, questions, partial(self._ask, probe))
 
-    def _ask(self, question: tuple[str, Row]) -> Completion:
-        prompt, more = question
-        # One user turn, since some chat templates have no system role. Half of a surrogate pair cannot be sent.
-        messages = [{"role": "user", "content": prompt.encode(errors="replace").decode()}]
+    def _ask(self, question: Question) -> Completion:
+        content, more = question
+        prompt = content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
+        # One user turn, since some chat templates have no system role.
+        messages = [{"role": "user", "content": _sendable(content)}]
         fields = self._fields
         try:
             return self._read(self.request("/chat/completions", {"messages": messages} | more | fields), prompt)
@@ -86,3 +91,10 @@ class Chat(Client):
         except (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError):
             excerpt = self.connections.excerpt(reply.decode(errors="replace"))
             raise Outage(f"it sent no chat completion: {excerpt}") from None
+
+
+def _sendable(content: str | list[Row]) -> str | list[Row]:
+    """Half of a surrogate pair cannot be sent."""
+    if isinstance(content, str):
+        return content.encode(errors="replace").decode()
+    return [part | {"text": _sendable(part["text"])} if "text" in part else part for part in content]

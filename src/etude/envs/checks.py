@@ -34,15 +34,17 @@ def check_models(models: Sequence[str], roles: Sequence[str]) -> None:
 
 
 def checked_prompt(prompt: Any, source: str, place: str, role: str = ACTOR) -> Prompt:
+    """The prompt, if it is text or messages. Its images must have been `marked`."""
     messages = prompt if isinstance(prompt, list) else [{"role": "user", "content": prompt}]
-    if not prompt or not all(
+    are_messages = all(
         isinstance(message, dict) and all(isinstance(message.get(key), str) for key in ("role", "content"))
         for message in messages
-    ):
+    )
+    if not (are_messages and prompt):
         whom = "" if role == ACTOR else f" for the role '{role}'"
         raise EtudeError(
-            f"{source} returned {prompt!r:.80}{whom} on {place}. It must give text, or a list of messages with a "
-            "'role' and a 'content'."
+            f"{source} returned {prompt!r:.80}{whom} on {place}. It must give text, an image, a list of texts and "
+            "images, or a list of messages with a 'role' and a 'content'."
         )
     checked: Prompt = prompt
     return checked

@@ -1,5 +1,6 @@
 """MCP's messages through the official client, whose versions 1 and 2 agree on the wire and not in their attributes."""
 
+import asyncio
 import base64
 import importlib
 import json
@@ -13,6 +14,9 @@ from mcp.client.streamable_http import streamable_http_client
 from mcp.types import PaginatedRequestParams
 
 from etude.clients.hosts import is_local
+from etude.errors import EtudeError
+from etude.images import Image, ImageLoader
+from etude.images.text import MarkedText
 from etude.types import Row
 
 CONNECT_SECONDS = 30
@@ -43,15 +47,33 @@ async def list_tools(session: ClientSession) -> list[Row]:
     return [{"type": "function", "function": function} for function in functions]
 
 
-async def call_tool(session: ClientSession, name: str, arguments: Row) -> tuple[str, bool]:
-    """The result as text, and whether the tool reports an error."""
+async def call_tool(session: ClientSession, name: str, arguments: Row, model_sees: bool) -> tuple[str, bool]:
+    """The result as text, with a mark for each image if the `model_sees`, and whether the tool reports an error."""
     result = _on_the_wire(await session.call_tool(name, arguments))
-    texts = [_as_text(part) for part in result["content"]]
-    structured = result.get("structuredContent")
-    # Most servers repeat a structured result as text.
-    if structured is not None and not (texts and all(_is_in(leaf, texts) for leaf in _leaves(structured))):
+    parts, structured = result["content"], result.get("structuredContent")
+    shown = {data for part in parts if (data := _image_data(part))} if model_sees else set()
+    images = {data: await asyncio.to_thread(_decoded, data) for data in shown}
+    texts = [str(images.get(_image_data(part)) or _as_text(part)) for part in parts]
+    # Most servers repeat a structured result as text or as an image.
+    leaves = list(_leaves(structured))
+    is_repeated = texts and (all(_is_in(leaf, texts) for leaf in leaves) or not shown.isdisjoint(leaves))
+    if structured is not None and not is_repeated:
         texts.append(json.dumps(structured, ensure_ascii=False))
-    return "\n".join(texts), bool(result["isError"])
+    return MarkedText("\n".join(texts)), bool(result["isError"])
+
+
+def _image_data(part: Row) -> str:
+    """The base 64 of an image or of an embedded image file. It is empty for any other part."""
+    inner = part.get("resource") or part
+    return (inner.get("data") or inner.get("blob") or "") if (inner.get("mimeType") or "").startswith("image/") else ""
+
+
+def _decoded(data: str) -> Image | None:
+    """The image, or None if it cannot be read, as an SVG cannot. The model is then told that it came."""
+    try:
+        return ImageLoader().load(f"data:;base64,{data}", "An MCP server")
+    except EtudeError:
+        return None
 
 
 def _on_the_wire(message: Any) -> Row:

@@ -14,6 +14,7 @@ from etude.config.agents import Tools, is_url
 from etude.envs import mcp_client
 from etude.envs.tool_calls import Result
 from etude.errors import EtudeError, brief
+from etude.images import readable
 from etude.rewards.calling import event_loop
 from etude.types import Row
 from etude.utils.secrets.variables import NETWORK, child_variables, split_command
@@ -24,8 +25,9 @@ LAST_LINES, LAST_CHARS = 5, 600
 
 
 class McpServer:
-    def __init__(self, address: str, settings: Tools) -> None:
+    def __init__(self, address: str, settings: Tools, model_sees: Callable[[], bool]) -> None:
         """`address` is a URL, or a command that speaks on standard input and output."""
+        self._model_sees = model_sees
         self._address, self._settings, self._stop = address, settings, asyncio.Event()
         self._last_lines: deque[str] = deque(maxlen=LAST_LINES)
         self._relaying: list[Future[None]] = []
@@ -77,9 +79,10 @@ class McpServer:
         return [(schema, self._caller(schema["function"]["name"])) for schema in self._listed.result()]
 
     def _caller(self, name: str) -> Callable[..., Any]:
-        async def call(**arguments: Any) -> str | Result:
+        async def call(**arguments: Any) -> Any:
             try:
-                text, failed = await self._while_connected(mcp_client.call_tool(self._session, name, arguments))
+                calling = mcp_client.call_tool(self._session, name, arguments, self._model_sees())
+                text, failed = await self._while_connected(calling)
             except Exception:
                 # A live server may refuse a call too, so it is asked something that it cannot refuse.
                 try:
@@ -90,8 +93,8 @@ class McpServer:
                     return Result(lost, failed=True, is_fatal=True)
                 raise
             if failed:
-                raise RuntimeError(text)
-            return str(text)
+                raise RuntimeError(readable(text))
+            return text
 
         return call
 

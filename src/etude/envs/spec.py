@@ -2,8 +2,10 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal
 
+from etude.images import ImageLoader
 from etude.protocols import Env, Prompt, Step
 from etude.types import ACTOR, Problem, Row
 from etude.utils import plugins
@@ -64,6 +66,8 @@ class EnvSpec:
     """Gives the problem that reward functions get, from an episode's environment, problem and first prompt."""
     score_groups: Callable[[list[list[Any]]], list[list[Step]]] | None = None
     """Gives the last steps of each group's episodes from their environments, where the scores depend on each other."""
+    loader: ImageLoader = field(default_factory=lambda: ImageLoader(Path()))
+    """Reads the images that the environment returns."""
     traits: Traits = field(default_factory=Traits)
     """The traits that training has found."""
 

@@ -10,16 +10,21 @@ from functools import partial
 from types import ModuleType
 from typing import Any
 
+import PIL.Image
+
 from etude.config import Config
 from etude.config.agents import Tools
+from etude.envs.images import loader_for, marked_content, shortened
 from etude.envs.tool_calls import Call, Result
 from etude.errors import EtudeError, brief
+from etude.images.loading import has_images, source_in
 from etude.rewards.calling import event_loop
 from etude.rewards.deadline import Deadline, Overdue
 from etude.rewards.functions import function_name
 from etude.sandbox.process import Sandbox
 from etude.types import Row
 from etude.utils import plugins
+from etude.utils.console import NoteOnce
 from etude.utils.cores import usable_cores
 
 PYTHON = "python"
@@ -30,7 +35,8 @@ MAX_RESULT_CHARS = 100_000
 class Running:
     """An async call, timed from its start."""
 
-    def __init__(self, call: Coroutine[Any, Any, Any], seconds: float | None) -> None:
+    def __init__(self, name: str, call: Coroutine[Any, Any, Any], seconds: float | None) -> None:
+        self.name = name
         self._deadline = seconds and time.monotonic() + seconds
         self.future = asyncio.run_coroutine_threadsafe(asyncio.wait_for(call, seconds), event_loop())
 
@@ -39,14 +45,15 @@ class Running:
         return self.future.result(self._deadline and max(0, self._deadline - time.monotonic()))
 
 
-def _as_result(value: Any) -> Result:
-    return value if isinstance(value, Result) else Result(str(joined_blocks(value))[:MAX_RESULT_CHARS])
-
-
-def joined_blocks(value: Any) -> Any:
+def _joined_blocks(value: Any) -> Any:
     """The text of a list of text blocks, which is what a chat template would show. Any other value is kept."""
     is_blocks = isinstance(value, list) and all(isinstance(b, dict) and b.get("type") == "text" for b in value)
     return "".join(str(block.get("text", "")) for block in value) if is_blocks and value else value
+
+
+def _has_pixels(value: Any) -> bool:
+    parts = value if isinstance(value, list | tuple) else [value]
+    return any(isinstance(source_in(part), PIL.Image.Image) for part in parts)
 
 
 def _python_tool(sandbox: Sandbox) -> Callable[..., Any]:
@@ -76,6 +83,9 @@ class Toolbox:
         self._python: Callable[..., Any] | None = None
         self._given_schemas: dict[str, Row] = {}
         self._servers: list[Any] = []
+        self._loader, self._note_once = loader_for(config), NoteOnce()
+        self.model_sees = False
+        """Whether the model reads images. If not, it is only told that an MCP server sent one."""
         modules: dict[str, ModuleType] = {}
         for entry in entries:
             if entry == PYTHON:
@@ -105,7 +115,7 @@ class Toolbox:
             from etude.envs.mcp_tools import McpServer
         except ImportError as error:
             raise EtudeError(f"tools.mcp needs its client: pip install 'etude-rl[mcp]' ({brief(error)})") from error
-        self._servers.append(server := McpServer(address, settings))
+        self._servers.append(server := McpServer(address, settings, lambda: self.model_sees))
         if not (tools := server.tools()):
             raise EtudeError(f"The MCP server '{address}' has no tools.")
         for schema, function in tools:
@@ -140,12 +150,15 @@ class Toolbox:
 
     def start(self, calls: Sequence[Call]) -> list[Result | Running]:
         """Start the calls. A failure becomes a result for the model to read. Async tools go on running side by side."""
-        started = (self._attempt(partial(self._start, call)) for call in calls)
-        return [call if isinstance(call, Running) else _as_result(call) for call in started]
+        started = ((call.name, self._attempt(partial(self._start, call))) for call in calls)
+        return [given if isinstance(given, Running) else self._as_result(name, given) for name, given in started]
 
     def results(self, started: Sequence[Result | Running]) -> list[Result]:
         try:
-            return [_as_result(self._attempt(call.result)) if isinstance(call, Running) else call for call in started]
+            return [
+                self._as_result(call.name, self._attempt(call.result)) if isinstance(call, Running) else call
+                for call in started
+            ]
         finally:
             for call in started:
                 if isinstance(call, Running):
@@ -161,7 +174,20 @@ class Toolbox:
         if not inspect.iscoroutine(result):
             return result
         # Programs wait their turn for a core, and the sandbox times each from when it starts.
-        return Running(result, None if function is self._python else self._seconds)
+        return Running(call.name, result, None if function is self._python else self._seconds)
+
+    def _as_result(self, name: str, value: Any) -> Result:
+        """What the model reads. For one that cannot see, a block that only names an image is data like any other."""
+        if isinstance(value, Result):
+            return value
+        try:
+            if has_images(value) and (self.model_sees or _has_pixels(value)):
+                value = marked_content(value, self._loader, f"The tool '{name}'")
+        except EtudeError as error:
+            self._note_once(f"{error} The model gets that as an error, and logged/tool_failures counts it.", topic=name)
+            return Result(str({"error": str(error)}), failed=True)
+        # `str` of a marked text would no longer hold its images.
+        return Result(shortened(value if isinstance(value, str) else str(_joined_blocks(value)), MAX_RESULT_CHARS))
 
     def _attempt(self, action: Callable[[], Any]) -> Any:
         try:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from etude.config import Config
 from etude.envs.calls import EnvCall, close_all, run_all
 from etude.envs.checks import check_models, checked_prompt
+from etude.envs.images import loader_for, marked, users_copy
 from etude.envs.question import QUESTION, with_tools
 from etude.envs.spec import EnvSpec
 from etude.envs.tool_format import CallFormat
@@ -40,7 +41,8 @@ class World:
 
     def __init__(self, config: Config, grader: Grader | None, spec: EnvSpec = QUESTION) -> None:
         check_models(config.team.models, spec.roles)
-        self.config, self.grader, self._spec = config, grader, spec
+        self.config, self.grader, self.loader = config, grader, loader_for(config)
+        self._spec = spec if spec is QUESTION else replace(spec, loader=self.loader)
         self.pays, self.needs_prompts = spec.pays, spec.needs_prompts
         self.tools: CallFormat | None = None
         """How the model calls its tools, once its chat template is known."""
@@ -59,6 +61,8 @@ class World:
     def offer_tools(self, toolbox: Toolbox | None, prompter: "Prompter") -> None:
         """Describe any tools in the prompter's prompts, in the format that its chat template allows."""
         self.tools = CallFormat(prompter, toolbox.schemas()) if toolbox else None
+        if self._toolbox:
+            self._toolbox.model_sees = prompter.sees
 
     def problems(self, held_out: bool) -> list[Problem]:
         """The problems of an environment that brings its own."""
@@ -88,11 +92,13 @@ class World:
         return shown
 
     def _first_prompt(self, env: Any, problem: Problem) -> Prompt:
-        name, reset = f"{self._spec.name}.reset", partial(plugins.method(env, Env, "reset"), problem.copy())
+        name, reset = f"{self._spec.name}.reset", partial(plugins.method(env, Env, "reset"), users_copy(problem))
         [prompt] = run_all([EnvCall(name, problem.place, reset)], self._spec.seconds)
         if prompt is None and not problem.has_prompt:
             raise EtudeError(f"{name} gave no prompt, and {problem.place} has none. Return one, or set data.train.")
-        return problem.prompt if prompt is None else checked_prompt(prompt, name, problem.place)
+        if prompt is None:
+            return problem.prompt
+        return checked_prompt(marked(prompt, self.loader, f"{name}, on {problem.place}"), name, problem.place)
 
     def demonstrations(self, problems: Sequence[Problem]) -> Demonstrations:
         """The environment's own good replies to these problems, for a warm start."""

@@ -7,9 +7,12 @@ from functools import cached_property, partial
 from typing import Any
 
 from etude.errors import EtudeError
+from etude.images import images_in, readable
+from etude.images.lazy import map_images, sharing_decodes
+from etude.images.text import parts_of
 from etude.rewards.calling import CALL_SECONDS, Caller
 from etude.rewards.types import Attempt, Context, Reward, Score
-from etude.types import Problem, Row, copied
+from etude.types import Messages, Problem, Row, copied
 from etude.utils.console import NoteOnce
 from etude.utils.fingerprints.code import Fingerprinter
 from etude.utils.rows import lowered
@@ -59,6 +62,21 @@ class UserFunction(Reward):
         parameters = inspect.signature(function).parameters.values()
         self._takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
         self._named = {parameter.name: parameter for parameter in parameters if parameter.kind not in _VARIADIC}
+        self._has_images = False
+        """Whether any row of the data has an image."""
+        self._as_pil = sharing_decodes()
+
+    def check(self, problems: Sequence[Problem]) -> None:
+        self._has_images = self._has_images or any(problem.images for problem in problems)
+
+    def __call__(self, attempts: Sequence[Attempt], context: Context) -> list[Score]:
+        try:
+            return self._score_all(attempts, context)
+        finally:
+            self._as_pil = sharing_decodes()  # This frees the batch's pixels.
+
+    def _score_all(self, attempts: Sequence[Attempt], context: Context) -> list[Score]:
+        raise NotImplementedError
 
     @cached_property
     def columns(self) -> set[str]:  # type: ignore[override]
@@ -74,7 +92,23 @@ class UserFunction(Reward):
 
     def _accepted(self, arguments: Row) -> Row:
         """Copies of the arguments that the function takes, so that it cannot change the data."""
-        return {name: copied(value) for name, value in arguments.items() if self._takes_any or name in self._named}
+        taken = {name: value for name, value in arguments.items() if self._takes_any or name in self._named}
+        taken = map_images(taken, self._as_pil) if self._has_images else taken
+        return {name: copied(value) for name, value in taken.items()}
+
+    def _prompt(self, problem: Problem) -> str | Messages:
+        """Text stays text. As in TRL, where there are images, every message's content is a list of parts."""
+        if isinstance(problem.prompt, str):
+            return readable(problem.prompt, "") if self._has_images else problem.prompt
+        return list(map(self._in_parts, problem.prompt)) if self._has_images or problem.images else problem.prompt
+
+    def _in_parts(self, message: Row) -> Row:
+        parts = parts_of(message["content"], lambda image: {"type": "image", "image": self._as_pil(image)})
+        return message | {"content": parts}
+
+    def _images(self, problem: Problem) -> Row:
+        """The prompt's images, for a function that names `images`. A column of that name takes their place."""
+        return {"images": problem.images} if self._has_images and "images" in self._named else {}
 
     def _loggable(self, name: str, value: Any) -> Any:
         """The value as a plain Python one, or None if no mean could be taken of it."""
@@ -112,8 +146,10 @@ class PlainFunction(UserFunction):
     """A function of one reply: `score(completion, **row)`."""
 
     def _keywords(self, problem: Problem) -> Row:
-        usual = {"prompt": problem.prompt} | ({} if problem.answer is None else {"answer": problem.answer})
-        row = usual | _columns(problem)
+        usual = {"prompt": self._prompt(problem)} | ({} if problem.answer is None else {"answer": problem.answer})
+        row = usual | self._images(problem) | _columns(problem)
+        if self._has_images and isinstance(row["prompt"], list):  # The column may only mark its images' places.
+            row["prompt"] = usual["prompt"]
         return {name: value for name, value in row.items() if name != self._text_argument()}
 
     def _text_argument(self) -> str:
@@ -126,10 +162,11 @@ class PlainFunction(UserFunction):
         return self._function(attempt.text, **keywords)
 
     def check(self, problems: Sequence[Problem]) -> None:
+        super().check(problems)
         for problem in problems:
             self._require({self._text_argument(), *self._keywords(problem)}, problem.place)
 
-    def __call__(self, attempts: Sequence[Attempt], context: Context) -> list[Score]:
+    def _score_all(self, attempts: Sequence[Attempt], context: Context) -> list[Score]:
         places = [attempt.problem.place for attempt in attempts]
         calls: list[Callable[[], Any]] = [partial(self._call, attempt) for attempt in attempts]
         return list(map(self._score, self._caller.run(calls, places, self._timeout or CALL_SECONDS, context), places))
@@ -142,7 +179,7 @@ class VerlFunction(PlainFunction):
         return "solution_str"
 
     def _keywords(self, problem: Problem) -> Row:
-        return _verl_arguments(problem)
+        return _verl_arguments(problem) | self._images(problem)
 
 
 class BatchFunction(UserFunction):
@@ -164,11 +201,14 @@ class VerlBatchFunction(BatchFunction):
     """verl's function of a batch: `compute_score(data_sources, solution_strs, ground_truths, extra_infos)`."""
 
     def check(self, problems: Sequence[Problem]) -> None:
-        self._require({"solution_strs", *(f"{name}s" for name in _verl_arguments(problems[0]))}, problems[0].place)
+        super().check(problems)
+        offered = {"solution_strs", *(f"{name}s" for name in _verl_arguments(problems[0])), *self._images(problems[0])}
+        self._require(offered, problems[0].place)
 
-    def __call__(self, attempts: Sequence[Attempt], context: Context) -> list[Score]:
+    def _score_all(self, attempts: Sequence[Attempt], context: Context) -> list[Score]:
         rows = [_verl_arguments(attempt.problem) | {"solution_str": attempt.text} for attempt in attempts]
         arguments = {f"{name}s": [row[name] for row in rows] for name in rows[0]}
+        arguments |= {name: [a.problem.images for a in attempts] for name in self._images(attempts[0].problem)}
         return self._scores(lambda: self._function(**self._accepted(arguments)), attempts, context)
 
 
@@ -178,21 +218,23 @@ class TrlFunction(BatchFunction):
     _offered: frozenset[str] = frozenset()
 
     def check(self, problems: Sequence[Problem]) -> None:
+        super().check(problems)
         # Every batch gets every column, as it would from a table.
         self._offered |= {name for problem in problems for name in _columns(problem)} - {"prompt", "completion"}
+        self._offered |= self._images(problems[0]).keys()
         self._require(TRL_ARGUMENTS | self._offered, problems[0].place)
 
-    def __call__(self, attempts: Sequence[Attempt], context: Context) -> list[Score]:
+    def _score_all(self, attempts: Sequence[Attempt], context: Context) -> list[Score]:
         extras: dict[str, list[Any]] = {}
         logged: list[tuple[str, float]] = []
-        rows = [_columns(attempt.problem) for attempt in attempts]
+        rows = [self._images(attempt.problem) | _columns(attempt.problem) for attempt in attempts]
         # TRL's own rewards read only messages.
         is_trls = getattr(getattr(self._function, "func", self._function), "__module__", "").startswith("trl.rewards")
         as_text = [isinstance(attempt.problem.prompt, str) and not is_trls for attempt in attempts]
         arguments: Row = {name: [row.get(name) for row in rows] for name in sorted(self._offered)} | {
-            "prompts": [attempt.problem.prompt for attempt in attempts],
+            "prompts": [self._prompt(attempt.problem) for attempt in attempts],
             "completions": [
-                attempt.text if plain else [*attempt.earlier, _last_message(attempt)]
+                attempt.text if plain else self._completion(attempt)
                 for attempt, plain in zip(attempts, as_text, strict=True)
             ],
             "completion_ids": [attempt.token_ids for attempt in attempts],
@@ -222,6 +264,11 @@ class TrlFunction(BatchFunction):
             for score, value in zip(scores, values, strict=False):
                 score.details[column] = self._loggable(column, value)
         return scores
+
+    def _completion(self, attempt: Attempt) -> Messages:
+        """As in TRL, a tool's result is a list of parts only if it has an image."""
+        earlier = (self._in_parts(message) if images_in([message]) else message for message in attempt.earlier)
+        return [*earlier, _last_message(attempt)]
 
 
 class NanSkipping(TrlFunction):

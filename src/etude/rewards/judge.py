@@ -1,26 +1,31 @@
 """A language model on a server as a reward, scoring by a rubric."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
-from functools import cached_property
+from collections.abc import Callable, Sequence
+from functools import cache, cached_property
 from statistics import fmean
 from typing import TYPE_CHECKING
 
 from etude.clients.retries import Refusal
 from etude.config import Config
 from etude.errors import EtudeError
+from etude.images import Image, images_in
+from etude.images.blank import blank_text
+from etude.images.text import Part, parts_of
 from etude.rewards.rubric import JudgePrompt, Rubric
 from etude.rewards.types import RETRIES, Attempt, Context, Reward, Score
-from etude.types import Problem, Row
+from etude.types import Problem
 from etude.utils.console import NoteOnce, note
 
 if TYPE_CHECKING:
-    from etude.clients.chat import Completion
+    from etude.clients.chat import Completion, Question
     from etude.rewards.judge_client import JudgeClient
 
 MAX_UNREAD = 16
 # The judge is asked about this after a failure, to tell a completion's fault from the server's or the settings'.
 PROBE = Attempt(Problem("Hello.", None, {}, ""), "Hello!", [])
+# Servers limit an image to a few megabytes, so one of more pixels is sent as a JPEG, with sides of at most this length.
+EXACT_PIXELS, LONGEST_SIDE = 1 << 20, 2048
 
 
 class JudgeReward(Reward):
@@ -56,7 +61,7 @@ class JudgeReward(Reward):
         # Equal completions of a problem are paid for once, and cannot get different scores.
         places = {question: attempt.problem.place for question, attempt in zip(questions, attempts, strict=True)}
         retried = self._client.retried
-        answers = self._client.complete(list(map(self._request, places)), self._request(self._probe))
+        answers = self._ask(list(places))
         replies = {q: reply for q, reply in zip(places, answers, strict=True) if not isinstance(reply, Refusal)}
         refusals = {q: reply for q, reply in zip(places, answers, strict=True) if isinstance(reply, Refusal)}
         # A reply that was cut off may end in a draft, or in the 1 of a 10.
@@ -88,10 +93,19 @@ class JudgeReward(Reward):
         if client := vars(self).pop("_client", None):
             client.close()
 
-    def _request(self, question: JudgePrompt) -> tuple[str, Row]:
+    def _ask(self, questions: list[JudgePrompt]) -> list["Completion | Refusal"]:
+        """Where the questions have images, so has the probe. A judge that cannot see then stops the run."""
+        image_part, probe = cache(_image_part), self._probe
+        if any(images_in(question.text) for question in questions):
+            probe = JudgePrompt(blank_text(probe.text), probe.label)
+        requests = [self._request(question, image_part) for question in questions]
+        return self._client.complete(requests, self._request(probe, image_part))
+
+    def _request(self, question: JudgePrompt, image_part: Callable[[Image], Part]) -> "Question":
         schema = {"name": "verdict", "strict": True, "schema": self._rubric.schema(question)}
         form = {"response_format": {"type": "json_schema", "json_schema": schema}}
-        return question.text, form if self._settings.structured else {}
+        content = parts_of(question.text, image_part) if images_in(question.text) else question.text
+        return content, form if self._settings.structured else {}
 
     def _count(self, replies: list["Completion"], values: list[float | None], context: Context) -> None:
         counts = {
@@ -118,6 +132,11 @@ class JudgeReward(Reward):
                 f"{advice}, or use a stronger judge."
             )
         self._note_once(f"The judge's {example} Such replies are skipped, and logged/judge_skipped counts them.")
+
+
+def _image_part(image: Image) -> Part:
+    longest = LONGEST_SIDE if image.size[0] * image.size[1] > EXACT_PIXELS else None
+    return {"type": "image_url", "image_url": {"url": image.data_url(longest)}}
 
 
 def _without_gaps(values: list[float | None], attempts: Sequence[Attempt]) -> list[float | None]:

@@ -7,6 +7,7 @@ from functools import cached_property
 from transformers import AutoModelForSequenceClassification
 
 from etude.errors import EtudeError, brief
+from etude.images import readable
 from etude.models.hardware import choose_device, choose_dtype
 from etude.models.loading import load_model_config, load_tokenizer
 from etude.rewards.classifier import Classifier
@@ -43,7 +44,8 @@ class RewardModel(Reward):
         return (prompt if isinstance(prompt, str) else "".join(f"{m['content']}\n\n" for m in prompt)) + attempt.text
 
     def __call__(self, attempts: Sequence[Attempt], context: Context) -> list[Score]:
-        scores, cut = self._classifier(list(map(self._text, attempts)), not self._tokenizer.chat_template)
+        texts = [readable(self._text(attempt)) for attempt in attempts]
+        scores, cut = self._classifier(texts, not self._tokenizer.chat_template)
         context.count(REWARD_MODEL_CUT, cut)
         for attempt, score in zip(attempts, scores, strict=True):
             if not math.isfinite(score):

@@ -4,10 +4,12 @@ import hashlib
 import json
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from etude.errors import EtudeError, suggestion
+from etude.images import Image, images_in, readable
+from etude.images.text import pieces_of
 from etude.rewards.types import Attempt
 from etude.types import Problem, Row
 from etude.utils.rows import lowered
@@ -24,6 +26,7 @@ OPENS_TOKEN = re.compile(
     """,
     re.VERBOSE,
 )
+POLICY_ROLES = ("assistant", "response")
 PROMPT = """\
 Grade a response by this rubric.
 
@@ -49,6 +52,7 @@ class JudgePrompt:
     """What the judge is asked about one completion."""
 
     text: str
+    """It has a mark for each image that the judge is shown."""
     label: str
     """The score's name in the verdict. It is nowhere in the policy's text, so no quotation can hold it."""
 
@@ -61,15 +65,20 @@ class Rubric:
             raise EtudeError("Remove {completion} from judge.rubric: the judge is shown it after the rubric.")
 
     def filled(self, problem: Problem) -> str:
-        return PLACEHOLDER.sub(lambda m: f"{{{m[1]}}}" if m[1] else escaped(_column(problem, m[2])), self._text)
+        return PLACEHOLDER.sub(
+            lambda m: f"{{{m[1]}}}" if m[1] else _escaped_around_images(_column(problem, m[2])), self._text
+        )
 
     def question(self, attempt: Attempt) -> JudgePrompt:
         turns = [(str(turn["role"]), _content(turn)) for turn in attempt.earlier] + [("response", attempt.tagged_text)]
         tag = _absent_tag(self._text, json.dumps(turns))
+        asked = attempt.problem
+        if attempt.opening and images_in(attempt.opening):  # The row may lack what an environment has drawn.
+            asked = replace(asked, prompt=attempt.opening)
         text = PROMPT.format(
             rubric=self.filled(attempt.problem),
-            prompt="\n".join(_block(f"prompt-{m['role']}", _content(m)) for m in attempt.problem.messages),
-            response="\n".join(_block(f"{role}-{tag}", content) for role, content in turns),
+            prompt="\n".join(_block(f"prompt-{m['role']}", _content(m)) for m in asked.messages),
+            response="\n".join(_block(f"{role}-{tag}", content, role in POLICY_ROLES) for role, content in turns),
             tag=tag,
             low=self._low,
             high=self._high,
@@ -108,8 +117,13 @@ def _absent_tag(rubric: str, text: str) -> str:
     return digest[:8]
 
 
-def _block(name: str, text: str) -> str:
-    return f"<{name}>\n{escaped(text)}\n</{name}>"
+def _escaped_around_images(text: str) -> str:
+    return "".join(escaped(piece) if isinstance(piece, str) else str(piece) for piece in pieces_of(text))
+
+
+def _block(name: str, text: str, is_policys: bool = False) -> str:
+    """The policy's own text shows no image, whatever it spells."""
+    return f"<{name}>\n{escaped(text) if is_policys else _escaped_around_images(text)}\n</{name}>"
 
 
 def _content(message: Row) -> str:
@@ -117,12 +131,17 @@ def _content(message: Row) -> str:
 
 
 def _as_text(value: Any) -> str:
+    if isinstance(value, list) and value and all(isinstance(entry, Image) for entry in value):
+        return "".join(map(str, value))
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
 
 
 def _column(problem: Problem, name: str) -> str:
     """The text of a column that the rubric shows. A name matches in any case, and a dotted one reaches inside."""
-    columns = lowered(problem.row) | {"prompt": problem.text, "answer": problem.answer}
+    columns = lowered(problem.row | problem.column_images) | {
+        "prompt": readable(problem.text),
+        "answer": problem.answer,
+    }
     value: Any = columns
     for part in [name.lower()] if name.lower() in columns else name.lower().split("."):
         value = lowered(value).get(part) if isinstance(value, Mapping) else None

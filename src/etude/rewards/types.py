@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from etude.types import Problem, Row
+from etude.types import Messages, Problem, Row
 
 # Gradients are squared in fp32, which a larger reward would overflow.
 MAX_REWARD = 1e15
@@ -28,6 +28,8 @@ class Attempt:
     """Whether the prompt opened a thought that `text` never closes."""
     message: Row | None = None
     """The reply as a message with its thought set apart, if the tokenizer says how."""
+    opening: str | Messages | None = None
+    """The first prompt, where an environment or an agent wrote it."""
 
     @property
     def tagged_text(self) -> str:

@@ -6,6 +6,7 @@ from contextlib import suppress
 from unicodedata import normalize
 
 from etude.errors import EtudeError
+from etude.images import readable
 from etude.rewards.types import Attempt, Context, Reward, Score
 from etude.types import Problem
 from etude.utils.cores import usable_cores
@@ -77,7 +78,7 @@ class Math(Verifier):
         super().check(problems)
 
     def __call__(self, attempts: Sequence[Attempt], context: Context) -> list[Score]:
-        cases = [(a.tagged_text, a.problem.answer, a.problem.messages[-1]["content"]) for a in attempts]
+        cases = [(a.tagged_text, a.problem.answer, readable(a.problem.messages[-1]["content"])) for a in attempts]
         distinct = list(dict.fromkeys(cases))
         verdicts = dict(zip(distinct, self._threads.map(self._verdict, distinct), strict=True))
         context.count("math_timeouts", list(verdicts.values()).count(None))

@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 from etude.envs.calls import EnvCall, close_all
 from etude.envs.checks import as_reward, checked_prompt, checked_step
+from etude.envs.images import marked, users_copy
 from etude.envs.spec import EnvSpec, HoldsSession, Invalid
 from etude.errors import EtudeError
 from etude.protocols import Env, Prompt, Reply, Step
@@ -91,7 +92,7 @@ class Episode:
         self.env = self.spec.make(self.problem)
         self.unclosed.append(self.env)
         if plugins.overrides(self.env, Env, "reset"):
-            [prompt] = yield [self._call("reset", partial(self.env.reset, self.problem.copy()))]
+            [prompt] = yield [self._showing("reset", partial(self.env.reset, users_copy(self.problem)))]
             self._prompt = prompt if prompt is None else self._checked(prompt, "reset")
             self.openings = [self._prompt or self.problem.prompt]
 
@@ -166,11 +167,14 @@ class Episode:
 
     def _try(self, envs: Sequence[Any], replies: Sequence[Reply]) -> Play[list[Step]]:
         """Show each reply to its environment, and return their answers."""
-        given = yield [self._call("step", partial(env.step, reply)) for env, reply in zip(envs, replies, strict=True)]
+        pairs = zip(envs, replies, strict=True)
+        given = yield [self._showing("step", partial(env.step, reply)) for env, reply in pairs]
         return list(map(self.checked_step, given))
 
     def checked_step(self, given: Any) -> Step:
-        step = checked_step(given, self.spec.place_of("step"), self.problem.place, self.has_observations)
+        step = checked_step(
+            self._marked(given, "step"), self.spec.place_of("step"), self.problem.place, self.has_observations
+        )
         self.reports_success |= step.success is not None
         return step
 
@@ -180,7 +184,7 @@ class Episode:
 
     def _observe(self, talk: Conversation, step: Step) -> bool:
         """Add a step's observation to the conversation. If that leaves no room to reply, end the episode."""
-        assert step.observation
+        assert isinstance(step.observation, str | list)
         if talk.extend(step.observation, budget := self.rules.token_budget):
             return True
         talk.whole.finish, self.done = "length", True
@@ -195,7 +199,7 @@ class Episode:
             length = len(last.prompt) + len(last.tokens) if is_cut_off else 0
         else:
             prompt = self.steps[-1].prompt
-            [prompt] = (yield [self._call("prompt", prompt)]) if callable(prompt) else [prompt]
+            [prompt] = (yield [self._showing("prompt", prompt)]) if callable(prompt) else [prompt]
             self._prompt = self._checked(prompt, "step")
             length = len(self._prompt_tokens())
         if self._fills_context(length):
@@ -204,8 +208,19 @@ class Episode:
     def _call(self, method: str, function: Callable[[], Any]) -> EnvCall:
         return EnvCall(f"{self.spec.name}.{method}", self.problem.place, function)
 
+    def _showing(self, method: str, function: Callable[[], Any]) -> EnvCall:
+        """A call whose images are read as soon as it returns, before another episode draws on the same canvas."""
+        return self._call(method, lambda: self._marked(function(), method))
+
+    def _marked(self, given: Any, method: str) -> Any:
+        """What a method gave, with marks for its images. An image that cannot be read fails the episode."""
+        try:
+            return marked(given, self.spec.loader, f"{self.spec.name}.{method}, on {self.problem.place}")
+        except EtudeError as error:
+            raise EpisodeFailure(str(error)) from error
+
     def _checked(self, prompt: Any, method: str) -> Prompt:
-        return checked_prompt(prompt, self.spec.place_of(method), self.problem.place, self.role)
+        return checked_prompt(self._marked(prompt, method), self.spec.place_of(method), self.problem.place, self.role)
 
     def _fills_context(self, tokens: int) -> bool:
         context = self.rules.players[self.role].context_length

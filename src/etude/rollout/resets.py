@@ -14,6 +14,7 @@ import torch
 
 from etude.envs.spec import EnvSpec, Resets, Traits
 from etude.errors import EtudeError
+from etude.images.text import MARK, readable
 from etude.rollout.driver import Play, Work, finish
 from etude.rollout.episode import Episode, close_episodes
 from etude.utils import plugins
@@ -95,12 +96,15 @@ def check_one_problem(group: Sequence[Episode], spec: EnvSpec) -> None:
     """Refuse a group whose episodes had different problems, since the update would take their luck for skill."""
     if not (texts := _mismatch(group)):
         return
-    same = sum(1 for _ in takewhile(bool, map(operator.eq, *texts)))
+    words = [readable(text) for text in texts]
+    same = sum(1 for _ in takewhile(bool, map(operator.eq, *words)))
     start = max(0, same - 30)
-    one, other = (f"{'…' * bool(start)}{text[start : start + 70]}" for text in texts)
+    one, other = (f"{'…' * bool(start)}{text[start : start + 70]}" for text in words)
+    has_same_images = MARK.findall(texts[0]) == MARK.findall(texts[1])
+    difference = f"{one!r} and {other!r}" if has_same_images else "their images differ"
     source = spec.name if spec.code is None else plugins.place_of(spec.code)
     raise EtudeError(
-        f"{source} gave different first prompts on {group[0].problem.place}: {one!r} and {other!r}. Episodes are "
+        f"{source} gave different first prompts on {group[0].problem.place}: {difference}. Episodes are "
         "compared with each other, so they must play one problem. Make it only from the seed or the row that is given, "
         "as with random.Random(seed), or from the `random` module's own functions, which Etude seeds. If the "
         "difference is only a name for the episode, label it, as in 'session: 17'."
@@ -123,11 +127,12 @@ def _mismatch(group: Sequence[Episode]) -> tuple[str, str] | None:
     if not (others := [other for other in others if set(first).isdisjoint(other)]):
         return None
     # One hash may happen to have no letter. If none has, they are the problem's numbers.
-    has_hashes = any(not found.isdigit() for text in chain(*texts) for found in HASH.findall(text))
+    has_hashes = any(not found.isdigit() for text in chain(*texts) for found in HASH.findall(readable(text)))
 
-    def without_ids(prompts: list[str]) -> set[str]:
-        bare = (UNIQUE.sub("", prompt) for prompt in prompts)
-        return {HASH.sub("", prompt) if has_hashes else prompt for prompt in bare}
+    def without_ids(prompts: list[str]) -> set[tuple[str, ...]]:
+        """Each prompt's words without ids, and its images' digests, which look like ids and are not."""
+        bare = {prompt: UNIQUE.sub("", readable(prompt)) for prompt in prompts}
+        return {(HASH.sub("", words) if has_hashes else words, *MARK.findall(prompt)) for prompt, words in bare.items()}
 
     wanted = without_ids(first)
     return next(((first[0], other[0]) for other in others if wanted.isdisjoint(without_ids(other))), None)

@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass, field, replace
 from itertools import chain
 from typing import Any
 
+from etude.images.tokens import token_ids
 from etude.rewards.grader import Grade
 from etude.rewards.types import Attempt
 from etude.rewards.verdicts import NO_REWARDS, Panel
@@ -198,9 +199,13 @@ class Runner:
         problem, graded = episode.problem, self._spec.graded
         problem = graded(episode.env, problem, rollout.opening or problem.prompt) if graded else problem
         # As in TRL, a completion's ids include its tools' results.
-        ids = rollout.with_inserted(rollout.tokens) if self.rules.token_budget else rollout.tokens
+        ids = (
+            token_ids(rollout.with_inserted(rollout.tokens, lambda token: token))
+            if self.rules.token_budget
+            else rollout.tokens
+        )
         parsed = self.rules.players[self._spec.roles[0]].prompter.parsed(episode.moves[-1].rollouts[0])
-        return Attempt(problem, rollout.text, ids, rollout.messages, rollout.in_thought, parsed)
+        return Attempt(problem, rollout.text, ids, rollout.messages, rollout.in_thought, parsed, rollout.opening)
 
     def state(self) -> State:
         return {"opened": self.opened} | asdict(self.traits)

@@ -11,7 +11,8 @@ import psutil
 import torch
 
 from etude.config import Config
-from etude.engines.vllm.adapters import why_unservable
+from etude.engines.vllm.adapters import adapts_vision, why_unservable
+from etude.engines.vllm.images import image_flags
 from etude.engines.vllm.process import ManagedServer, flags, variables
 from etude.engines.vllm.server import Server
 from etude.errors import EtudeError
@@ -55,16 +56,22 @@ def open_server(config: Config, source: ModelSource, policies: Sequence[Policy],
     settings, policy = config.engine, policies[0]
     if reason := why_unservable(policy.model):
         raise EtudeError(f"{reason}. Use a plain LoRA adapter, or sample in process, without engine.use or engine.url.")
+    if source.prompter.sees and adapts_vision(policy.model):
+        raise EtudeError(
+            f"vLLM would leave out the adapter's layers in the vision tower of {source.name}. Adapt only the language "
+            "model, with optim.freeze_vision=true, or train all weights, or sample in process."
+        )
     rank = largest_rank(policy.model) if policy.has_adapter else 0
     needed = (
         flags(rank, len(policies), adapts_experts(policy.model)) + ["--trust-remote-code"] * config.trust_remote_code
     )
+    needed += image_flags(source.prompter)
     assignments = [f"{name}={value}" for name, value in variables(rank).items()]
     start_it = f"Start it as: {shlex.join([*assignments, 'vllm', 'serve', source.home or 'MODEL', *needed])}"
     parent = Path(settings.folder or config.out).expanduser().absolute()
     folder = parent / f".vllm-{derive_seed(config.out):x}"
     if settings.url:
-        return Server(_client(config), folder, start_it)
+        return Server(_client(config), source.prompter, folder, start_it)
 
     dtype = policy.dtype
     if rank and dtype.itemsize > 2 and policy.device.type == "cuda":  # Its LoRA kernels take only 16 bits.
@@ -79,7 +86,7 @@ def open_server(config: Config, source: ModelSource, policies: Sequence[Policy],
     note(f"Starting vLLM. Its messages go to {log}.")
     words = [*command[:cut], source.home or "", *needed, *command[cut:]]
     managed = ManagedServer(words, rank, policy.device, log, settings.variables)
-    return Server(_client(config, managed), folder, f"See {log}.", managed)
+    return Server(_client(config, managed), source.prompter, folder, f"See {log}.", managed)
 
 
 def _share(workload: Workload, policy: Policy) -> float:

@@ -13,6 +13,7 @@ from etude.engines.vllm.process import ManagedServer
 from etude.errors import EtudeError
 from etude.models.adapters import adapts_experts
 from etude.models.policy import Policy
+from etude.models.prompts import Prompter
 
 if TYPE_CHECKING:
     from etude.engines.vllm.client import Client
@@ -21,8 +22,11 @@ if TYPE_CHECKING:
 class Server:
     """A vLLM server as one process sees it. Only the main process sends weights to a server that all share."""
 
-    def __init__(self, client: "Client", folder: Path, start_it: str, managed: ManagedServer | None = None) -> None:
-        """`start_it` is a sentence with the command that this run needs."""
+    def __init__(
+        self, client: "Client", prompter: Prompter, folder: Path, start_it: str, managed: ManagedServer | None = None
+    ) -> None:
+        """`prompter` is that of the server's model. `start_it` is a sentence with the command that this run needs."""
+        self.prompter = prompter
         self.client = client
         self.start_it = start_it
         self._folder = folder
@@ -73,6 +77,7 @@ class Server:
         self.client.send("/v1/load_lora_adapter", request | ({"is_3d_lora_weight": True} if has_experts else {}))
 
     def _load_weights(self, path: Path) -> None:
+        # This also clears the cache of encoded images, which a trained vision tower would leave stale.
         self.client.send("/pause?mode=abort&clear_cache=true", {})
         try:
             self.client.send("/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": str(path)}})

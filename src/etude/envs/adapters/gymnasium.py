@@ -1,4 +1,4 @@
-"""A text environment in Gymnasium's style, as an `Env`. Each episode has its own instance, which is never copied."""
+"""An environment in Gymnasium's style, as an `Env`. Each episode has its own instance, which is never copied."""
 
 import asyncio
 import inspect
@@ -12,7 +12,7 @@ from etude.envs.checks import as_step, checked_prompt
 from etude.envs.factory import Factory
 from etude.envs.spec import EnvSpec
 from etude.errors import EtudeError
-from etude.protocols import Env, Prompt, Reply, Step
+from etude.protocols import Env, Reply, Step
 from etude.types import Problem
 from etude.utils import plugins
 from etude.utils.threads import SerialThread, in_thread
@@ -41,10 +41,13 @@ class GymEnv(Env):
         self._submit = self._thread and self._thread.submit
         self._instance: Any = None
 
-    async def reset(self, problem: Problem) -> Prompt:
+    async def reset(self, problem: Problem) -> Any:
         result = await self._call("reset", partial(self._reset, problem), self._submit)
         text, _ = self._unpacked(result, "reset", "(text, info)")
-        return checked_prompt(text, plugins.place_of(self._factory.kind, "reset"), self._place)
+        # From an `Env`, None would stand for the problem's own prompt. The runner checks anything else.
+        return (
+            checked_prompt(text, plugins.place_of(self._factory.kind, "reset"), self._place) if text is None else text
+        )
 
     def _reset(self, problem: Problem) -> Any:
         self._instance = self._factory.make()

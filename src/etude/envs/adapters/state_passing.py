@@ -13,11 +13,13 @@ from typing import Any, Self
 from etude.config import Config
 from etude.envs.calls import EnvCall, close_all, run_all
 from etude.envs.checks import as_reward, as_success, check_roles, checked_prompt
+from etude.envs.images import marked, users_copy
 from etude.envs.spec import EnvSpec
 from etude.envs.teams import coding, mathematics, planning
 from etude.envs.teams.protocol import Environment, Outcome
-from etude.envs.world import World, call_seconds
+from etude.envs.world import TRIED_RESETS, World, call_seconds
 from etude.errors import EtudeError
+from etude.images import images_in
 from etude.protocols import Env, Prompt, Reply, Step
 from etude.rewards.types import MAX_REWARD
 from etude.types import Demonstrations, Problem, copied
@@ -98,7 +100,7 @@ class TeamWorld(World):
     def check(self, problems: Sequence[Problem]) -> None:
         if self._environment.runs_code:
             self._environment.sandbox.check()
-        self._reset_all(problems)
+        self.openings(list(problems))
 
     def rehearse(self, problem: Problem) -> None:
         [env] = self._reset_all([problem])
@@ -115,7 +117,14 @@ class TeamWorld(World):
                 break
 
     def openings(self, problems: list[Problem]) -> list[Problem]:
-        return [replace(env.problem, prompt=prompt) for env, prompt in self._reset_all(problems).items()]
+        """The problems with their first prompts. Where the environment draws images, only a few are held in memory."""
+        prompts = list(self._reset_all(problems[:TRIED_RESETS]).values())
+        if not any(
+            set(images_in(prompt)) - set(problem.images) for problem, prompt in zip(problems, prompts, strict=False)
+        ):
+            prompts += self._reset_all(problems[TRIED_RESETS:]).values()
+        shown = [replace(problem, prompt=prompt) for problem, prompt in zip(problems, prompts, strict=False)]
+        return shown + problems[len(shown) :]
 
     def demonstrations(self, problems: Sequence[Problem]) -> Demonstrations:
         """The environment's own play, as a team and alone, so that every `team.method` can start from one model."""
@@ -137,7 +146,7 @@ class TeamWorld(World):
     def _reset_all(self, problems: Sequence[Problem]) -> dict["TeamEnv", Prompt]:
         """An episode for each problem, with its first prompt."""
         envs = [TeamEnv(self, problem) for problem in problems]
-        return dict(zip(envs, self._each("start", envs, lambda env: env.reset(env.problem.copy())), strict=True))
+        return dict(zip(envs, self._each("start", envs, lambda env: env.reset(users_copy(env.problem))), strict=True))
 
     def _each(self, method: str, envs: Sequence["TeamEnv"], function: Callable[["TeamEnv"], Any]) -> list[Any]:
         calls = [EnvCall(f"{self.name}.{method}", env.problem.place, partial(function, env)) for env in envs]
@@ -161,7 +170,8 @@ class TeamEnv(Env):
 
     def prompt(self) -> Prompt:
         prompt = self._call("prompt", self._environment.prompt, self._state, self._role)
-        return checked_prompt(prompt, f"{self._world.name}.prompt", self.problem.place, self._role)
+        source, place = f"{self._world.name}.prompt", self.problem.place
+        return checked_prompt(marked(prompt, self._world.loader, f"{source}, on {place}"), source, place, self._role)
 
     def step(self, reply: Reply) -> Any:
         return self._on_a_core(partial(self._step, str(reply)))

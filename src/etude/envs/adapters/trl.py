@@ -9,11 +9,14 @@ from etude.config import Config
 from etude.data.seeded import options_of
 from etude.envs.calls import close_all, has_async
 from etude.envs.factory import Factory
+from etude.envs.images import marked_content
 from etude.envs.question import QuestionWithTools
 from etude.envs.spec import EnvSpec
-from etude.envs.toolbox import Toolbox, joined_blocks
+from etude.envs.toolbox import Toolbox
 from etude.envs.world import World, call_seconds
 from etude.errors import EtudeError
+from etude.images import ImageLoader
+from etude.images.text import MarkedText
 from etude.protocols import Prompt
 from etude.rewards.grader import Grader
 from etude.types import Problem, Row
@@ -43,28 +46,31 @@ class Pool:
 class TrlEnv(QuestionWithTools):
     """An episode in a borrowed instance, whose `reset` is given the row's columns but for the `hidden` one."""
 
-    def __init__(self, pool: Pool, hidden: str | None, tools: Toolbox, rounds: int, logged: Row) -> None:
-        self._pool, self._hidden, self.instance = pool, hidden, pool.borrow()
+    def __init__(
+        self, pool: Pool, hidden: str | None, loader: ImageLoader, tools: Toolbox, rounds: int, logged: Row
+    ) -> None:
+        self._pool, self._hidden, self._loader, self.instance = pool, hidden, loader, pool.borrow()
         super().__init__(tools.plus(pool.tools_of(self.instance)), rounds, logged)
 
     def reset(self, problem: Problem) -> Any:
         row = options_of(problem) or {}
         opening = self.instance.reset(**{key: row[key] for key in row if key != self._hidden})
-        asked = problem.messages if problem.has_prompt else [{"role": "user", "content": ""}]
-        return _awaited(opening, asked) if inspect.isawaitable(opening) else _appended(opening, asked)
+        return self._awaited(opening, problem) if inspect.isawaitable(opening) else self._appended(opening, problem)
+
+    async def _awaited(self, opening: Any, problem: Problem) -> Prompt:
+        return self._appended(await opening, problem)
+
+    def _appended(self, opening: Any, problem: Problem) -> Prompt:
+        """The row's prompt, or else its images alone, with what `reset` returned at the end of the last message."""
+        opening = marked_content(opening, self._loader, f"{self._pool.factory.name}.reset, on {problem.place}")
+        if not isinstance(opening, str | None):
+            raise TypeError(f"it returned {opening!r:.60}, and must return text, content blocks or None")
+        unshown = (image for image in problem.images if str(image) not in (opening or ""))
+        asked = problem.messages if problem.has_prompt else [{"role": "user", "content": "".join(map(str, unshown))}]
+        return [*asked[:-1], asked[-1] | {"content": MarkedText(asked[-1]["content"] + (opening or ""))}]
 
     def close(self) -> None:
         self._pool.idle.append(self.instance)
-
-
-def _appended(opening: Any, asked: list[Any]) -> Prompt:
-    if not isinstance(opening := joined_blocks(opening), str | None):
-        raise TypeError(f"it returned {opening!r:.60}, and must return text or None")
-    return [*asked[:-1], asked[-1] | {"content": asked[-1]["content"] + (opening or "")}]
-
-
-async def _awaited(opening: Any, asked: list[Any]) -> Prompt:
-    return _appended(await opening, asked)
 
 
 class TrlWorld(World):
@@ -109,7 +115,8 @@ class TrlWorld(World):
         assert self._toolbox
         assert self.grader
         pool = self._pools[self._name_in(problem)]
-        return TrlEnv(pool, self._route, self._toolbox, self.config.tools.rounds, self.grader.context.metrics)
+        rounds, logged = self.config.tools.rounds, self.grader.context.metrics
+        return TrlEnv(pool, self._route, self.loader, self._toolbox, rounds, logged)
 
     def toolbox(self, entries: Sequence[Any]) -> Toolbox:
         """The tools of the environment whose description is longest, since prompts are measured with them."""

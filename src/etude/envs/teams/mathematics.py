@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from etude.envs.teams.excerpts import FORMAT_PENALTY, excerpt, what_it_printed
 from etude.envs.teams.protocol import Environment, Outcome
+from etude.images import readable
 from etude.rewards.extraction import HEDGED, final_answer
 from etude.rewards.types import Attempt, Context
 from etude.rewards.verifiers import Math
@@ -67,7 +68,7 @@ class Mathematics(Environment):
     def step(self, state: Working, role: str, reply: str) -> Outcome:
         problem = state.problem
         if role == REASONER:
-            answer = _stated_answer(reply, problem.messages[-1]["content"])
+            answer = _stated_answer(reply, readable(problem.messages[-1]["content"]))
             right = self._same(answer, problem)
             after = replace(state, reasoning=reply.rpartition("</think>")[2], answer=answer, right=right)
             return Outcome(after, right, right if answer else FORMAT_PENALTY, self.alone, right)

@@ -6,6 +6,7 @@ from typing import Any
 
 from etude.envs.teams.excerpts import FORMAT_PENALTY, excerpt, what_it_printed
 from etude.envs.teams.protocol import Environment, Outcome
+from etude.images import readable
 from etude.tasks import sokoban, sudoku
 from etude.tasks.grids import MOVES
 from etude.tasks.mazes import TERSE, Maze, route
@@ -58,7 +59,8 @@ class Planning(Environment):
         return shown, None if ran.error else self.action_in(ran.output)
 
     def start(self, problem: Problem) -> Position:
-        board = self.board.read(problem.row.get("grid", problem.prompt))
+        grid = problem.row.get("grid", problem.prompt)
+        board = self.board.read(readable(grid, "") if isinstance(grid, str) else grid)
         return Position(board, board.remaining())
 
     def copy(self, state: Position) -> Position:

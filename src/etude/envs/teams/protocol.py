@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from etude.protocols import Observation
 from etude.sandbox import Sandbox
-from etude.types import Messages, Problem
+from etude.types import Problem
 
 
 @dataclass(frozen=True)
@@ -41,8 +42,8 @@ class Environment:
         """The first state. `problem` has `prompt`, `answer`, and every column in `row`."""
         raise NotImplementedError
 
-    def prompt(self, state: Any, role: str) -> str | Messages:
-        """The whole prompt that a role is shown in this state."""
+    def prompt(self, state: Any, role: str) -> Observation:
+        """The whole prompt that a role is shown in this state. It may hold images."""
         raise NotImplementedError
 
     def step(self, state: Any, role: str, reply: str) -> Outcome:

@@ -14,8 +14,11 @@ from etude.envs.adapters.openenv.sessions import Session, Sessions
 from etude.envs.checks import as_step
 from etude.envs.spec import HoldsSession, Invalid
 from etude.errors import EtudeError
+from etude.images import Image
+from etude.images.lazy import map_images
+from etude.images.loading import BASE64_STARTS
 from etude.models.thoughts import after_thought
-from etude.protocols import Reply, Step
+from etude.protocols import Observation, Reply, Step
 from etude.rewards.calling import CALL_SECONDS, event_loop
 from etude.types import Problem, Row
 from etude.utils import plugins
@@ -44,10 +47,11 @@ class OpenEnv(HoldsSession):
         self._session: Session | None = None
         self._has_moved = False
 
-    async def reset(self, problem: Problem) -> str:
-        self._place, self._arguments = problem.place, (options_of(problem) or {}) | {"seed": seed_of(problem)}
+    async def reset(self, problem: Problem) -> Observation:
+        options = map_images(options_of(problem) or {}, Image.data_url)
+        self._place, self._arguments = problem.place, options | {"seed": seed_of(problem)}
         self._session = await self._sessions.open(self._arguments, to_play=False)
-        return self._text(self._session.opening)
+        return self._shown(self._session.opening)
 
     def step(self, reply: Reply) -> Future[Step]:
         """The client times each message, and the wait for a free session is not timed."""
@@ -65,7 +69,7 @@ class OpenEnv(HoldsSession):
             told = f"That is not a valid action. Its schema: {json.dumps(self._fields)}"
             return Invalid(observation=told, details={"invalid": 1.0})
         info = {"invalid": 0} | (result.metadata or {})
-        return as_step("" if result.done else self._text(result), result.reward or 0.0, result.done, info)
+        return as_step("" if result.done else self._shown(result), result.reward or 0.0, result.done, info)
 
     async def _own_session(self) -> Session:
         assert self._session
@@ -74,7 +78,7 @@ class OpenEnv(HoldsSession):
             self._sessions.keep(first)
         else:
             self._session = await self._sessions.open(self._arguments, to_play=True)
-            if self._text(self._session.opening) != self._text(first.opening):
+            if self._shown(self._session.opening) != self._shown(first.opening):
                 raise EtudeError(
                     f"The OpenEnv server gave two different first observations on {self._place}. It allows "
                     f"{self._sessions.limit} sessions, so an episode may be reset twice. Make its problem from the "
@@ -95,12 +99,14 @@ class OpenEnv(HoldsSession):
             value = said
         return value if others and isinstance(value, dict) else {name: value}
 
-    def _text(self, result: Any) -> str:
+    def _shown(self, result: Any) -> Observation:
         # The server repeats its metadata, which is for the trainer, inside the observation.
         shown = {name: value for name, value in result.observation.items() if name != "metadata"}
         if self._observation and self._observation not in shown:
             raise EtudeError(f"environment.args.observation must be one of these fields: {', '.join(shown)}.")
         value = shown[self._observation] if self._observation else shown
+        if isinstance(value, str) and value.startswith(("data:image/", *BASE64_STARTS)):
+            return [{"type": "image", "image": f"data:;base64,{value.rpartition(',')[2]}"}]
         return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
     async def close(self) -> None:

@@ -3,17 +3,21 @@
 import importlib
 from functools import cached_property
 from importlib.metadata import version
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import verifiers  # noqa: F401  # So that a missing package is told before a missing environment.
 
 from etude.config import Config
 from etude.envs.adapters.verifiers.library import Library, Sets
 from etude.envs.agents.world import AgentWorld
+from etude.envs.toolbox import Toolbox
 from etude.errors import EtudeError, brief
 from etude.rewards.grader import Grader
 from etude.types import Problem
 from etude.utils import plugins
+
+if TYPE_CHECKING:
+    from etude.models.prompts import Prompter
 
 # The environment ends its own episodes at `environment.turns`, so that its rubric scores them.
 CALLS = 10_000
@@ -32,6 +36,10 @@ class VerifiersWorld(AgentWorld):
 
     def _score_groups(self, groups: Any) -> Any:
         return self._library.score([[session.outcome.result()["played"] for session in group] for group in groups])
+
+    def offer_tools(self, toolbox: Toolbox | None, prompter: "Prompter") -> None:
+        super().offer_tools(toolbox, prompter)
+        self._library.model_sees = prompter.sees
 
     def problems(self, held_out: bool) -> list[Problem]:
         if not (held_out or self._sets.train):

@@ -2,6 +2,7 @@
 
 import json
 from contextlib import AsyncExitStack
+from contextvars import ContextVar
 from functools import cache, partial
 from typing import Any
 
@@ -11,10 +12,16 @@ from mcp import ClientSession
 from verifiers.v1.dialects.chat import message_to_wire
 
 from etude.envs import mcp_client
+from etude.envs.images import shortened
 from etude.envs.toolbox import MAX_RESULT_CHARS
+from etude.images import with_parts
+from etude.images.text import url_part
 from etude.types import Row
 
 __all__ = ["ChatHarness"]
+
+MODEL_SEES = ContextVar("model_sees", default=False)
+"""Whether the episode's model reads images. The library makes the harness, so it cannot be an argument."""
 
 
 @cache
@@ -69,7 +76,8 @@ class Tools:
     async def answer(self, call: Row) -> Row:
         name, arguments = call["function"]["name"], json.loads(call["function"]["arguments"])
         if name in self._owners and isinstance(arguments, dict):
-            text, _ = await mcp_client.call_tool(*self._owners[name], arguments)
+            text, _ = await mcp_client.call_tool(*self._owners[name], arguments, MODEL_SEES.get())
         else:
             text = f"error: a call needs an object of arguments, and one of these names: {', '.join(self._owners)}"
-        return {"role": "tool", "tool_call_id": call["id"], "name": name, "content": text[:MAX_RESULT_CHARS]}
+        message = {"role": "tool", "tool_call_id": call["id"], "name": name}
+        return with_parts([message | {"content": shortened(text, MAX_RESULT_CHARS)}], url_part)[0]

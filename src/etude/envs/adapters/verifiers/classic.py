@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
@@ -14,6 +15,7 @@ from etude.envs.calls import EnvCall, close_all, run_all
 from etude.envs.checks import as_step
 from etude.envs.world import call_seconds
 from etude.errors import EtudeError, brief
+from etude.images.loading import DataImageLoader
 from etude.protocols import Step
 from etude.types import Problem, Row
 from etude.utils import plugins
@@ -55,6 +57,7 @@ class PolicyClient(vf.OpenAIChatCompletionsClient):  # type: ignore[misc]
 class Classic:
     def __init__(self, name: str, load: Callable[..., Any], arguments: Row, config: Config) -> None:
         self._name, self._settings = name, config.environment
+        self._loader, self.model_sees = DataImageLoader(Path(), config.data.fetch_images), False
         self._seconds = call_seconds(config)
         self._numbers: dict[str, int] = {}
         with interruptible():  # An environment installs signal handlers of its own, which this takes back.
@@ -70,7 +73,7 @@ class Classic:
         for number, row in enumerate(rows, 1):
             place = f"{self._name}, {label} {number}"
             self._numbers[place] = row.pop("example_id")  # It would hide that a held-out row is a training row too.
-            problems.append(problem_of(row["prompt"], row, place))
+            problems.append(problem_of(row["prompt"], row, place, self._loader))
         return problems
 
     @cached_property

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from etude.envs.toolbox import joined_blocks
+from etude.envs.images import marked_content
+from etude.images import ImageLoader
 from etude.protocols import Step
 from etude.types import Messages, Problem, Row
 
@@ -19,6 +20,9 @@ class Sets:
 
 
 class Library(Protocol):
+    model_sees: bool
+    """Whether the model reads images, once that is known."""
+
     def sets(self) -> Sets: ...
 
     async def play(self, problem: Problem, base_url: str, api_key: str) -> Row:
@@ -38,10 +42,14 @@ def divided(train: list[Problem], evaluation: list[Problem] | None, most: int) -
     return Sets([problem for problem in train if problem.place not in places], held_out)
 
 
-def problem_of(prompt: Messages | str | None, row: Row, place: str) -> Problem:
+def problem_of(prompt: Messages | str | None, row: Row, place: str, loader: ImageLoader) -> Problem:
     """A row as a problem. Its prompt is for curricula and reports, as the environment says what is shown."""
     if not prompt:
         return Problem(place, None, row, place, has_prompt=False)
     messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-    texts = [{"role": turn["role"], "content": str(joined_blocks(turn.get("content") or ""))} for turn in messages]
-    return Problem(texts, None, row, place)
+
+    def text_of(turn: Row) -> str:
+        content = marked_content(turn.get("content") or "", loader, place)
+        return content if isinstance(content, str) else str(content)
+
+    return Problem([{"role": turn["role"], "content": text_of(turn)} for turn in messages], None, row, place)

@@ -5,6 +5,7 @@ import copy
 import uuid
 from collections.abc import Sequence
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 import httpx
@@ -13,11 +14,13 @@ from verifiers.v1.clients import EvalClientConfig, ModelContext, resolve_client
 from verifiers.v1.utils.loaders import load_environment, load_taskset, resolve_env_config
 
 from etude.config import Config
+from etude.envs.adapters.verifiers.chat_harness import MODEL_SEES
 from etude.envs.adapters.verifiers.library import Sets, divided, problem_of
 from etude.envs.adapters.verifiers.seats import seated
 from etude.envs.calls import close_all
 from etude.envs.checks import as_step
 from etude.errors import EtudeError
+from etude.images.loading import DataImageLoader
 from etude.protocols import Step
 from etude.types import Problem, Row
 
@@ -29,6 +32,7 @@ class Tasksets:
     def __init__(self, name: str, arguments: Row, config: Config) -> None:
         """`arguments` are the taskset's config, but for `env`, the environment's, and `eval`, the held-out set's."""
         self._name, self._settings = name, config.environment
+        self._loader, self.model_sees = DataImageLoader(Path(), config.data.fetch_images), False
         taskset = {key: value for key, value in arguments.items() if key not in ("env", "eval")} | {"id": name}
         given = arguments.get("env", {})
         ours = {"taskset": taskset, "interception": given.get("interception", {}) | {"type": "server"}}
@@ -53,10 +57,11 @@ class Tasksets:
             self._tasks[place := f"{self._name}, {label} {number}"] = task
             # Its position would hide that a held-out task is a training task too.
             row = task.data.model_dump(mode="json", exclude={"idx"}, exclude_none=True)
-            problems.append(problem_of(row.get("prompt"), row, place))
+            problems.append(problem_of(row.get("prompt"), row, place, self._loader))
         return problems
 
     async def play(self, problem: Problem, base_url: str, api_key: str) -> Row:
+        MODEL_SEES.set(self.model_sees)
         self._serving = self._serving or Serving(self._env)
         episode, client = await self._serving.play(self._tasks[problem.place], base_url, api_key)
         if not episode.ok:

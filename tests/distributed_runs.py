@@ -19,6 +19,8 @@ IMITATING = {"reward": "exact", "objective": "auto", "imitation": {"batch": 3, "
 FSDP = {"optim.parallel": "fsdp", "optim.micro_batch_tokens": 12}
 USERS = {"curriculum": "mine.py:Retry", "allocation": "mine.py:DropHesitant", "objective": "distributed_runs:Annealed"}
 USERS |= {"callbacks": "mine.py:Patience", "environment": {"use": "distributed_runs:Again", "turns": 2}}
+IMAGES = {"model": "seeing", "data": "pictures.jsonl", "data.eval": None, "reward": "distributed_runs:varied"}
+IMAGES |= {"imitation": False, "curriculum": "uniform"}
 RUNS = {
     "passes": PASSES | WARM,
     "one-idle": {"reward": "distributed_runs:first_only", "rollout.problems": 6},
@@ -36,6 +38,8 @@ RUNS = {
     "fsdp-one-idle": FSDP | {"reward": "distributed_runs:first_only", "rollout.problems": 6},
     "fsdp-pair-curator": FSDP | PAIR | CURATOR,
     "fsdp-team": FSDP | TEAM | {"optim.lora_rank": 4},
+    "images": IMAGES | PAIR,
+    "fsdp-images": FSDP | IMAGES | {"optim.freeze_vision": False, "objective.kl": 0.1},
     "vllm": PAIR | {"optim.lora_rank": 4, "engine.overlap": True},
     "fsdp-vllm": FSDP | PAIR | {"engine.overlap": True, "rollout.top_k": 8},
 }
@@ -45,6 +49,10 @@ def digits(completions, log_metric, **_):
     for text in completions:
         log_metric("size", len(text))
     return [sum(int(own) for own in text if own.isdigit()) / 20 for text in completions]
+
+
+def varied(completion, **_):
+    return sum(map(ord, completion)) % 7 / 7
 
 
 def first_only(completion, prompt, **_):

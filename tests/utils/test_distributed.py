@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import vision_models
 from distributed_runs import RUNS, train
 from helpers import TESTS, write_manuals_classes
 from safetensors.torch import load_file
@@ -34,11 +35,21 @@ def launch(*words, **variables):
     return subprocess.run([*TORCHRUN, *words], capture_output=True, text=True, env=environment, timeout=400)
 
 
+def lay_out_pictures():
+    """Most rows differ only in their picture, and two have none, so that a process may meet no image."""
+    vision_models.save("Qwen3-VL", "seeing")
+    for number in range(2, 6):
+        vision_models.picture(number, (8 * number, 16)).save(f"{number}.png")
+    rows = [{"prompt": "?" + "!" * (n == 1), "image": f"{n}.png" if n > 1 else None} for n in range(6)]
+    Path("pictures.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+
 @pytest.fixture(scope="module")
 def launched(tmp_path_factory):
     with chdir(folder := tmp_path_factory.mktemp("processes")):
         lay_out()
         write_manuals_classes()
+        lay_out_pictures()
         with serving(save_model()) as server:
             train("fsdp-passes", "from-one", steps=2)
             result = launch(TESTS / "distributed_runs.py", server.url)

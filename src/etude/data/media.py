@@ -14,7 +14,7 @@ from etude.config.section import AUTO
 from etude.data.tables import Placed
 from etude.errors import EtudeError
 from etude.images import Image
-from etude.images.loading import DataImageLoader, has_images, is_image_part, source_in
+from etude.images.loading import BASE64_STARTS, DataImageLoader, has_images, is_image_part, source_in
 from etude.types import Messages, Problem, Row
 from etude.utils.console import note
 from etude.utils.rows import decoded
@@ -205,5 +205,5 @@ def _is_media(value: Any) -> bool:
     if isinstance(value, list | tuple | Mapping):
         return any(map(_is_media, value.values() if isinstance(value, Mapping) else value))
     if isinstance(value, str):
-        return bool(MEDIA_TEXT.search(value.strip("[]'\" ")))
+        return value.startswith(BASE64_STARTS) or bool(MEDIA_TEXT.search(value.strip("[]'\" ")))
     return not isinstance(value, int | float | None)

@@ -40,6 +40,9 @@ from etude.utils.console import note
 from etude.utils.interrupts import uninterrupted
 from etude.utils.seeds import derive_seed
 
+# A CPU evaluates so many times fewer problems at once if they have images, so that it still shows its progress.
+IMAGE_COST = 4
+
 
 class Policies:
     def __init__(self, config: Config, sources: Mapping[str, ModelSource], world: World, trainable: bool) -> None:
@@ -259,6 +262,7 @@ class Policies:
         play = self.playing(sampling, derive_seed(self.config.seed, "eval"))
         on_cpu = not self._server and all(worker.policy.device.type == "cpu" for worker in self.workers.values())
         chunk = CPU_CHUNK * self.processes.size if on_cpu else CHUNK
+        chunk = max(1, chunk // IMAGE_COST) if on_cpu and any(problem.images for problem in problems) else chunk
         result = measure(problems, settings.samples, play, self.set_verdicts, chunk, attempts)
         if self.config.only_imitates and (samples := self.conversations(problems)):
             del result["reward/none"]

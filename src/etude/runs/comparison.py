@@ -24,7 +24,7 @@ AXES = ("step", "tokens", "seconds")
 LEGEND = """\
 Held-out {figure}{unit}, {seeds}. Differences are from the first arm, paired by seed.
 Equal tokens are {tokens:,}, the fewest that any run generated; {figure} there is interpolated between evaluations.
-The last column is the step at which the arm's mean {figure} first reached the first arm's final one."""
+'Matches at' is the step at which the arm's mean {figure} first reached the first arm's final one."""
 
 
 def estimate(values: Sequence[float]) -> Row:

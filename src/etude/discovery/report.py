@@ -51,7 +51,8 @@ def conclusion(result: Row) -> str:
         return f"{text} The difference is {gap}, which is {noise} noise."
     if untrained := _untrained(result):
         name, verdict = untrained
-        text += f" Its success {AGAINST_UNTRAINED[verdict]} {UNTRAINED[name]}, at {result['untrained'][name]['success']:.1%}."
+        rate = result["untrained"][name]["success"]
+        text += f" Its success {AGAINST_UNTRAINED[verdict]} {UNTRAINED[name]}, at {rate:.1%}."
     if result["mode"] != "sparse":
         text += (
             " No baseline was trained: search.mode=sparse, in a new `out`, shows what an agent learns from the task's "

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from etude.errors import EtudeError
+from etude.utils.interrupts import interruptible_between_imports
 
 PAGE_HEIGHT = 800
 
@@ -51,16 +52,19 @@ class InlineBar:
 
 @contextmanager
 def in_cell() -> Iterator[None]:
-    """In a notebook, show an interrupt or an `EtudeError` without a traceback, and free what the job held."""
-    try:
+    """In a notebook, let a job that is stopped or fails leave the kernel fit to run it again, and say so briefly."""
+    if not in_notebook():
         yield
+        return
+    try:
+        with interruptible_between_imports():
+            yield
     except BaseException as error:
-        if in_notebook():
-            if isinstance(error, EtudeError | KeyboardInterrupt):
-                lines = [f"{type(error).__name__}: {error}" if isinstance(error, EtudeError) else "Interrupted."]
-                vars(error)["_render_traceback_"] = lines.copy
-            _clear_frames(error)
-            gc.collect()
+        if isinstance(error, EtudeError | KeyboardInterrupt):
+            lines = [f"{type(error).__name__}: {error}" if isinstance(error, EtudeError) else "Interrupted."]
+            vars(error)["_render_traceback_"] = lines.copy  # IPython shows these in place of a traceback.
+        _clear_frames(error)
+        gc.collect()
         raise
 
 

@@ -22,6 +22,7 @@ PARTS = {
     "vllm-race": ("step_against_trl_with_vllm",),
     "race": ("step_against_trl",),
     "learning": ("device_tests", "learning"),
+    "images": ("image_tests", "image_step_against_trl"),
     "long": ("long_step",),
     "long-race": ("long_step_against_trl",),
     "long-vllm-race": ("long_step_against_trl_with_vllm",),

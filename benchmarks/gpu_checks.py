@@ -5,6 +5,7 @@ import json
 import math
 import os
 import shutil
+import statistics
 import subprocess
 import sys
 import time
@@ -15,6 +16,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 import gpu_race
+import image_steps
 import planned_memory
 import shapes
 import update_speed
@@ -31,6 +33,8 @@ PROGRESS = Path("progress.jsonl")  # What a check has found so far, for gpu.py t
 GAIN = 0.1
 # The mean difference in a token's log-probability that rounding to 16 bits explains.
 SAMPLER_GAP = 0.05
+# A GPU leaves less to gain from sharing a picture than a CPU does.
+IMAGE_SPEED = 2
 TINY_RUN = {"steps": 1, "warm_start.steps": 1, "warm_start.until": None, "warm_start.cache": False}
 TINY_RUN |= {"rollout.problems": 2, "rollout.max_tokens": 4, "eval.problems": 4}
 
@@ -61,6 +65,29 @@ def device_tests(options: Options) -> dict:
         "learner",
         *["models/test_families.py"] * (not lacking("trl")),
     ]
+    return _tests(options, files)
+
+
+def image_tests(options: Options) -> dict:
+    """Each family's samples and gradients with images, against plain transformers."""
+    return lacking("trl") or _tests(options, ["models/test_images.py"])
+
+
+def image_step_against_trl(options: Options) -> dict:
+    """A step on new pictures, with a random model in SmolVLM-256M's shape and its processor's default tiles."""
+    if skipped := lacking("trl"):
+        return skipped
+    model, rows = image_steps.random_checkpoint("base", options.tiny), image_steps.random_rows(8)
+    dtype, found = "float32" if options.tiny else "bfloat16", {}
+    for name in ("etude", "trl"):
+        side = image_steps.Side(name, {}, 1 if options.tiny else 3)
+        result = shapes.apart(image_steps.time_side, side, model, rows, dtype)
+        found[name] = {"seconds": statistics.median(result["seconds"]), "gib": result["gib"]}
+    speed = found["trl"]["seconds"] / found["etude"]["seconds"]
+    return found | {"speed": speed, "passed": speed >= IMAGE_SPEED}
+
+
+def _tests(options: Options, files: list[str]) -> dict:
     command = [sys.executable, "-m", "pytest", "-q", "--tb=short", *(f"tests/{file}" for file in files)]
     done = subprocess.run(
         command + (["--collect-only"] if options.tiny else ["-n", "4"]),

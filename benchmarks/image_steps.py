@@ -1,13 +1,17 @@
 """Steps of Etude and of TRL on pictures that neither has seen, with the same model, processor, rewards and sizes."""
 
 import io
+import sys
 import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import numpy as np
 import PIL.Image
 import pyarrow.parquet
+import shapes
 import torch
+from measuring.results import ROOT
 from step_speed import peak_gib
 from transformers import AutoModelForImageTextToText, AutoProcessor
 from workloads import Workload
@@ -30,14 +34,32 @@ class Side:
     settings: dict = field(default_factory=dict)
 
 
+def _row(question: str, image: PIL.Image.Image) -> dict:
+    return {"prompt": [{"role": "user", "content": question}], "image": image, "flat": False}
+
+
+def random_rows(count: int) -> list[dict]:
+    pixels = np.random.default_rng(0).integers(0, 256, (count, 100, 400, 3), dtype=np.uint8)
+    return [_row("What is this?", PIL.Image.fromarray(each)) for each in pixels]
+
+
+def random_checkpoint(folder: str, tiny: bool) -> str:
+    """A model in the pretrained one's shape, with the tests' tokenizer of bytes."""
+    sys.path.append(str(ROOT / "tests"))
+    import vision_models
+
+    text = shapes.config_of("SmolLM2-135M").to_dict() | {"tie_word_embeddings": False}
+    vision = {"hidden_size": 768, "intermediate_size": 3072, "num_attention_heads": 12, "num_hidden_layers": 12}
+    real = {"text": text, "vision": vision | {"image_size": 512, "patch_size": 16}, "processor": {"image_seq_len": 64}}
+    real |= {"pixels": {"size": {"longest_edge": 2048}, "max_image_size": {"longest_edge": 512}}}
+    real |= {"extra": {"scale_factor": 4, "pad_token_id": 0}}
+    return vision_models.save("SmolVLM", Path(folder).absolute(), **{} if tiny else real)
+
+
 def rows_of(nlvr: Path, count: int) -> list[dict]:
     """The first scenes, each with its own sentence to judge."""
     return [
-        {
-            "prompt": [{"role": "user", "content": f"{row['sentence']} True or false?"}],
-            "image": PIL.Image.open(io.BytesIO(row["image"]["bytes"])).convert("RGB"),
-            "flat": False,
-        }
+        _row(f"{row['sentence']} True or false?", PIL.Image.open(io.BytesIO(row["image"]["bytes"])).convert("RGB"))
         for row in pyarrow.parquet.read_table(nlvr).slice(0, count).to_pylist()
     ]
 

@@ -1,16 +1,20 @@
 """The scripts in examples/, on a few rows of our own and a random model."""
 
 import json
+import random
 import runpy
 import sys
 from pathlib import Path
 
+import pyarrow.parquet
 import pytest
+import vision_models
 from chat_models import TAGS, byte_tokenizer
 from helpers import ROOT
 from tiny_models import make_model
 
 import etude
+from etude.images.image import encode
 
 EXAMPLES = ROOT / "examples"
 CALLS = [
@@ -172,3 +176,29 @@ def test_the_game_is_the_same_as_an_environment_and_as_an_agent(small, monkeypat
         sample = json.loads(Path(f"run-{file}/samples.jsonl").read_text().splitlines()[0])
         shown.append([message["content"] for message in sample["messages"] if message["role"] == "user"])
     assert shown[0] == shown[1] != []
+
+
+def scenes_file(name, scenes):
+    cells = [{"bytes": encode(vision_models.picture(len(name) + 20 * n)), "path": "a.png"} for n in range(len(scenes))]
+    pyarrow.parquet.write_table(pyarrow.table({"image": cells, "objects": scenes}), name)
+
+
+def test_a_scenes_questions_have_exact_answers_and_a_reply_is_read_leniently():
+    example = script("scenes")
+    asked = example["questions"](["blue circle", "blue square", "black square", "yellow square"], random.Random(0))
+    assert [answer for _, answer in asked["colour"]] == ["blue"]  # Two colours tie for the fewest.
+    assert [answer for _, answer in asked["number"]] == ["1", "2", "1"]
+    assert [answer for _, answer in asked["shape"]] == ["yes", "no"]
+    replies = [" 2.", "There are two blue objects.", "12", "1 or 2", "Some."]
+    assert [example["first_answer"](reply, "2", "number") for reply in replies] == [1, 1, 0, 0, 0]
+
+
+def test_the_scenes_train_on_the_defaults(monkeypatch):
+    with pytest.raises(SystemExit, match=r"nlvr_test\.parquet"):
+        script("scenes", ".")
+    scenes_file("nlvr_train.parquet", [["blue circle", "blue square"], ["black square"]])
+    scenes_file("nlvr_test.parquet", [["yellow triangle"]])
+    train, model = etude.train, vision_models.save("SmolVLM", "small")
+    monkeypatch.setattr(etude, "train", lambda **settings: train(**settings | {"model": model}))
+    script("scenes", ".", "--steps", "1", "--out", "run")
+    assert "eval/number/accuracy" in json.loads(Path("run/metrics.jsonl").read_text().splitlines()[1])

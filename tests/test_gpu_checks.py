@@ -22,7 +22,7 @@ def importable(monkeypatch):
     monkeypatch.syspath_prepend(BENCHMARKS)
 
 
-@pytest.mark.parametrize("check", [check for checks in PARTS.values() for check in checks if check != "device_tests"])
+@pytest.mark.parametrize("check", [check for checks in PARTS.values() for check in checks if "tests" not in check])
 @pytest.mark.slow
 def test_each_check_gives_a_verdict(check, monkeypatch, request):
     checks = importlib.import_module("gpu_checks")

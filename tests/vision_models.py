@@ -5,7 +5,7 @@ The templates are those that the installed TRL has.
 
 import importlib.util
 import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -99,9 +99,9 @@ def _tokenizer(family):
     return tokenizer
 
 
-def save(name, folder, seed=0):
-    """Write a family's checkpoint, and return its folder."""
-    family = FAMILIES[name]
+def save(name, folder, seed=0, **changes):
+    """Write a family's checkpoint, and return its folder. `changes` replace fields of its `Family`."""
+    family = replace(FAMILIES[name], **changes)
     tokenizer = _tokenizer(family)
     ids = {f"{key}_id": tokenizer.convert_tokens_to_ids(token) for key, token in family.tokens.items()}
     shapes = {"text_config": dict(family.text), "vision_config": dict(family.vision)}

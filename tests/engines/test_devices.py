@@ -6,6 +6,7 @@ import random
 
 import pytest
 import torch
+import vision_models
 from families import FAMILIES, load, save
 from small_runs import ROWS, save_model
 from stand_in import H100, MAC, T4, is_on_device, stand_in
@@ -204,3 +205,23 @@ def test_a_whole_run_from_bf16_weights(card, settings):
     ]
     assert device.counts["steps"] > 0
     assert all(row["sampler_gap"] < 0.05 and row["grad_norm"] > 0 for row in run.metrics if row["step"])
+
+
+@pytest.mark.parametrize(
+    ("card", "family", "freezes"),
+    [(H100, "SmolVLM", True), (H100, "Qwen3-VL", False), (H100, "Gemma 3", True), (T4, "Qwen2.5-VL", True)],
+)
+def test_a_run_on_images_keeps_to_the_device(card, family, freezes):
+    rows = [{"prompt": "?", "image": vision_models.picture(n, (8 * n, 16)) if n else None} for n in range(3)]
+    model, optim = vision_models.load(vision_models.save(family, "base")), {"freeze_vision": freezes, "lr": 1e-3}
+    settings = {"rollout": {"problems": 3, "group": 4, "max_tokens": 4, "distinct": False}, "steps": 2, "out": "run"}
+    with stand_in(card) as device:
+        run = etude.train(
+            model=model,
+            data=rows,
+            reward=lambda completion, **_: sum(map(ord, completion)) % 7,
+            optim=optim,
+            **settings,
+        )
+    assert device.counts["replays"]
+    assert all(row["grad_norm"] > 0 and row["sampler_gap"] < 0.05 for row in run.metrics)

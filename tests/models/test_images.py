@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 import vision_models
-from tiny_models import relative_error
+from tiny_models import DEVICE, needs_gcc, relative_error
 from vision_models import FAMILIES, picture, plain_inputs, plain_logprobs
 
 from etude.config import load_config
@@ -27,6 +27,11 @@ FIRST, SECOND, TALL, SMALL = picture(0), picture(1), picture(2, (12, 40)), pictu
 CONTENTS = [[FIRST, "What?"], [SECOND, "What?"], [FIRST, "Which of", TALL, SMALL, "is it?"], ["Only", TALL], ["Text."]]
 
 
+@pytest.fixture(autouse=True)
+def exact_convolutions(monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+
+
 @pytest.fixture(scope="module")
 def folders(tmp_path_factory):
     class Folders(dict):
@@ -38,7 +43,7 @@ def folders(tmp_path_factory):
 
 def source_of(folder, **settings):
     return ModelSource(
-        folder, None, load_config({"model": folder, "optim.dtype": "float32", "device": "cpu"} | settings)
+        folder, None, load_config({"model": folder, "optim.dtype": "float32", "device": DEVICE} | settings)
     )
 
 
@@ -93,12 +98,12 @@ def samples_of(groups, placeholder):
 
 def backpropagate(scorer, samples):
     for batch in scorer.batches(samples):
-        weights = torch.tensor([sample.advantage for sample in batch for _ in range(sum(sample.mask))])
+        weights = torch.tensor([sample.advantage for sample in batch for _ in range(sum(sample.mask))]).to(DEVICE)
         (scorer(batch) * weights).sum().backward()
 
 
 def gradient(weights):
-    return torch.cat([(torch.zeros_like(w) if w.grad is None else w.grad).flatten() for w in weights])
+    return torch.cat([(torch.zeros_like(w) if w.grad is None else w.grad).flatten() for w in weights]).cpu()
 
 
 @pytest.mark.parametrize("name", FAMILIES)
@@ -128,6 +133,7 @@ def test_samples_and_gradients_equal_those_of_plain_transformers(folders, name, 
         assert not any(weight.requires_grad for weight in tower)
 
 
+@needs_gcc
 def test_a_trained_towers_gradient_comes_through_the_compiled_pass(folders):
     source = source_of(folders["LLaVA"], **{"optim.freeze_vision": False})
     policy = source.load()
@@ -145,7 +151,7 @@ def test_a_trained_towers_gradient_comes_through_the_compiled_pass(folders):
 def test_short_passes_and_a_full_cache_change_nothing(folders, name, monkeypatch):
     """The paged backend, as a GPU has it: prompts in several passes, decoding in bursts, and evictions."""
     monkeypatch.setattr("etude.engines.local.can_compile", lambda *_: False)
-    monkeypatch.setitem(paged.PREFILL_TOKENS, False, 7)
+    monkeypatch.setattr(paged, "PREFILL_TOKENS", {False: 7, True: 7})
     source, contents = source_of(folders[name]), CONTENTS
     engine = make_engine(source.load(), 300)
     engine.scheduler.backend.max_burst = 4

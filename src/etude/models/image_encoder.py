@@ -117,6 +117,8 @@ class ImageEncoder:
         """The places of an image's placeholders in a prompt of its own, and the language model's arguments for that."""
         inputs, inner = self.processor.inputs([image]), self._network.base_model
         places = np.flatnonzero(inputs["input_ids"][0].numpy() == self.processor.placeholder)
+        if attends_within_images(self._network.config):
+            inputs.pop("token_type_ids", None)  # The model would only make a mask of them, and layouts have their own.
         try:
             with using_forwards({decoder_of(self._network): _stop}):
                 self._network(**self._on_device(inputs), use_cache=False)

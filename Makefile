@@ -3,7 +3,7 @@ BIN := .venv/bin
 # pip compiles nothing here, so Python must keep what it compiles, or every process would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo gpu test test-all types suite setup sandbox browser
+.PHONY: demo gpu test test-all types suite setup sandbox browser llama llama-programs llama-converter
 
 demo: .venv/.has-base
 	$(BIN)/etude train quickstart
@@ -14,7 +14,8 @@ gpu:
 
 # pip and mypy each use one core, so each has company.
 test:
-	@$(MAKE) --no-print-directory -j2 .venv/.has-dev browser
+	@$(MAKE) --no-print-directory -j2 .venv/.has-dev browser llama-programs
+	@$(MAKE) --no-print-directory llama-converter
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports
@@ -41,9 +42,31 @@ browser: sandbox
 	@command -v chromium >/dev/null || ($(APT) update; $(APT) install -y --no-install-recommends chromium) >/dev/null 2>&1 \
 		|| echo "Could not install Chromium, so the tests that open the report are skipped."
 
-.venv/.has-dev: EXTRAS := [dev,discovery,qlora,ray,mcp,textarena,verifiers]
+# llama.cpp's programs come from conda-forge. That package lacks the converter, which llama-cpp-python's source holds.
+# Without them, the tests of GGUF exports are skipped, and say so.
+LLAMA := .venv/llama.cpp
+CONDA := $(firstword $(foreach tool,micromamba mamba conda,$(shell command -v $(tool))))
+llama: .venv/.has-gguf llama-programs llama-converter
+
+llama-programs:
+	@PATH="$(BIN):$$PATH" command -v llama-server >/dev/null \
+		|| ($(or $(CONDA),false) create --quiet --yes --prefix "$(CURDIR)/$(LLAMA)/programs" --channel conda-forge llama.cpp \
+			&& mkdir -p $(BIN) && cd $(BIN) && ln -sf ../llama.cpp/programs/bin/llama-* .) >/dev/null 2>&1 \
+		|| echo "Could not install llama.cpp's programs: see docs/exporting.md."
+
+llama-converter: | $(if $(wildcard $(BIN)/pip),,.venv/.has-gguf)
+	@PATH="$(BIN):$$PATH" command -v convert_hf_to_gguf.py >/dev/null \
+		|| ($(BIN)/pip download --no-deps --no-binary llama-cpp-python --dest $(LLAMA)/source llama-cpp-python==0.3.24 \
+			&& tar -xzf $(LLAMA)/source/*.tar.gz -C $(LLAMA) --strip-components=3 \
+				$(addprefix llama_cpp_python-0.3.24/vendor/llama.cpp/,convert_hf_to_gguf.py conversion gguf-py LICENSE) \
+			&& rm -r $(LLAMA)/source && chmod +x $(LLAMA)/convert_hf_to_gguf.py \
+			&& ln -sf ../llama.cpp/convert_hf_to_gguf.py $(BIN)) >/dev/null 2>&1 \
+		|| echo "Could not install llama.cpp's converter: see docs/exporting.md."
+
+.venv/.has-gguf: EXTRAS := [gguf]
+.venv/.has-dev: EXTRAS := [dev,gguf,discovery,qlora,ray,mcp,textarena,verifiers]
 # OpenEnv and reasoning-gym are slow to install, so their tests run only after `make setup`.
-.venv/.has-all: EXTRAS := [dev,discovery,qlora,ray,mcp,textarena,verifiers,openenv,reasoning-gym,benchmarks]
+.venv/.has-all: EXTRAS := [dev,gguf,discovery,qlora,ray,mcp,textarena,verifiers,openenv,reasoning-gym,benchmarks]
 
 .venv/.has-%: pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv

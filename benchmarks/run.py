@@ -78,6 +78,8 @@ EXPERIMENTS = {
     "serving": Experiment("serving:against_transformers", "32 requests at once, against `transformers serve`", (ONLY,)),
     "serving-tuning": Experiment("serving:tuning", "The settings that suit `transformers serve`", (ONLY,)),
     "growth": Experiment("growth:growth", "How time and memory grow with the job", (ONLY,)),
+    "export-rounding": Experiment("exports:rounding", "How much of a short run's gain 16 bits keep", (SEEDS,)),
+    "export-gguf": Experiment("exports:gguf", "A GGUF export in llama.cpp, against its run"),
     "overheads": Experiment("overheads:overheads", "Other jobs, against plain ways of doing them", (ONLY,)),
     "code-reward": Experiment("overheads:code_reward", "The `code` reward on gold solutions", (ONLY,)),
 }

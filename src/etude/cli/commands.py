@@ -188,18 +188,52 @@ def discover(words: ConfigWords = None, program: Annotated[Path | None, Try] = N
         raise typer.Exit(1)
 
 
-@app.command()
+Quantize = Option(metavar="TYPE", help="Quantise a GGUF file, as with q8_0 or q4_k_m.")
+Checked = Option("--check/--no-check", help="Score the export and the run on held-out problems.")
+Push = Option(metavar="NAME", help="Upload the export to this repository of the Hugging Face hub.")
+
+
+@app.command(context_settings=TAKES_SETTINGS)
 def export(
     run: Annotated[Path, Argument(metavar="RUN", help="A run's folder, one of its checkpoints/step-N, or its best/.")],
+    words: Annotated[list[str] | None, Argument(metavar="[key=value]...", help="Settings for the check.")] = None,
     out: Annotated[Path | None, Option(metavar="FOLDER", help="[default: RUN/export-STEP]")] = None,
+    format: Annotated[str, Option(help="transformers, or gguf for llama.cpp and Ollama.")] = "transformers",
     dtype: Annotated[str, Option(help="float32, bfloat16 or float16.")] = "float32",
+    quantize: Annotated[str | None, Quantize] = None,
     merge: Annotated[bool, Option("--merge", help="Fold the adapter into the model.")] = False,
     model: Annotated[str | None, Option(help="The base, if it has moved or was a Python object.")] = None,
+    check: Annotated[bool, Checked] = True,
+    push: Annotated[str | None, Push] = None,
+    public: Annotated[bool, Option("--public", help="Make the uploaded repository public.")] = False,
 ) -> None:
-    """Write a model for plain transformers, from a finished run or a stopped one."""
+    """Write a model that stands alone, for transformers, llama.cpp or Ollama.
+
+    It is checked on held-out problems. If it has lost the run's gain, the command says so and exits with 1.
+
+    \b
+    etude export runs/mine --out mine
+    etude export runs/mine --format gguf --quantize q8_0 --out mine-gguf
+    etude export runs/mine --dtype bfloat16 --push me/mine
+    """
     from etude.jobs.exporting import export_job
 
-    export_job(run, out, dtype, merge, model)
+    if public and not push:
+        raise EtudeError("--public is for an upload. Add --push NAME.")
+    changes = parse_overrides(words or [])
+    export_job(
+        run,
+        out,
+        dtype,
+        merge,
+        model,
+        format=format,
+        quantize=quantize,
+        check=check,
+        changes=changes,
+        push=push,
+        private=not public,
+    )
 
 
 Runs = Argument(metavar="RUN...", help="Folders of runs, searches or comparisons. They may still be running.")

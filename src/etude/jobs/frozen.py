@@ -33,7 +33,7 @@ error. Efficiency is noise × tokens with every rollout finished, over the same 
 
 
 def evaluate_job(source_name: str | Path | None, changes: Settings) -> Row:
-    with plugins.loading_once(), _frozen(source_name, changes, "data.eval") as (policies, held_out, inputs):
+    with plugins.loading_once(), frozen_policies(source_name, changes, "data.eval") as (policies, held_out, inputs):
         rows = []
         if source_name and Path(source_name).is_dir():
             rows = (folder := Stored.at(source_name).folder).read_metrics()
@@ -61,7 +61,7 @@ def audit_job(source_name: str | None, changes: Settings, practice: int, batches
         if config.rollout.problems < 2:
             raise EtudeError("An audit compares the groups of a batch, so rollout.problems must be at least 2.")
 
-    with _frozen(source_name, changes, "data.train", check) as (policies, bank, inputs):
+    with frozen_policies(source_name, changes, "data.train", check) as (policies, bank, inputs):
         from etude.jobs.auditing import run_audit
 
         return run_audit(policies, inputs.source, bank, practice, batches, replays)
@@ -93,23 +93,29 @@ def audit_text(result: Row) -> str:
 
 
 @contextmanager
-def _frozen(
-    source_name: str | Path | None, changes: Settings, key: str, check: Callable[[Config], None] | None = None
+def frozen_policies(
+    source_name: str | Path | None,
+    changes: Settings,
+    key: str,
+    check: Callable[[Config], None] | None = None,
+    base: str | None = None,
 ) -> Iterator[tuple["Policies", list[Problem], Inputs]]:
     """A run's model at some checkpoint, or a configuration's at step 0, and the problems that `key` names.
 
-    With the training data, the model is ready for gradients.
+    With the training data, the model is ready for gradients. `base` names the run's base model, if that has moved.
     """
     gradients = key == "data.train"
     is_stored = source_name and (Path(source_name).is_dir() or names_a_checkpoint(source_name))
     stored = Stored.at(source_name) if source_name and is_stored else None
     names_model = not changes.keys().isdisjoint(("model", "team.models"))
     # A merged model would give the gradient of every weight, and not of the adapter that was trained.
-    weights = StoredWeights.of(stored, prefer_checkpoint=gradients) if stored and not names_model else None
+    weights = (
+        StoredWeights.of(stored, prefer_checkpoint=gradients or bool(base)) if stored and not names_model else None
+    )
     settings = stored.folder.settings() if stored else settings_in(source_name)
     if gradients and (settings | changes).get("allocation.use") in (None, "auto", "full", "dynamic", "vip"):
         changes = changes | {"allocation.use": "pair"}  # An audit takes PAIR's settings, whichever allocator trains.
-    settings = _settings(settings, changes, weights)
+    settings = _settings(settings, changes, weights, base)
     inputs = read_inputs(settings if stored else branch_settings(settings))
     if check:
         check(inputs.config)
@@ -137,7 +143,7 @@ def _frozen(
             yield policies, problems, inputs
 
 
-def _settings(settings: Settings, changes: Settings, weights: StoredWeights | None) -> Settings:
+def _settings(settings: Settings, changes: Settings, weights: StoredWeights | None, base: str | None) -> Settings:
     """The settings with the command's changes, made to load `weights` and to sample in this process."""
     if weights and changes.get("team.policies") not in (None, settings.get("team.policies", "shared")):
         raise EtudeError("team.policies is how this run was trained, and cannot change here.")
@@ -147,5 +153,5 @@ def _settings(settings: Settings, changes: Settings, weights: StoredWeights | No
     if "model" in changes:
         settings |= {"team.models": []}
     if weights:
-        settings |= weights.model_settings(settings, partial(roles_in, override(settings, changes)))
+        settings |= weights.model_settings(settings, partial(roles_in, override(settings, changes)), base)
     return override(settings, changes)

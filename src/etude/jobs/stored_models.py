@@ -36,9 +36,16 @@ class StoredWeights:
         """Find the weights. A checkpoint holds exactly those that were trained, while a saved model may be merged."""
         return cls(stored, None if prefer_checkpoint and stored.has_checkpoint else stored.saved_model())
 
-    def model_settings(self, settings: Settings, roles: Callable[[], Sequence[str]]) -> Settings:
-        """The changes to the run's `settings` that load the saved model, or a model that the checkpoint fits."""
+    def model_settings(
+        self, settings: Settings, roles: Callable[[], Sequence[str]], base: str | None = None
+    ) -> Settings:
+        """The changes to the run's `settings` that load the saved model, or a model that the checkpoint fits.
+
+        `base` names that model, where the run's own name for it no longer serves.
+        """
         folder, model = self.stored.folder, self.saved_model
+        if base and not model:
+            return {"model": base, "tokenizer": None, "team.models": []}
         if not model and (folder.origin / "adapter_config.json").is_file():
             return {"model": str(folder.origin), "tokenizer": None, "team.models": []}
         # No name loads a Python object, so any model that the run saved stands in for it.

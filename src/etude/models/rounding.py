@@ -31,3 +31,12 @@ def round_into(weight: Tensor, exact: Tensor) -> Tensor:
         count = len(bits)
         rounded.copy_(torch.add(bits, offsets[:count], out=sums[:count]).bitwise_right_shift_(16))
     return weight
+
+
+@torch.no_grad()
+def dither_for_fp16(exact: Tensor) -> None:
+    """Round fp32 weights in place, by the same thresholds, to values that fp16 holds. It drops 13 bits, not 16."""
+    if exact.dtype == torch.float32 and exact.is_contiguous():
+        offsets = _offsets() >> 3
+        for bits in exact.view(-1).view(torch.int32).split(PERIOD):
+            bits.add_(offsets[: len(bits)]).bitwise_and_(-1 << 13)

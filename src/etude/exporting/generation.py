@@ -1,0 +1,38 @@
+"""An export's generation settings: those with which the run was evaluated."""
+
+from collections.abc import Collection
+from typing import Any
+
+from etude.config import Config
+from etude.types import Sampling
+
+
+def evaluation_sampling(config: Config) -> Sampling:
+    rollout, settings = config.rollout, config.eval
+    usual = rollout.temperature if settings.samples > 1 else 0.0
+    return Sampling(
+        settings.max_tokens or rollout.max_tokens,
+        usual if settings.temperature is None else settings.temperature,
+        rollout.top_p,
+        rollout.top_k,
+        rollout.min_p,
+        tuple(rollout.stop),
+    )
+
+
+def generation_config(sampling: Sampling, stop_ids: Collection[int], tokenizer: Any) -> Any:
+    """A `GenerationConfig` without the base model's defaults, such as a repetition penalty, which no run uses.
+
+    It leaves out the stop strings, with which `generate` would fail unless its caller also passed the tokenizer.
+    """
+    from transformers import GenerationConfig
+
+    cuts = {"top_p": sampling.top_p, "top_k": sampling.top_k, "min_p": sampling.min_p or None}
+    return GenerationConfig(
+        bos_token_id=tokenizer.bos_token_id,
+        eos_token_id=sorted(stop_ids) or None,
+        pad_token_id=tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id,
+        max_new_tokens=sampling.max_tokens,
+        do_sample=bool(sampling.temperature),
+        **({"temperature": sampling.temperature} | cuts if sampling.temperature else {}),
+    )

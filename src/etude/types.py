@@ -169,7 +169,7 @@ class Rollout:
         """Its last reply. A stop token is trained on, but is not text, even if the tokenizer thinks it ordinary."""
         return self.tokens[max(self.inserted, default=0) : -1 if self.ends_in_stop_token else None]
 
-    def with_inserted(self, values: list[Any], stand_in: Callable[[int], Any] = int) -> list[Any]:
+    def with_inserted(self, values: list[Any], stand_in: Callable[[int], Any] = lambda token: token) -> list[Any]:
         """A value for each of its `tokens`, with one for each inserted token put in its place."""
         values = list(values)
         for place, inserted in sorted(self.inserted.items(), reverse=True):

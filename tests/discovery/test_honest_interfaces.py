@@ -252,6 +252,13 @@ def compute_reward(s, a, n): return abs(s.end - s.observation) - abs(s.end - n.o
 """
 
 
+def test_a_task_with_no_reward_of_its_own_is_set_against_success_alone(capsys):
+    drop(("0001-1", GOOD))
+    result = discover(proposer="folder")
+    assert "which is success alone, at" in capsys.readouterr().err.splitlines()[-1]
+    assert (result["baseline"]["is_sparse"], len(result["baseline"]["by_seed"])) == (True, len(result["by_seed"]))
+
+
 @pytest.mark.parametrize(
     ("sign", "verdict", "words"), [(-1, "better", "beats the"), (1, "unclear", "does not clearly")]
 )

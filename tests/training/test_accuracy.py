@@ -171,6 +171,7 @@ def test_one_reply_everywhere_is_said_first(held_out, capsys):
     lines, text = capsys.readouterr().err.splitlines(), page("run/report.html")
     [end] = [place for place, line in enumerate(lines) if line.startswith("Finished")]
     assert re.match(r"The model gives the same reply to 100% of .*: '0'", lines[end - 1])
+    assert sum("gives the same reply" in line for line in lines[: end - 1]) == 1
     assert text.index("gives the same reply") < text.index("Finished")
 
 

@@ -160,3 +160,21 @@ def test_a_run_does_not_resume_on_other_pictures():
     picture(9).save("3.png")
     with pytest.raises(etude.EtudeError, match=r"data\.train"):
         etude.train(**job())
+
+
+class Screen:
+    """It shows a new picture after each reply."""
+
+    def reset(self, problem):
+        self.turn = 0
+        return [picture(problem.row["seed"]), "Look."]
+
+    def step(self, reply):
+        self.turn += 1
+        return etude.Step(varied(reply), observation=[picture(self.turn, (8, 24)), "Now?"])
+
+
+@pytest.mark.parametrize("family", ["SmolVLM", "Qwen3-VL"])
+def test_the_update_reads_a_later_turns_image_as_the_sampler_did(family):
+    metrics = etude.train(**job(family, data=None, reward=None, environment={"use": Screen, "turns": 3})).metrics
+    assert all(row["grad_norm"] > 0 and row["sampler_gap"] < 1e-4 for row in metrics[-2:])

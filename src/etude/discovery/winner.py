@@ -142,13 +142,19 @@ def _fresh_run(
 
 
 def _baseline(assessor: Assessor, shifted: Arena | None) -> Row | None:
-    if assessor.arena.own_space is None:
-        return None
-    from etude.discovery.baseline import OwnInterface
-
-    note("Training on the environment's own observation and reward, for a baseline.")
+    """An agent's figures with the task's own reward. For a task that has no other, that is success alone."""
     try:
-        return _fresh_run(assessor, shifted, OwnInterface(assessor.arena), sparse=False)[0]
+        if assessor.arena.own_space is not None:
+            from etude.discovery.baseline import OwnInterface
+
+            note("Training on the environment's own observation and reward, for a baseline.")
+            return _fresh_run(assessor, shifted, OwnInterface(assessor.arena), sparse=False)[0]
+        if (search := assessor.config.search).mode == "sparse":
+            return None
+        note("Training on the raw state and success alone, for a baseline.")
+        config = assessor.config.model_copy(update={"search": search.model_copy(update={"mode": "sparse"})})
+        with (raw := Assessor(assessor.arena, config)).validated(Program("", "sparse")) as interface:
+            return _fresh_run(raw, shifted, interface, sparse=True)[0] | {"is_sparse": True}
     except Rejected as reason:
         note(f"There is no baseline. {reason}")
         return None

@@ -29,7 +29,7 @@ class ByHead(TorchFunctionMode):
         if func is scaled_dot_product_attention and len(args) == 3 and args[0].shape[-2] >= LEAST_PATCHES:
             is_plain = options.get("attn_mask") is None and not (options.get("is_causal") or options.get("dropout_p"))
             if is_plain and args[0].ndim == 4 and args[0].shape[:2] == args[1].shape[:2]:
-                return _by_head(*args, scale=options.get("scale"))
+                return _by_head(args[0], args[1], args[2], options.get("scale"))
         return func(*args, **options)
 
 

@@ -25,19 +25,21 @@ from etude.utils.console import note
 class Terminal(Callback):
     """Shows the progress, and says what the safeguards did and what looks wrong."""
 
-    def __init__(self, progress: Progress, earlier: list[Row]) -> None:
-        self._progress, self._diagnosis = progress, Diagnosis(earlier)
+    def __init__(self, config: Config, progress: Progress, earlier: list[Row]) -> None:
+        self._config, self._progress, self._diagnosis = config, progress, Diagnosis(earlier)
         self._had_one_reply = False
 
     def on_log(self, metrics: Row) -> None:
-        # That the model gives one reply everywhere is said at each evaluation, but only once for a stretch of batches.
-        if (finding := one_reply_finding([metrics])) and ("eval_one_reply" in metrics or not self._had_one_reply):
+        # The run's conclusion follows its last step, and gives the findings that hold then.
+        is_last = "stopped" in metrics or self._config.is_over(metrics["step"], metrics["tokens"])
+        if (finding := one_reply_finding([metrics])) and not (self._had_one_reply or is_last):
             note(finding)
-        self._had_one_reply = "one_reply" in metrics
+        if finding or "eval_accuracy" in metrics:  # It is said again only after an evaluation without it.
+            self._had_one_reply = bool(finding)
         self._progress.show_row(metrics)
         if math.isnan(metrics.get("grad_norm") or 0):
             note(f"Step {metrics['step']}'s gradient was not finite, so that update was skipped.")
-        for finding in events(metrics) + self._diagnosis.news(metrics):
+        for finding in events(metrics) + ([] if is_last else self._diagnosis.news(metrics)):
             note(finding)
 
 
@@ -64,7 +66,7 @@ class Callbacks(Callback):
             closing(Trackers(config, rows[-1]["step"] + 1 if rows else 0)) as trackers,
             Progress(label, step, config.steps, config.token_limit) as progress,
         ):
-            self._built_in = [Terminal(progress, rows), trackers, LiveReport(folder)]
+            self._built_in = [Terminal(config, progress, rows), trackers, LiveReport(folder)]
             yield
 
     def on_batch(self, groups: Sequence[Group]) -> None:

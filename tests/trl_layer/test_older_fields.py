@@ -68,3 +68,9 @@ def test_renamed_fields_set_todays_in_a_subclass_too():
 def test_any_other_field_is_refused_with_what_to_use(fields, message):
     with pytest.raises(EtudeError, match=message):
         GRPOConfig("out", **fields)
+
+
+def test_the_older_fields_for_the_hub_name_the_repository_and_its_token():
+    args = GRPOConfig("runs/out", push_to_hub_organization="team", push_to_hub_token="given")
+    assert (args.hub_model_id, args.hub_token) == ("team/out", "given")
+    assert GRPOConfig("out", push_to_hub_model_id="tuned").hub_model_id == "tuned"

@@ -11,7 +11,7 @@ import pytest
 import torch
 from chat_models import byte_tokenizer
 from datasets import Dataset
-from huggingface_hub import ModelCard
+from hub_mock import log_out
 from peft import LoraConfig
 from small_runs import save_model
 from tiny_models import make_model
@@ -19,7 +19,6 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 from transformers.integrations import INTEGRATION_TO_CALLBACK
 
 import etude.trl
-from etude import EtudeError
 from etude.trl import GRPOConfig, GRPOTrainer
 from etude.trl.translation import sampling_settings
 
@@ -36,7 +35,7 @@ def base(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def no_token(monkeypatch):
-    monkeypatch.setattr("etude.trl.members.get_token", lambda: None)
+    log_out(monkeypatch)
 
 
 def varied(completions, **_):
@@ -124,35 +123,6 @@ def test_what_the_machine_lacks_leaves_the_training_as_it_is(base, monkeypatch, 
     told = capsys.readouterr().err
     causes = ["not installed", "no key", "own engine", "nothing answers", "no token", "deepspeed is not", "in 32 bits"]
     assert [cause for cause in causes if cause not in told] == []
-
-
-def test_a_push_uploads_the_model_and_its_card_and_never_the_run(base, monkeypatch):
-    uploads = []
-
-    class Hub:
-        def __init__(self, token):
-            self.token = token
-
-        def create_repo(self, name, private, exist_ok):
-            if self.token != "good":
-                raise OSError("401")
-            return SimpleNamespace(repo_id="me/" + name.removeprefix("me/"))
-
-        def upload_folder(self, repo_id, allow_patterns, **_):
-            uploads.append((repo_id, allow_patterns))
-
-    monkeypatch.setattr("etude.trl.hub.HfApi", Hub)
-    trainer = trained(base, push_to_hub=True, hub_token="good", hub_model_id="tuned", max_steps=1)
-    trainer.save_model()
-    trainer.push_to_hub(dataset_name="some/data", tags="mine")
-    assert [name for name, _ in uploads] == ["me/tuned"] * 2
-    assert {"README.md", "model.safetensors", "tokenizer.json"} < {*uploads[1][1]}
-    assert not any("/" in name or "*" in name for name in uploads[1][1])
-    card = ModelCard.load("out/README.md")
-    assert (card.data.datasets, card.data.tags, base in str(card)) == ("some/data", ["etude", "grpo", "mine"], False)
-    with pytest.raises(EtudeError, match=r"401.*is saved in"):
-        trainer.push_to_hub(token="bad")
-    assert trainer.accelerator.is_main_process
 
 
 def test_a_checkpoint_is_a_model_and_the_best_one_is_kept(base):

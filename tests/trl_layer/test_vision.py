@@ -126,6 +126,27 @@ def test_an_update_has_trls_gradient(family, layout, name, kind, trains_tower, c
     assert max(relative_error(ours[key], theirs[key]) for key in theirs) < 2e-3
 
 
+def test_rewards_get_the_prompts_and_columns_that_trl_gives(checkpoint, monkeypatch):
+    def plain(value):
+        if isinstance(value, list | dict):
+            return [plain(each) for each in (sorted(value.items()) if isinstance(value, dict) else value)]
+        return (value[0], plain(value[1])) if isinstance(value, tuple) else getattr(value, "tobytes", lambda: value)()
+
+    def reward(prompts, completions, image, mask_image, **_):
+        seen.append(
+            plain(
+                [[[m["role"], [p.get("text") or p["image"] for p in m["content"]]] for m in each] for each in prompts]
+            )
+        )
+        seen[-1].append(plain([completions, image, mask_image]))
+        return alternating(completions)
+
+    seen = []
+    for side in (etude.trl, trl):
+        gradients(trainer_of(side, checkpoint("SmolVLM"), rows("places"), reward=reward), monkeypatch)
+    assert seen[0] == seen[1]
+
+
 @pytest.mark.parametrize("family", ["SmolVLM", "Qwen2.5-VL"])
 def test_a_script_with_image_parts_trains_evaluates_resumes_and_saves_its_processor(family, checkpoint):
     def trainer(steps):

@@ -57,8 +57,8 @@ class Repository:
         self.name, self._api = name, HfApi(token=find_token(token))
         with self._explained():
             self.name = self._api.create_repo(name, private=private, exist_ok=True).repo_id
-            is_exposed = private and not self._api.model_info(self.name).private
-        if is_exposed:
+            self.is_private = bool(self._api.model_info(self.name).private)
+        if private and not self.is_private:
             raise EtudeError(
                 f"'{self.name}' exists and is public, and this upload is to be private, so nothing was sent. "
                 "Choose another name, make the repository private, or ask for a public upload."

@@ -12,7 +12,7 @@ from transformers.utils import is_torch_tf32_available
 from etude.trl.fields import BadConfig as BadConfig
 from etude.trl.fields import check_fields
 from etude.trl.machine import leave_unsharded
-from etude.trl.older import as_today
+from etude.trl.older import as_today, take_hub_fields
 from etude.utils.console import note
 from etude.utils.secrets import redacted
 
@@ -35,6 +35,7 @@ class TakesOlderFields(type):
         known = {each.name for each in fields(cls) if each.init} | {parameter.name for parameter in taken}
         config = type.__call__(cls, *args, **as_today(given, known, cls.__name__))
         vars(config).update({name: value for name, value in given.items() if name not in known})  # Scripts read them.
+        take_hub_fields(config, given)
         return config
 
 

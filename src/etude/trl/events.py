@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 from etude.errors import EtudeError
 from etude.learner.schedule import scheduler
 from etude.protocols import Callback, Run
-from etude.trl.members import Members
+from etude.trl.hub import HubMembers
 from etude.trl.metrics import batch_logs, evaluation_in, evaluation_logs, update_logs
 from etude.trl.steps import StepPlan
 from etude.trl.translation import PLATEAUS, own_settings
@@ -26,7 +26,7 @@ SAVED = ("global_step", "epoch", "num_input_tokens_seen", "best_metric", "best_g
 
 
 class Events(Callback):
-    def __init__(self, trainer: Members, plan: StepPlan) -> None:
+    def __init__(self, trainer: HubMembers, plan: StepPlan) -> None:
         self._trainer, self._plan = trainer, plan
         self._unlogged: dict[str, list[float]] = defaultdict(list)
         self._batch: Row = {}
@@ -165,6 +165,7 @@ class Events(Callback):
         if not (link := root / f"checkpoint-{self._trainer.state.global_step}").exists():
             link.symlink_to(folder.relative_to(root.absolute()), target_is_directory=True)
         self._trainer.state.save_to_json(str(folder / "trainer_state.json"))
+        self._trainer._push_checkpoint(folder)
         self._tell("on_save")
 
     def state(self) -> State:

@@ -28,7 +28,7 @@ MAPPED = names("""
     sapo_temperature_pos vespo_k_pos vespo_lambda_pos vespo_k_neg vespo_lambda_neg beta use_bias_correction_kl
     sync_ref_model ref_model_mixup_alpha ref_model_sync_steps entropy_coef reward_weights mask_truncated_completions
     normalize_advantages reward_clip_range router_aux_loss_coef multi_objective_aggregation off_policy_mask_threshold
-    push_to_hub hub_token hub_private_repo hub_model_id hub_revision
+    push_to_hub hub_token hub_private_repo hub_model_id hub_revision hub_strategy hub_always_push
     use_vllm vllm_mode vllm_server_base_url vllm_server_host vllm_server_port vllm_gpu_memory_utilization
     vllm_importance_sampling_correction vllm_importance_sampling_mode vllm_importance_sampling_clip_max
     vllm_importance_sampling_cap vllm_importance_sampling_clip_min
@@ -49,7 +49,7 @@ HARMLESS = names("""
     per_device_eval_batch_size prediction_loss_only eval_do_concat_batches eval_use_gather_object
     eval_accumulation_steps include_for_metrics batch_eval_metrics do_train do_eval do_predict
     save_only_model save_on_each_node enable_jit_checkpoint restore_callback_states_from_checkpoint full_determinism
-    hub_strategy hub_always_push optim_args optim_target_modules auto_find_batch_size ignore_data_skip
+    optim_args optim_target_modules auto_find_batch_size ignore_data_skip
     accelerator_config dataloader_drop_last dataloader_num_workers dataloader_pin_memory dataloader_persistent_workers
     dataloader_prefetch_factor dataloader_multiprocessing_context dataloader_in_order remove_unused_columns label_names
     train_sampling_strategy length_column_name data_seed label_smoothing_factor disable_dropout

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Collection, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -36,7 +37,7 @@ DROPPED = names("""
     include_tokens_per_second push_to_hub_model_id push_to_hub_organization push_to_hub_token mp_parameters torchdynamo
     ray_scope dispatch_batches split_batches max_seq_length num_processes dataset_configs
 """)
-"""These are about speed, memory or display, or serve a refused one."""
+"""These are about speed, memory or display, serve a refused one, or are read by `take_hub_fields`."""
 STOP = "Use generation_kwargs={'stop': [TEXT]}."
 GONE = {
     "adafactor": "Etude uses AdamW. To save memory, use optim='adamw_8bit' or peft_config.",
@@ -80,6 +81,14 @@ def as_today(given: Mapping[str, Any], known: Collection[str], config: str) -> d
                 f"{config} has no field '{name}'.{suggestion(name, known)} Etude's own settings go in `etude`."
             )
     return fields
+
+
+def take_hub_fields(config: Any, given: Mapping[str, Any]) -> None:
+    """Set `hub_token` and `hub_model_id` from the three fields that came before them."""
+    owner, name = given.get("push_to_hub_organization"), given.get("push_to_hub_model_id")
+    config.hub_token = config.hub_token or given.get("push_to_hub_token")
+    if (owner or name) and not config.hub_model_id:
+        config.hub_model_id = f"{owner}/" * bool(owner) + (name or Path(config.output_dir).absolute().name)
 
 
 def _merge(fields: dict[str, Any], name: str, meant: Mapping[str, Any]) -> None:

@@ -25,14 +25,16 @@ from etude.models.image_text import is_image_text
 from etude.rewards.functions import function_name
 from etude.runs import checkpoints
 from etude.runs.changes import Changed
+from etude.runs.folder import RunFolder
 from etude.runs.stored import Stored
-from etude.trl import hub, loading, vision
+from etude.trl import loading, vision
 from etude.trl.config import BadConfig, GRPOConfig, OnlineConfig, RLOOConfig
 from etude.trl.events import BEST_WEIGHTS, Events, compare_by_reward
+from etude.trl.exports import Training
 from etude.trl.fields import UNUSED, check_fields, unmapped
 from etude.trl.forwarding import from_trl
+from etude.trl.hub import HubMembers
 from etude.trl.machine import leave_unsharded, reporters
-from etude.trl.members import Members
 from etude.trl.metrics import evaluation_logs
 from etude.trl.reward_models import as_function
 from etude.trl.steps import StepPlan
@@ -59,7 +61,7 @@ TRLS_HOOKS = re.compile(
 )
 
 
-class OnlineTrainer(Members):
+class OnlineTrainer(HubMembers):
     CONFIG: ClassVar[type[OnlineConfig]]
     environment_factory: Any = None
 
@@ -117,8 +119,8 @@ class OnlineTrainer(Members):
         for name in unmapped(args, self.CONFIG):
             note(f"{name} is not used. {UNUSED[name]}")
         compare_by_reward(args)
-        if args.push_to_hub and not self._token():
-            note(hub.NO_TOKEN.format(args.output_dir))
+        if args.push_to_hub:
+            self._check_hub()
 
     def _refuse_overrides(self) -> None:
         """Refuse a subclass that has its own loss or sampling, since they would never be called."""
@@ -204,6 +206,7 @@ class OnlineTrainer(Members):
         self.state, self.control = self._first_state(plan), TrainerControl()
         events, started = Events(self, plan), time.monotonic()
         settings["callbacks"] = [events, *(settings.get("callbacks") or [])]
+        self._training, self._best_is_loaded = Training(RunFolder(out), bank, plan, self._tokenizer), False
         try:
             # As in TRL, a run resumes only when asked to. One that would be in its way is renamed, and never deleted.
             with vision.restoring_tower(self.model):
@@ -216,6 +219,7 @@ class OnlineTrainer(Members):
         events.begin()
         if args.load_best_model_at_end and self.state.best_metric is not None:
             self.model.load_state_dict(load_file(out / BEST_WEIGHTS), strict=False)
+            self._best_is_loaded = True
             if self.is_world_process_zero():
                 folder.accept_weights(object_digest(self.model, self._tokenizer))
         seconds, loss = time.monotonic() - started, sum(events.losses) / max(1, len(events.losses))
@@ -223,6 +227,7 @@ class OnlineTrainer(Members):
         batch = args.per_device_train_batch_size * args.world_size * args.gradient_accumulation_steps
         summary["train_samples_per_second"] = batch * summary["train_steps_per_second"]
         self.log(summary)
+        self._finish_uploads()
         self.control = self.callback_handler.on_train_end(args, self.state, self.control)
         return TrainOutput(self.state.global_step, loss, summary)
 

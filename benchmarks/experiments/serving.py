@@ -65,7 +65,7 @@ SETTINGS = {
     "fp32, sdpa, 8 tokens a batch": batched("float32", "sdpa", 8),
     "bf16, sdpa, no batching": ["--dtype", "bfloat16"],
 }
-BEST = "bf16, sdpa, 16 tokens a batch"
+BEST = "bf16, eager, 8 tokens a batch"
 
 
 def against_transformers(options: Options) -> Table:

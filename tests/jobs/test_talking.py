@@ -75,9 +75,25 @@ def test_the_system_message_and_examples_that_all_rows_share_are_supplied(run):
     assert chat(prompts[0]) == chat(prompts[0][1:]) == replies[0]
 
 
+def test_a_system_column_that_all_rows_share_is_supplied_unless_the_command_sets_another(run):
+    rows = [{"prompt": question, "system": "Call."} for question in QUESTIONS]
+    shared = train(".", rows, model=str(run.parent / "base"), steps=0)
+    assert open_chat(shared)(QUESTIONS[0]) == evaluated(shared)[0]
+    assert open_chat(shared, data={"system": "Be kind."})(QUESTIONS[0]) == open_chat(run).base(QUESTIONS[0])
+
+
+@pytest.mark.parametrize("rank", [0, 2], ids=["whole", "adapter"])
+def test_an_export_replies_as_its_run_was_evaluated(run, rank):
+    optim, rollout = {"lora_rank": rank, "lr": 0.1, "dtype": "float32"}, {"problems": 2, "max_tokens": 5}
+    trained = train(".", model=str(run.parent / "base"), optim=optim, rollout=rollout, steps=1)
+    chat = open_chat(etude.export(trained, "export", check=False), base_model=str(run.parent / "base"))
+    assert [chat(question) for question in QUESTIONS] == evaluated(trained)
+    assert chat.base(QUESTIONS[0]) == open_chat(trained).base(QUESTIONS[0])
+
+
 def test_a_run_on_plain_text_is_given_plain_text(run):
-    plain = train(".", ["<s>" + text for text in QUESTIONS], model=str(run.parent / "base"), **{"data.chat": False})
-    assert open_chat(plain)("<s>" + QUESTIONS[0]) == evaluated(plain)[0]
+    plain = train(".", model=str(run.parent / "base"), **{"data.chat": False})
+    assert open_chat(plain)(QUESTIONS[0]) == evaluated(plain)[0]
 
 
 def test_options_and_settings_override_the_runs(run):
@@ -145,6 +161,8 @@ def test_a_run_with_no_weights_and_a_folder_with_no_model_are_named(run):
     shutil.copytree(run, "early", ignore=shutil.ignore_patterns("checkpoints", "model", "best"))
     Path("runs").mkdir()
     causes = {"early": "has no weights yet", "early/model": "has no weights yet", "runs": "is not a run's folder"}
-    for path, cause in (causes | {"runs/gone": "There is no folder runs/gone"}).items():
+    Path("gguf").mkdir()
+    Path("gguf/model.gguf").touch()
+    for path, cause in (causes | {"runs/gone": "There is no folder runs/gone", "gguf": "is in GGUF"}).items():
         with pytest.raises(etude.EtudeError, match=cause):
             open_chat(path)

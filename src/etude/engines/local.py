@@ -1,6 +1,6 @@
 """The in-process engine: a scheduler, with the backend that suits the model and the device."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
@@ -11,8 +11,9 @@ from etude.engines.compiled.stack import CompiledStack, can_compile
 from etude.engines.compiled.training_pass import CompiledTrainingPass
 from etude.engines.fused import fuse
 from etude.engines.general import GeneralEngine
+from etude.engines.live import Arrivals
 from etude.engines.paged.backend import PagedBackend
-from etude.engines.request import by_rotary_regime
+from etude.engines.request import Request, by_rotary_regime, open_requests
 from etude.engines.scheduler import Scheduler, Watcher
 from etude.models.policy import Policy
 from etude.types import Rollout, Sampling
@@ -42,7 +43,14 @@ class LocalEngine:
             scheduler.forget()
 
     @torch.no_grad()
-    def generate(self, rollouts: Sequence[Rollout], sampling: Sampling, pause_at: int | None = None) -> None:
+    def generate(
+        self,
+        rollouts: Sequence[Rollout],
+        sampling: Sampling,
+        pause_at: int | None = None,
+        arrivals: Arrivals | None = None,
+    ) -> None:
+        """Extend the rollouts as `Engine` says. Any `arrivals` that can join their batch are finished too."""
         code = self._policy.current_code()
         if code != self._code and self._policy.why_unsupported:
             self.release()
@@ -52,7 +60,7 @@ class LocalEngine:
         if sampling.distinct:
             new = [rollout for rollout in rollouts if rollout.finish is None]
             return sample_distinct(new, sampling, partial(self._extend, code, sampling))
-        return self._extend(code, sampling, rollouts, pause_at)
+        return self._extend(code, sampling, rollouts, pause_at, arrivals=arrivals)
 
     def _extend(
         self,
@@ -61,13 +69,27 @@ class LocalEngine:
         rollouts: Sequence[Rollout],
         pause_at: int | None,
         watcher: Watcher | None = None,
+        arrivals: Arrivals | None = None,
     ) -> None:
         for regime, requests in by_rotary_regime(rollouts, self._policy, sampling, pause_at, self._version):
             scheduler = (
                 self.scheduler if code == self._code and not regime else self._other(code, regime, requests[0].length)
             )
             self.release(but=scheduler)  # Each scheduler may take all the memory.
-            scheduler.extend(requests, sampling, watcher)
+            # A rollout that needs another regime would wait for ever behind a batch that kept growing.
+            stays = partial(self._stays_in, regime, sampling)
+            joining = partial(self._opened, arrivals, stays) if arrivals and all(map(stays, rollouts)) else None
+            scheduler.extend(requests, sampling, watcher, joining)
+
+    def _stays_in(self, regime: int, sampling: Sampling, rollout: Rollout) -> bool:
+        """Whether the rollout is in this rotary regime however long its reply grows."""
+        lengths = len(rollout.prompt), len(rollout.prompt) + (rollout.limit or sampling.max_tokens)
+        return all(self._policy.rotary.regime(length) == regime for length in lengths)
+
+    def _opened(self, arrivals: Arrivals, fits: Callable[[Rollout], bool]) -> list[Request]:
+        return [
+            r for new in arrivals(fits) for r in open_requests([new], self._policy, new.sampling, None, self._version)
+        ]
 
     def _other(self, code: object, regime: int, length: int) -> Scheduler:
         """The scheduler for this code and regime. A KV cache is valid only for the pair that filled it."""

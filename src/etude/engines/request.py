@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from etude.engines.live import LiveRollout
 from etude.engines.stop_texts import stop_texts_of
 from etude.errors import EtudeError
 from etude.models.policy import Policy
@@ -19,12 +20,12 @@ from etude.types import Rollout, Sampling
 class Request:
     """A rollout that is being extended. Its draws depend on its seed alone, not on batching or pauses."""
 
-    __slots__ = ("_stops", "done", "draws", "limit", "paused", "rollout", "stop_ids", "stop_texts", "until")
+    __slots__ = ("_stops", "done", "draws", "limit", "live", "paused", "rollout", "stop_ids", "stop_texts", "until")
 
     def __init__(
         self, rollout: Rollout, policy: Policy, max_tokens: int, pause_at: int | None, stop_texts: Sequence[str] = ()
     ) -> None:
-        self.rollout = rollout
+        self.rollout, self.live = rollout, rollout if isinstance(rollout, LiveRollout) else None
         self.stop_ids, self.stop_texts = policy.stop_ids, (*stop_texts, *rollout.stop)
         self._stops = stop_texts_of(self.stop_texts, policy.decode) if self.stop_texts else None
         max_tokens = min(max_tokens, rollout.limit or max_tokens)
@@ -78,6 +79,8 @@ class Request:
             rollout.finish, rollout.stopped_by_text = "stop", True
         elif len(rollout.tokens) == self.limit:
             rollout.finish = "length"
+        if self.live and not self.live.on_tokens():
+            rollout.finish = rollout.finish or "length"
         self.paused = rollout.finish is None and len(rollout.tokens) == self.until
         self.done = self.paused or rollout.finish is not None
 
@@ -148,6 +151,17 @@ def draws_of(rows: Sequence[list[Request]], steps: int) -> NDArray[np.float32]:
     own = [request.draws[(drawn := len(request.rollout.tokens)) : drawn + steps] for row in rows for request in row]
     draws.reshape(steps, -1)[:, places] = np.concatenate(own).reshape(-1, steps).T
     return draws
+
+
+def places_by_sampling(rows: Sequence[list[Request]], sampling: Sampling) -> dict[Sampling, NDArray[np.int64]]:
+    """Each sampling's requests, as [their rows, their places in those]. It is empty if all have this `sampling`."""
+    if not any(request.live and request.live.sampling != sampling for row in rows for request in row):
+        return {}
+    places: dict[Sampling, list[tuple[int, int]]] = {}
+    for number, row in enumerate(rows):
+        for place, request in enumerate(row):
+            places.setdefault(request.live.sampling if request.live else sampling, []).append((number, place))
+    return {own: np.array(pairs).T.copy() for own, pairs in places.items()}
 
 
 def keep_hidden(rows: Sequence[list[Request]], hidden_bd: Tensor) -> None:

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from etude.engines.backend import Backend, ForwardBatch
 from etude.engines.prefix_tree import ROOT, PrefixTree
-from etude.engines.request import Request, by_prompt, draws_of, keep_hidden
+from etude.engines.request import Request, by_prompt, draws_of, keep_hidden, places_by_sampling
 from etude.engines.sampler import choose
 from etude.models.hardware import to_device
 from etude.models.image_inputs import image_tokens
@@ -40,6 +40,8 @@ PRUNE_GROWTH = 1.25
 
 Watcher = Callable[[Sequence[list[Request]], Tensor], None]
 """It is shown each row's requests, and the logits that their latest token came from."""
+Sampler = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+"""It maps rows' logits and draws to tokens and their log-probabilities."""
 
 
 @dataclass(eq=False)
@@ -53,16 +55,24 @@ class Bookmark:
 class Queues:
     """The requests of one call to the scheduler."""
 
-    waiting: deque[Request]
-    groups: dict[Request, int]
+    waiting: deque[Request] = field(default_factory=deque)
+    groups: dict[Request, int] = field(default_factory=dict)
     """A number for each request, which those with the same prompt share."""
-    common: int
+    common: int = 0
     """The length of the prefix that all prompts share."""
     entering: list[Request] = field(default_factory=list)
     running: dict[Request, int] = field(default_factory=dict)
     """Each running request's node before its latest token."""
     ended: int = 0
     ended_tokens: int = 0
+
+    def add(self, requests: Sequence[Request]) -> None:
+        """Have these requests wait behind the others, with those of one prompt together."""
+        self.waiting.extend(request for group in by_prompt(requests) for request in group)
+        groups = by_prompt([*self.running, *self.waiting])
+        self.groups = {request: number for number, group in enumerate(groups) for request in group}
+        prompts = [group[0].rollout.prompt for group in groups]
+        self.common = shared_length(min(prompts), max(prompts))
 
 
 class Scheduler:
@@ -93,26 +103,35 @@ class Scheduler:
         self.backend.clear()
         self._stamp = self._policy.stamp()
 
-    def extend(self, requests: list[Request], sampling: Sampling, watcher: Watcher | None = None) -> None:
-        """Sample until every request has finished or paused."""
+    def extend(
+        self,
+        requests: list[Request],
+        sampling: Sampling,
+        watcher: Watcher | None = None,
+        arrivals: Callable[[], list[Request]] | None = None,
+    ) -> None:
+        """Sample until every request has finished or paused. Before each step, any `arrivals` join them."""
         if sampling.trains != self._trains:
             # An evaluation's cached tokens would change the batches, and so their rounding. A resumed run lacks them.
             self._trains, self._stamp = sampling.trains, None
         self.follow_weights()
-        self.backend.allow(max(request.max_length for request in requests))
-        groups = by_prompt(requests)
-        numbers = {request: number for number, group in enumerate(groups) for request in group}
-        prompts = [group[0].rollout.prompt for group in groups]
-        queues = Queues(deque(numbers), numbers, shared_length(min(prompts), max(prompts)))
+        self._enqueue(queues := Queues(), requests)
         try:
-            self._prune(queues)
+            if not arrivals:  # A server's finished rollouts stay while there is room, since clients continue them.
+                self._prune(queues)
             while queues.running or queues.waiting:
+                if arrivals and (arrived := arrivals()):
+                    self._enqueue(queues, arrived)
                 self._admit(queues)
                 self._make_room(queues)
                 self._step(queues, sampling, watcher)
         except BaseException:
             self.forget()  # The tree may have nodes that were never run.
             raise
+
+    def _enqueue(self, queues: Queues, requests: list[Request]) -> None:
+        self.backend.allow(max(request.max_length for request in requests))
+        queues.add(requests)
 
     def _admit(self, queues: Queues) -> None:
         """Move as many waiting requests to `entering` as the cache is expected to hold, or one if none is running."""
@@ -241,18 +260,33 @@ class Scheduler:
     def _step(self, queues: Queues, sampling: Sampling, watcher: Watcher | None) -> None:
         batch, rows = self._add_nodes(queues, sampling.trains)
         draws_sbd = to_device(draws_of(rows, len(batch.outputs_sb)), self.backend.device)
-        passes = self.backend.run(batch)
+        sample, passes = self._sampler(rows, sampling), self.backend.run(batch)
         hidden, logits = next(passes)
-        chosen = [choose(logits, draws_sbd[0], sampling)]
+        chosen = [sample(logits, draws_sbd[0])]
         for step in range(1, len(draws_sbd)):
             hidden, logits = passes.send(chosen[-1][0][:, 0])
-            chosen.append(choose(logits, draws_sbd[step], sampling))
+            chosen.append(sample(logits, draws_sbd[step]))
         tokens_bds, logprobs_bds = (torch.stack(part, -1).cpu().numpy() for part in zip(*chosen, strict=True))
         self.tree.name(batch.outputs_sb[1:], tokens_bds[:, 0, :-1].T)
         self._record(queues, batch, rows, tokens_bds.tolist(), logprobs_bds.tolist())
         keep_hidden(rows, hidden)
         if watcher:
             watcher(rows, logits)
+
+    def _sampler(self, rows: Sequence[list[Request]], sampling: Sampling) -> Sampler:
+        """The sampler for these rows. A live rollout has its own sampling, and the others have this one."""
+        places = places_by_sampling(rows, sampling)
+        indices = {own: to_device(pairs, self.backend.device).unbind() for own, pairs in places.items()}
+
+        def sample(logits_bv: Tensor, draws_bd: Tensor) -> tuple[Tensor, Tensor]:
+            if not indices:
+                return choose(logits_bv, draws_bd, sampling)
+            tokens_bd, logprobs_bd = torch.zeros_like(draws_bd, dtype=torch.long), torch.zeros_like(draws_bd)
+            for own, index in indices.items():
+                tokens_bd[index], logprobs_bd[index] = choose(logits_bv[index[0]], draws_bd[index], own)
+            return tokens_bd, logprobs_bd
+
+        return sample
 
     def _record(
         self,

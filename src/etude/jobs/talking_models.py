@@ -5,9 +5,8 @@ import os
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from itertools import islice, takewhile
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from etude.config import Settings
 from etude.config.section import FROM_PYTHON
@@ -15,9 +14,10 @@ from etude.config.sources import MODEL_FILES, TINY_MODEL, override
 from etude.envs.question import QUESTION
 from etude.envs.world import World
 from etude.errors import EtudeError, explained
-from etude.images.text import MARK
+from etude.exporting.generation import evaluation_sampling
 from etude.jobs.inputs import Inputs, read_inputs
 from etude.jobs.preflight import model_sources
+from etude.jobs.run_prompt import run_prompt
 from etude.jobs.stored_models import StoredWeights, check_bases, keep_dtypes, roles_in
 from etude.runs import checkpoints
 from etude.runs.folder import RunFolder
@@ -29,8 +29,6 @@ if TYPE_CHECKING:
 
 # The limit on a reply, for a model whose generation settings have none.
 MAX_TOKENS = 1024
-# So many rows of each of a run's logs are read, to find what its prompts begin with.
-LOGGED_PROMPTS = 2000
 
 
 @dataclass(frozen=True)
@@ -42,7 +40,10 @@ class Talker:
     """The settings that load and prompt it."""
     base_settings: Settings | None = None
     """The changes to `settings` that load the model that it was trained from, if that is known."""
-    preamble: Messages = field(default_factory=list)
+    opening: Messages = field(default_factory=list)
+    """For an export, the messages that its run's prompts began with."""
+    has_own_system: bool = False
+    """Whether the command sets data.system, which then replaces the run's system prompt."""
     run: RunFolder | None = None
     weights: StoredWeights | None = None
 
@@ -66,7 +67,15 @@ class Talker:
         config, weights = self.inputs.config, self.weights
         checkpoint = weights.stored if weights and not weights.saved_model else None
         with explained():
-            sources = model_sources(self.inputs)
+            sources, opening = model_sources(self.inputs), self.opening
+            if self.run:
+                tokenizer = next(iter(sources.values())).prompter.tokenizer
+                rows_alone = config.model_copy(update={"data": config.data.model_copy(update={"system": None})})
+                prompt = run_prompt(self.run, rows_alone, tokenizer)  # The prompter itself adds data.system.
+                opening = prompt.opening
+                if not (prompt.is_plain or config.data.chat):  # Its rows were messages, as a request is.
+                    config.data.chat = True
+                    sources = model_sources(self.inputs)
             if config.team.policies == "per-role":
                 self.inputs.world.close()  # It was opened for its roles.
             distinct = list(dict.fromkeys(sources.values()))
@@ -81,9 +90,8 @@ class Talker:
             self.name if role == ACTOR else role: Player(role, each.source.prompter, each.engine, each.policy.context)
             for role, each in policies.workers.items()
         }
-        max_tokens = config.eval.max_tokens or config.rollout.max_tokens
-        sampling = replace(policies.sampling, temperature=config.eval.temperature or 0.0, max_tokens=max_tokens)
-        return ServedModel(players, Defaults(sampling, self.preamble, config.data.fetch_images))
+        opening = [message for message in opening if not (self.has_own_system and message["role"] == "system")]
+        return ServedModel(players, Defaults(evaluation_sampling(config), opening, config.data.fetch_images))
 
 
 def find_model(path: str | Path, changes: Settings, base_model: str | None = None) -> Talker:
@@ -93,11 +101,16 @@ def find_model(path: str | Path, changes: Settings, base_model: str | None = Non
     folder = Path(path).expanduser().resolve()
     is_in_run = folder.name in ("model", "best") and (folder.parent / "manifest.json").is_file()
     is_model = any((folder / name).is_file() for name in MODEL_FILES) and not (folder / "manifest.json").exists()
+    if not (is_model or (folder / "manifest.json").exists()) and (
+        folder.suffix == ".gguf" or any(folder.glob("*.gguf"))
+    ):
+        raise EtudeError(f"{path} is in GGUF, which llama-server and Ollama run. Give its run, or another export.")
     with explained():
         if is_in_run or names_a_checkpoint(folder) or (folder.is_dir() and not is_model and not _has_roles(folder)):
             talker = _in_run(folder, changes)
         else:
             talker = _exported(str(folder) if folder.is_dir() else _hub_name(os.fspath(path)), changes)
+    talker = replace(talker, has_own_system="data.system" in changes)
     if base_model:
         talker = replace(talker, base_settings=_base_named(base_model, talker.settings))
     talker.inputs.source("model")  # This checks the settings before torch is imported.
@@ -127,17 +140,11 @@ def _in_run(path: Path, changes: Settings) -> Talker:
         raise EtudeError(f"{run.path} has no weights yet. A run saves them at its first checkpoint, and when it stops.")
     trained = {key: value for key, value in run.settings().items() if not key.startswith("engine.")}
     trained["eval.reward"] = None  # No reward is loaded.
-    prompts = [row.get("prompt") for log in (run.held_out, run.samples) for row in islice(log.rows(), LOGGED_PROMPTS)]
-    if any(isinstance(prompt, list) for prompt in prompts):  # Messages go through the template whatever it is set to.
-        trained["data.chat"] = True
-    preamble = _preamble(prompts)
-    if "data.system" in changes:
-        preamble = [message for message in preamble if message["role"] != "system"]
     if "model" in changes:
-        return Talker(run.path.name, override(trained | {"team.models": []}, changes), None, preamble, run)
+        return Talker(run.path.name, override(trained | {"team.models": []}, changes), run=run)
     loading = weights.model_settings(trained, partial(roles_in, override(trained, changes)))
     settings = override(trained | loading, changes)
-    return Talker(run.path.name, settings, _base_of_run(run, trained, settings), preamble, run, weights)
+    return Talker(run.path.name, settings, _base_of_run(run, trained, settings), run=run, weights=weights)
 
 
 def _base_of_run(run: RunFolder, trained: Settings, settings: Settings) -> Settings | None:
@@ -158,34 +165,22 @@ def _base_named(name: str, settings: Settings) -> Settings:
     return {"model": name, "team.models": [], "tokenizer": settings.get("tokenizer") or trained}
 
 
-def _preamble(prompts: list[Any]) -> Messages:
-    """The messages that all these prompts begin with, before their last turn."""
-    if not prompts or not all(isinstance(prompt, list) for prompt in prompts):
-        return []
-    turns = zip(*(prompt[:-1] for prompt in prompts), strict=False)
-    shared = [alike[0] for alike in takewhile(lambda alike: alike.count(alike[0]) == len(alike), turns)]
-    shared = list(takewhile(_is_text, shared))
-    is_one_problem = prompts.count(prompts[0]) == len(prompts)
-    while shared and shared[-1]["role"] not in ("system", "developer", *["assistant"] * (not is_one_problem)):
-        shared.pop()
-    return shared
-
-
-def _is_text(message: Row) -> bool:
-    return isinstance(content := message.get("content"), str) and not MARK.search(content)
-
-
 def _exported(name: str, changes: Settings) -> Talker:
     """A model for plain transformers. Its chat template has its prompt, and its generation settings its limits."""
     generation = _json_in(name, "generation_config.json")
+    # transformers' `generate` would fail on `stop_strings` without a tokenizer, so an export keeps its own apart.
+    own = generation.get("etude") or {}
     settings = {
         "model": name,
         "rollout.max_tokens": generation.get("max_new_tokens") or MAX_TOKENS,
-        "rollout.stop": generation.get("stop_strings") or [],
+        "rollout.stop": own.get("stop") or generation.get("stop_strings"),
     }
+    if generation.get("do_sample"):
+        settings |= {f"rollout.{cut}": generation.get(cut) for cut in ("top_p", "top_k", "min_p")}
+        settings["eval.temperature"] = generation.get("temperature", 1.0)
     settings = override(settings, changes)
     base = _json_in(name, "adapter_config.json").get("base_model_name_or_path") or _base_on_card(name)
-    return Talker(Path(name).name, settings, _base_named(base, settings) if base else None)
+    return Talker(Path(name).name, settings, _base_named(base, settings) if base else None, own.get("opening") or [])
 
 
 def _file_in(name: str, file: str) -> Path | None:

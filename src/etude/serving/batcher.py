@@ -4,6 +4,8 @@ import threading
 from collections import deque
 from collections.abc import Callable
 
+from etude.engines.live import LiveRollout
+from etude.engines.local import LocalEngine
 from etude.envs.agents.chat import Refusal
 from etude.errors import brief, is_out_of_memory
 from etude.serving.generation import Generation
@@ -17,7 +19,7 @@ class Batcher:
 
     def __init__(self) -> None:
         self._waiting: deque[Generation] = deque()
-        self._running: set[Generation] = set()
+        self._running: list[Generation] = []
         self._changed = threading.Condition()
         self._is_stopped = False
 
@@ -56,20 +58,26 @@ class Batcher:
             while self._waiting and fits(self._waiting[0]):
                 if not (generation := self._waiting.popleft()).request.answer.done():
                     taken.append(generation)
-            self._running = {each for each in (*self._running, *taken) if not each.request.answer.done()}
+            self._running = [each for each in (*self._running, *taken) if not each.request.answer.done()]
         return taken
 
     def _sample(self, first: Generation) -> None:
+        """Run a batch that begins with this generation, until none that has joined it is left."""
         engine, sampling = first.player.engine, first.sampling
         batch = self._take(lambda other: other.player.engine is engine and other.sampling == sampling)
+
+        def arrivals(fits: Callable[[LiveRollout], bool]) -> list[Generation]:
+            return self._take(lambda other: other.player.engine is engine and fits(other))
+
         try:
-            engine.generate(batch, sampling)
-            for generation in batch:
-                generation.on_tokens()
+            if isinstance(engine, LocalEngine):
+                engine.generate(batch, sampling, arrivals=arrivals)
+            else:
+                engine.generate(batch, sampling)
         except Exception as error:  # The batch fails, and the server goes on.
             message = OUT_OF_MEMORY if is_out_of_memory(error) else f"The model could not answer ({brief(error)})."
             note(message)
-            for generation in list(self._running):
+            for generation in self._running:
                 generation.fail(Refusal(message, 500, "server_error"))
 
 

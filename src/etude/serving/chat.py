@@ -108,7 +108,6 @@ class Chat:
             generation.stream_to(on_text)
         with explained():
             generation.player.engine.generate([generation], generation.sampling)
-        generation.on_tokens()
         return generation.request.answer.result()
 
     def close(self) -> None:

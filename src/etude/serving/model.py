@@ -27,8 +27,8 @@ class Defaults:
     """What a request gets, unless it says otherwise."""
 
     sampling: Sampling
-    preamble: Messages = field(default_factory=list)
-    """The messages that all of the run's prompts began with: a system message, worked examples, or both."""
+    opening: Messages = field(default_factory=list)
+    """The messages that all of the run's prompts began with: a system message, worked turns, or both."""
     fetches_images: bool = False
 
 
@@ -47,7 +47,7 @@ class ServedModel:
         assert isinstance(body, SampledBody)
         role = role_of(body.model, list(self.players))
         player = self._offering(role, json.dumps([request.tools, body.chat_template_kwargs or {}]))
-        messages = shown_messages(player, self._with_preamble(request.messages(images)), request.instructions)
+        messages = shown_messages(player, self._with_opening(request.messages(images)), request.instructions)
         prompt = prompt_tokens(player, _problem(player, messages, body.continue_final_message))
         if player.context_length and len(prompt) + (request.max_tokens or 0) > player.context_length:
             cause = f"These messages' {len(prompt)} tokens and max_tokens={request.max_tokens} more than"
@@ -70,13 +70,13 @@ class ServedModel:
         _check_template_arguments(chat_args, player)
         return player.offering(tools, chat_args) if tools or chat_args else player
 
-    def _with_preamble(self, messages: Messages) -> Messages:
-        """The messages after the run's preamble, unless they bring a system message, or the preamble's examples."""
-        preamble = self.defaults.preamble
+    def _with_opening(self, messages: Messages) -> Messages:
+        """The messages after the run's opening, unless they have a system message. No worked turn is given twice."""
         if messages[0]["role"] == "system":
             return messages
-        examples = [message for message in preamble if message["role"] != "system"]
-        return [*preamble, *(messages[len(examples) :] if _begins_with(messages, examples) else messages)]
+        opening = self.defaults.opening
+        worked = [message for message in opening if message["role"] != "system"]
+        return [*opening, *messages[len(worked) if _begins_with(messages, worked) else 0 :]]
 
 
 def _begins_with(messages: Messages, start: Messages) -> bool:

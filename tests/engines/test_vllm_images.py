@@ -61,6 +61,20 @@ def test_a_paused_rollout_goes_on_with_its_picture_and_the_processors_settings()
     assert all(body["mm_processor_kwargs"] == {"do_image_splitting": False} for body in sent(server))
 
 
+def test_a_later_turn_is_sent_all_the_conversations_pictures():
+    class Showing(etude.Env):
+        def reset(self, problem):
+            self.picture = problem.row["image"]
+            return [square("white"), "Wait."]
+
+        def step(self, reply):
+            return etude.Step(varied(reply), self.picture)
+
+    with serving(checkpoint()) as server:
+        assert_in_sync(train(server, reward=None, environment={"use": Showing, "turns": 2}, steps=1))
+    assert set(map(colours, sent(server))) == {("white",), ("white", "red"), ("white", "blue")}
+
+
 def test_a_trained_tower_reaches_the_server_and_an_adapted_one_is_refused():
     with serving(checkpoint()) as server:
         assert_in_sync(train(server, **{"optim.freeze_vision": False}))

@@ -5,19 +5,21 @@ import json
 import weakref
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from itertools import chain, count
+from pathlib import Path
 from threading import Thread
 
 import numpy as np
 import PIL.Image
 import pytest
 from chat_models import TAGS, byte_tokenizer
-from pictures import as_url, colour_of, colours_in, play, prompter_of, replies, square
+from pictures import as_url, checkpoint, colour_of, colours_in, play, prompter_of, replies, square
 from serving import served
 
 import etude
 from etude import Step
 from etude.envs.images import shortened
 from etude.images import ImageLoader, images_in
+from etude.images.loading import DataImageLoader
 from etude.images.tokens import IMAGE_KEYS
 from etude.jobs.inspection import inspect_rows
 from etude.models.prompts import Prompter
@@ -313,3 +315,26 @@ def test_an_openenv_field_may_be_a_picture():
     with served(core.create_fastapi_app(Mirror, Say, Screen, 4)) as url:
         environment = {"environment.use": "openenv", "environment.args": {"url": url, "observation": "screen"}}
         assert replies(play(environment | {"data.train": pictured()})) == BOTH
+
+
+def test_a_run_trains_on_an_environments_pictures():
+    class Counting(etude.Env):
+        def reset(self, problem):
+            self.colour = problem.row["colour"]
+            return [square("white"), "Colour?"]
+
+        def step(self, reply):
+            return Step(sum(map(ord, reply)) % 7, square(self.colour))
+
+    settings = {"environment": {"use": Counting, "turns": 2}, "rollout": {"problems": 2, "group": 3, "max_tokens": 3}}
+    run = etude.train(model=checkpoint(), data=NAMED, steps=1, out="run", **settings)
+    assert run.metrics[-1]["grad_norm"] > 0
+
+
+def test_a_rows_picture_that_an_environment_sends_back_is_still_read_from_its_file():
+    square("red").resize((9, 5)).save("row.png")
+    image = DataImageLoader(Path(), False).load("row.png", "row 1")
+    assert ImageLoader().load(image.open(), "reset") is image
+    Path("row.png").unlink()
+    with pytest.raises(etude.EtudeError, match=r"row 1.* is missing"):
+        image.open()

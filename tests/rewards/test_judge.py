@@ -396,3 +396,9 @@ def test_a_judge_that_cannot_see_stops_the_run(server):
         make_grader(server).grade(
             [Attempt(PROBLEM, "1", []), Attempt(Problem(marked("red"), None, {}, "here"), "1", [])]
         )
+
+
+def test_a_judge_of_text_alone_may_be_spared_the_images(server):
+    [grade] = make_grader(server, images=False).grade([Attempt(Problem(marked("red", "?"), None, {}, "here"), "5", [])])
+    assert grade.reward == 0.5
+    assert "[image]?" in server.seen[0]["messages"][0]["content"]

@@ -19,6 +19,8 @@ class Judge(Section):
     """The model's name on the server."""
     key_variable: str | None = None
     """The environment variable that holds the key. Without it, none is sent."""
+    images: bool = True
+    """Show the judge the images. With `false`, it reads `[image]` in each one's place."""
     structured: bool = True
     """Send a JSON schema for the verdict."""
     temperature: Amount | Literal["server"] = 0.0

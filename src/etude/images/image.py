@@ -36,11 +36,12 @@ class Image:
         self._name, self._read = name, read
 
     @staticmethod
-    def of(pixels: PIL.Image.Image, name: str, read: Reader) -> "Image":
-        """The image with these decoded pixels. From now on it is read with `read`, and errors call it `name`."""
+    def of(pixels: PIL.Image.Image, name: str, read: Reader, takes_over: bool = True) -> "Image":
+        """The image with these decoded pixels. If it is new, or this `takes_over`, it is read with `read`."""
         sketch = pixels.resize((SKETCH_SIDE, SKETCH_SIDE), PIL.Image.Resampling.BOX).tobytes()
         image = _interned(Image(_digest(pixels), pixels.size, sketch, name, read))
-        image._name, image._read = name, read  # An earlier job's file may be gone.
+        if takes_over:  # An earlier job's file may be gone.
+            image._name, image._read = name, read
         return image
 
     @staticmethod

@@ -50,6 +50,9 @@ def source_in(value: Any) -> Any:
 class ImageLoader:
     """Reads and checks images. They are held in memory, so one outlives a file that an environment writes again."""
 
+    _takes_over = False
+    """A row's image that an environment or an agent sends back must stay on disk."""
+
     def __init__(self, folder: Path | None = None, fetches: bool = False) -> None:
         """Paths are relative to `folder`. Without one they are refused, as they must be in a request to a server."""
         self._folder, self._fetches = folder, fetches
@@ -101,10 +104,10 @@ class ImageLoader:
 
     def _from_pixels(self, given: PIL.Image.Image, name: str) -> Image:
         pixels = decode(given, name)
-        return Image.of(pixels, name, self._keep(encode(pixels)))
+        return Image.of(pixels, name, self._keep(encode(pixels)), self._takes_over)
 
     def _from_bytes(self, data: bytes, name: str) -> Image:
-        return Image.of(decode(data, name), name, self._keep(data))
+        return Image.of(decode(data, name), name, self._keep(data), self._takes_over)
 
     def _from_file(self, path: Path, name: str) -> Image:
         return self._from_bytes(_read(path, name), name)
@@ -120,6 +123,8 @@ class ImageLoader:
 
 class DataImageLoader(ImageLoader):
     """Loads a data set's images, which stay on disk. One that many rows share is checked once."""
+
+    _takes_over = True
 
     def __init__(self, folder: Path, fetches: bool) -> None:
         super().__init__(folder.absolute(), fetches)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from etude.clients.retries import Refusal
 from etude.config import Config
 from etude.errors import EtudeError
-from etude.images import Image, images_in
+from etude.images import Image, images_in, readable
 from etude.images.blank import blank_text
 from etude.images.text import Part, parts_of
 from etude.rewards.rubric import JudgePrompt, Rubric
@@ -96,7 +96,9 @@ class JudgeReward(Reward):
     def _ask(self, questions: list[JudgePrompt]) -> list["Completion | Refusal"]:
         """Where the questions have images, so has the probe. A judge that cannot see then stops the run."""
         image_part, probe = cache(_image_part), self._probe
-        if any(images_in(question.text) for question in questions):
+        if not self._settings.images:
+            questions = [JudgePrompt(readable(question.text), question.label) for question in questions]
+        elif any(images_in(question.text) for question in questions):
             probe = JudgePrompt(blank_text(probe.text), probe.label)
         requests = [self._request(question, image_part) for question in questions]
         return self._client.complete(requests, self._request(probe, image_part))

@@ -40,7 +40,7 @@ class JudgeClient(Chat):
         if status == 413 or re.search(r"context|too long", str(failure)):
             return "The server's context must hold the rubric, the prompt, the completion and judge.max_tokens."
         if re.search(r"image|multi-?modal|vision", str(failure), re.IGNORECASE):
-            return "The judge is shown the problem's images, so judge.model must be one that sees."
+            return "The judge is shown the images, so judge.model must be one that sees. Or set judge.images=false."
         if self._settings.structured and re.search(r"response_format|schema", str(failure)):
             return "If it cannot follow a JSON schema, set judge.structured=false."
         return "Check judge.rubric, judge.model, judge.temperature and judge.args."

@@ -199,11 +199,7 @@ class Runner:
         problem, graded = episode.problem, self._spec.graded
         problem = graded(episode.env, problem, rollout.opening or problem.prompt) if graded else problem
         # As in TRL, a completion's ids include its tools' results.
-        ids = (
-            token_ids(rollout.with_inserted(rollout.tokens, lambda token: token))
-            if self.rules.token_budget
-            else rollout.tokens
-        )
+        ids = token_ids(rollout.with_inserted(rollout.tokens)) if self.rules.token_budget else rollout.tokens
         parsed = self.rules.players[self._spec.roles[0]].prompter.parsed(episode.moves[-1].rollouts[0])
         return Attempt(problem, rollout.text, ids, rollout.messages, rollout.in_thought, parsed, rollout.opening)
 

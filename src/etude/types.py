@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 from etude.images import Image, images_in
+from etude.images.lazy import LazyImage
 
 if TYPE_CHECKING:
     import numpy as np
@@ -31,7 +32,7 @@ def copied(value: Any) -> Any:
     if isinstance(value, str | int | float | None):
         return value
     if isinstance(value, Image):
-        return value.open()
+        return LazyImage(value)
     if type(value) is list:
         return list(map(copied, value))
     if type(value) is dict:

@@ -9,11 +9,10 @@ import numpy as np
 
 from etude.config import Config
 from etude.images import ImageLoader
-from etude.images.lazy import LazyImage, map_images
+from etude.images.lazy import LazyImage
 from etude.images.loading import has_images, source_in
 from etude.images.text import MARK, MarkedText
 from etude.protocols import Step
-from etude.types import Problem
 
 MARK_CHARS = len("<image:>") + 16
 
@@ -21,11 +20,6 @@ MARK_CHARS = len("<image:>") + 16
 def loader_for(config: Config) -> ImageLoader:
     """The loader for what a user's own code returns, whose paths are relative to the working folder."""
     return ImageLoader(Path(), config.data.fetch_images)
-
-
-def users_copy(problem: Problem) -> Problem:
-    """A copy of the problem that an environment may change, with PIL images in its row."""
-    return replace(problem, row=map_images(problem.row, LazyImage)).copy()
 
 
 def marked(given: Any, loader: ImageLoader, place: str) -> Any:

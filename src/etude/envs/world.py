@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from etude.config import Config
 from etude.envs.calls import EnvCall, close_all, run_all
 from etude.envs.checks import check_models, checked_prompt
-from etude.envs.images import loader_for, marked, users_copy
+from etude.envs.images import loader_for, marked
 from etude.envs.question import QUESTION, with_tools
 from etude.envs.spec import EnvSpec
 from etude.envs.tool_format import CallFormat
@@ -92,7 +92,7 @@ class World:
         return shown
 
     def _first_prompt(self, env: Any, problem: Problem) -> Prompt:
-        name, reset = f"{self._spec.name}.reset", partial(plugins.method(env, Env, "reset"), users_copy(problem))
+        name, reset = f"{self._spec.name}.reset", partial(plugins.method(env, Env, "reset"), problem.copy())
         [prompt] = run_all([EnvCall(name, problem.place, reset)], self._spec.seconds)
         if prompt is None and not problem.has_prompt:
             raise EtudeError(f"{name} gave no prompt, and {problem.place} has none. Return one, or set data.train.")

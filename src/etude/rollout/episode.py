@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from etude.envs.calls import EnvCall, close_all
 from etude.envs.checks import as_reward, checked_prompt, checked_step
-from etude.envs.images import marked, users_copy
+from etude.envs.images import marked
 from etude.envs.spec import EnvSpec, HoldsSession, Invalid
 from etude.errors import EtudeError
 from etude.protocols import Env, Prompt, Reply, Step
@@ -92,7 +92,7 @@ class Episode:
         self.env = self.spec.make(self.problem)
         self.unclosed.append(self.env)
         if plugins.overrides(self.env, Env, "reset"):
-            [prompt] = yield [self._showing("reset", partial(self.env.reset, users_copy(self.problem)))]
+            [prompt] = yield [self._showing("reset", partial(self.env.reset, self.problem.copy()))]
             self._prompt = prompt if prompt is None else self._checked(prompt, "reset")
             self.openings = [self._prompt or self.problem.prompt]
 

@@ -13,7 +13,7 @@ from typing import Any, Self
 from etude.config import Config
 from etude.envs.calls import EnvCall, close_all, run_all
 from etude.envs.checks import as_reward, as_success, check_roles, checked_prompt
-from etude.envs.images import marked, users_copy
+from etude.envs.images import marked
 from etude.envs.spec import EnvSpec
 from etude.envs.teams import coding, mathematics, planning
 from etude.envs.teams.protocol import Environment, Outcome
@@ -146,7 +146,7 @@ class TeamWorld(World):
     def _reset_all(self, problems: Sequence[Problem]) -> dict["TeamEnv", Prompt]:
         """An episode for each problem, with its first prompt."""
         envs = [TeamEnv(self, problem) for problem in problems]
-        return dict(zip(envs, self._each("start", envs, lambda env: env.reset(users_copy(env.problem))), strict=True))
+        return dict(zip(envs, self._each("start", envs, lambda env: env.reset(env.problem.copy())), strict=True))
 
     def _each(self, method: str, envs: Sequence["TeamEnv"], function: Callable[["TeamEnv"], Any]) -> list[Any]:
         calls = [EnvCall(f"{self.name}.{method}", env.problem.place, partial(function, env)) for env in envs]

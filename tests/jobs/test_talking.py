@@ -122,6 +122,33 @@ def test_a_plain_model_has_the_limits_of_its_generation_settings_and_the_base_on
     assert open_chat(folder, **changes).base(QUESTIONS[0]) == open_chat(run).base(QUESTIONS[0])
 
 
+def test_a_chat_makes_the_calls_to_its_tools_for_as_many_rounds_as_the_run_allows(run, monkeypatch):
+    prompts = []
+
+    def add(a: int) -> int:
+        """Add one.
+
+        Args:
+            a: A number.
+        """
+        return a + 1
+
+    def scripted(self, generations, *_):
+        for generation in generations:
+            tokenizer = generation.player.prompter.tokenizer
+            prompts.append(tokenizer.decode(generation.prompt))
+            call = json.dumps({"name": "add", "arguments": {"a": 40 + len(prompts)}})
+            generation.tokens, generation.finish = tokenizer.encode(f"So.<tool_call>{call}</tool_call></s>"), "stop"
+            generation.on_tokens()
+
+    monkeypatch.setattr("etude.engines.local.LocalEngine.generate", scripted)
+    with open_chat(run, tools={"use": [add], "rounds": 1}) as chat:
+        assert chat("Hi") == "So."
+    assert len(prompts) == 2
+    assert '"return": {"type": "integer"}' in prompts[0]
+    assert "<s>tool\n42</s>" in prompts[1]
+
+
 def test_each_line_of_standard_input_is_answered(run, monkeypatch):
     lines = "".join(f"{json.dumps(prompt)}\n\n" for prompt in (QUESTIONS[0], user(QUESTIONS[1])))
     rows = [json.loads(line) for line in typed(run, lines, monkeypatch, as_json=True, shows_base=True).splitlines()]

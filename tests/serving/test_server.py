@@ -232,7 +232,7 @@ def test_without_a_key_a_web_pages_request_is_refused(client, header):
 
 
 def test_another_address_without_a_key_and_a_port_in_use_are_refused_before_the_model_loads(run, monkeypatch):
-    monkeypatch.delattr("etude.jobs.talking_models.Talker.load")
+    monkeypatch.delattr("etude.jobs.talking_models.FoundModel.load")
     for host in ("0.0.0.0", "", "::", "site.example"):
         with pytest.raises(etude.EtudeError, match="so it needs a key"), open_server(run, {}, host, 0):
             pass

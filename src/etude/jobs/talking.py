@@ -11,7 +11,7 @@ from etude.config import Settings
 from etude.config.sources import flatten
 from etude.envs.toolbox import Toolbox
 from etude.errors import EtudeError
-from etude.jobs.talking_models import Talker, find_model
+from etude.jobs.talking_models import FoundModel, find_model
 from etude.serving.access import KEY_VARIABLE, check_address
 from etude.utils import plugins
 from etude.utils.console import note
@@ -33,15 +33,15 @@ def open_chat(path: str | Path, base_model: str | None = None, **settings: Any) 
     return _open_chat(find_model(path, flatten(settings), base_model))
 
 
-def _open_chat(talker: Talker) -> "Chat":
+def _open_chat(found: FoundModel) -> "Chat":
     with ExitStack() as opened, plugins.loading_once():
-        config, entries = talker.inputs.config, talker.inputs.source("tools.use")
+        config, entries = found.inputs.config, found.inputs.source("tools.use")
         toolbox = opened.enter_context(closing(Toolbox(config, entries))) if entries or config.tools.mcp else None
 
         from etude.serving.chat import Chat, Tools
 
         tools = Tools(toolbox, config.tools.rounds) if toolbox else None
-        chat = Chat(talker.load(), lambda: talker.base().load(), tools)
+        chat = Chat(found.load(), lambda: found.base().load(), tools)
         opened.pop_all()
     return chat
 
@@ -59,10 +59,10 @@ class ChatOptions:
 
 
 def chat_job(path: str, changes: Settings, options: ChatOptions, output: TextIO) -> None:
-    talker = find_model(path, changes, options.base_model)
+    found = find_model(path, changes, options.base_model)
     if shows_base := options.shows_base or bool(options.base_model):
-        talker.base()  # A base that is not known is reported before any weights load.
-    with _open_chat(talker) as chat, sharing_cores():
+        found.base()  # A base that is not known is reported before any weights load.
+    with _open_chat(found) as chat, sharing_cores():
         from etude.serving.terminal import BASE, TRAINED, Terminal
 
         if len(chat.roles) > 1 and options.role not in chat.roles:
@@ -98,11 +98,11 @@ def open_server(path: str | Path, changes: Settings, host: str, port: int, key: 
     from etude.envs.agents.http import answering, base_url, listen
 
     check_address(host, key)
-    talker = find_model(path, changes)
+    found = find_model(path, changes)
     raise_file_limit()
     with listen(host, port) as listener:  # Before the weights load, so that a port in use is reported at once.
-        model = talker.load()
-        if talker.inputs.config.tools.use or talker.inputs.config.tools.mcp:
+        model = found.load()
+        if found.inputs.config.tools.use or found.inputs.config.tools.mcp:
             note("This model was trained with tools. The server runs none, so a client must send and call them.")
 
         from etude.serving.api import ServingApi

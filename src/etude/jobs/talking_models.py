@@ -25,6 +25,7 @@ from etude.runs.stored import Stored, names_a_checkpoint
 from etude.types import ACTOR, Messages, Row
 
 if TYPE_CHECKING:
+    from etude.models.source import ModelSource
     from etude.serving.model import ServedModel
 
 # The limit on a reply, for a model whose generation settings have none.
@@ -32,7 +33,7 @@ MAX_TOKENS = 1024
 
 
 @dataclass(frozen=True)
-class Talker:
+class FoundModel:
     """A model to talk to, which has been found but not loaded."""
 
     name: str
@@ -51,7 +52,7 @@ class Talker:
     def inputs(self) -> Inputs:
         return read_inputs(self.settings)
 
-    def base(self) -> "Talker":
+    def base(self) -> "FoundModel":
         if self.base_settings is None:
             raise EtudeError(
                 f"Nothing says which model {self.name} was trained from. Name it with --base-model, or base_model=..."
@@ -67,17 +68,7 @@ class Talker:
         config, weights = self.inputs.config, self.weights
         checkpoint = weights.stored if weights and not weights.saved_model else None
         with explained():
-            sources, opening = model_sources(self.inputs), self.opening
-            if self.run:
-                tokenizer = next(iter(sources.values())).prompter.tokenizer
-                rows_alone = config.model_copy(update={"data": config.data.model_copy(update={"system": None})})
-                prompt = run_prompt(self.run, rows_alone, tokenizer)  # The prompter itself adds data.system.
-                opening = prompt.opening
-                if not (prompt.is_plain or config.data.chat):  # Its rows were messages, as a request is.
-                    config.data.chat = True
-                    sources = model_sources(self.inputs)
-            if config.team.policies == "per-role":
-                self.inputs.world.close()  # It was opened for its roles.
+            sources, opening = self._sources_and_opening()
             distinct = list(dict.fromkeys(sources.values()))
             if self.run:
                 check_bases(self.run, distinct if weights else ())
@@ -90,36 +81,57 @@ class Talker:
             self.name if role == ACTOR else role: Player(role, each.source.prompter, each.engine, each.policy.context)
             for role, each in policies.workers.items()
         }
-        opening = [message for message in opening if not (self.has_own_system and message["role"] == "system")]
         return ServedModel(players, Defaults(evaluation_sampling(config), opening, config.data.fetch_images))
 
+    def _sources_and_opening(self) -> tuple[dict[str, "ModelSource"], Messages]:
+        """Each policy's model, and the messages that go before a request's."""
+        config, sources, opening = self.inputs.config, model_sources(self.inputs), self.opening
+        if config.team.policies == "per-role":
+            self.inputs.world.close()  # It was opened for its roles.
+        if self.run:
+            # The prompter adds data.system itself, so only what the rows began with is looked for.
+            rows_alone = config.model_copy(update={"data": config.data.model_copy(update={"system": None})})
+            prompt = run_prompt(self.run, rows_alone, next(iter(sources.values())).prompter.tokenizer)
+            opening = prompt.opening
+            if not (prompt.is_plain or config.data.chat):  # Its rows were messages, as a request is.
+                config.data.chat = True
+                sources = model_sources(self.inputs)
+        return sources, [message for message in opening if not (self.has_own_system and message["role"] == "system")]
 
-def find_model(path: str | Path, changes: Settings, base_model: str | None = None) -> Talker:
+
+def find_model(path: str | Path, changes: Settings, base_model: str | None = None) -> FoundModel:
     """The model in a run, a checkpoint, best/, model/, an export or on the hub. `changes` override its settings."""
     if asked := [key for key in changes if key.startswith("engine.")]:
         raise EtudeError(f"{asked[0]} is for training. This command samples in its own process.")
     folder = Path(path).expanduser().resolve()
-    is_in_run = folder.name in ("model", "best") and (folder.parent / "manifest.json").is_file()
-    is_model = any((folder / name).is_file() for name in MODEL_FILES) and not (folder / "manifest.json").exists()
-    if not (is_model or (folder / "manifest.json").exists()) and (
-        folder.suffix == ".gguf" or any(folder.glob("*.gguf"))
-    ):
-        raise EtudeError(f"{path} is in GGUF, which llama-server and Ollama run. Give its run, or another export.")
     with explained():
-        if is_in_run or names_a_checkpoint(folder) or (folder.is_dir() and not is_model and not _has_roles(folder)):
-            talker = _in_run(folder, changes)
+        if _is_of_a_run(folder):
+            found = _in_run(folder, changes)
+        elif _is_gguf(folder):
+            raise EtudeError(f"{path} is in GGUF, which llama-server and Ollama run. Give its run, or another export.")
         else:
-            talker = _exported(str(folder) if folder.is_dir() else _hub_name(os.fspath(path)), changes)
-    talker = replace(talker, has_own_system="data.system" in changes)
+            found = _exported(str(folder) if folder.is_dir() else _hub_name(os.fspath(path)), changes)
+    found = replace(found, has_own_system="data.system" in changes)
     if base_model:
-        talker = replace(talker, base_settings=_base_named(base_model, talker.settings))
-    talker.inputs.source("model")  # This checks the settings before torch is imported.
-    return talker
+        found = replace(found, base_settings=_base_named(base_model, found.settings))
+    found.inputs.source("model")  # This checks the settings before torch is imported.
+    return found
 
 
-def _has_roles(folder: Path) -> bool:
-    """Whether this is the export of a team with a model for each role."""
-    return not (folder / "manifest.json").exists() and any(folder.glob("*/tokenizer_config.json"))
+def _is_of_a_run(path: Path) -> bool:
+    """Whether the path is a run or a part of one. A folder that holds no model is taken for one, to be refused so."""
+    runs = [path, path.parent] if path.name in ("model", "best") else [path]
+    if any((run / "manifest.json").is_file() for run in runs) or names_a_checkpoint(path):
+        return True
+    return path.is_dir() and not (_holds_model(path) or _is_gguf(path) or any(map(_holds_model, path.iterdir())))
+
+
+def _holds_model(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in MODEL_FILES)
+
+
+def _is_gguf(path: Path) -> bool:
+    return not _holds_model(path) and any(file.is_file() and file.suffix == ".gguf" for file in (path, *path.glob("*")))
 
 
 def _hub_name(path: str) -> str:
@@ -129,7 +141,7 @@ def _hub_name(path: str) -> str:
     return path
 
 
-def _in_run(path: Path, changes: Settings) -> Talker:
+def _in_run(path: Path, changes: Settings) -> FoundModel:
     is_model = path.name == "model" and not (path / "manifest.json").exists()
     stored = Stored.at(path.parent if is_model else path)
     run = stored.folder
@@ -141,10 +153,10 @@ def _in_run(path: Path, changes: Settings) -> Talker:
     trained = {key: value for key, value in run.settings().items() if not key.startswith("engine.")}
     trained["eval.reward"] = None  # No reward is loaded.
     if "model" in changes:
-        return Talker(run.path.name, override(trained | {"team.models": []}, changes), run=run)
+        return FoundModel(run.path.name, override(trained | {"team.models": []}, changes), run=run)
     loading = weights.model_settings(trained, partial(roles_in, override(trained, changes)))
     settings = override(trained | loading, changes)
-    return Talker(run.path.name, settings, _base_of_run(run, trained, settings), run=run, weights=weights)
+    return FoundModel(run.path.name, settings, _base_of_run(run, trained, settings), run=run, weights=weights)
 
 
 def _base_of_run(run: RunFolder, trained: Settings, settings: Settings) -> Settings | None:
@@ -156,16 +168,16 @@ def _base_of_run(run: RunFolder, trained: Settings, settings: Settings) -> Setti
         return begun
     # A Python object is described by the name that it was loaded from, or else as "model".
     name = str(begun["model"]).removeprefix(FROM_PYTHON)
-    return None if name == "model" else _base_named(name, settings) | {"optim.lora_rank": begun["optim.lora_rank"]}
+    return None if name == "model" else _base_named(name, settings)
 
 
 def _base_named(name: str, settings: Settings) -> Settings:
     """The changes that load this model with the trained one's tokenizer, whose template may hold the run's prompt."""
     trained = (settings.get("team.models") or [settings["model"]])[0]
-    return {"model": name, "team.models": [], "tokenizer": settings.get("tokenizer") or trained}
+    return {"model": name, "team.models": [], "optim.quantize": None, "tokenizer": settings.get("tokenizer") or trained}
 
 
-def _exported(name: str, changes: Settings) -> Talker:
+def _exported(name: str, changes: Settings) -> FoundModel:
     """A model for plain transformers. Its chat template has its prompt, and its generation settings its limits."""
     generation = _json_in(name, "generation_config.json")
     # transformers' `generate` would fail on `stop_strings` without a tokenizer, so an export keeps its own apart.
@@ -180,7 +192,9 @@ def _exported(name: str, changes: Settings) -> Talker:
         settings["eval.temperature"] = generation.get("temperature", 1.0)
     settings = override(settings, changes)
     base = _json_in(name, "adapter_config.json").get("base_model_name_or_path") or _base_on_card(name)
-    return Talker(Path(name).name, settings, _base_named(base, settings) if base else None, own.get("opening") or [])
+    return FoundModel(
+        Path(name).name, settings, _base_named(base, settings) if base else None, own.get("opening") or []
+    )
 
 
 def _file_in(name: str, file: str) -> Path | None:

@@ -50,6 +50,8 @@ class Chat:
     ) -> None:
         self._model, self._load_base, self._tools = model, load_base, tools
         self._images = ImageLoader(Path(), model.defaults.fetches_images)
+        if tools:
+            tools.toolbox.model_sees = all(player.prompter.sees for player in model.players.values())
 
     def __call__(self, prompt: str | Messages, images: Any = (), on_text: OnText | None = None, **options: Any) -> str:
         """The model's reply. By default it is sampled as in the run's evaluation.

@@ -3,7 +3,7 @@
 import json
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, redirect_stdout, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TextIO
@@ -110,7 +110,9 @@ def _typed_lines() -> Iterator[str]:
         import readline  # noqa: F401  # It gives `input` its editing keys and history.
     with suppress(EOFError, KeyboardInterrupt):
         while True:
-            if line := input("> ").strip():
+            with redirect_stdout(sys.__stdout__):  # `input` edits a line only on the process's own streams.
+                line = input("> ").strip()
+            if line:
                 yield line
     print(file=sys.stderr)
 

@@ -89,6 +89,7 @@ def files(scratch):
         ({"question": "<image> or <image>?", "images": [{"image": URL}, "my pictures/two.webp"]}, "[1] or [2]?"),
         ({"question": "Is <image 2> it?", "image_2": "my pictures/two.webp", "image_1": "one.png"}, "[1]Is [2] it?"),
         ({"prompt": user(WHAT, {"type": "image"}), "images": ["one.png"]}, "What?[1]"),
+        ({"prompt": user({"type": "image"}, WHAT | {"text": "<image>?"}), "image": "one.png"}, "[1]<image>?"),
         ({"prompt": user({"type": "image", "image": "one.png"}, WHAT)}, "[1]What?"),
         ({"prompt": user({"type": "image_url", "image_url": {"url": URL}}, WHAT)}, "[1]What?"),
         ({"prompt": user({"type": "input_image", "image_url": URL}, WHAT | {"type": "input_text"})}, "[1]What?"),

@@ -29,9 +29,11 @@ SHOWN = re.compile(rf"(image|img|picture|photo|screenshot){SUFFIX}|file_name")
 MEDIA = re.compile(rf"(.*[_ ])?(image|img|picture|figure|diagram|video|audio){SUFFIX}")
 FILE = r"\.(png|jpe?g|gif|webp|bmp|tiff?|avif|heic|svg|mp[34]|wav|flac)$"
 MEDIA_TEXT = re.compile(rf"^data:|^https?:|{FILE}|^\S{{200}}", re.IGNORECASE)
-# Where a column's image goes: verl and LLaVA write <image>, and MMMU writes <image 1>.
-PLACE = "<image>"
-PLACES = re.compile(r"<image(?:[ _]?(\d{1,4}))?>")
+# Where a column's image goes: verl and LLaVA type <image>, and MMMU types <image 1>.
+TYPED_PLACES = re.compile(r"<image(?:[ _]?(\d{1,4}))?>")
+# This stands for a part that waits for a column's image. Beside such parts, what is typed is only text.
+PLACE = "<image:place>"
+PART_PLACES = re.compile(f"{PLACE}()")
 CONVERSATIONS = ("messages", "conversations", "completion")
 MAX_IMAGES = 1024
 # A longer text is the image itself, in base 64.
@@ -140,20 +142,23 @@ def showing(messages: Messages, columns: Images, place: str) -> Messages:
     """The messages with the columns' images at their places or, if they mark none, before the first user's text."""
     if not (images := [image for column in columns.values() for image in column]):
         return messages
+    pattern = PART_PLACES if any(PLACE in message["content"] for message in messages) else TYPED_PLACES
     asks = [message["role"] != "assistant" for message in messages]
-    places = [n for m, is_asking in zip(messages, asks, strict=True) if is_asking for n in PLACES.findall(m["content"])]
+    places = [
+        n for m, is_asking in zip(messages, asks, strict=True) if is_asking for n in pattern.findall(m["content"])
+    ]
     numbers, unnumbered = {int(number) for number in places if number}, places.count("")
     if (unnumbered and unnumbered != len(images)) or not numbers <= set(range(1, len(images) + 1)):
         raise EtudeError(
             f"{place} has {len(images)} image{'s' * (len(images) > 1)}, but its prompt has places for "
-            f"{max(unnumbered, *numbers, 0)}. Give each image a place, such as {PLACE}, or none."
+            f"{max(unnumbered, *numbers, 0)}. Give each image a place, such as <image>, or none."
         )
     turns = count(1)
 
     def fill(found: re.Match[str]) -> str:
         return str(images[int(found[1] or next(turns)) - 1])
 
-    shown = [m | {"content": PLACES.sub(fill, m["content"])} if a else m for m, a in zip(messages, asks, strict=True)]
+    shown = [m | {"content": pattern.sub(fill, m["content"])} if a else m for m, a in zip(messages, asks, strict=True)]
     unplaced = [] if unnumbered else [image for number, image in enumerate(images, 1) if number not in numbers]
     first = next((index for index, message in enumerate(shown) if message["role"] == "user"), None)
     if first is None:

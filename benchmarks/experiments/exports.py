@@ -28,7 +28,7 @@ def rounding(options: Options) -> Table:
     """The function-call example after 10 steps from the reward alone, rounded to 16 bits, over 3 seeds.
 
     The weights are rounded to the nearest, as `model.to(dtype)` does, and as `etude export` does. Each model answers
-    the same 256 held-out problems. --data holds the example's files. It takes about 7 minutes of one core.
+    the same 256 held-out problems. --data holds the example's files. It takes about 5 minutes of one core.
     """
     task = example_task(options, SCRIPT) | {"steps": 1 if options.tiny else 10, "checkpoint.every": 0}
     held_out = {"eval": task.pop("data.eval"), "reward": task["reward.use"], "eval.problems": 256}

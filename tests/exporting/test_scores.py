@@ -25,6 +25,7 @@ def right(count, reply, of=200):
         (110, 40, "has lost 50% of the run's gain: its accuracy is 55.0%, against the run's 90.0%, and 20.0% untr"),
         (160, 170, "has lost all of the run's gain"),
         (179, 179, None),
+        (175, 180, None),
         (160, None, "is worse than the run, beyond noise"),
     ],
 )

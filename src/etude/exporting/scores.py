@@ -11,6 +11,8 @@ from etude.types import Rollout, Row
 # A fall counts if it is beyond noise at this one-sided level, is over this share of the run's figure,
 # and is over this share of the run's gain.
 Z_95, LEAST_FALL, LOST_SHARE = statistics.NormalDist().inv_cdf(0.95), 0.01, 0.25
+# With no clear gain to measure a fall by, only one of so many standard errors fails an export.
+CLEAR_ERRORS = 3
 SIGNS = {"accuracy": 1, "reward": 1, "loss": -1}
 
 
@@ -88,9 +90,11 @@ class Check:
             ours, theirs = self.export.figures[name], self.run.figures[name]
             before = self.base.figures.get(name) if self.base else None
             figures = f"its {name} is {_text(name, ours)}, against the run's {_text(name, theirs)}"
-            if before is None or (gain := SIGNS[name] * (theirs - before)) <= 0:
-                return f"The export is worse than the run, beyond noise: {figures}."
-            if (share := self._fall(name)[0] / gain) > LOST_SHARE:
+            (fall, error), gain = self._fall(name), 0 if before is None else SIGNS[name] * (theirs - before)
+            if before is None or gain <= Z_95 * error:
+                if fall > CLEAR_ERRORS * error:
+                    return f"The export is worse than the run, beyond noise: {figures}."
+            elif (share := fall / gain) > LOST_SHARE:
                 lost = "all" if share >= 1 else f"{share:.0%}"
                 return f"The export has lost {lost} of the run's gain: {figures}, and {_text(name, before)} untrained."
         return None

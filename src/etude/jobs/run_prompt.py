@@ -56,7 +56,7 @@ def _prompts(folder: RunFolder, config: Config, changes: Settings) -> list[Promp
     """Prompts that the run saw. Its logs serve where they can, since its data may be large, or gone."""
     held_out = [(row["prompt"], row.get("columns", {}).get("system")) for row in folder.held_out.rows()]
     has_column = any(own is not None for _, own in held_out)  # The logs have that column only in part.
-    if (has_column or not held_out) and not config.has_environment and (rows := _training_rows(folder, changes)):
+    if (has_column or len(held_out) < 2) and not config.has_environment and (rows := _training_rows(folder, changes)):
         return rows
     samples = () if has_column else islice(folder.samples.rows(), LOGGED_SAMPLES)
     return [*((prompt, _logged_system(own)) for prompt, own in held_out), *((row["prompt"], None) for row in samples)]

@@ -4,7 +4,6 @@ import io
 import warnings
 from contextlib import suppress
 
-import numpy as np
 import PIL.Image
 from PIL import ImageCms, ImageOps
 
@@ -54,6 +53,8 @@ def _in_rgb(image: PIL.Image.Image) -> PIL.Image.Image:
 
 def _in_eight_bits(image: PIL.Image.Image) -> PIL.Image.Image:
     """Grey of 16 bits, or of floats from 0 to 1. Pillow's `convert` would clip it."""
+    import numpy as np  # Here, so that the light commands start without it.
+
     values = np.asarray(image)
     grey = values.clip(0, 1) * 255 + 0.5 if image.mode == "F" else values.clip(0, 0xFFFF) >> 8
     if (transparent := image.info.get("transparency")) is not None:

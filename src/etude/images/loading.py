@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
-import numpy as np
 import PIL.Image
 import xxhash
 
@@ -66,8 +65,8 @@ class ImageLoader:
             return self._from_text(str(source).strip(), name)
         if isinstance(source, bytes | bytearray):
             return self._from_bytes(bytes(source), name)
-        if isinstance(source, np.ndarray) and source.dtype == np.uint8 and source.shape[2:] in ((), (3,), (4,)):
-            source = PIL.Image.fromarray(np.atleast_2d(source))
+        if getattr(source, "dtype", None) == "uint8" and source.ndim > 1 and source.shape[2:] in ((), (3,), (4,)):
+            source = PIL.Image.fromarray(source)
         if not isinstance(source, PIL.Image.Image):
             raise EtudeError(f"{name} must be a path, bytes, a data URL or a PIL image, not {value!r:.60}.")
         return self._from_pixels(source, name)

@@ -19,7 +19,7 @@ from etude.tasks import chains, mazes
 MANUAL = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 # Results takes hours, and test_discovery runs the searches. Servers have their own tests.
 PAGES = [page for page in MANUAL if page.stem not in ("results", "discovery")]
-ELSEWHERE = re.compile(r"engine|^etude discover")
+ELSEWHERE = re.compile(r"engine|^etude (discover|chat|serve)")
 EXAMPLE = re.compile(r"```(sh|python)\n(.*?)```", re.DOTALL)
 SAVED = re.compile(r"Save this as `(.+?)`:\n\n```\w+\n(.*?)```", re.DOTALL)
 SMALL = {

@@ -84,8 +84,8 @@ def test_a_system_column_that_all_rows_share_is_supplied_unless_the_command_sets
 
 @pytest.mark.parametrize("rank", [0, 2], ids=["whole", "adapter"])
 def test_an_export_replies_as_its_run_was_evaluated(run, rank):
-    optim, rollout = {"lora_rank": rank, "lr": 0.1, "dtype": "float32"}, {"problems": 2, "max_tokens": 5}
-    trained = train(".", model=str(run.parent / "base"), optim=optim, rollout=rollout, steps=1)
+    optim = {"lora_rank": rank, "lr": 0.1, "dtype": "float32"}
+    trained = train(".", model=str(run.parent / "base"), optim=optim, steps=1)
     chat = open_chat(etude.export(trained, "export", check=False), base_model=str(run.parent / "base"))
     assert [chat(question) for question in QUESTIONS] == evaluated(trained)
     assert chat.base(QUESTIONS[0]) == open_chat(trained).base(QUESTIONS[0])

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from typing import Any
 
 from etude.config import Config
-from etude.types import Sampling
+from etude.types import Messages, Sampling
 
 
 def evaluation_sampling(config: Config) -> Sampling:
@@ -20,10 +20,11 @@ def evaluation_sampling(config: Config) -> Sampling:
     )
 
 
-def generation_config(sampling: Sampling, stop_ids: Collection[int], tokenizer: Any) -> Any:
+def generation_config(sampling: Sampling, stop_ids: Collection[int], tokenizer: Any, opening: Messages) -> Any:
     """A `GenerationConfig` without the base model's defaults, such as a repetition penalty, which no run uses.
 
-    It leaves out the stop strings, with which `generate` would fail unless its caller also passed the tokenizer.
+    With `stop_strings`, `generate` would fail unless its caller also passed the tokenizer. So they are under `etude`,
+    for `etude chat` and `etude serve`, with the messages that the run's prompts began with.
     """
     from transformers import GenerationConfig
 
@@ -34,5 +35,6 @@ def generation_config(sampling: Sampling, stop_ids: Collection[int], tokenizer: 
         pad_token_id=tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id,
         max_new_tokens=sampling.max_tokens,
         do_sample=bool(sampling.temperature),
+        etude={"stop": list(sampling.stop), "opening": opening},
         **({"temperature": sampling.temperature} | cuts if sampling.temperature else {}),
     )

@@ -201,7 +201,7 @@ class _Writer:
         stop_ids, is_adapter = policy.stop_ids, policy.has_adapter
         del policy  # The converter needs its memory.
         tokenizer, sampling = self._write_template(source, weights), evaluation_sampling(self.config)
-        generation_config(sampling, stop_ids, tokenizer).save_pretrained(weights)
+        generation_config(sampling, stop_ids, tokenizer, self.prompt.opening).save_pretrained(weights)
         (weights / CARD).unlink(missing_ok=True)  # peft's card names the base's folder.
         if not self.converter:
             return Written(is_adapter, source.prompter.sees)

@@ -4,6 +4,7 @@ import copy
 import inspect
 import json
 import shutil
+import threading
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property
@@ -31,6 +32,8 @@ WAITING_BYTES = 1 << 28
 ESTIMATE_FACTOR, ESTIMATE_TOKENS = 1.25, 32
 
 Inputs = dict[str, Tensor]
+# A server tokenises prompts in other threads than the engine's, and an LRUCache is not safe to share.
+_caches_lock = threading.RLock()
 
 
 class ImageProcessor:
@@ -124,12 +127,13 @@ class ImageProcessor:
 
     def _expansion(self, image: Image) -> list[int]:
         """The ids that stand for an image, which depend only on its size."""
-        if image.size not in self._expansions:
-            inputs = self.inputs([image])
-            self._expansions[image.size] = inputs["input_ids"][0].tolist()
-            with suppress(ValueError):  # They are too large to wait.
-                self._waiting[image.digest] = inputs
-        return self._expansions[image.size]
+        with _caches_lock:
+            if image.size not in self._expansions:
+                inputs = self.inputs([image])
+                self._expansions[image.size] = inputs["input_ids"][0].tolist()
+                with suppress(ValueError):  # They are too large to wait.
+                    self._waiting[image.digest] = inputs
+            return self._expansions[image.size]
 
     def tokens(self, image: Image) -> int:
         """The number of tokens that an image adds to a prompt."""
@@ -155,8 +159,9 @@ class ImageProcessor:
 
     def inputs(self, images: Sequence[Image]) -> Inputs:
         """The model's inputs for a prompt that holds these images and no text."""
-        if len(images) == 1 and images[0].digest in self._waiting:
-            return self._waiting.pop(images[0].digest)
+        with _caches_lock:
+            if len(images) == 1 and images[0].digest in self._waiting:
+                return self._waiting.pop(images[0].digest)
         text, pixels = "\n".join([self.token] * len(images)), [image.open() for image in images]
         # Otherwise an image that is 1 or 3 pixels high is taken to have its channels first.
         options = {"input_data_format": "channels_last"} if any(image.size[1] in (1, 3) for image in images) else {}

@@ -89,17 +89,3 @@ def cut_at_stop(rollout: Rollout, stops: Sequence[str], player: Player) -> bool:
     del rollout.tokens[count:], rollout.logprobs[count:]
     rollout.text, rollout.finish, rollout.stopped_by_text = rollout.text[: min(places)], "stop", True
     return True
-
-
-def token_texts(tokens: list[int], player: Player) -> list[str]:
-    """The text that each token adds. A character of several tokens goes to the last of them."""
-    texts, start, shown = [], 0, 0
-    for end in range(1, len(tokens) + 1):
-        # With the token before, since a tokenizer may drop its first token's space.
-        before, after = player.prompter.transcribe([tokens[start:shown], tokens[start:end]])
-        if after.endswith("\ufffd") and end < len(tokens):
-            texts.append("")
-        else:
-            texts.append(after[len(before) :])
-            start, shown = shown, end
-    return texts

@@ -124,7 +124,8 @@ class Exporter:
             tokenizer.chat_template = standalone_template(tokenizer, self._prompt)
             tokenizer.save_pretrained(folder)
             stops = stop_ids(self.model, Prompter(self._tokenizer, chat=self._config.data.chat).turn_ends)
-            generation_config(evaluation_sampling(self._config), stops, tokenizer).save_pretrained(folder)
+            sampling = evaluation_sampling(self._config)
+            generation_config(sampling, stops, tokenizer, self._prompt.opening).save_pretrained(folder)
             add_card(folder)
         except BaseException:
             shutil.rmtree(folder, ignore_errors=True)

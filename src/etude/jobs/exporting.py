@@ -31,6 +31,7 @@ from etude.types import ACTOR, State
 from etude.utils import plugins
 from etude.utils.console import note
 from etude.utils.files import read_record, replacing
+from etude.utils.interrupts import interruptible
 
 if TYPE_CHECKING:
     from etude.models.policy import Policy
@@ -72,7 +73,7 @@ def export_job(
         if not push or out or options != ExportOptions():
             raise EtudeError(f"{folder} is already an export, which takes only --push. Name a run to export again.")
     else:
-        with explained(), plugins.loading_once():
+        with explained(), interruptible(), plugins.loading_once():
             folder = _export(path, out, options, model, changes or {}, check, push)
     if push:
         try:

@@ -248,7 +248,9 @@ class Bench:
             model.merge_and_unload().bfloat16().save_pretrained(folder := tempfile.mkdtemp(dir="."))
             AutoTokenizer.from_pretrained("model").save_pretrained(folder)
 
-        return time_ratio(lambda: etude.export(run.path, tempfile.mkdtemp(dir="."), "bfloat16", merge=True), plain, 7)
+        return time_ratio(
+            lambda: etude.export(run.path, tempfile.mkdtemp(dir="."), "bfloat16", merge=True, check=False), plain, 7
+        )
 
 
 def code(file: Path, count: int | None) -> dict:

@@ -1,4 +1,5 @@
 import pytest
+from families import Family, tokenizer_of
 from helpers import DR_GRPO
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
@@ -91,3 +92,14 @@ def test_training_uses_the_sampled_pieces_and_the_prompt_they_came_from():
     assert (sampled.text, sampled.reward) == ("ab", 1)
     assert credit([group], DR_GRPO)[0].tokens == tokenizer.encode("u:Hi<turn>a:Yo<turn>u:So?<turn>a:") + pieces
     assert sampled.seed != group.rollouts[1].seed
+
+
+@pytest.mark.parametrize("template", ["gemma4_v10", "gemma4", "qwen3_5_nothink", "llama3_1", "mistral_v3"])
+def test_a_reply_is_imitated_after_the_prompt_that_sampling_uses(template):
+    """The first template asks for a reply with an empty thought, which it leaves out of a past turn."""
+    prompter = Prompter(tokenizer_of(Family("", template, "", "")), system="Be brief.")
+    problem = Problem("Hi", None, {}, "row 1")
+    prompt, reply = prompter.encode_turn(problem, {"role": "assistant", "content": "Yo"})
+    assert prompt == prompter.encode(problem)
+    assert prompter.transcribe([reply])[0].strip() == "Yo"
+    assert reply[-1] in prompter.turn_ends

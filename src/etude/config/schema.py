@@ -11,6 +11,7 @@ it as `config.section.name`. Three more steps may apply:
 
 import math
 import os
+from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
@@ -35,6 +36,7 @@ from etude.config.section import (
     as_list,
     or_auto,
 )
+from etude.types import Sampling
 from etude.utils.plugins import is_reference
 
 Decay = Annotated[float, Field(ge=0, lt=1)]
@@ -366,6 +368,20 @@ class Config(BaseConfig):
     def may_average(self) -> bool:
         is_auto = self.optim.average == AUTO
         return bool((self.imitation.use or self.rollout.distinct) if is_auto else self.optim.average)
+
+    @property
+    def sampling(self) -> Sampling:
+        own = self.rollout
+        return Sampling(own.max_tokens, own.temperature, own.top_p, own.top_k, own.min_p, tuple(own.stop))
+
+    @property
+    def eval_sampling(self) -> Sampling:
+        usual = self.rollout.temperature if self.eval.samples > 1 else 0.0
+        return replace(
+            self.sampling,
+            temperature=usual if self.eval.temperature is None else self.eval.temperature,
+            max_tokens=self.eval.max_tokens or self.rollout.max_tokens,
+        )
 
     def is_over(self, step: int, tokens: int) -> bool:
         return step >= self.steps or tokens >= (self.token_limit or math.inf)

@@ -3,21 +3,7 @@
 from collections.abc import Collection
 from typing import Any
 
-from etude.config import Config
 from etude.types import Messages, Sampling
-
-
-def evaluation_sampling(config: Config) -> Sampling:
-    rollout, settings = config.rollout, config.eval
-    usual = rollout.temperature if settings.samples > 1 else 0.0
-    return Sampling(
-        settings.max_tokens or rollout.max_tokens,
-        usual if settings.temperature is None else settings.temperature,
-        rollout.top_p,
-        rollout.top_k,
-        rollout.min_p,
-        tuple(rollout.stop),
-    )
 
 
 def generation_config(sampling: Sampling, stop_ids: Collection[int], tokenizer: Any, opening: Messages) -> Any:

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING
 from etude.config import Config, Settings
 from etude.errors import EtudeError
 from etude.exporting.chat_template import RunPrompt
-from etude.exporting.generation import evaluation_sampling
 from etude.exporting.options import ExportOptions
 from etude.exporting.scores import Check, Outcome, Score
 from etude.jobs.frozen import frozen_policies
@@ -110,7 +109,7 @@ class Checker:
         """Evaluate as the run did, and keep each problem's outcomes. A model that `is_served` gives no loss."""
         config, outcomes = policies.config, list[list[Outcome]]()
         policies.verdicts.recall(next(reversed(Stored.at(self.path).folder.read_metrics()), {}))
-        playing = policies.playing(evaluation_sampling(config), derive_seed(config.seed, "eval"))
+        playing = policies.playing(config.eval_sampling, derive_seed(config.seed, "eval"))
 
         def play(some: Sequence[Problem], size: int) -> list[Group]:
             policies.set_verdicts(groups := playing(some, size))

@@ -14,7 +14,7 @@ from etude.config.section import FROM_PYTHON
 from etude.errors import EtudeError, explained
 from etude.exporting.card import Card, Written, is_export
 from etude.exporting.chat_template import RunPrompt, adds_start_token, as_taken, standalone_template
-from etude.exporting.generation import evaluation_sampling, generation_config
+from etude.exporting.generation import generation_config
 from etude.exporting.llama_cpp import SERVER, Converter, find_tool
 from etude.exporting.ollama import modelfile
 from etude.exporting.options import ExportOptions
@@ -201,7 +201,7 @@ class _Writer:
         source.export(policy, weights)
         stop_ids, is_adapter = policy.stop_ids, policy.has_adapter
         del policy  # The converter needs its memory.
-        tokenizer, sampling = self._write_template(source, weights), evaluation_sampling(self.config)
+        tokenizer, sampling = self._write_template(source, weights), self.config.eval_sampling
         generation_config(sampling, stop_ids, tokenizer, self.prompt.opening).save_pretrained(weights)
         (weights / CARD).unlink(missing_ok=True)  # peft's card names the base's folder.
         if not self.converter:

@@ -14,7 +14,6 @@ from etude.config.sources import MODEL_FILES, TINY_MODEL, override
 from etude.envs.question import QUESTION
 from etude.envs.world import World
 from etude.errors import EtudeError, explained
-from etude.exporting.generation import evaluation_sampling
 from etude.jobs.inputs import Inputs, read_inputs
 from etude.jobs.preflight import model_sources
 from etude.jobs.run_prompt import run_prompt
@@ -81,7 +80,7 @@ class FoundModel:
             self.name if role == ACTOR else role: Player(role, each.source.prompter, each.engine, each.policy.context)
             for role, each in policies.workers.items()
         }
-        return ServedModel(players, Defaults(evaluation_sampling(config), opening, config.data.fetch_images))
+        return ServedModel(players, Defaults(config.eval_sampling, opening, config.data.fetch_images))
 
     def _sources_and_opening(self) -> tuple[dict[str, "ModelSource"], Messages]:
         """Each policy's model, and the messages that go before a request's."""

@@ -231,14 +231,15 @@ class Prompter:
         if not self._templated(problem) or last["role"] == "assistant":
             [plain] = turns.in_plain_turns(turns.with_parsed_arguments([message]))
             return prompt, self.encode_reply(problem, plain["content"])
-        # A template may open the reply differently when it asks for one, as with a thought that it leaves open.
         tokens = self.encode_text(followed_by(message))
         start = shared_length(prompt, tokens)
-        if last["content"].strip() in self.verbatim(prompt[start:]):
-            # This one rewrites the user's turn too, as Mistral's older ones do to move the system prompt.
+        rewrites = last["content"].strip() in self.verbatim(prompt[start:])
+        if self.leaves_thought_open(prompt, "") and not rewrites:
+            prompt = prompt[:start]  # The template opens a thought when it asks for a reply, and this may have none.
+        elif start < len(prompt):
+            # The reply is learned after the prompt that sampling uses. Gemma 4's ends with an empty thought that a past
+            # turn lacks, and Mistral's older ones move the system prompt to the last user's turn.
             start = shared_length(tokens, self.encode_text(followed_by({"role": "assistant", "content": MARK})))
-        else:
-            prompt = prompt[:start]
         end = next((place for place in range(start, len(tokens)) if tokens[place] in self.turn_ends), None)
         return prompt, tokens[start:] + self.encode_reply(problem, "") if end is None else tokens[start : end + 1]
 

@@ -71,10 +71,7 @@ class Policies:
         """Each policy's worker, by the policy's name."""
         for worker in {worker.source: worker for worker in self.workers.values()}.values():
             worker.introduce(worker.source.name)
-        rollout = config.rollout
-        self.sampling = Sampling(
-            rollout.max_tokens, rollout.temperature, rollout.top_p, rollout.top_k, rollout.min_p, tuple(rollout.stop)
-        )
+        self.sampling = config.sampling
         self._grader: Grader | SharedGrader | None = grader
         if grader and self.processes.size > 1:
             self._grader = SharedGrader(grader, self.processes, config.seed)
@@ -252,13 +249,7 @@ class Policies:
         return alone
 
     def evaluate(self, problems: Sequence[Problem], attempts: list[Row] | None = None) -> Row:
-        settings = self.config.eval
-        usual = self.sampling.temperature if settings.samples > 1 else 0.0
-        sampling = replace(
-            self.sampling,
-            temperature=usual if settings.temperature is None else settings.temperature,
-            max_tokens=settings.max_tokens or self.sampling.max_tokens,
-        )
+        settings, sampling = self.config.eval, self.config.eval_sampling
         play = self.playing(sampling, derive_seed(self.config.seed, "eval"))
         on_cpu = not self._server and all(worker.policy.device.type == "cpu" for worker in self.workers.values())
         chunk = CPU_CHUNK * self.processes.size if on_cpu else CHUNK

@@ -19,7 +19,7 @@ from huggingface_hub import ModelCard
 from etude.config import Config, load_config
 from etude.exporting.card import Card, Written
 from etude.exporting.chat_template import RunPrompt, standalone_template
-from etude.exporting.generation import evaluation_sampling, generation_config
+from etude.exporting.generation import generation_config
 from etude.exporting.options import ExportOptions
 from etude.jobs.run_prompt import run_prompt
 from etude.models.image_text import is_image_text
@@ -124,7 +124,7 @@ class Exporter:
             tokenizer.chat_template = standalone_template(tokenizer, self._prompt)
             tokenizer.save_pretrained(folder)
             stops = stop_ids(self.model, Prompter(self._tokenizer, chat=self._config.data.chat).turn_ends)
-            sampling = evaluation_sampling(self._config)
+            sampling = self._config.eval_sampling
             generation_config(sampling, stops, tokenizer, self._prompt.opening).save_pretrained(folder)
             add_card(folder)
         except BaseException:

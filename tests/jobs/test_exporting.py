@@ -5,6 +5,7 @@ import json
 import os
 import re
 import shutil
+import tempfile
 from contextlib import chdir
 from pathlib import Path
 
@@ -60,6 +61,11 @@ def test_the_card_names_the_runs_inputs_and_figures_and_nothing_private(run):
     assert (card.data.license, card.data.base_model) == ("mit", None)
     for fact in ("`base`, whose licence is `mit`", "`letters.jsonl`", "`exact`", "Before training | 0.0% (0.0% to"):
         assert fact in card.text
+    imitated = sum("imitation/replies" in row for row in run.metrics)
+    assert f"{imitated} steps of imitation" in card.text
+    assert ("reinforcement" in card.text.partition("Method")[2].partition("\n")[0]) == (
+        imitated < run.metrics[-1]["step"]
+    )
     assert not any(text in card.content for text in ("7*7", *ROWS[0].values()))
     assert not any(b"private-place" in file.read_bytes() for file in Path("alone").iterdir())
     assert run_the_card("alone")["result"]["generated_text"][-1]["role"] == "assistant"
@@ -222,3 +228,14 @@ def test_an_adapter_on_a_local_base_is_uploaded_merged(monkeypatch):
     files = hub.repos["me/whole"].files
     assert "model.safetensors" in files
     assert not any(os.getcwd().encode() in content for content in files.values())
+
+
+def test_an_export_and_a_chat_of_the_last_weights_name_a_better_model(run, capsys):
+    shutil.copytree(run.path, "fallen")
+    rows = [json.loads(line) for line in Path("fallen/metrics.jsonl").read_text().splitlines()]
+    rows[-1] |= {"eval_accuracy": 0.0, "eval_reward": 0.0}
+    Path("fallen/metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    for use in (lambda path: etude.export(path, tempfile.mkdtemp(dir="."), check=False), etude.chat):
+        for path, is_told in [("fallen", True), ("fallen/best", False)]:
+            use(path)
+            assert ("The last model is not the best" in capsys.readouterr().err) == is_told

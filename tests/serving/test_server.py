@@ -180,6 +180,7 @@ def test_a_tool_is_called_and_its_result_is_shown(run, monkeypatch):
         ({"messages": []}, "invalid_request", "messages"),
         ({"messages": [{"role": "king", "content": "Hi"}]}, "invalid_request", "messages.0.role"),
         ({"messages": [{"role": "user", "content": [{"type": "audio"}]}]}, "invalid_request", "messages.0.content"),
+        ({"messages": [{"role": "user"}]}, "invalid_request", "messages.0"),
         ({"temperature": -1}, "invalid_request", "temperature"),
         ({"n": 2}, "invalid_request", "n"),
         ({"stop": ["x" * 201]}, "invalid_request", "stop"),

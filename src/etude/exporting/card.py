@@ -17,6 +17,7 @@ from etude.exporting.chat_template import RunPrompt
 from etude.exporting.options import ExportOptions
 from etude.exporting.scores import Check
 from etude.runs.accuracy import accuracy_text, standing
+from etude.runs.events import IMITATED
 from etude.runs.saved_models import CARD
 from etude.types import ACTOR, Row
 from etude.utils.secrets import scrubbed
@@ -97,7 +98,13 @@ class Card:
             named["Held-out data"] += ", which is also the training data's source"
         if config.only_imitates:
             return named | {"Method": "imitation of the data's replies, with no reward"}
-        return named | {"Objective": _named(str(config.objective.use))}
+        imitated = sum(IMITATED in row for row in self.metrics if row["step"] <= self.step)
+        methods = [f"{imitated} steps of imitation of the replies that earn the top reward"] * bool(imitated)
+        if sampled := self.step - imitated:
+            methods.append(
+                f"{sampled} steps of reinforcement learning, with the objective {_named(str(config.objective.use))}"
+            )
+        return named | ({"Method": ", then ".join(methods)} if methods else {})
 
     def _figures(self) -> list[list[str]]:
         """The table of the run's evaluations at its start and at this step, and the check's, with no empty column."""

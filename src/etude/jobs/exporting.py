@@ -105,6 +105,8 @@ def _export(
     suffix = f"-{options.precision}-gguf" if converter else ""
     target = (out or run.path / f"export-{step:06d}{suffix}").expanduser().resolve()
     _check_empty(target)
+    if better := stored.better_model():
+        note(better)
     config = load_config(run.settings())
     read_inputs(run.settings() | changes)  # A mistyped setting is refused even if no check will use it.
     sources = _sources(weights, _policy_names(saved, states), base)

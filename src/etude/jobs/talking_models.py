@@ -22,6 +22,7 @@ from etude.runs import checkpoints
 from etude.runs.folder import RunFolder
 from etude.runs.stored import Stored, names_a_checkpoint
 from etude.types import ACTOR, Messages, Row
+from etude.utils.console import note
 
 if TYPE_CHECKING:
     from etude.models.source import ModelSource
@@ -149,6 +150,8 @@ def _in_run(path: Path, changes: Settings) -> FoundModel:
         weights = replace(weights, saved_model=run.model)
     if not (weights.saved_model or checkpoints.steps(run.checkpoints)):
         raise EtudeError(f"{run.path} has no weights yet. A run saves them at its first checkpoint, and when it stops.")
+    if not is_model and (better := stored.better_model()):
+        note(better)
     trained = {key: value for key, value in run.settings().items() if not key.startswith("engine.")}
     trained["eval.reward"] = None  # No reward is loaded.
     if "model" in changes:

@@ -74,6 +74,7 @@ def read_manifest(folder: Path) -> Row:
     """The manifest of a training run or a search, in today's form."""
     if not (file := folder / "manifest.json").is_file():
         nearby = [*folder.parent.glob(file.name), *folder.glob(f"*/seed-*/{file.name}"), *folder.glob(f"*/{file.name}")]
+        nearby.sort(key=lambda manifest: not manifest.with_name("model").is_dir())
         hint = f" Did you mean {nearby[0].parent}?" if nearby else ""
         if any((folder / name).is_file() for name in MODEL_FILES):
             hint += f" To evaluate or train this model, use model={folder}."

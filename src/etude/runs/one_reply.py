@@ -7,6 +7,7 @@ from typing import NamedTuple
 import xxhash
 
 from etude.images import readable
+from etude.runs.events import IMITATED
 from etude.types import Group, Rollout, Row, State
 
 # Fewer problems than this may get one reply by chance.
@@ -16,6 +17,7 @@ NEARLY_ALL = 0.9
 WINDOW = 32
 EXCERPT_CHARS = 120
 CHECK_REWARD = "Check that no reward pays for that reply everywhere."
+IMITATE_MORE = "Imitation often learns the commonest reply first, so more steps may mend this."
 
 
 class Usual(NamedTuple):
@@ -87,9 +89,10 @@ class OneReplyWatch:
 def one_reply_text(figures: Row, prefix: str = "", which: str = "held-out") -> str | None:
     if not (share := figures.get(f"{prefix}one_reply")):
         return None
+    remedy = IMITATE_MORE if IMITATED in figures else CHECK_REWARD
     return (
         f"The model gives the same reply to {share:.0%} of {which} problems: {figures[f'{prefix}one_reply_text']!r}. "
-        f"It is not using the prompt, whatever the figures say. {CHECK_REWARD}"
+        f"It is not using the prompt, whatever the figures say. {remedy}"
     )
 
 

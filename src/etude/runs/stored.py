@@ -6,6 +6,7 @@ from pathlib import Path
 
 from etude.errors import EtudeError
 from etude.runs import checkpoints
+from etude.runs.best import better_than_last
 from etude.runs.folder import RunFolder
 from etude.types import State
 
@@ -51,6 +52,15 @@ class Stored:
         saved = checkpoints.steps(self.folder.checkpoints)
         is_behind = self.step is None and max(saved, default=-1) < (self.folder.model_step() or 0)
         return not (self.is_best or is_behind)
+
+    def better_model(self) -> str | None:
+        """What to say if these are the run's latest weights, and best/ did better on the held-out problems."""
+        if self.is_best or self.step is not None:
+            return None
+        folder = self.folder
+        step = max([folder.model_step() or 0, *checkpoints.steps(folder.checkpoints)])
+        evaluated = [row for row in folder.read_metrics() if row["step"] <= step and "eval_accuracy" in row]
+        return better_than_last(folder.best_record(), evaluated, folder.best)
 
     def states(self) -> dict[str, State]:
         if self.step is not None:

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from itertools import groupby
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field, ValidationError, model_validator
 
 from etude.envs.agents.request_images import RequestImages
 from etude.envs.tool_calls import Call
@@ -61,6 +61,12 @@ class Message(BaseModel):
     content: str | list[Annotated[Text | ImagePart, Field(discriminator="type")]] | None = None
     tool_calls: list[ToolCall] | None = Field(None, max_length=MAX_CALLS_A_MESSAGE)
     tool_call_id: str | None = None
+
+    @model_validator(mode="after")
+    def _has_content(self) -> Self:
+        if self.content is None and self.role != "assistant":
+            raise ValueError(f"a {self.role} message needs a content")
+        return self
 
 
 class Function(BaseModel):

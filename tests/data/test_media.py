@@ -81,6 +81,7 @@ def files(scratch):
     [
         ({"question": "What?", "image": "one.png"}, "[1]What?"),
         ({"question": "What?", "Image_Path": " my pictures\\two.webp"}, "[2]What?"),
+        ({"question": "What?", "image": "data/one.png"}, "[1]What?"),
         ({"question": "What?", "image": "plain"}, "[1]What?"),
         ({"question": "What?", "file_name": "one.png"}, "[1]What?"),
         ({"question": "What?", "image": URL}, "[1]What?"),

@@ -1,6 +1,7 @@
 """Each family's prompts, samples and gradients with images, against plain transformers."""
 
 import json
+from functools import wraps
 
 import pytest
 import torch
@@ -83,7 +84,7 @@ def assert_as_plain(folder, contents, groups):
 def count_towers(monkeypatch, policy):
     calls, inner = [], type(policy.network.base_model)
     encode = inner.get_image_features
-    monkeypatch.setattr(inner, "get_image_features", lambda *a, **k: calls.append(1) or encode(*a, **k))
+    monkeypatch.setattr(inner, "get_image_features", wraps(encode)(lambda *a, **k: calls.append(1) or encode(*a, **k)))
     return calls
 
 
@@ -189,7 +190,7 @@ def test_an_image_in_a_later_turn_is_read_as_in_a_whole_conversation(folders, na
     assert second.logprobs == pytest.approx(plain.tolist(), abs=2e-4)
 
 
-@pytest.mark.parametrize("name", ["SmolVLM", "Qwen3-VL"])
+@pytest.mark.parametrize("name", ["SmolVLM", "Qwen3-VL", "Gemma 4"])
 @pytest.mark.parametrize(("settings", "passes"), [({}, 2), ({"optim.freeze_vision": False}, 8)])
 def test_a_picture_is_encoded_once_while_the_tower_stays_the_same(folders, name, settings, passes, monkeypatch):
     source = source_of(folders[name], **settings)

@@ -1,20 +1,27 @@
 """Whole jobs on rows with images."""
 
+import io
 import json
+import re
+import shutil
 from pathlib import Path
 
 import PIL.Image
 import pytest
 import torch
 import vision_models
+from helpers import ROOT
 from safetensors.torch import load_file
 from small_runs import outcome
 from transformers import AutoModelForImageTextToText
 from vision_models import picture, plain_inputs
 
 import etude
+from etude.cli import app
 from etude.jobs.inspection import inspect_rows
 from etude.jobs.planning import plan_job
+from etude.serving.terminal import TRAINED, Terminal
+from etude.utils.console import printable
 
 COLOURS = {"r": (255, 0, 0), "b": (0, 0, 255)}
 
@@ -178,3 +185,39 @@ class Screen:
 def test_the_update_reads_a_later_turns_image_as_the_sampler_did(family):
     metrics = etude.train(**job(family, data=None, reward=None, environment={"use": Screen, "turns": 3})).metrics
     assert all(row["grad_norm"] > 0 and row["sampler_gap"] < 1e-4 for row in metrics[-2:])
+
+
+def test_the_manuals_command_runs():
+    [command] = re.findall(r"etude (train .*?)\n\n", (ROOT / "docs/images.md").read_text(), re.DOTALL)
+    model = job("SmolVLM")["model"]
+    for name in ("train", "test"):
+        shutil.copy("rows.jsonl", f"{name}.jsonl")
+    words = [f"model={model}" if w.startswith("model=") else w for w in command.split() if w != "\\"]
+    app([*words, "steps=1", "rollout.problems=2"], standalone_mode=False)
+    assert not vision_models.load_processor("runs/receipts/model").image_processor.do_image_splitting
+
+
+@pytest.mark.parametrize("value", ["1.png", picture(0), [{"bytes": b"?", "path": None}]], ids=type)
+def test_a_model_that_sees_is_not_left_blind_by_a_columns_name(value):
+    settings = job(data=[{"question": "?", "Filename": value}], steps=1)
+    with pytest.raises(etude.EtudeError, match=r"row 1 has an image in 'filename'.*data.images=\[auto,filename\]"):
+        etude.train(**settings)
+    assert etude.train(**settings | {"reward": lambda completion, Filename: varied(completion)}).metrics
+
+
+def test_a_folder_of_classes_has_their_names_for_answers():
+    for number, name in enumerate(("bath", "garden")):
+        Path("classes", name).mkdir(parents=True)
+        picture(number).save(f"classes/{name}/{number}.png")
+    rows = inspect_rows({"data.train": "classes", "data.system": "Name it.", "data.answer": "label"})
+    assert [(row["prompt"], row["answer"]) for row in rows] == [("[image]", "bath"), ("[image]", "garden")]
+
+
+def test_piped_input_may_attach_an_image():
+    etude.train(**job(steps=1))
+    shutil.copy("2.png", "my photo.png")
+    chat, output = etude.chat("run"), io.StringIO()
+    Terminal({TRAINED: chat}, output).answer_lines(["/image my\\ photo.png\n", "What?\n", "What?\n"], False, False)
+    replies = [printable(chat("What?", images=images)) for images in (["2.png"], [])]
+    assert output.getvalue() == "".join(f"{reply}\n" for reply in replies)
+    assert replies[0] != replies[1]

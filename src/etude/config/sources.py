@@ -41,7 +41,7 @@ SHORTHANDS = {"data": "data.train", "eval": "data.eval", "warm_start": "warm_sta
 }
 PATH_KEYS = tuple(key for schema in SCHEMAS for key in schema.PATHS)
 # These hold a table, whose entries may also be set one by one, as in `curriculum.args.size=3`.
-TABLE_KEYS = ("data.chat_args", "tools.headers", *(key for key in KEYS if key.endswith(".args")))
+TABLE_KEYS = ("data.chat_args", "data.processor_args", "tools.headers", *(key for key in KEYS if key.endswith(".args")))
 INNER_PATHS = ("use", "reward")
 TINY_MODEL = "tiny"
 # These names are built in even where a file or folder has them.

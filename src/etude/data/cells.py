@@ -23,6 +23,12 @@ class TypedFloat(float):
         return number
 
 
+class ClassIndex(int):
+    """The number that `datasets` stores for a picture's class, which remembers the class's name."""
+
+    name: str
+
+
 class StoredNumber(str):
     """The text of a sheet's cell that is stored as a number. Its point is a decimal point in any country."""
 

@@ -2,12 +2,14 @@
 
 import os
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 from itertools import count, islice
 from pathlib import Path
 from typing import Any
+
+import PIL.Image
 
 from etude.config.data import Data
 from etude.config.section import AUTO
@@ -27,7 +29,8 @@ SUFFIX = r"s?([_ ]?(\d+|paths?|urls?|files?|data))?"
 SHOWN = re.compile(rf"(image|img|picture|photo|screenshot){SUFFIX}|file_name")
 # A column with one of these names may also give the answer away, so only the user can say whether to show it.
 MEDIA = re.compile(rf"(.*[_ ])?(image|img|picture|figure|diagram|video|audio){SUFFIX}")
-FILE = r"\.(png|jpe?g|gif|webp|bmp|tiff?|avif|heic|svg|mp[34]|wav|flac)$"
+PICTURE_FILE = re.compile(r"\.(png|jpe?g|gif|webp|bmp|tiff?|avif|heic)$", re.IGNORECASE)
+FILE = rf"{PICTURE_FILE.pattern}|\.(svg|mp[34]|wav|flac)$"
 MEDIA_TEXT = re.compile(rf"^data:|^https?:|{FILE}|^\S{{200}}", re.IGNORECASE)
 # Where a column's image goes: verl and LLaVA type <image>, and MMMU types <image 1>.
 TYPED_PLACES = re.compile(r"<image(?:[ _]?(\d{1,4}))?>")
@@ -185,10 +188,30 @@ def refuse_unshown(row: Row, shown: Collection[str], place: str) -> None:
                     f"{place} has a recording in '{name}', and Etude reads only text and images. Remove such rows, "
                     f"or if they can be solved without it, set data.ignore={name}."
                 )
-            raise EtudeError(
-                f"{place} has an image in '{name}'. To show it to the model, set data.images=[auto,{name}]. To keep "
-                f"it from the model, set data.ignore={name}."
-            )
+            raise _undecided(place, name)
+
+
+def refuse_overlooked(problems: Sequence[Problem], settings: Data, used: Callable[[], Collection[str]]) -> None:
+    """For a model that sees: raise if a row shows it no image, but has one in a column that no reward has `used`."""
+    for problem in problems if AUTO in settings.images else ():
+        for column, value in () if problem.images else problem.row.items():
+            name, sources = _lowered(str(column)), map(source_in, value if isinstance(value, list) else [value])
+            is_candidate = any(map(_is_picture, sources)) and value not in (problem.prompt, problem.answer)
+            if is_candidate and name not in (*map(str.lower, settings.ignore), *used()):
+                raise _undecided(problem.place, name)
+
+
+def _is_picture(source: Any) -> bool:
+    if isinstance(source, str):
+        return "\n" not in source and bool(PICTURE_FILE.search(source[-9:].strip()))
+    return isinstance(source, bytes | PIL.Image.Image)
+
+
+def _undecided(place: str, column: str) -> EtudeError:
+    return EtudeError(
+        f"{place} has an image in '{column}'. To show it to the model, set data.images=[auto,{column}]. To keep it "
+        f"from the model, set data.ignore={column}."
+    )
 
 
 def _has_parts(message: Any) -> bool:

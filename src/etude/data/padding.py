@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
+from etude.data.cells import ClassIndex
+
 # A chat template reads these, and would take a key that gives None for one that is set.
 TEMPLATE_COLUMNS = ("messages", "conversations", "tools", "chat_template_kwargs")
 
@@ -19,11 +21,16 @@ class Sparse(dict[str, Any]):
 
 def unpadded_rows(rows: Iterable[Any], features: Mapping[str, Any], is_prompt: Callable[[str], bool]) -> Iterator[Any]:
     """The rows of a `datasets` data set. Columns stay, null or not, as a reward may take one as a parameter."""
+    has_images = any(type(getattr(each, "feature", each)).__name__ == "Image" for each in features.values())
+    classes = {name: each.names for name, each in features.items() if has_images and hasattr(each, "int2str")}
     for row in rows:
         for name, value in row.items() if isinstance(row, dict) else ():
             if isinstance(value, dict | list):
                 is_plain = is_prompt(name) or name.lower() in TEMPLATE_COLUMNS
                 row[name] = _unpadded(value, features.get(name), is_plain)
+            elif name in classes and value in range(len(classes[name])):
+                row[name] = ClassIndex(value)
+                row[name].name = classes[name][value]
         yield row
 
 

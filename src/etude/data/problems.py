@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any
 
 from etude.config.data import Data
-from etude.data.cells import refuse_cell_errors
+from etude.data.cells import ClassIndex, refuse_cell_errors
 from etude.data.media import RowImages, may_hold_images, part_text, refuse_empty_places, refuse_unshown, showing
 from etude.data.multiple_choice import choices_of, with_choices
 from etude.data.sources import folder_of, read_rows
@@ -203,6 +203,8 @@ def _problem(row: Any, place: str, settings: Data, images: dict[str, list[Image]
     answer = _find_answer(row, settings, place)
     if answer is None and not settings.answer:
         answer = _last_reply(row, place)
+    if isinstance(answer, ClassIndex) and not choices_of(columns):
+        answer = answer.name
     problem = Problem(prompt, _final_answer(answer), row, place, column_images=images)
     if sum(len(message["content"]) for message in problem.messages) + len(problem.answer or "") > MAX_ROW_CHARS:
         raise EtudeError(f"{place} is over the limit of {MAX_ROW_CHARS:,} characters a row.")

@@ -78,7 +78,7 @@ class GeneralEngine:
         model, device = self._policy.network, self._policy.device
         sequences = [request.sequence for request in requests]
         width = max(map(len, sequences))
-        inputs = self._policy.plain_inputs([[0] * (width - len(row)) + row for row in sequences])
+        rows = [[0] * (width - len(row)) + row for row in sequences]
         mask = torch.tensor([[0] * (width - len(row)) + [1] * len(row) for row in sequences], device=device)
 
         def force_our_choice(_: Tensor, logits: Tensor) -> Tensor:
@@ -93,21 +93,22 @@ class GeneralEngine:
         # The model's defaults, such as a repetition penalty, would change the distribution.
         defaults, model.generation_config = model.generation_config, GenerationConfig(pad_token_id=0)
         try:
-            model.generate(
-                **inputs,
-                attention_mask=mask,
-                max_new_tokens=max(1, *(request.remaining for request in requests)),
-                logits_processor=LogitsProcessorList([force_our_choice]),
-                stopping_criteria=StoppingCriteriaList([all_done]),
-            )
+            with self._policy.plain_inputs(rows) as inputs:
+                model.generate(
+                    **inputs,
+                    attention_mask=mask,
+                    max_new_tokens=max(1, *(request.remaining for request in requests)),
+                    logits_processor=LogitsProcessorList([force_our_choice]),
+                    stopping_criteria=StoppingCriteriaList([all_done]),
+                )
         finally:
             model.generation_config = defaults
 
     @torch.no_grad()
     def _run_uncached(self, requests: list[Request], sampling: Sampling) -> None:
         while requests := [request for request in requests if not request.done]:
-            inputs = self._policy.plain_inputs([request.sequence for request in requests])
-            self._advance(requests, plain_logits(self._policy.outermost, **inputs)[:, -1], sampling)
+            with self._policy.plain_inputs([request.sequence for request in requests]) as inputs:
+                self._advance(requests, plain_logits(self._policy.outermost, **inputs)[:, -1], sampling)
 
     @torch.no_grad()
     def _agrees(self, prompts: list[list[int]]) -> bool:

@@ -96,9 +96,10 @@ class ImageLoader:
             return self._from_url(text, f"{name} {text.partition('?')[0]:.200}")
         if self._folder is None:
             raise EtudeError(f"{name} must be a data URL, not {text!r:.60}.")
-        path = self._folder / os.path.expanduser(unquote(urlsplit(text).path) if text.startswith("file://") else text)
-        if not os.path.isfile(path):  # Windows writes its own separator.
-            path = Path(os.fspath(path).replace("\\", "/"))
+        typed = os.path.expanduser(unquote(urlsplit(text).path) if text.startswith("file://") else text)
+        # `datasets` reads a path from the working folder, and Windows writes its own separator.
+        paths = [folder / each for folder in (self._folder, Path.cwd()) for each in (typed, typed.replace("\\", "/"))]
+        path = next(filter(os.path.isfile, paths), paths[0])
         return self._from_file(path, f"{name} {text!r:.200}")
 
     def _from_pixels(self, given: PIL.Image.Image, name: str) -> Image:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +14,7 @@ from etude.config.sources import INNER_PATHS
 from etude.data.context import with_context
 from etude.data.demonstrations import only_demonstrates
 from etude.data.digests import encoded
+from etude.data.media import refuse_overlooked
 from etude.data.overlap import HeldOut
 from etude.data.placeholders import without_placeholders
 from etude.data.problems import completion_of, load_demonstrations, read_problems, showing_choices
@@ -140,6 +141,11 @@ class Inputs:
             self.config.imitation.column or "",
         )
         return {name.lower() for name in names}
+
+    def refuse_overlooked_images(self, problems: list[Problem]) -> None:
+        """For a model that sees, which must not be trained or scored blind because of a column's name."""
+        if not self.config.has_environment:
+            refuse_overlooked(problems, self.config.data, cache(partial(self._used_columns, problems)))
 
     @cached_property
     def held_out(self) -> HeldOut:

@@ -37,6 +37,8 @@ def inspect_rows(settings: Settings) -> Iterator[Row]:
         from etude.models.source import ModelSource
 
         prompter = ModelSource(inputs.config.model, inputs.config.tokenizer, inputs.config).prompter
+        if prompter.sees:
+            inputs.refuse_overlooked_images(problems)
     attempts = {
         index: _attempt(problem, text, prompter)
         for index, problem in enumerate(problems)

@@ -44,6 +44,8 @@ def preflight(inputs: Inputs, demonstrations: Demonstrations, *sets: list[Proble
 
         sources = model_sources(inputs)
         first, distinct = next(iter(sources.values())), list(dict.fromkeys(sources.values()))
+        for problems in sets if first.prompter.sees else ():
+            inputs.refuse_overlooked_images(problems)
         check_engine(config, [*sources.values()])
         world.offer_tools(toolbox, first.prompter)
         openings = [_fitting(problems, world.openings(problems), first, config) for problems in sets]

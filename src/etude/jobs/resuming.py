@@ -53,7 +53,10 @@ class Continuation:
             return
         digests = self.data.fingerprints
         changes = setting_changes(manifest["settings"], self.inputs.config, digests.keys())
-        changes += [f"{key} has other rows" for key, digest in manifest["data"].items() if digests.get(key) != digest]
+        other = "rows or images" if any(problem.images for problem in self.data.bank) else "rows"
+        changes += [
+            f"{key} has other {other}" for key, digest in manifest["data"].items() if digests.get(key) != digest
+        ]
         edited = code_changes(self.code, manifest["fingerprints"]["code"])
         repairs = self._repairs(edited)
         changes += [described(self.code[place], parts) for place, parts in edited.items() if place not in repairs]

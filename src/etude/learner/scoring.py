@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from itertools import compress
 from typing import Protocol, TypeVar
@@ -164,7 +164,8 @@ class Scorer:
 
         def padded(samples: Sequence[Sample]) -> Tensor:
             sequences = [sample.tokens for sample in samples]
-            states: Tensor = model.base_model(**self._pad(sequences), use_cache=False)[0]
+            with self._pad(sequences) as inputs:
+                states: Tensor = model.base_model(**inputs, use_cache=False)[0]
             lasts = to_device([len(sequence) - 1 for sequence in sequences], states.device)
             return states[torch.arange(len(sequences), device=states.device), lasts]
 
@@ -180,7 +181,7 @@ class Scorer:
             sequences, head = [sample.tokens[:-1] for sample in samples], policy.network.get_output_embeddings()
             places = [np.flatnonzero(sample.mask[1:]) for sample in samples]
             if policy.why_unsupported:
-                logits = plain_logits(policy.outermost, **self._pad(sequences))
+                logits = self._plain_logits(sequences)
                 rows, layer = logits.flatten(0, 1), torch.nn.Identity()
                 wanted = [row * logits.shape[1] + own for row, own in enumerate(places)]
             else:
@@ -200,7 +201,8 @@ class Scorer:
         def work(samples: Sequence[Sample]) -> Tensor:
             sequences = [sample.tokens for sample in samples]
             if self._policy.why_unsupported:
-                loss = padded_router_loss(model, self._pad(sequences), list(map(len, sequences)))
+                with self._pad(sequences) as inputs:
+                    loss = padded_router_loss(model, inputs, list(map(len, sequences)))
             else:
                 loss = packed_router_loss(model, self._pack(sequences))
             return loss.expand(len(samples))
@@ -240,14 +242,18 @@ class Scorer:
         read_images = partial(vision.inputs, recomputes=self._recomputes) if vision else None
         return Packing(sequences, self._policy.device, read_images)
 
-    def _pad(self, sequences: Sequence[list[int]]) -> dict[str, Tensor]:
+    def _pad(self, sequences: Sequence[list[int]]) -> AbstractContextManager[dict[str, Tensor]]:
         # Padding on the right needs no mask: a causal model cannot look ahead. It repeats a real token,
         # because a pad token's zero embedding gives some architectures a NaN gradient.
         width = max(map(len, sequences))
         return self._policy.plain_inputs([row + row[-1:] * (width - len(row)) for row in sequences])
 
+    def _plain_logits(self, sequences: Sequence[list[int]]) -> Tensor:
+        with self._pad(sequences) as inputs:
+            return plain_logits(self._policy.outermost, **inputs)
+
     def _padded(self, batch: Sequence[Sample], entropies: bool) -> Tensor:
-        logits = plain_logits(self._policy.outermost, **self._pad([sample.tokens[:-1] for sample in batch]))
+        logits = self._plain_logits([sample.tokens[:-1] for sample in batch])
         masks = [sample.mask[1:] + [False] * (logits.shape[1] + 1 - len(sample.mask)) for sample in batch]
         # Indexing by a mask would wait for the device, to learn the result's size.
         trained = tuple(to_device(places, logits.device) for places in np.array(masks).nonzero())

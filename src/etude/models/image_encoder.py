@@ -4,23 +4,24 @@ The model's own forward pass runs on the image alone, and is stopped where it wo
 was about to pass on is all that the fast path needs, so no family's tower, projector or positions are written again.
 """
 
-from collections.abc import Callable, Hashable, Sequence
-from contextlib import nullcontext, suppress
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, wraps
 from typing import Any
 
 import numpy as np
 import torch
 from cachetools import LRUCache
 from torch import Tensor, nn
+from transformers.modeling_outputs import BaseModelOutputWithPooling
 
 from etude.errors import EtudeError
 from etude.images import Image
-from etude.images.tokens import IMAGE_KEYS, images_of
+from etude.images.tokens import IMAGE_KEYS, ImageToken
 from etude.models.customisation import using_forwards
 from etude.models.hardware import to_device
-from etude.models.image_inputs import ImageInputs, ImageTokens, Indices
+from etude.models.image_inputs import ImageInputs, ImageTokens, Indices, image_tokens
 from etude.models.image_text import attends_within_images, decoder_of, vision_weights
 from etude.models.processor import ImageProcessor, Inputs
 from etude.models.recomputing import recomputing
@@ -89,9 +90,28 @@ class ImageEncoder:
         features_ndw = torch.cat(features).index_select(0, to_device(rows, device))
         return ImageInputs(places, features_ndw, joined("skews_3n"), joined("jumps"), joined("ahead"))
 
-    def plain_inputs(self, rows: Sequence[list[int]]) -> Inputs | None:
-        """For the general path: the model's own inputs for these equally long sequences, or None with no images."""
-        return self._on_device(self.processor.plain_inputs(rows)) if any(map(images_of, rows)) else None
+    @contextmanager
+    def plain_inputs(self, rows: Sequence[list[int]]) -> Iterator[Inputs]:
+        """For the general path: the model's own inputs for these equally long sequences, to be used within this."""
+        if not self._takes_features:
+            yield self._on_device(self.processor.plain_inputs(rows))
+            return
+        tokens = [token for row in rows for token in row if isinstance(token, ImageToken)]
+        images, inner = self.inputs(np.array(tokens), image_tokens(tokens)), self._network.base_model
+        assert images
+        features = BaseModelOutputWithPooling(pooler_output=[images.features_ndw[:, 0]])
+        unread = dict.fromkeys(("pixel_values", "mm_token_type_ids"), torch.empty(0))
+        # `generate` reads the method's signature.
+        inner.get_image_features = wraps(inner.get_image_features)(lambda *_, **__: features)
+        try:
+            yield self._on_device(self.processor.plain_inputs(rows, unread))
+        finally:
+            del inner.get_image_features
+
+    @property
+    def _takes_features(self) -> bool:
+        """Whether the model's own forward pass can be given cached images. Gemma 4 has no faster path."""
+        return bool(self._network.config.model_type == "gemma4")
 
     def _on_device(self, inputs: Inputs) -> Inputs:
         like = self._network.get_input_embeddings().weight
@@ -134,9 +154,11 @@ class ImageEncoder:
             return _features_in(*self._run(image))
 
     def _describe(self, places: Indices, arguments: dict[str, Any]) -> Encoded:
+        features, skews, jumps, ahead = _features_in(places, arguments).cpu(), None, np.zeros_like(places), None
+        if self._takes_features:
+            return Encoded(features, skews, jumps, ahead)
         if unknown := [n for n, value in arguments.items() if isinstance(value, Tensor) and n not in KNOWN_ARGUMENTS]:
             raise self._unsupported(f"its language model takes {unknown[0]}")
-        skews, jumps, ahead = None, np.zeros_like(places), None
         if (positions := arguments.get("position_ids")) is not None and positions.ndim == 3:
             skews = positions[-3:, 0].cpu().numpy()[:, places] - places
             jumps[-1] = (skews + places).max() - places[-1]
@@ -145,7 +167,7 @@ class ImageEncoder:
             ahead = lasts[np.searchsorted(lasts, places)] - places
         elif _looks_ahead(arguments.get("attention_mask")):
             raise self._unsupported("its tokens attend to later ones")
-        return Encoded(_features_in(places, arguments).cpu(), skews, jumps, ahead)
+        return Encoded(features, skews, jumps, ahead)
 
     def _unsupported(self, reason: str) -> EtudeError:
         return EtudeError(f"Etude cannot show images to '{self.processor.name}', because {reason}.")

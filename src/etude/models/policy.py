@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from etude.errors import EtudeError
+from etude.images.tokens import images_of
 from etude.models.adapters import network_of
 from etude.models.compatibility import looks_ahead, why_unsupported
 from etude.models.customisation import code_of, is_customised
@@ -115,10 +116,11 @@ class Policy:
         is_trained = any(weight.requires_grad for weight in self._tower)
         return hash((self._revision * is_trained, *((weight.data_ptr(), weight._version) for weight in self._tower)))
 
-    def plain_inputs(self, rows: Sequence[list[int]]) -> dict[str, Tensor]:
-        """The inputs of the model's own forward pass for these equally long sequences, images included."""
-        with_images = self.vision.plain_inputs(rows) if self.vision else None
-        return with_images or {"input_ids": to_device(np.array(rows), self.device)}
+    def plain_inputs(self, rows: Sequence[list[int]]) -> AbstractContextManager[dict[str, Tensor]]:
+        """The inputs of the model's own forward pass for these equally long sequences, to be used within this."""
+        if self.vision and any(map(images_of, rows)):
+            return self.vision.plain_inputs(rows)
+        return nullcontext({"input_ids": to_device(np.array(rows), self.device)})
 
     def run(self, work: Callable[[], Tensor]) -> Tensor:
         """Run `work`, which reads the model's weights. A sharded policy gathers them for it."""

@@ -175,12 +175,15 @@ class ImageProcessor:
             size = "{} × {}".format(*images[0].size)
             raise EtudeError(f"The processor of '{self.name}' refuses an image of {size} ({brief(error)})") from error
 
-    def plain_inputs(self, rows: Sequence[list[int]]) -> Inputs:
-        """The inputs of the model's own forward pass for these sequences, which are equally long and hold images."""
-        inputs = self.inputs([image for row in rows for image in images_of(row)])
+    def plain_inputs(self, rows: Sequence[list[int]], pixels: Inputs | None = None) -> Inputs:
+        """The inputs of the model's own forward pass for these sequences, which are equally long and hold images.
+
+        `pixels` take the place of what the processor would make of those images.
+        """
+        inputs = pixels or self.inputs([image for row in rows for image in images_of(row)])
         is_image = torch.tensor([[isinstance(token, ImageToken) for token in row] for row in rows])
         ids = torch.tensor(list(map(token_ids, rows)))
-        del inputs["attention_mask"]
+        inputs.pop("attention_mask", None)
         types = {name: is_image.long() for name in TOKEN_TYPES if name in inputs}
         return inputs | types | {"input_ids": torch.where(is_image, ids, self.without_placeholders(ids))}
 

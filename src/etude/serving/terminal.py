@@ -49,8 +49,7 @@ class Terminal:
                 if command == "/new":
                     self._histories, attached = {}, []
                 elif command == "/image":
-                    self.chats[TRAINED].as_messages("", file := argument.strip().strip("'\""))
-                    attached.append(file)
+                    attached.append(self._image(argument))
                 elif command == "/help":
                     note(HELP)
                 else:
@@ -63,6 +62,7 @@ class Terminal:
 
     def answer_lines(self, lines: Iterable[str], keeps_history: bool, as_json: bool) -> None:
         """Answer each line that is not blank, as a conversation of its own unless it `keeps_history`."""
+        attached: list[str] = []
         for number, line in enumerate(lines, 1):
             if not line.strip():
                 continue
@@ -71,10 +71,18 @@ class Terminal:
                 if as_json:
                     replies = self._replies(_json_prompt(line), (), {})
                     print(json.dumps({"reply": replies.pop(TRAINED)} | replies), file=self.output, flush=True)
+                elif line.startswith("/image "):
+                    attached.append(self._image(line.removeprefix("/image ")))
                 else:
-                    self._show_replies(line.rstrip("\r\n"), ())
+                    self._show_replies(line.rstrip("\r\n"), attached)
+                    attached = []
             except EtudeError as error:
                 raise EtudeError(f"Standard input, line {number}: {error}") from error
+
+    def _image(self, typed: str) -> str:
+        """The checked file after /image. A terminal quotes a file that is dropped on it, or escapes its spaces."""
+        self.chats[TRAINED].as_messages("", file := typed.strip().strip("'\"").replace("\\ ", " "))
+        return file
 
     def _show_replies(self, prompt: str, attached: Sequence[str]) -> None:
         if len(self.chats) == 1:

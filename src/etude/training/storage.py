@@ -12,6 +12,7 @@ from etude.errors import EtudeError
 from etude.models.hardware import host_memory
 from etude.models.memory import GIB, Workload, adam_bytes
 from etude.models.source import ModelSource
+from etude.runs import checkpoints
 from etude.runs.folder import RunFolder
 from etude.utils.console import note
 
@@ -73,6 +74,8 @@ def host_copy(storage: Storage, workloads: Workloads) -> int:
 def check_storage(config: Config, workloads: Workloads, folder: RunFolder, evaluates: bool, afresh: bool) -> None:
     """Refuse a run that could not save. One that may end early, or whose callbacks may delete, is only warned."""
     storage = storage_of(config, workloads, evaluates)
+    if not afresh:  # A run that was stopped or is extended has checkpoints beside those that it has yet to save.
+        storage = replace(storage, saves=storage.saves + len(checkpoints.steps(folder.checkpoints)))
     if (copy := host_copy(storage, workloads)) > host_memory():
         raise EtudeError(
             f"Saving a checkpoint takes {copy / GIB:.1f} GiB of the host's memory, and this machine has "

@@ -10,6 +10,7 @@ import PIL.Image
 import pytest
 import torch
 import vision_models
+from chat_models import PLAIN, byte_tokenizer
 from helpers import ROOT
 from safetensors.torch import load_file
 from small_runs import outcome
@@ -221,3 +222,12 @@ def test_piped_input_may_attach_an_image():
     replies = [printable(chat("What?", images=images)) for images in (["2.png"], [])]
     assert output.getvalue() == "".join(f"{reply}\n" for reply in replies)
     assert replies[0] != replies[1]
+
+
+@pytest.mark.parametrize("has_images", [False, True])
+def test_a_model_with_no_name_takes_its_processor_from_its_tokenizers_folder(has_images):
+    settings = job(steps=1) | ({} if has_images else {"data.ignore": "image"})
+    model = AutoModelForImageTextToText.from_config(vision_models.load("base").config)
+    model.name_or_path = model.config.name_or_path = ""
+    run = etude.train(**settings | {"model": model, "tokenizer": "base" if has_images else byte_tokenizer(PLAIN)})
+    assert (run.model / "preprocessor_config.json").exists() == has_images

@@ -69,7 +69,8 @@ class ModelSource:
             origin = model if self._base and Path(model, "tokenizer_config.json").is_file() else self._base or model
         if model_config.is_encoder_decoder:
             raise EtudeError(f"'{origin}' is an encoder-decoder model. Etude trains causal language models.")
-        processor = origin if has_processor(origin) else self._base or origin
+        homes = [name for name in (tokenizer, origin) if name and isinstance(name, str)]
+        processor = next(filter(has_processor, homes), self._base or origin or next(iter(homes), None))
         if hasattr(tokenizer, "image_processor"):
             processor, tokenizer = tokenizer, tokenizer.tokenizer
         tokenizer = origin if tokenizer is None else tokenizer
@@ -80,7 +81,12 @@ class ModelSource:
             raise EtudeError(f"The tokenizer has {tokenizer.vocab_size} tokens, but the model reads only {known}.")
         data = config.data
         self.processor = None
-        if config.vision and image_text.is_image_text(model_config) and not self._adapts_text_alone:
+        if (
+            config.vision
+            and processor is not None
+            and image_text.is_image_text(model_config)
+            and not self._adapts_text_alone
+        ):
             self.processor = ImageProcessor(origin, processor, model_config, tokenizer, data.processor_args, trust)
         self._image_cache = ImageCache(int(config.optim.image_cache_gib * 2**30))
         name = origin or type(model).__name__

@@ -72,6 +72,11 @@ class Problem:
         """The images that the prompt shows, in order."""
         return images_in(self.prompt)
 
+    @property
+    def row_with_images(self) -> Row:
+        """The row with each shown column's images in place of their paths or bytes."""
+        return self.row | self.column_images
+
     def __hash__(self) -> int:
         return hash(self.place)
 

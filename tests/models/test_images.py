@@ -14,7 +14,7 @@ from etude.engines import make_engine
 from etude.engines.local import LocalEngine
 from etude.engines.paged import backend as paged
 from etude.errors import EtudeError
-from etude.images import ImageLoader, with_parts
+from etude.images import ImageLoader
 from etude.images.tokens import images_of, token_ids
 from etude.learner.scoring import Scorer
 from etude.models import tower_attention
@@ -184,7 +184,7 @@ def test_an_image_in_a_later_turn_is_read_as_in_a_whole_conversation(folders, na
     engine.generate([second := Rollout(prompt, 1)], Sampling(4))
     said = {"role": "assistant", "content": [{"type": "text", "text": "A"}]}
     processor = vision_models.load_processor(folders[name])
-    inputs = plain_inputs(processor, [*messages_of([TALL, "Go."]), said, *with_parts(later)])
+    inputs = plain_inputs(processor, [*messages_of([TALL, "Go."]), said, *messages_of([FIRST, "Now?"])])
     assert token_ids(prompt) == inputs["input_ids"][0].tolist()
     plain = plain_logprobs(vision_models.load(folders[name]), inputs, second.tokens)
     assert second.logprobs == pytest.approx(plain.tolist(), abs=2e-4)

@@ -46,11 +46,11 @@ THREADS, CHUNK_ROWS = min(4, os.cpu_count() or 1), 32
 
 
 def may_hold_images(column: str, settings: Data, prompts: Collection[str]) -> bool:
-    return _may_show(column, settings) or column.strip().lower() in (*prompts, *CONVERSATIONS)
+    return _may_show(column, settings) or _lowered(column) in (*prompts, *CONVERSATIONS)
 
 
 def _may_show(column: str, settings: Data) -> bool:
-    name = column.strip().lower()
+    name = _lowered(column)
     if name in map(str.lower, settings.ignore):
         return False
     return name in map(str.lower, settings.images) or (AUTO in settings.images and bool(SHOWN.fullmatch(name)))

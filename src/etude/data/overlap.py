@@ -53,7 +53,7 @@ class HeldOut:
     def _key(self, problem: Problem) -> str:
         """What two copies of a problem share. Case, spacing and the system prompt are left out of it."""
         if self._content is None:
-            return encoded(problem.row | problem.column_images)
+            return encoded(problem.row_with_images)
         asked = (m["content"] for m in problem.messages if m["role"] != "system" or images_in(m["content"]))
         return _folded(" ".join(asked))
 
@@ -69,7 +69,7 @@ class HeldOut:
             return True
         names = self._content()
         first, second = (
-            {name: value for name, value in (p.row | p.column_images).items() if str(name).lower() in names}
+            {name: value for name, value in p.row_with_images.items() if str(name).lower() in names}
             for p in (one, other)
         )
         shared = (name for name in first.keys() & second.keys() if first[name] is not None and second[name] is not None)

@@ -11,10 +11,8 @@ from etude.config import Config
 from etude.images import ImageLoader
 from etude.images.lazy import LazyImage
 from etude.images.loading import has_images, source_in
-from etude.images.text import MARK, MarkedText
+from etude.images.text import MARK, MARK_CHARS, MarkedText
 from etude.protocols import Step
-
-MARK_CHARS = len("<image:>") + 16
 
 
 def loader_for(config: Config) -> ImageLoader:

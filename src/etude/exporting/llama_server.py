@@ -5,7 +5,6 @@ import os
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -17,7 +16,7 @@ import torch
 from etude.clients.connections import Connections
 from etude.clients.retries import Outage, Refusal
 from etude.engines.request import Request, open_requests
-from etude.engines.vllm.process import KEEPER
+from etude.engines.vllm.process import KEEPER, becomes_healthy
 from etude.errors import EtudeError
 from etude.exporting.chat_template import adds_start_token
 from etude.exporting.llama_cpp import MODEL_FILE, NEEDED, PROJECTOR_FILE, SERVER, find_tool, last_error
@@ -28,7 +27,7 @@ from etude.types import Messages, Rollout, Row, Sampling
 from etude.utils.secrets.variables import child_variables
 
 SLOTS = 4
-START_SECONDS = REQUEST_SECONDS = 1800
+REQUEST_SECONDS = 1800
 
 
 class LlamaServer:
@@ -52,13 +51,8 @@ class LlamaServer:
         self._connections = Connections("http://localhost", "llama.cpp", "", socket)
 
     def wait_until_ready(self) -> None:
-        deadline = time.monotonic() + START_SECONDS
-        while self._keeper.poll() is None and time.monotonic() < deadline:
-            try:
-                self._connections.request("/health", None, REQUEST_SECONDS)
-                return
-            except (Outage, Refusal):
-                time.sleep(0.1)
+        if becomes_healthy(self._keeper, self._connections, REQUEST_SECONDS, pause=0.1):
+            return
         self._log.seek(0)
         raise EtudeError(
             f"{SERVER} cannot load the export ({last_error(self._log.read())}). Is it older than the model?"

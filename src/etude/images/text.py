@@ -6,13 +6,14 @@ something holds the image: a problem, a `MarkedText` or an `ImageToken`. Any oth
 
 import re
 from collections.abc import Callable
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 from etude.images.image import Image
 
 MARK = re.compile(r"<image:([0-9a-f]{16})>")
+MARK_CHARS = len("<image:>") + 16
+CUT_MARK = re.compile(r"<image:[0-9a-f]*$")
 Part = dict[str, Any]
-Prompt = TypeVar("Prompt", bound=str | list[dict[str, Any]])
 
 
 class MarkedText(str):
@@ -52,14 +53,9 @@ def readable(text: str, stand_in: str = "[image]") -> str:
     return MARK.sub(stand_in, text)
 
 
-def pil_part(image: Image) -> Part:
-    """An image as transformers' and TRL's messages hold it."""
-    return {"type": "image", "image": image.open()}
-
-
-def url_part(image: Image) -> Part:
-    """An image as OpenAI's chat API takes it."""
-    return {"type": "image_url", "image_url": {"url": image.data_url()}}
+def url_part(image: Image, longest: int | None = None) -> Part:
+    """An image as OpenAI's chat API takes it. With `longest`, its sides are at most that long."""
+    return {"type": "image_url", "image_url": {"url": image.data_url(longest)}}
 
 
 def parts_of(text: str, image_part: Callable[[Image], Part]) -> list[Part]:
@@ -67,14 +63,6 @@ def parts_of(text: str, image_part: Callable[[Image], Part]) -> list[Part]:
     return [{"type": "text", "text": piece} if isinstance(piece, str) else image_part(piece) for piece in pieces]
 
 
-def with_parts(prompt: Prompt, image_part: Callable[[Image], Part] = pil_part) -> Prompt | list[dict[str, Any]]:
-    """A prompt as code outside Etude takes it. If it has images, it is messages whose contents are lists of parts."""
-    if not images_in(prompt):
-        return prompt
-    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-    return [
-        message | {"content": parts_of(content, image_part)}
-        if isinstance(content := message.get("content"), str)
-        else message
-        for message in messages
-    ]
+def with_parts(message: dict[str, Any]) -> dict[str, Any]:
+    """A message as OpenAI's chat API takes it. If it has images, its content is a list of parts."""
+    return message | {"content": parts_of(message["content"], url_part)} if images_in([message]) else message

@@ -23,7 +23,6 @@ from etude.jobs.hub import check_hub, push_folder
 from etude.jobs.inputs import read_inputs
 from etude.jobs.run_prompt import run_prompt
 from etude.jobs.stored_models import StoredWeights, check_bases
-from etude.runs import checkpoints
 from etude.runs.folder import RunFolder
 from etude.runs.saved_models import CARD, RECORD, written_files
 from etude.runs.stored import LEARNER, Stored
@@ -97,9 +96,8 @@ def _export(
     if converter and check:
         find_tool(SERVER)
     weights = StoredWeights.of(stored, prefer_checkpoint=bool(base))
+    weights.check_saved()
     saved = weights.saved_model
-    if not (saved or checkpoints.steps(run.checkpoints)):
-        raise EtudeError(f"{run.path} has no weights yet. A run saves them at its first checkpoint, and when it stops.")
     states = {} if saved else stored.states()
     step = read_record(saved / RECORD)["step"] if saved else states["tally"]["step"]
     suffix = f"-{options.precision}-gguf" if converter else ""

@@ -153,7 +153,7 @@ class Inputs:
         if not self.config.has_environment:
             return HeldOut(problems, lambda: {"nums", "numbers", *self._used_columns(problems)})
         # An environment may read any column. If its rows are all alike, it makes up the problems itself.
-        return HeldOut(problems if len({encoded(p.row | p.column_images) for p in problems}) > 1 else [], None)
+        return HeldOut(problems if len({encoded(p.row_with_images) for p in problems}) > 1 else [], None)
 
     def tables(self, key: str) -> list[dict[str, Any]]:
         """A table for each of a setting's several sources, with any objects in place of their descriptions."""

@@ -11,6 +11,7 @@ from etude.config import Settings
 from etude.config.section import FROM_PYTHON
 from etude.errors import EtudeError
 from etude.jobs.inputs import read_inputs
+from etude.runs import checkpoints
 from etude.runs.folder import RunFolder
 from etude.runs.stored import Stored
 
@@ -35,6 +36,13 @@ class StoredWeights:
     def of(cls, stored: Stored, prefer_checkpoint: bool) -> "StoredWeights":
         """Find the weights. A checkpoint holds exactly those that were trained, while a saved model may be merged."""
         return cls(stored, None if prefer_checkpoint and stored.has_checkpoint else stored.saved_model())
+
+    def check_saved(self) -> None:
+        run = self.stored.folder
+        if not (self.saved_model or checkpoints.steps(run.checkpoints)):
+            raise EtudeError(
+                f"{run.path} has no weights yet. A run saves them at its first checkpoint, and when it stops."
+            )
 
     def model_settings(
         self, settings: Settings, roles: Callable[[], Sequence[str]], base: str | None = None

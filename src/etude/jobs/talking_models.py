@@ -18,7 +18,6 @@ from etude.jobs.inputs import Inputs, read_inputs
 from etude.jobs.preflight import model_sources
 from etude.jobs.run_prompt import run_prompt
 from etude.jobs.stored_models import StoredWeights, check_bases, keep_dtypes, roles_in
-from etude.runs import checkpoints
 from etude.runs.folder import RunFolder
 from etude.runs.stored import Stored, names_a_checkpoint
 from etude.types import ACTOR, Messages, Row
@@ -148,8 +147,7 @@ def _in_run(path: Path, changes: Settings) -> FoundModel:
     weights = StoredWeights.of(stored, prefer_checkpoint=False)
     if is_model and run.model_step() is not None:  # The run may have gone on since it saved that.
         weights = replace(weights, saved_model=run.model)
-    if not (weights.saved_model or checkpoints.steps(run.checkpoints)):
-        raise EtudeError(f"{run.path} has no weights yet. A run saves them at its first checkpoint, and when it stops.")
+    weights.check_saved()
     if not is_model and (better := stored.better_model()):
         note(better)
     trained = {key: value for key, value in run.settings().items() if not key.startswith("engine.")}

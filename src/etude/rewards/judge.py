@@ -11,7 +11,7 @@ from etude.config import Config
 from etude.errors import EtudeError
 from etude.images import Image, images_in, readable
 from etude.images.blank import blank_text
-from etude.images.text import Part, parts_of
+from etude.images.text import Part, parts_of, url_part
 from etude.rewards.rubric import JudgePrompt, Rubric
 from etude.rewards.types import RETRIES, Attempt, Context, Reward, Score
 from etude.types import Problem
@@ -138,7 +138,7 @@ class JudgeReward(Reward):
 
 def _image_part(image: Image) -> Part:
     longest = LONGEST_SIDE if image.size[0] * image.size[1] > EXACT_PIXELS else None
-    return {"type": "image_url", "image_url": {"url": image.data_url(longest)}}
+    return url_part(image, longest)
 
 
 def _without_gaps(values: list[float | None], attempts: Sequence[Attempt]) -> list[float | None]:

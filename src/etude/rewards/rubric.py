@@ -138,10 +138,7 @@ def _as_text(value: Any) -> str:
 
 def _column(problem: Problem, name: str) -> str:
     """The text of a column that the rubric shows. A name matches in any case, and a dotted one reaches inside."""
-    columns = lowered(problem.row | problem.column_images) | {
-        "prompt": readable(problem.text),
-        "answer": problem.answer,
-    }
+    columns = lowered(problem.row_with_images) | {"prompt": readable(problem.text), "answer": problem.answer}
     value: Any = columns
     for part in [name.lower()] if name.lower() in columns else name.lower().split("."):
         value = lowered(value).get(part) if isinstance(value, Mapping) else None

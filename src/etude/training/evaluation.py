@@ -2,7 +2,6 @@
 
 import math
 import random
-import re
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
@@ -10,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from itertools import groupby, islice
 
 from etude.images import Image
+from etude.images.text import CUT_MARK
 from etude.runs.before_after import inherited_attempts
 from etude.runs.folder import RunFolder
 from etude.runs.one_reply import Usual, one_reply, usual_reply
@@ -25,7 +25,6 @@ CPU_CHUNK = 128
 # Of each set's attempts with each verdict, so many are kept for the report.
 ATTEMPTS_KEPT = 100
 COLUMNS_KEPT, COLUMN_CHARS = 20, 1000
-CUT_MARK = re.compile(r"<image:[0-9a-f]*$")
 
 Play = Callable[[Sequence[Problem], int], list[Group]]
 """Maps problems and a count to a group of that many finished, scored rollouts for each."""

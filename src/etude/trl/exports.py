@@ -65,12 +65,9 @@ class Training:
 class Exporter:
     model: Any
     processing_class: Any
+    tokenizer: Any
     args: Any
     training: Training | None
-
-    @property
-    def _tokenizer(self) -> Any:
-        return getattr(self.processing_class, "tokenizer", self.processing_class)
 
     @cached_property
     def _config(self) -> Config:
@@ -88,8 +85,8 @@ class Exporter:
         if is_image_text(config):
             source = given if hasattr(given, "image_processor") else config.name_or_path
             args, trust = own_settings(self.args).get("data.processor_args") or {}, self.args.trust_remote_code
-            ImageProcessor(config.name_or_path, source, config, self._tokenizer, args, trust).save(folder)
-        self._tokenizer.save_pretrained(folder)
+            ImageProcessor(config.name_or_path, source, config, self.tokenizer, args, trust).save(folder)
+        self.tokenizer.save_pretrained(folder)
 
     def write_card(
         self, folder: Path, step: int, repository: str, title: str | None, dataset: str | None, tags: Collection[str]
@@ -120,10 +117,10 @@ class Exporter:
         try:
             self._write_weights(saved, folder)
             self.save_processing_class(folder)
-            tokenizer = copy.copy(self._tokenizer)
+            tokenizer = copy.copy(self.tokenizer)
             tokenizer.chat_template = standalone_template(tokenizer, self._prompt)
             tokenizer.save_pretrained(folder)
-            stops = stop_ids(self.model, Prompter(self._tokenizer, chat=self._config.data.chat).turn_ends)
+            stops = stop_ids(self.model, Prompter(self.tokenizer, chat=self._config.data.chat).turn_ends)
             sampling = self._config.eval_sampling
             generation_config(sampling, stops, tokenizer, self._prompt.opening).save_pretrained(folder)
             add_card(folder)

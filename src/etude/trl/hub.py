@@ -29,7 +29,7 @@ class HubMembers(Members):
     @property
     def _exporter(self) -> Exporter:
         training = self._training if self._training and self._training.folder.has_begun() else None
-        return Exporter(self.model, self.processing_class, self.args, training)
+        return Exporter(self.model, self.processing_class, self._tokenizer, self.args, training)
 
     @property
     def _output(self) -> Path:

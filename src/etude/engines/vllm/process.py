@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from etude.clients.connections import Connections
 from etude.clients.retries import Outage, Refusal
 from etude.errors import EtudeError
 from etude.utils.secrets.scrubbing import copy_scrubbed, remember, scrubbed
@@ -52,6 +53,18 @@ threading.Thread(target=stop, daemon=True).start()
 server.wait()
 end()
 """
+
+
+def becomes_healthy(keeper: subprocess.Popen[bytes], connections: Connections, timeout: float, pause: float) -> bool:
+    """Wait for a server to answer. False if it ends first, or has not answered after `START_SECONDS`."""
+    deadline = time.monotonic() + START_SECONDS
+    while keeper.poll() is None and time.monotonic() < deadline:
+        try:
+            connections.request("/health", None, timeout)
+            return True
+        except (Outage, Refusal):
+            time.sleep(pause)
+    return False
 
 
 def flags(lora_rank: int, adapters: int, adapts_experts: bool = False) -> list[str]:
@@ -103,13 +116,8 @@ class ManagedServer:
             copy_scrubbed(self._keeper.stdout, self._file)
 
     def wait_until_ready(self, client: "Client") -> None:
-        deadline = time.monotonic() + START_SECONDS
-        while self._keeper.poll() is None and time.monotonic() < deadline:
-            try:
-                client.connections.request("/health", None, HEALTH_SECONDS)
-                return
-            except (Outage, Refusal):
-                time.sleep(0.25)
+        if becomes_healthy(self._keeper, client.connections, HEALTH_SECONDS, pause=0.25):
+            return
         self.stop()
         lines = self.log.read_text(encoding="utf-8", errors="replace").splitlines()
         cause = next((line for line in lines if "Error:" in line or "error:" in line), lines[-1])

@@ -15,7 +15,6 @@ from etude.envs import mcp_client
 from etude.envs.images import shortened
 from etude.envs.toolbox import MAX_RESULT_CHARS
 from etude.images import with_parts
-from etude.images.text import url_part
 from etude.types import Row
 
 __all__ = ["ChatHarness"]
@@ -80,4 +79,4 @@ class Tools:
         else:
             text = f"error: a call needs an object of arguments, and one of these names: {', '.join(self._owners)}"
         message = {"role": "tool", "tool_call_id": call["id"], "name": name}
-        return with_parts([message | {"content": shortened(text, MAX_RESULT_CHARS)}], url_part)[0]
+        return with_parts(message | {"content": shortened(text, MAX_RESULT_CHARS)})

@@ -37,7 +37,7 @@ ARMS = {
     "no rarity weight": patch("etude.algorithms.objectives.exploring.rarity", lambda group: 1.0),
     "no unlikelihood loss": patch("etude.algorithms.objectives.exploring.UNLIKELIHOOD_WEIGHT", 0.0),
     "no wait for evidence": patch("etude.algorithms.curricula.control.EVIDENCE", -math.inf),
-    "no payoffs": patch("etude.algorithms.curricula.curator.Curator._payoffs", lambda *_: None),
+    "no payoffs": patch("etude.algorithms.curricula.curator.POWER", 0),
 }
 # Each task has the arms whose rules acted in a trial run of it, or of a task like it, with seed 100.
 ON_BOTH = ["no limit on one step", "no rarity weight", "no unlikelihood loss", "no wait for evidence"]

@@ -58,6 +58,7 @@ EXPERIMENTS = {
     "curricula": Experiment("curricula:rivals", "The curator and its rivals, on the tiny model", ARMS),
     "shaped-rewards": Experiment("curricula:shaped_rewards", "The curator on other rewards and banks", ARMS_BY_CASE),
     "paper-curator": Experiment("curricula:paper_form", "The curator in its paper's form, on four banks", ARMS_BY_CASE),
+    "pair-countdown": Experiment("pair_claim:with_working", "PAIR and its rivals, on Countdown with working", ARMS),
     "allocation": Experiment("allocation:long_replies", "Allocation where long replies teach little", ARMS),
     "allocation-short": Experiment("allocation:short_replies", "Allocation where replies are short", ARMS),
     "allocators": Experiment("allocation:rivals", "Every allocator, on the tiny model", ARMS),

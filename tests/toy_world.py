@@ -49,7 +49,7 @@ class ToyWorld:
             length = self.length(rollout)
             count = length if pause_at is None else min(length, pause_at)
             self.tokens += count - len(rollout.tokens)
-            rollout.tokens, rollout.logprobs = [0] * count, [-0.5] * count
+            rollout.tokens, rollout.logprobs = [rollout.seed] * count, [-0.5] * count
             rollout.finish = "stop" if count == length else None
             if pause_at is not None:
                 noise = np.random.default_rng(rollout.seed).normal(0, 0.1, len(CHANCES))

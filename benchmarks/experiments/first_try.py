@@ -14,11 +14,10 @@ import suite
 from measuring.figures import geometric_mean, mean
 from measuring.options import Options, cached
 from measuring.results import Result, Table
-from measuring.timing import unsaved, user_seconds
+from measuring.timing import Stopwatch, unsaved
 from race.routes import Phase, Route, label, run_in_etude, run_in_trl, trl_step_seconds
 
 import etude
-from etude.runs.events import IMITATED
 from etude.training.policies import Policies
 
 SECONDS, SEEDS, TUNING_SEED = 120, (10, 11, 12), 100
@@ -104,33 +103,8 @@ def trls_side(options: Options) -> Table:
     return Table(rows, {"Steps": ".0f", "Seconds": ".0f"}, ["Seconds"])
 
 
-class Stopwatch(etude.Callback):
-    """Times a run from the model's loading on, as TRL's is, and has it evaluated off the clock."""
-
-    def __init__(self, target: float, marks: tuple[float, ...]) -> None:
-        self._target, self._marks, self._seconds, self._imitated = target, list(marks), 0.0, 0
-        self.curve: list[dict] = []
-
-    def start(self, *_: object) -> None:
-        self._started = user_seconds()
-
-    def wants_evaluation(self, metrics: dict) -> bool:
-        self._seconds += user_seconds() - self._started
-        return self._seconds >= self._marks[0]
-
-    def on_step(self, metrics: dict) -> bool:
-        self._imitated += IMITATED in metrics
-        if "eval_accuracy" in metrics:
-            point = {"step": metrics["step"], "imitated": self._imitated, "seconds": self._seconds}
-            self.curve.append(point | {"accuracy": 100 * metrics["eval_accuracy"]})
-            left = [mark for mark in self._marks if mark > self._seconds]
-            self._marks = left[-1:] if self.curve[-1]["accuracy"] >= self._target else left
-        self.start()
-        return not self._marks
-
-
 def etudes_curve(settings: dict, target: float, marks: tuple[float, ...], seed: int) -> list[dict]:
-    watch, begin = Stopwatch(target, marks), Policies.begin
+    watch, begin = Stopwatch(marks, target), Policies.begin
     quiet = {"steps": 100_000, "eval.every": 0, "eval.at_start": False, "checkpoint.best": False}
     with (
         unsaved(),

@@ -1,5 +1,6 @@
 """The clocks that the experiments read."""
 
+import math
 import resource
 import statistics
 import time
@@ -9,6 +10,7 @@ from itertools import pairwise
 from unittest.mock import patch
 
 import etude
+from etude.runs.events import IMITATED
 
 
 def clocks() -> dict[str, float]:
@@ -54,6 +56,34 @@ class StepClock(etude.Callback):
     def steps(self) -> dict[str, list[float]]:
         """What each step took, but for the first, which warms up, and the last, which also checks the model."""
         return spans(self._marks[:-1])
+
+
+class Stopwatch(etude.Callback):
+    """Times a run from `start` on, has it evaluated off the clock as it passes each mark, and ends it at the last.
+
+    Once its accuracy has reached the `target`, only the last mark is left.
+    """
+
+    def __init__(self, marks: tuple[float, ...], target: float = math.inf) -> None:
+        self._target, self._marks, self._seconds, self._imitated = target, list(marks), 0.0, 0
+        self.curve: list[dict] = []
+
+    def start(self, *_: object) -> None:
+        self._started = user_seconds()
+
+    def wants_evaluation(self, metrics: dict) -> bool:
+        self._seconds += user_seconds() - self._started
+        return self._seconds >= self._marks[0]
+
+    def on_step(self, metrics: dict) -> bool:
+        self._imitated += IMITATED in metrics
+        if "eval_accuracy" in metrics:
+            point = {"step": metrics["step"], "imitated": self._imitated, "seconds": self._seconds}
+            self.curve.append(point | {"tokens": metrics["tokens"], "accuracy": 100 * metrics["eval_accuracy"]})
+            left = [mark for mark in self._marks if mark > self._seconds]
+            self._marks = left[-1:] if self.curve[-1]["accuracy"] >= self._target else left
+        self.start()
+        return not self._marks
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 from etude.api import Result, chat, discover, evaluate, export, train
 from etude.errors import EtudeError
 from etude.protocols import Allocator, Callback, Curriculum, Env, Objective, Step
+from etude.types import Suspect
 
 __all__ = [
     "Allocator",
@@ -13,6 +14,7 @@ __all__ = [
     "Objective",
     "Result",
     "Step",
+    "Suspect",
     "chat",
     "discover",
     "evaluate",

@@ -10,7 +10,7 @@ constructor's arguments under `curriculum.args`. Subclassing is optional: a meth
 
 import copy
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 import PIL.Image
 
 from etude.errors import EtudeError
-from etude.types import ACTOR, Group, Messages, Problem, Row, Sample, State, Update
+from etude.types import ACTOR, Group, Messages, Problem, Row, Sample, State, Suspect, Update
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -163,6 +163,10 @@ class Curriculum(Component):
         A group's `problem` is the object that was drawn, and can be a dict's key. Its `rewards` are empty if the
         allocator skipped it or its episodes failed. Under AT-GRPO a problem has a group for each move.
         """
+
+    def suspects(self) -> Iterable[Suspect]:
+        """Optional: the problems that it now takes to be broken, for the report. It is asked at each checkpoint."""
+        return ()
 
 
 class Allocator(Component):

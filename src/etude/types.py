@@ -4,7 +4,7 @@ import copy
 import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, Literal, Protocol
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
 from etude.images import Image, images_in
 from etude.images.lazy import LazyImage
@@ -88,6 +88,16 @@ class Problem:
     def text(self) -> str:
         """The prompt as one text, which is all that the learned curricula read."""
         return "\n\n".join(message["content"] for message in self.messages)
+
+
+class Suspect(NamedTuple):
+    """A problem that seems broken."""
+
+    problem: Problem
+    reason: str
+    """A sentence. The report lists together the problems that have the same one."""
+    reply: str = ""
+    """A reply that shows it."""
 
 
 Demonstrations = list[tuple[Problem, str]]

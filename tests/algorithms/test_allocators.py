@@ -14,7 +14,7 @@ from toy_world import CHANCES, ToyWorld
 
 import etude
 from etude import EtudeError
-from etude.algorithms.allocation.design import Forecast
+from etude.algorithms.allocation.design import Draws, Forecast
 from etude.algorithms.allocation.dynamic import Dynamic
 from etude.algorithms.allocation.pair import Pair, Plan
 from etude.algorithms.allocation.vip import Vip
@@ -36,17 +36,17 @@ def chance_by_kind(batches):
     return [np.mean([r.probability for r in rollouts if r.prompt == [kind]]) for kind in range(len(CHANCES))]
 
 
-@pytest.mark.parametrize("two_level", [False, True])
+@pytest.mark.parametrize("draws", [Draws.ROLLOUTS, Draws.BOTH])
 @pytest.mark.parametrize("reward", [float, lambda right: 250.0 * right - 1000], ids=["0 or 1", "other"])
-def test_tokens_go_where_rewards_differ_and_meet_the_budget_without_bias(two_level, reward):
+def test_tokens_go_where_rewards_differ_and_meet_the_budget_without_bias(draws, reward):
     world = ToyWorld(reward)
-    batches = history(world, Pair(Plan(0.5, two_level=two_level), seed=0))
+    batches = history(world, Pair(Plan(0.5, draws=draws), seed=0))
     rollouts = [rollout for groups, _ in batches for rollout in rollouts_of(groups)]
     share = world.tokens / sum(map(world.length, rollouts))
     logged_share = batches[-1][1]["allocation/spent_so_far"]
     assert logged_share == pytest.approx(0.5 + 0.5 * 2 / STEPS, abs=0.015)
     # What was not finished can only be estimated, and less well where whole groups are dropped.
-    assert logged_share == pytest.approx(share, abs=0.05 if two_level else 0.03)
+    assert logged_share == pytest.approx(share, abs=0.05 if draws is not Draws.ROLLOUTS else 0.03)
     chances = chance_by_kind(batches[20:])
     assert chances.pop(MIDDLING) > 0.9 > 0.45 > max(chances)
     assert min(rollout.probability for rollout in rollouts) >= 0.05 - 1e-12
@@ -75,7 +75,7 @@ def test_it_finds_the_rewards_that_vary_when_all_have_room_to():
     """Kinds 0 and 1 always get 0.3, kind 3 always 0.7, and kind 2 anything from 0 to 1."""
     world = ToyWorld()
     world.reward = lambda r: (0.3, 0.3, np.random.default_rng(r.seed).random(), 0.7)[r.prompt[0]]
-    chances = chance_by_kind(history(world, Pair(Plan(0.5, two_level=True, length_power=1), seed=0))[30:])
+    chances = chance_by_kind(history(world, Pair(Plan(0.5, draws=Draws.BOTH, length_power=1), seed=0))[30:])
     assert chances.pop(MIDDLING) > 0.9 > 0.5 > max(chances)
 
 
@@ -86,7 +86,7 @@ def rare_successes():
 
 
 def test_it_finds_rare_successes_within_a_dozen_steps():
-    batches = history(rare_successes(), Pair(Plan(0.33, prefix=0, two_level=True), seed=0), 12)
+    batches = history(rare_successes(), Pair(Plan(0.33, prefix=0, draws=Draws.BOTH), seed=0), 12)
     assert batches[1][1]["predictor/reward"] < 0.2
     chances = chance_by_kind(batches[6:])
     assert chances.pop(MIDDLING) > 0.55 > 0.35 > max(chances)
@@ -105,12 +105,12 @@ def test_a_predictor_is_trusted_from_the_start_until_it_proves_useless():
 def test_of_two_groups_that_vary_alike_the_cheaper_is_kept_more_unless_length_counts_as_noise(power, ratio):
     cost = np.array([[10.0] * 8, [90.0] * 8])
     forecast = Forecast(np.full((2, 8), 0.5), np.full((2, 8), 0.25), cost, cost)
-    short, long = Plan(0.2, two_level=True, length_power=power).design(forecast, 1, float).keep[:, 0]
+    short, long = Plan(0.2, draws=Draws.BOTH, length_power=power).design(forecast, 1, float).keep[:, 0]
     assert short / long == pytest.approx(ratio, rel=0.01)
 
 
 def test_auto_saves_with_a_good_predictor_and_finishes_everything_with_a_poor_one():
-    good, poor = (history(ToyWorld(informative=i), Pair(Plan("auto", two_level=True), 0), 30) for i in (1, 0))
+    good, poor = (history(ToyWorld(informative=i), Pair(Plan("auto", draws=Draws.BOTH), 0), 30) for i in (1, 0))
     assert np.mean([metrics["allocation/spent"] for _, metrics in good[15:]]) < 0.65
     assert chance_by_kind(good[15:])[MIDDLING] > 0.98
     assert {metrics["allocation/spent"] for _, metrics in poor} == {1}
@@ -118,7 +118,7 @@ def test_auto_saves_with_a_good_predictor_and_finishes_everything_with_a_poor_on
 
 @pytest.mark.parametrize("reward", [lambda _: 0.0, lambda _: None], ids=["all equal", "all unscored"])
 def test_rewards_that_say_nothing_break_nothing(reward):
-    batches = history(ToyWorld(reward), Pair(Plan(two_level=True), 0), 6, 4, 4)
+    batches = history(ToyWorld(reward), Pair(Plan(draws=Draws.BOTH), 0), 6, 4, 4)
     assert all(np.isfinite(list(metrics.values())).all() for _, metrics in batches)
 
 

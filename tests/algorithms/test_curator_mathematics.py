@@ -10,8 +10,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from etude.algorithms.curricula.curator import Curator, Draw, mixed
+from etude.algorithms.curricula.curator import mixed
 from etude.algorithms.curricula.networks import EmbeddingHead, hashed_counts
+from etude.algorithms.curricula.osmd import Draw, OsmdCurator
 from etude.algorithms.curricula.payoff import Improvement
 from etude.algorithms.curricula.selection import draw_candidates, draw_exactly, inclusion
 from etude.algorithms.curricula.success import SuccessModel
@@ -48,7 +49,7 @@ def bank(size):
 
 
 def curator_of(problems, network, candidates, **settings):
-    return Curator(bank=problems, network=network, candidates=candidates, seed=0, **settings)
+    return OsmdCurator(bank=problems, network=network, candidates=candidates, seed=0, **settings)
 
 
 def osmd_loss(scores, draw, estimates, prior_logits=None, **settings):

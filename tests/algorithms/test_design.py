@@ -8,7 +8,15 @@ import pytest
 import torch
 from scipy.optimize import minimize
 
-from etude.algorithms.allocation.design import OVERHEAD, Design, Forecast, SecondMoment, most_efficient, within_budget
+from etude.algorithms.allocation.design import (
+    OVERHEAD,
+    Design,
+    Draws,
+    Forecast,
+    SecondMoment,
+    most_efficient,
+    within_budget,
+)
 from etude.algorithms.allocation.vip import group_sizes
 from etude.allocation import pair_advantages
 
@@ -33,7 +41,7 @@ def slow_moment(forecast, keep, finish):
     return total
 
 
-def general_solution(forecast, two_level, tokens=None, fixed=0.0):
+def general_solution(forecast, draws, tokens=None, fixed=0.0):
     """By SLSQP in log-probabilities, where the problem is convex: the least V, or the least V × cost."""
     groups, size = forecast.cost.shape
 
@@ -50,7 +58,7 @@ def general_solution(forecast, two_level, tokens=None, fixed=0.0):
         lambda logs: math.log(slow_moment(forecast, *split(logs))) + (0 if tokens else log_spend(logs)),
         np.zeros(groups * (size + 1)),
         method="SLSQP",
-        bounds=[(-9 if two_level else 0, 0)] * groups + [(-9, 0)] * (groups * size),
+        bounds=[(-9 if draws is not Draws.ROLLOUTS else 0, 0)] * groups + [(-9, 0)] * (groups * size),
         constraints=constraints,
         options={"maxiter": 300, "ftol": 1e-8},
     )
@@ -75,49 +83,49 @@ def test_v_is_the_estimators_second_moment(levels):
     assert found / (size - 1) ** 2 == pytest.approx(exact)
 
 
-@pytest.mark.parametrize("two_level", [False, True])
+@pytest.mark.parametrize("draws", [Draws.ROLLOUTS, Draws.BOTH])
 @pytest.mark.parametrize(("seed", "share"), [(0, 0.5), (1, 0.25), (2, 0.12), (3, 0.8), (4, 0.35), (5, 0.2)])
-def test_the_solver_agrees_with_a_general_one(seed, share, two_level):
+def test_the_solver_agrees_with_a_general_one(seed, share, draws):
     forecast = make_forecast(seed)
     tokens = share * forecast.cost.sum()
-    design = within_budget(forecast, tokens, FLOOR, two_level)
+    design = within_budget(forecast, tokens, FLOOR, draws)
     assert 0.995 * tokens <= design.spend(forecast.cost) <= tokens
     assert (design.keep * design.finish).min() >= FLOOR - 1e-12
     assert max(design.keep.max(), design.finish.max()) <= 1
     assert (design.finish[forecast.cost == 0] == 1).all()
-    best = general_solution(forecast, two_level, tokens)
+    best = general_solution(forecast, draws, tokens)
     assert slow_moment(forecast, design.keep, design.finish) == pytest.approx(best, rel=0.005)
 
 
-@pytest.mark.parametrize("two_level", [False, True])
+@pytest.mark.parametrize("draws", [Draws.ROLLOUTS, Draws.BOTH])
 @pytest.mark.parametrize("seed", range(2))
-def test_auto_agrees_with_a_general_solver(seed, two_level):
+def test_auto_agrees_with_a_general_solver(seed, draws):
     forecast = make_forecast(seed)
-    design, fixed = most_efficient(forecast, 64, FLOOR, two_level), 64 + OVERHEAD * (64 + forecast.cost.sum())
+    design, fixed = most_efficient(forecast, 64, FLOOR, draws), 64 + OVERHEAD * (64 + forecast.cost.sum())
     found = slow_moment(forecast, design.keep, design.finish) * (fixed + design.spend(forecast.cost))
-    assert found == pytest.approx(general_solution(forecast, two_level, fixed=fixed), rel=0.002)
+    assert found == pytest.approx(general_solution(forecast, draws, fixed=fixed), rel=0.002)
 
 
 @pytest.mark.parametrize("seed", range(20))
 def test_two_level_is_never_worse_than_pair(seed):
     forecast = make_forecast(seed, groups=12, size=8)
     tokens, moment = (0.1 + seed / 25) * forecast.cost.sum(), SecondMoment(forecast)
-    pair, two_level = (moment(within_budget(forecast, tokens, FLOOR, grouped)) for grouped in (False, True))
+    pair, two_level = (moment(within_budget(forecast, tokens, FLOOR, draws)) for draws in (Draws.ROLLOUTS, Draws.BOTH))
     assert two_level <= pair * 1.003
 
 
 def test_when_all_look_alike_two_level_keeps_whole_groups_and_auto_finishes_everything():
     same = np.ones((6, 8))
     forecast = Forecast(same / 2, same / 4, 30 * same, 34 * same)
-    design = within_budget(forecast, 15 * same.size, FLOOR, two_level=True)
+    design = within_budget(forecast, 15 * same.size, FLOOR, draws=Draws.BOTH)
     assert (design.keep, design.finish) == (pytest.approx(0.5, rel=0.01), pytest.approx(1))
-    assert most_efficient(forecast, 4 * same.size, FLOOR, True).spend(forecast.cost) == forecast.cost.sum()
+    assert most_efficient(forecast, 4 * same.size, FLOOR, Draws.BOTH).spend(forecast.cost) == forecast.cost.sum()
 
 
-@pytest.mark.parametrize("two_level", [False, True])
-def test_the_floor_holds_when_the_tokens_cannot(two_level):
+@pytest.mark.parametrize("draws", [Draws.ROLLOUTS, Draws.BOTH])
+def test_the_floor_holds_when_the_tokens_cannot(draws):
     forecast = make_forecast(0)
-    design = within_budget(forecast, -10, FLOOR, two_level)
+    design = within_budget(forecast, -10, FLOOR, draws)
     assert design.spend(forecast.cost) == pytest.approx(FLOOR * forecast.cost.sum())
 
 

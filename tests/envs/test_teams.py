@@ -13,6 +13,7 @@ from small_runs import ROWS
 from tiny_models import make_model
 
 import etude
+from etude.algorithms.allocation.design import Draws
 from etude.algorithms.allocation.pair import Pair, Plan
 from etude.algorithms.credit import credit
 from etude.config import load_config
@@ -137,9 +138,9 @@ def test_one_agent_plays_only_the_solo_role():
     assert {sample.policy for sample in credit(groups, DR_GRPO)} == {"low"}
 
 
-@pytest.mark.parametrize("two_level", [False, True])
-def test_allocation_at_nodes_finishes_the_first_candidate_and_stays_unbiased(two_level):
-    pair = partial(Pair, Plan(0.6, 0.1, prefix=0, two_level=two_level, anchored=True), seed=0)
+@pytest.mark.parametrize("draws", [Draws.ROLLOUTS, Draws.BOTH])
+def test_allocation_at_nodes_finishes_the_first_candidate_and_stays_unbiased(draws):
+    pair = partial(Pair, Plan(0.6, 0.1, prefix=0, draws=draws, anchored=True), seed=0)
     team = Team(Scripted(lambda r: r.seed % 2 * 8), pair, Digits, rollout__problems=32, team__turns=1)
     totals, tokens = [], 0
     for _ in range(25):

@@ -1,19 +1,22 @@
 """The built-in curricula and allocators, by the names that the settings take."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 
+from etude.algorithms.allocation.design import Draws
 from etude.algorithms.allocation.dynamic import Dynamic
 from etude.algorithms.allocation.pair import Pair, Plan
 from etude.algorithms.allocation.skipping import Skipping
 from etude.algorithms.allocation.vip import Vip
 from etude.algorithms.curricula.control import Control
-from etude.algorithms.curricula.curator import Curator
+from etude.algorithms.curricula.curator import AgreementCurator, Curator
 from etude.algorithms.curricula.guided import Guided
 from etude.algorithms.curricula.networks import EmbeddingHead, Network, TextEncoder, WholeModel, hashed_counts
+from etude.algorithms.curricula.osmd import OsmdCurator
 from etude.algorithms.curricula.payoff import Improvement
 from etude.algorithms.curricula.pcl import Pcl
 from etude.algorithms.curricula.sec import Sec
@@ -48,9 +51,9 @@ PRIOR_RATE, PRIOR_EPOCHS = 1e-2, 2
 
 def make_plan(config: Config) -> Plan:
     settings = config.allocation
-    two_level, anchored = settings.use == "two-level", config.team.use is not None
     given = settings.model_dump(include={"budget", "floor", "prefix", "warmup_steps", "length_power"})
-    return Plan(**given, two_level=two_level, anchored=anchored)
+    draws = Draws.BOTH if settings.use == "two-level" else Draws.ROLLOUTS
+    return Plan(**given, draws=draws, anchored=config.team.use is not None)
 
 
 def _auto(run: Run) -> Allocator:
@@ -64,7 +67,8 @@ def _auto(run: Run) -> Allocator:
 
 
 def _pair(run: Run) -> Allocator:
-    return Pair(make_plan(run.config), run.seed)
+    plan = make_plan(run.config)
+    return Pair(replace(plan, prefix=0, draws=Draws.GROUPS) if run.config.rollout.distinct else plan, run.seed)
 
 
 def _vip(run: Run) -> Allocator:
@@ -135,17 +139,22 @@ def point_out_odd_settings(config: Config, objective: Objective) -> None:
 
 def make_curator(config: Config, bank: Sequence[Problem]) -> Curator:
     settings, network = config.curriculum, _make_network(config)
+    shared = _chooser_settings(config, bank) | {"prior": settings.prior, "floor": settings.floor}
+    if settings.prior or settings.payoff == "agreement":
+        # The model of success is always a head, since a second whole model would double the curator's cost.
+        success = SuccessModel(network.new_head(PRIOR_RATE, derive_seed(config.seed, "prior")), PRIOR_EPOCHS)
+        shared |= {"success": success, "control": _control(config, bank), "floor": CHOSEN_FLOOR}
+    if settings.payoff == "none":
+        return Curator(**shared)
+    if settings.payoff == "agreement":
+        assert isinstance(network, EmbeddingHead)
+        return AgreementCurator(**shared, features=network.features)
     is_per_token = settings.ratio == "geometric-mean"
-    # The model of success is always a head, since a second whole model would double the curator's cost.
-    success = SuccessModel(network.new_head(PRIOR_RATE, derive_seed(config.seed, "prior")), PRIOR_EPOCHS)
-    return Curator(
-        **_chooser_settings(config, bank),
-        **settings.model_dump(include={"clip", "entropy", "prior"}),
-        success=success if settings.prior else None,
-        control=_control(config, bank) if settings.prior else None,
+    return OsmdCurator(
+        **shared,
+        **settings.model_dump(include={"clip", "entropy"}),
         network=network,
         improvement=Improvement(is_per_token, settings.rescore) if settings.needs_log_ratios else None,
-        floor=CHOSEN_FLOOR if settings.prior else settings.floor,
         epochs=_epochs(config),
         regression_temperature=settings.temperature if settings.update == "regression" else None,
     )

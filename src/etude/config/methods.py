@@ -12,6 +12,8 @@ from etude.utils.plugins import is_reference
 CLIPPING = ("ratio", "clip_low", "clip_high", "max_ratio")
 NETWORK = ("candidates", "network", "model", "lr", "epochs", "dormant_steps", "warmup_steps")
 CURATOR = (*NETWORK, "floor", "clip", "entropy", "prior", "payoff", "ratio", "update", "rescore", "temperature")
+# The settings of the network that the paper's curator trains on its payoffs.
+OSMD = {"network", "lr", "epochs", "clip", "entropy", "ratio", "update", "rescore", "temperature"}
 THINNING = ("budget", "floor", "prefix", "warmup_steps", "length_power")
 
 
@@ -162,8 +164,9 @@ class Curriculum(Method):
     """The weight of the curator's KL to its prior or, without one, of its bonus for a broad draw."""
     prior: Annotated[float, Field(ge=0, le=100)] = 8.0
     """How strongly the curator favours problems that are solved half the time. 0 is the paper's form."""
-    payoff: Literal["improvement", "advantage"] = "improvement"
-    """Pay a problem its measured `improvement`, or its mean absolute `advantage`, which saves a forward pass."""
+    payoff: Literal["auto", "agreement", "improvement", "advantage", "none"] = "auto"
+    """What a drawn problem earns: Etude's `agreement`, the paper's `improvement`, its mean absolute `advantage`, or
+    `none`. `auto` is `agreement`, or `improvement` with `prior=0` or a setting of the paper's network."""
     ratio: Literal["sequence", "geometric-mean"] = "sequence"
     """Measure improvement by the `sequence`'s ratio, or its tokens' `geometric-mean`, which favours short replies."""
     update: Literal["osmd", "regression"] = "osmd"
@@ -182,6 +185,17 @@ class Curriculum(Method):
     @property
     def needs_log_ratios(self) -> bool:
         return self.is_custom or (self.use == "curator" and self.payoff == "improvement")
+
+    def choose_payoff(self) -> None:
+        """Settle the curator's `auto`, and refuse the settings of a network that its payoff does not train."""
+        given = self.model_dump(include=OSMD, exclude_defaults=True)
+        if self.payoff == AUTO:
+            self.payoff = "improvement" if given or not self.prior else "agreement"
+        elif given and self.payoff in ("agreement", "none"):
+            raise ValueError(
+                f"curriculum.{min(given)} is for the network that learns from `improvement` or `advantage`, and "
+                f"curriculum.payoff is '{self.payoff}'. Change that, or clear the setting with curriculum.{min(given)}="
+            )
 
     @model_validator(mode="after")
     def _has_its_model(self) -> Self:
@@ -229,6 +243,13 @@ class Allocation(Method):
         if isinstance(given, float):
             raise ValueError("it is a whole number of tokens, not a share")
         return given
+
+    def check_distinct(self, is_team: bool) -> None:
+        """A group's distinct replies are searched for together, so it is kept or skipped whole, by its prompt."""
+        if is_team or self.use not in ("pair", "two-level"):
+            raise ValueError(f"rollout.distinct needs whole groups, so allocation.use cannot be {self.use}")
+        if self.prefix:
+            raise ValueError("with rollout.distinct a group is chosen by its prompt, so allocation.prefix must be 0")
 
     def check_budget(self, max_tokens: int) -> None:
         """Even if every reply is as long as it may be, prefixes and the floor must leave something to choose."""

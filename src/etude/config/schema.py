@@ -415,6 +415,8 @@ class Config(BaseConfig):
         """The curator and exploration have not been measured on teams, and a seed has no text for a curator to read."""
         if self.curriculum.use == AUTO:
             self.curriculum.use = "uniform" if self.team.use or self.has_seeds else "curator"
+        if self.curriculum.use == "curator":
+            self.curriculum.choose_payoff()
         if self.objective.use == AUTO:
             self.objective.use = "rloo" if self.team.use else "explore"
         return self
@@ -437,10 +439,12 @@ class Config(BaseConfig):
         if rollout.distinct == AUTO:
             suits = rollout.max_tokens <= DISTINCT_TOKENS and self.objective.use == "explore" and not self.judge.url
             rollout.distinct = suits and finishes_groups and not (is_played or self.only_imitates)
-        elif rollout.distinct and is_played:
-            raise ValueError("rollout.distinct is for questions with one reply, and not for an environment or tools")
+        elif rollout.distinct and is_played and not (self.team.use and self.team.method == "at-grpo"):
+            raise ValueError(
+                "rollout.distinct is for questions with one reply and for AT-GRPO's moves, and not for whole episodes"
+            )
         elif rollout.distinct and not finishes_groups:
-            raise ValueError(f"rollout.distinct needs whole groups, so allocation.use cannot be {self.allocation.use}")
+            self.allocation.check_distinct(is_team=bool(self.team.use))
         size = DISTINCT_SIZE if rollout.distinct else SIZE
         if isinstance(rollout.problems, AutoSize):
             rollout.problems = min(size, max(SIZE, self.curriculum.candidates or size))

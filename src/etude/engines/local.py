@@ -57,7 +57,7 @@ class LocalEngine:
             self._general = self._general or GeneralEngine(self._policy, self._cache_tokens)
             self._general.sync(self._version)
             return self._general.generate(rollouts, sampling, pause_at)
-        if sampling.distinct:
+        if sampling.distinct and pause_at is None:
             new = [rollout for rollout in rollouts if rollout.finish is None]
             return sample_distinct(new, sampling, partial(self._extend, code, sampling))
         return self._extend(code, sampling, rollouts, pause_at, arrivals=arrivals)

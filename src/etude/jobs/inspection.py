@@ -110,16 +110,21 @@ def score_rows(run: Path, changes: Settings) -> Iterator[Row]:
     curator.restore(upgraded_states(folder.manifest(), states, {"curriculum": curator.state()})["curriculum"])
     logits: list[float] = []
     successes: list[float | None] = []
+    soundness: list[float] = []
     for start in range(0, len(problems), BATCH):
         texts = [problem.text for problem in problems[start : start + BATCH]]
         logits += curator.logits(texts).tolist()
+        soundness += curator.soundness(texts).tolist()
         successes += curator.success.chances(texts).tolist() if curator.success else [None] * len(texts)
     weights = mixed(torch.tensor(logits, dtype=torch.float64), config.curriculum.floor) * len(problems)
-    for problem, logit, weight, success in zip(problems, logits, weights.tolist(), successes, strict=True):
+    for problem, logit, weight, success, sound in zip(
+        problems, logits, weights.tolist(), successes, soundness, strict=True
+    ):
         yield {
             "place": problem.place,
             "prompt": _shown(problem, None)["prompt"],
             "score": logit,
             "weight": weight,
             "success": success,
+            "soundness": sound,
         }

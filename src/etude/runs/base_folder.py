@@ -20,7 +20,7 @@ from etude.config.sources import MODEL_FILES, flatten
 from etude.errors import EtudeError
 from etude.runs import upgrade
 from etude.types import Row
-from etude.utils.files import write_text
+from etude.utils.files import replacing, write_text
 from etude.utils.secrets import redacted, scrubbed
 
 FORMAT = 1
@@ -49,6 +49,10 @@ class Log:
     def append(self, rows: Sequence[Row]) -> None:
         with self.path.open("a", encoding="utf-8", errors="backslashreplace", newline="\n") as file:
             file.write("".join(json.dumps(_jsonable(row)) + "\n" for row in rows))
+
+    def replace(self, rows: Sequence[Row]) -> None:
+        with replacing(self.path) as partial:
+            Log(partial).append(rows)
 
     def rows(self) -> Iterator[Row]:
         if self.path.exists():

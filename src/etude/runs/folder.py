@@ -54,6 +54,8 @@ class RunFolder(BaseFolder):
         """The latest evaluation's attempts. It is replaced, and no checkpoint winds it back."""
         self.first_held_out = Log(self.path / "held_out_first.jsonl")
         """The first evaluation's attempts. A branch also keeps those that it inherited, which name their `run`."""
+        self.suspects = Log(self.path / "suspects.jsonl")
+        """The problems that seemed broken at the latest checkpoint. It is replaced."""
         self.thumbnails = Thumbnails(self.path / "thumbnails", self._shown_rows)
         self._status = self.path / "status.json"
 
@@ -69,7 +71,7 @@ class RunFolder(BaseFolder):
         """Refuse settings that cannot be stored, and a folder with files that are not a training run's."""
         _check_storable(config)
         models = [self.checkpoints, self.fallback, self.model, self.best, self.origin]
-        logs = (*self._logs, self.held_out, self.first_held_out)
+        logs = (*self._logs, self.held_out, self.first_held_out, self.suspects)
         self._check_ours([*(log.path for log in logs), self._status, *models])
 
     def ways_on(self, config: Config, weights_fit: bool = True) -> str:
@@ -126,9 +128,14 @@ class RunFolder(BaseFolder):
 
     def write_held_out(self, rows: Sequence[Row], log: Log | None = None) -> None:
         """Replace the latest evaluation's attempts, or those in `log`, and keep a thumbnail of their images."""
-        with replacing((log or self.held_out).path) as partial:
-            Log(partial).append(rows)
+        (log or self.held_out).replace(rows)
         self.thumbnails.keep(rows)
+
+    def write_suspects(self, rows: Sequence[Row]) -> None:
+        if rows:
+            self.suspects.replace(rows)
+        else:
+            self.suspects.path.unlink(missing_ok=True)
 
     def read_scores(self) -> dict[int, Row]:
         return {row["step"]: row for row in self.scores.rows()}

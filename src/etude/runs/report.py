@@ -18,12 +18,14 @@ from etude.runs.examples import examples
 from etude.runs.folder import RunFolder
 from etude.runs.pages import Chart, pictured, plain, write_page
 from etude.runs.pages.traces import AXIS_NAMES, colour, lines
+from etude.runs.suspects import by_reason
 from etude.runs.transcripts import at_step, outcome_text, prompt_text, reward_text
 from etude.types import Row
 
 HEAT_MAPS = 4
 MAX_PARTS = 20
 PERIODS = 20
+SHOWN_SUSPECTS = 8
 ACCURACY = {"accuracy": "training batch", "eval_accuracy": "held out"}
 IMITATION_LOSSES = {"loss": "training batch", "imitation/check_loss": "rows kept back", "eval_loss": "held out"}
 SHARES = {
@@ -79,6 +81,9 @@ def write_report(folder: RunFolder, path: Path | None = None) -> None:
         reward_text=reward_text,
         outcome_text=outcome_text,
         last=rows[-1] if rows else {},
+        savings=summary.savings(rows),
+        suspects=by_reason(folder.suspects.rows()),
+        shown_suspects=SHOWN_SUSPECTS,
         examples=examples(folder, has_accuracy=any(evaluations(rows, p) for p in ("", "eval_"))),
     )
 

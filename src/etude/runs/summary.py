@@ -15,6 +15,8 @@ from etude.utils.secrets import redacted
 
 # One batch is too few problems to quote, so training figures are means over so many steps.
 RECENT_STEPS = 10
+# Spending this share of the tokens rounds to saving nothing.
+MOST_SPENT = 0.995
 NO_ACCURACY = " Nothing says what a right reply is, so the run has no accuracy."
 STATES = {
     "running": "Running",
@@ -188,3 +190,21 @@ def _steps(count: int) -> str:
 
 def _duration(seconds: float) -> str:
     return str(timedelta(seconds=round(seconds)))
+
+
+def savings(rows: list[Row]) -> str:
+    """What the allocator saved, or nothing if it finished everything."""
+    spent = rows[-1].get("allocation/spent_so_far") if rows else None
+    if not spent or spent >= MOST_SPENT:
+        return ""
+    saved = rows[-1]["tokens"] * (1 / spent - 1)
+    return (
+        f"Allocation saved about {saved:,.0f} tokens, {1 - spent:.0%} of what finishing every rollout would have taken."
+    )
+
+
+def closing_facts(folder: RunFolder) -> list[str]:
+    """What the terminal says of the methods' work when a run ends."""
+    count = sum(1 for _ in folder.suspects.rows())
+    suspects = f"{count:,} training problem{'s' * (count > 1)} may be broken. The report says which, and why."
+    return list(filter(None, [savings(folder.read_metrics()), suspects * bool(count)]))

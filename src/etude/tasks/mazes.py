@@ -61,7 +61,7 @@ class Maze:
         return "\n".join(redrawn(self.walls, {self.goal: "G", self.agent: "S"}))
 
 
-def _row(side: int, detour: bool, rng: random.Random) -> Row:
+def maze_row(side: int, detour: bool, rng: random.Random) -> Row:
     while True:
         walls = tuple("".join(WALL if rng.random() < WALL_SHARE else "." for _ in range(side)) for _ in range(side))
         if not (free := cells_of(walls, ".")):
@@ -76,9 +76,9 @@ def _row(side: int, detour: bool, rng: random.Random) -> Row:
 
 
 def rows(split: Split) -> list[Row]:
-    return generate(partial(_row, SIDE, False), operator.itemgetter("grid"), split, SIZES[split])
+    return generate(partial(maze_row, SIDE, False), operator.itemgetter("grid"), split, SIZES[split])
 
 
 def tiny_rows(split: Split) -> list[Row]:
     """Small mazes that each need a detour, since heading straight for the goal would solve most others."""
-    return generate(partial(_row, TINY_SIDE, True), operator.itemgetter("grid"), split, SIZES[split])
+    return generate(partial(maze_row, TINY_SIDE, True), operator.itemgetter("grid"), split, SIZES[split])

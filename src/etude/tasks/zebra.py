@@ -67,7 +67,7 @@ def _deduce(clues: Sequence[Clue], masks: list[Mask], houses: int) -> bool:
     return all(map(_single, masks))
 
 
-def _clues(rng: random.Random, truth: list[Mask], houses: int) -> list[Clue]:
+def draw_clues(rng: random.Random, truth: list[Mask], houses: int) -> list[Clue]:
     """A puzzle's clues. True ones are added until they settle it, and then those that it can do without are dropped."""
     things = len(truth) - houses
     blank = [(1 << houses) - 1] * things + truth[things:]
@@ -104,7 +104,7 @@ def _problem(rng: random.Random, level: int, values: dict[str, list[str]], place
     houses = SHAPES[level][0]
     phrases = [KINDS[kind][0].format(value) for kind in values for value in values[kind]]
     phrases += [f"in house {number + 1}" for number in range(houses)]
-    clues = _clues(rng, [1 << place for place in places], houses)
+    clues = draw_clues(rng, [1 << place for place in places], houses)
     sentences = [relation.wording.format(phrases[a], phrases[b]) for relation, a, b in clues]
     lines = [
         f"{houses} houses stand in a row, numbered from the left, and one person lives in each. No two are alike in:",

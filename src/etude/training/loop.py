@@ -22,6 +22,8 @@ from etude.runs.events import AT_END, IMITATED, TRIAL_TOKENS, WENT_BACK
 from etude.runs.folder import RunFolder
 from etude.runs.metrics import batch_metrics, sample_rows, source_metrics
 from etude.runs.report import write_report
+from etude.runs.summary import closing_facts
+from etude.runs.suspects import suspect_rows
 from etude.training.callbacks import Callbacks
 from etude.training.evaluation import store_evaluation
 from etude.training.imitation import Imitation
@@ -340,6 +342,7 @@ class Trainer:
         with uninterrupted():
             if (path := self._state.save(self._config.checkpoint.model)) and self._callbacks.hear_of_checkpoints:
                 self._unannounced = path
+        self._folder.write_suspects(suspect_rows(self._curriculum))
 
     def _announce(self) -> None:
         """Tell the callbacks of a checkpoint once it is whole, and before the weights move on from it."""
@@ -403,7 +406,7 @@ class Trainer:
                 self._recovery.finish()
             self._folder.write_status("finished")
             write_report(self._folder)
-        for line in conclude(self._folder).lines():
+        for line in (*conclude(self._folder).lines(), *closing_facts(self._folder)):
             note(line)
         ending = "A callback ended the run at" if self._stopped else "Finished"
         note(f"{ending} step {tally.step}. The model is in {self._folder.model}, and the report beside it.")

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from etude.algorithms.allocation.design import Design, Floats, Forecast
+from etude.algorithms.allocation.design import Design, Draws, Floats, Forecast
 from etude.algorithms.allocation.estimator import pair_advantages
 from etude.algorithms.allocation.pair import Plan
 from etude.types import Row
@@ -68,8 +68,8 @@ def _against_the_rest(rewards: Tensor, finished: Tensor) -> Tensor:
 def audit(batches: Sequence[Frozen], plan: Plan, replays: int, seed: int) -> list[Row]:
     """A row of bias, error and efficiency for each built-in design. `plan.budget` must be a number."""
     budget, full = float(plan.budget), [Design.full(*batch.rewards.shape) for batch in batches]
-    pair, two_level = (_designs(batches, replace(plan, two_level=grouped)) for grouped in (False, True))
-    auto = replace(plan, two_level=True, budget="auto")
+    pair, two_level = (_designs(batches, replace(plan, draws=draws)) for draws in (Draws.ROLLOUTS, Draws.BOTH))
+    auto = replace(plan, draws=Draws.BOTH, budget="auto")
     replay = partial(_replay, batches, replays, np.random.default_rng(seed))
     return [
         replay("uniform thinning", [replace(design, finish=budget * design.finish) for design in full], blind=True),

@@ -7,13 +7,15 @@ orthogonal, with squared norms n, and their rewards have means m and variances v
     d_ij = (m_i - m_j)² + v_i + v_j
     b_i  = Σ_{j≠k, both ≠ i} [ v_i + (m_i - m_j)(m_i - m_k) ]
 
-V is minimised subject to Σ q π cost ≤ the tokens, and q π ≥ a floor. That is convex in log q and log π. A damped fixed
-point solves it at a given price of a token, and bisection finds the price. Arrays are [groups, size].
+The engine runs a token once however many rollouts share it, so a step's work is W = Σ q (shared + Σ π own). A design
+minimises V + price · W, with q π ≥ a floor, which is convex in log q and log π. A damped fixed point solves that, and
+bisection finds the price at which the generated tokens meet the budget. Arrays are [groups, size].
 """
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from enum import Enum
 
 import numpy as np
 from numpy.typing import NDArray
@@ -44,11 +46,23 @@ class Forecast:
     """Tokens in all."""
     length_power: float = 1.0
     """The length to this power stands for the squared norm of the rollout's score."""
+    own_share: float = 1.0
+    """The share of `cost` that no other rollout has, and so that finishing this one adds to the engine's work."""
+    shared: Floats | float = 0.0
+    """The tokens that the engine runs if a group is kept, whichever of its rollouts are finished, as [groups, 1]."""
 
     @property
     def prefixes(self) -> Floats:
         """Tokens that are paid for already."""
         return self.length - self.cost
+
+
+class Draws(Enum):
+    """What a design may leave out."""
+
+    ROLLOUTS = "pair"
+    BOTH = "two-level"
+    GROUPS = "whole groups"
 
 
 @dataclass(frozen=True)
@@ -68,6 +82,10 @@ class Design:
 
     def spend(self, cost: Floats) -> float:
         return float((self.keep * self.finish * cost).sum())
+
+    def work(self, forecast: Forecast) -> float:
+        """The tokens that the engine is expected still to run."""
+        return forecast.own_share * self.spend(forecast.cost) + float((self.keep * forecast.shared).sum())
 
     def draw(self, cost: Floats | None, rng: np.random.Generator, times: int) -> tuple[Flags, Flags]:
         """Which groups are kept, and which rollouts are finished, with a first axis of `times`.
@@ -108,35 +126,35 @@ class SecondMoment:
         return float((x * (self.pairs(x) + self.b) / design.keep).sum())
 
 
-def within_budget(forecast: Forecast, tokens: float, floor: float, two_level: bool) -> Design:
+def within_budget(forecast: Forecast, tokens: float, floor: float, draws: Draws) -> Design:
     """The least noisy design that spends `tokens` on average. No probability is under `floor`, whatever it costs."""
     if tokens >= forecast.cost.sum():
         return Design.full(*forecast.cost.shape)
-    return _bisect(forecast, floor, two_level, lambda design, *_: design.spend(forecast.cost) <= tokens)
+    return _bisect(forecast, floor, draws, lambda design, *_: design.spend(forecast.cost) <= tokens)
 
 
-def most_efficient(forecast: Forecast, spent: float, floor: float, two_level: bool) -> Design:
+def most_efficient(forecast: Forecast, spent: float, floor: float, draws: Draws) -> Design:
     """The design with the least noise V × cost of a step, of which `spent` tokens are paid. There, price = V / cost."""
-    fixed = spent + OVERHEAD * (spent + forecast.cost.sum())
+    fixed = spent + OVERHEAD * (spent + Design.full(*forecast.cost.shape).work(forecast))
 
     def enough(design: Design, price: float, moment: SecondMoment) -> bool:
-        return bool(price * (fixed + design.spend(forecast.cost)) >= moment(design))
+        return bool(price * (fixed + design.work(forecast)) >= moment(design))
 
-    return _bisect(forecast, floor, two_level, enough)
+    return _bisect(forecast, floor, draws, enough)
 
 
 def _bisect(
-    forecast: Forecast, floor: float, two_level: bool, enough: Callable[[Design, float, SecondMoment], bool]
+    forecast: Forecast, floor: float, draws: Draws, enough: Callable[[Design, float, SecondMoment], bool]
 ) -> Design:
     """The design at the lowest price of a token that is `enough`."""
     moment, design = SecondMoment(forecast), Design.full(*forecast.cost.shape)
     if not forecast.cost.any():
         return design
-    average = math.log(moment(design) / forecast.cost.sum())
+    average = math.log(moment(design) / design.work(forecast))
     low, high, best = average - PRICE_RANGE, average + PRICE_RANGE, None
     for _ in range(BISECTIONS):
         middle = (low + high) / 2
-        design = _at_price(moment, math.exp(middle) * forecast.cost, floor, two_level, design)
+        design = _at_price(moment, forecast, math.exp(middle), floor, draws, design)
         if enough(design, math.exp(middle), moment):
             high, best = middle, design
         else:
@@ -144,21 +162,26 @@ def _bisect(
     return best or design
 
 
-def _at_price(moment: SecondMoment, prices: Floats, floor: float, two_level: bool, start: Design) -> Design:
-    """Minimise V + Σ price · q · π, by a damped fixed point of its derivatives."""
+def _at_price(
+    moment: SecondMoment, forecast: Forecast, price: float, floor: float, draws: Draws, start: Design
+) -> Design:
+    """Minimise V + price · W, by a damped fixed point of its derivatives."""
     keep, finish = start.keep, start.finish
-    prices = np.maximum(prices, 1e-200)  # What is free is always finished.
+    prices = np.maximum(price * forecast.own_share * forecast.cost, 1e-200)  # What is free is always finished.
     for _ in range(MAX_SWEEPS):
         before = keep * finish
         wanted = np.sqrt((2 * moment.pairs(1 / finish) + moment.b) / prices) / keep
         lowest = floor / keep
+        if draws is Draws.GROUPS:
+            wanted = np.ones_like(finish)
         finish = np.minimum(np.maximum(finish * (wanted / finish) ** DAMPING, lowest), 1)
-        if two_level:
+        if draws is not Draws.ROLLOUTS:
             # A rollout at the floor stays there as q moves, so only its pairs with others there respond.
             held = (wanted < lowest) & (finish <= lowest)
             free, stuck = ~held / finish, held / floor
             gain = (free * (moment.pairs(free) + moment.b)).sum(1, keepdims=True)
             loss = (~held * prices * finish + stuck * moment.pairs(stuck)).sum(1, keepdims=True)
+            loss += price * forecast.shared
             # Both are zero for a group that has ended and cannot teach, as when all its episodes failed.
             keep = np.minimum(np.maximum(np.sqrt(gain / np.maximum(loss, 1e-200)), floor), 1)
             finish = np.where(held, floor / keep, np.maximum(finish, floor / keep))

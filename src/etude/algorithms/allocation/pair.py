@@ -7,9 +7,10 @@ from typing import Literal
 
 import numpy as np
 
-from etude.algorithms.allocation.design import Design, Forecast, most_efficient, within_budget
+from etude.algorithms.allocation.design import Design, Draws, Forecast, most_efficient, within_budget
 from etude.algorithms.allocation.ledger import Ledger, full_tokens
 from etude.algorithms.allocation.predictor import Prediction, Predictor
+from etude.algorithms.allocation.sharing import Sharing
 from etude.errors import EtudeError
 from etude.protocols import Allocator
 from etude.types import Group, State
@@ -29,7 +30,7 @@ class Plan:
     floor: float = 0.05
     prefix: int | None = None
     warmup_steps: int = 2
-    two_level: bool = False
+    draws: Draws = Draws.ROLLOUTS
     anchored: bool = False
     """Each group's first rollout is finished even if the group is not kept, as a team needs one to go on with."""
     length_power: float = 0.0
@@ -41,9 +42,9 @@ class Plan:
         if self.budget == 1 or (self.budget == "auto" and skill < POOR_SKILL):
             return Design.full(*forecast.cost.shape)
         if self.budget == "auto":
-            return most_efficient(forecast, spent, self.floor, self.two_level)
+            return most_efficient(forecast, spent, self.floor, self.draws)
         tokens = allowance(self.budget * float(forecast.length.sum())) - spent
-        return within_budget(forecast, tokens, self.floor, self.two_level)
+        return within_budget(forecast, tokens, self.floor, self.draws)
 
 
 class Pair(Allocator):
@@ -51,7 +52,7 @@ class Pair(Allocator):
 
     def __init__(self, plan: Plan, seed: int) -> None:
         self._plan = plan
-        self._ledger = Ledger()
+        self._ledger, self._sharing = Ledger(), Sharing()
         self._steps = self._rollouts = 0
         self.prefix = FIRST_PREFIX if plan.prefix is None else plan.prefix
         self.predictor = Predictor(seed)
@@ -68,7 +69,7 @@ class Pair(Allocator):
         if plan.anchored:
             # The first rollout's tokens count as spent, and the design finishes whatever costs nothing more.
             forecast = replace(forecast, cost=forecast.cost * (np.arange(forecast.cost.shape[1]) > 0))
-        self.forecast = forecast
+        self.forecast = forecast = self._sharing.applied(forecast, groups)
         steered = self.predictor.ready and self._steps >= plan.warmup_steps
         design = Design.full(*forecast.cost.shape)
         if steered:
@@ -97,6 +98,7 @@ class Pair(Allocator):
             | self._ledger.record(float(lengths.sum()), full, share)
             | self.predictor.learn(prediction, groups)
         )
+        self._sharing.observe(groups, int(metrics["allocation/prefix"]))
         self._steps += 1
         self._rollouts += lengths.size
         self._fit_prefix(self._ledger.full / self._rollouts / 2 + full / lengths.size / 2)
@@ -122,10 +124,11 @@ class Pair(Allocator):
 
     def state(self) -> State:
         progress = {"steps": self._steps, "prefix": self.prefix, "rollouts": self._rollouts}
-        return self.predictor.state() | self._ledger.state() | progress
+        return self.predictor.state() | self._ledger.state() | self._sharing.state() | progress
 
     def restore(self, state: State) -> None:
         self.predictor.restore(state)
         self._ledger.restore(state)
+        self._sharing.restore(state)
         self._steps, self.prefix = state["steps"], state["prefix"]
         self._rollouts = state["rollouts"]

@@ -9,7 +9,7 @@ from etude.algorithms.curricula.control import Control
 from etude.algorithms.curricula.selection import Floats, Indices, draw_candidates
 from etude.algorithms.curricula.success import SuccessModel, reward_variance
 from etude.protocols import Curriculum
-from etude.types import Group, Problem, State, Update, state_under
+from etude.types import Group, Problem, State, Stateful, Update, state_under
 from etude.utils.seeds import derive_seed
 
 # When the model of success has less skill than this, the allocator is told that all problems' variances are equal.
@@ -42,6 +42,19 @@ class Chooser(Curriculum):
         """The indices of `count` of the candidates, which have these texts."""
         raise NotImplementedError
 
+    def values(self, texts: Sequence[str]) -> Floats:
+        """Each problem's predicted value, which is its reward's variance as a share of the most that it can be."""
+        assert self.success
+        return reward_variance(self.success.chances(texts))
+
+    def soundness(self, texts: Sequence[str]) -> Floats:
+        """For each problem, 1 if its rewards seem to mean something, and near 0 if they seem to be noise."""
+        return np.ones(len(texts))
+
+    def learn(self, groups: Sequence[Group], values: Floats) -> Floats:
+        """Take in scored groups with their observed values, and return those less what is noise."""
+        return values
+
     @property
     def is_warm(self) -> bool:
         return self.steps >= self.dormant_steps + self.warmup_steps
@@ -55,7 +68,7 @@ class Chooser(Curriculum):
         if wanted:
             candidates = [self.bank[index] for index in draw_candidates(len(self.bank), self.candidates, wanted, rng)]
             chosen = [candidates[index] for index in self.choose([each.text for each in candidates], wanted, rng)]
-        return self.control.fill(chosen, count) if self.control else chosen
+        return self.control.fill(chosen, count, self.soundness, rng) if self.control else chosen
 
     def observe(self, groups: Sequence[Group], update: Update) -> None:
         self.steps += 1
@@ -64,8 +77,9 @@ class Chooser(Curriculum):
             return
         scored = [group for group in groups if group.scored]
         if scored and self.control:
-            predicted = self.success.chances([group.problem.text for group in scored])
-            self.control.record(scored, predicted, self.success.observe(scored))
+            texts = [group.problem.text for group in scored]
+            predicted = self.values(texts) * self.soundness(texts)
+            self.control.record(scored, predicted, self.learn(scored, reward_variance(self.success.observe(scored))))
         elif scored:
             self.success.observe(scored)
         if self.control:
@@ -78,18 +92,19 @@ class Chooser(Curriculum):
             or (skill := self.control.skill()) < POOR_SKILL
         ):
             return np.ones(len(problems))
-        predicted = reward_variance(self.success.chances([problem.text for problem in problems]))
+        predicted = self.values([problem.text for problem in problems])
         # Unless it is shrunk to the mean, a lucky success in a group that was written off gets a very large weight.
         return skill * predicted + (1 - skill) * float(predicted.mean()) + 1e-8
 
+    def _parts(self) -> dict[str, Stateful | None]:
+        return {"prior": self.success, "control": self.control}
+
     def state(self) -> State:
-        parts = {"prior": self.success, "control": self.control}
-        states = {name: part.state() for name, part in parts.items() if part}
+        states = {name: part.state() for name, part in self._parts().items() if part is not None}
         return {"steps": self.steps} | {f"{name}/{k}": v for name, state in states.items() for k, v in state.items()}
 
     def restore(self, state: State) -> None:
         self.steps = state["steps"]
-        if self.success:
-            self.success.restore(state_under(state, "prior"))
-        if self.control:
-            self.control.restore(state_under(state, "control"))
+        for name, part in self._parts().items():
+            if part is not None:
+                part.restore(state_under(state, name))

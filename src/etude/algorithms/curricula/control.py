@@ -1,22 +1,25 @@
 """The share of each batch that is drawn evenly. It shows whether choosing the rest pays, and starves no problem.
 
-A group's value is 4s(1 - s) for its success rate s. It teaches if that is above zero.
+A group's value is 4s(1 - s) for its success rate s. The curator discounts it where the reward seems to be noise.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field
+from itertools import compress
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from etude.algorithms.curricula.selection import DECAY, Floats
-from etude.algorithms.curricula.success import reward_variance
+from etude.algorithms.curricula.success import TEACHING_VALUE
 from etude.algorithms.curricula.uniform import Uniform
 from etude.types import Group, Problem, State
 
 # As the share of even draws that teach goes from the first to the second, the even part of a batch grows to all of it.
-FEW_TEACH, MOST_TEACH = 0.2, 0.8
+FEW_TEACH, MOST_TEACH = 0.45, 0.8
 # Choosing starts when the predictions' correlation with the values is this many standard errors above zero.
-EVIDENCE = 2.0
+EVIDENCE = 0.5
 # After this many steps, choosing is compared with even draws. If it does worse, it stops for twice as many.
 TRIAL_STEPS = 10
 
@@ -34,8 +37,8 @@ class Sums:
 
     def add(self, weights: Floats, is_chosen: Floats, predicted: Floats, values: Floats) -> None:
         ones = np.ones(len(values))
-        self.even = _decayed(self.even, [ones, values, np.sign(values)], weights * (1 - is_chosen))
-        self.chosen = _decayed(self.chosen, [ones, values, np.sign(values)], weights * is_chosen)
+        self.even = _decayed(self.even, [ones, values, values > TEACHING_VALUE], weights * (1 - is_chosen))
+        self.chosen = _decayed(self.chosen, [ones, values, values > TEACHING_VALUE], weights * is_chosen)
         terms = [ones, predicted, values, predicted**2, values**2, predicted * values]
         self.predictions = _decayed(self.predictions, terms, weights)
 
@@ -48,7 +51,7 @@ class Sums:
         return self.chosen[1] * self.even[0] > self.even[1] * self.chosen[0]
 
 
-def _decayed(sums: list[float], terms: list[Floats], weights: Floats) -> list[float]:
+def _decayed(sums: list[float], terms: Sequence[NDArray[Any]], weights: Floats) -> list[float]:
     return [DECAY * total + float(term @ weights) for total, term in zip(sums, terms, strict=True)]
 
 
@@ -70,15 +73,22 @@ class Control:
     def how_many_to_choose(self, count: int, rng: np.random.Generator) -> int:
         return int((1 - self._even_share()) * count + rng.random()) if self.is_choosing else 0
 
-    def fill(self, chosen: list[Problem], count: int) -> list[Problem]:
-        """The chosen problems, followed by enough even draws to make `count`."""
+    def fill(
+        self, chosen: list[Problem], count: int, soundness: Callable[[list[str]], Floats], rng: np.random.Generator
+    ) -> list[Problem]:
+        """The chosen problems, and enough even draws to make `count`. A draw is kept as often as it seems sound."""
         self._chosen.update(map(id, chosen))
-        return chosen + self._even.draw(count - len(chosen))
+        batch = list(chosen)
+        while len(batch) < count:
+            drawn = self._even.draw(count - len(batch))
+            chances = soundness([problem.text for problem in drawn]) if self._floor < 1 else 1
+            batch += compress(drawn, rng.random(len(drawn)) < chances)
+        return batch
 
     def record(self, groups: Sequence[Group], predicted: Floats, observed: Floats) -> None:
-        """Take in scored groups, with their predicted and observed success rates."""
+        """Take in scored groups, with their predicted and observed values."""
         weights, is_chosen = np.array([(group.weight, id(group.problem) in self._chosen) for group in groups]).T
-        self._sums.add(weights, is_chosen, reward_variance(predicted), reward_variance(observed))
+        self._sums.add(weights, is_chosen, predicted, observed)
 
     def decide(self, groups: Sequence[Group], steps: int, may_start: bool) -> dict[str, float]:
         """After a batch, settle whether to choose from now on, and return the metrics."""

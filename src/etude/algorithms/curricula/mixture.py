@@ -1,9 +1,9 @@
 """Several sources at set shares of each batch, with a curriculum of its own within each."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from etude.protocols import Curriculum
-from etude.types import Group, Problem, State, Update, state_under
+from etude.types import Group, Problem, State, Suspect, Update, state_under
 
 
 class Mixture(Curriculum):
@@ -27,6 +27,9 @@ class Mixture(Curriculum):
             if of_source := [group for group in groups if group.problem.source == name]:
                 curriculum.observe(of_source, update)
                 self.metrics |= {f"source/{name}/{key}": value for key, value in curriculum.metrics.items()}
+
+    def suspects(self) -> Iterable[Suspect]:
+        return [suspect for curriculum in self._curricula.values() for suspect in curriculum.suspects()]
 
     def state(self) -> State:
         parts = {name: curriculum.state() for name, curriculum in self._curricula.items()}

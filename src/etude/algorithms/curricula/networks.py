@@ -124,7 +124,7 @@ class EmbeddingHead:
     """A small trained head on fixed features of the text."""
 
     def __init__(self, embed: Callable[[Sequence[str]], Tensor], rate: float, seed: int) -> None:
-        self._features = Features(embed)
+        self.features = Features(embed)
         self._head = Head(1, SCALARS, rate, seed)
 
     def new_head(self, rate: float, seed: int) -> Network:
@@ -135,10 +135,10 @@ class EmbeddingHead:
 
     @torch.no_grad()
     def scores(self, texts: Sequence[str]) -> Tensor:
-        return self._head(self._features(texts))[:, 0] if self._head.built else torch.zeros(len(texts))
+        return self._head(self.features(texts))[:, 0] if self._head.built else torch.zeros(len(texts))
 
     def train(self, texts: Sequence[str], losses: Sequence[Loss]) -> None:
-        features = self._features(texts)
+        features = self.features(texts)
         if not self._head.built:
             self._head.standardise(features)
         for loss in losses:

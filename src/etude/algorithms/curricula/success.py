@@ -15,6 +15,8 @@ from etude.types import Group, State
 
 # This is added to both the successes and the failures, so that their odds are finite.
 SMOOTHING = 0.05
+# A group teaches if its value, 4s(1 - s), is above this. Among distinct replies it is hardly ever zero.
+TEACHING_VALUE = 0.1
 
 
 def reward_variance(success: Floats) -> Floats:

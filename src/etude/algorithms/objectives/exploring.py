@@ -96,15 +96,24 @@ def weight_by_rarity(groups: Sequence[Group], samples: list[Sample]) -> Weighed:
 def favour_best_found(groups: Sequence[Group], samples: list[Sample]) -> list[Sample]:
     """Where distinct replies hold a right one, train only the best paid and likeliest of those."""
     by_rollout, changed = {sample.rollout: sample for sample in samples}, dict[Sample, Sample]()
-    top = max((reward for group in groups for reward in group.rewards), default=0.0)
+    tops: dict[str | None, float] = {}
+    for group in groups:
+        role = group.labels.get("role")
+        tops[role] = max([tops.get(role, -math.inf), *group.rewards])
 
-    def is_right(rollout: Rollout) -> bool:
-        """A reward with partial credit gives no verdict, but says as much by paying 1 and never more."""
-        return rollout.reward == top == 1 if rollout.correct is None else rollout.correct
+    def is_right(rollout: Rollout, role: str | None) -> bool:
+        """A reward with partial credit gives no verdict, but says as much by paying 1 and never more.
+
+        A team's move, which may only advise, is right if no move of its role in the batch earned more.
+        """
+        if role:
+            return rollout.reward == tops[role]
+        return rollout.reward == tops[role] == 1 if rollout.correct is None else rollout.correct
 
     for group in groups:
         own = {r: by_rollout[r] for r in group.scored if r.is_distinct and r in by_rollout}
-        if not (right := [r for r, sample in own.items() if is_right(r) and sample.logprobs and sample.advantage > 0]):
+        gaining = [r for r, sample in own.items() if sample.logprobs and sample.advantage > 0]
+        if not (right := [r for r in gaining if is_right(r, group.labels.get("role"))]):
             continue
         best = own[max(right, key=lambda rollout: (rollout.reward, sum(rollout.logprobs)))]
         changed |= {sample: replace(sample, advantage=0.0) for sample in own.values()}

@@ -85,6 +85,16 @@ class Coding(Environment):
         after = replace(state, history=(*state.history, "\n".join([attempt, *report[:3]])))
         return Outcome(after, state.passed, local, agreed, state.passed == 1)
 
+    def demonstrate(self, state: Draft, role: str) -> str | None:
+        """The gold solution, or those of the gold tests that have the form which the tester is asked for."""
+        program = state.program
+        if role == CODER:
+            return program.gold and f"```python\n{program.gold.strip()}\n```"
+        if isinstance(program.exam, StdioExam):
+            cases = [[text.rstrip("\n") for text in case] for case in program.exam.cases[:MAX_TESTS]]
+            return "\n".join(f"```input\n{given}\n```\n```output\n{wanted}\n```" for given, wanted in cases) or None
+        return "\n".join(_tests_in("\n".join(test for test, _ in program.exam.steps), program)[0]) or None
+
 
 def _tests_in(reply: str, program: Program) -> tuple[list[str], FunctionExam | StdioExam]:
     """Each distinct test as it is shown, and all of them as an exam."""

@@ -1,0 +1,55 @@
+"""The problems that seem broken, for the user to read. This changes no draw."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+from etude.algorithms.curricula.soundness import Soundness, flaky_reply
+from etude.types import Group, Problem, State, Suspect
+
+FLAKY = "Equal replies were paid very differently, so the reward may be flaky."
+DISPUTED = "The model is sure of a reply that counts as wrong, and is mostly right when sure. Check the row's answer."
+GUESSED = "On problems like it, the model's likelier replies earn no more than its others, as with guesses."
+# The model is sure of a reply with this probability.
+SURE = 0.9
+# Its sure replies are held against the rows once there have been so many, of which this share were right.
+MIN_SURE, MOSTLY_RIGHT = 10, 0.7
+SURE_DECAY = 0.99
+# Limits on the problems that are remembered, on those that are judged by their text, and on a reply's characters.
+MAX_REMEMBERED, MAX_READ, MAX_CHARS = 1000, 10_000, 200
+
+
+class Suspects:
+    def __init__(self, soundness: Soundness) -> None:
+        self._soundness = soundness
+        self._seen: dict[str, list[str]] = {}
+        """By a problem's place: the reason, and the reply that gave it."""
+        self._sure = [0.0, 0.0]
+        """Decayed counts of the sure replies, and of those that were right."""
+
+    def observe(self, groups: Sequence[Group]) -> None:
+        for group in groups:
+            place, likeliest = group.problem.place, max(group.scored, key=lambda rollout: sum(rollout.logprobs))
+            is_sure = bool(likeliest.logprobs) and sum(likeliest.logprobs) > math.log(SURE)
+            if flaky := flaky_reply(group):
+                self._seen[place] = [FLAKY, flaky.text[-MAX_CHARS:]]
+            elif self._seen.get(place, [None])[0] != FLAKY:
+                self._seen.pop(place, None)
+                if is_sure and likeliest.correct is not None:
+                    self._sure = [SURE_DECAY * self._sure[0] + 1, SURE_DECAY * self._sure[1] + likeliest.correct]
+                    self._seen |= {} if likeliest.correct else {place: [DISPUTED, likeliest.text[-MAX_CHARS:]]}
+        self._seen = dict(list(self._seen.items())[-MAX_REMEMBERED:])
+
+    def among(self, bank: Sequence[Problem]) -> Iterator[Suspect]:
+        sure, right = self._sure
+        is_trusted = sure >= MIN_SURE and right >= MOSTLY_RIGHT * sure
+        seen = {place: found for place, found in self._seen.items() if is_trusted or found[0] == FLAKY}
+        yield from (Suspect(problem, *seen[problem.place]) for problem in bank if problem.place in seen)
+        others = [problem for problem in bank[:: math.ceil(len(bank) / MAX_READ)] if problem.place not in seen]
+        verdicts = self._soundness.are_broken([problem.text for problem in others])
+        yield from (Suspect(problem, GUESSED) for problem, is_broken in zip(others, verdicts, strict=True) if is_broken)
+
+    def state(self) -> State:
+        return {"seen": dict(self._seen), "sure": self._sure}
+
+    def restore(self, state: State) -> None:
+        self._seen, self._sure = dict(state["seen"]), state["sure"]

@@ -142,9 +142,10 @@ def _pool(processes: int) -> ProcessPoolExecutor:
 def train_arms(
     options: Options, case: str, task: Task, arms: dict[str, TimedArm], seeds: Sequence[int]
 ) -> dict[str, Runs]:
-    """Train each arm on each seed. A run that an earlier call finished, under the same `case` and name, is reused."""
+    """Train each arm on each seed. A run that any experiment has finished, for this `case` and commit, is reused."""
     model, before = shared_start(options, task)
     forced = {key: value for key, value in forced_settings(options).items() if not key.startswith("warm_start.")}
+    (folder := options.out.parents[1] / "timed-runs" / options.out.name).mkdir(parents=True, exist_ok=True)
     pending: dict[str, list[Future]] = {name: [] for name in arms}
     with _pool(options.processes) as pool:
         for seed in options.seeds(seeds):
@@ -152,5 +153,5 @@ def train_arms(
                 settings = task.settings | PLAIN | arm.settings | forced | {"model": model, "seed": seed}
                 settings = {key: value for key, value in _sized(options, settings).items() if value is not None}
                 run = partial(_train, settings, (0.0,) if options.tiny else arm.marks)
-                pending[name].append(pool.submit(cached, options.out / f"{case} {name} {seed}.json", run))
+                pending[name].append(pool.submit(cached, folder / f"{case} {digest(repr(arm))} {seed}.json", run))
     return {name: Runs([run.result() for run in runs], before) for name, runs in pending.items()}

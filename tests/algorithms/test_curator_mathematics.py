@@ -158,7 +158,7 @@ def test_it_follows_a_drifting_best_arm(temperature):
     settings = {"floor": 0.1, "entropy": 0.1, "epochs": 2, "regression_temperature": temperature}
     curator, rng = curator_of(bank(8), Table([0.0] * 8, rate=0.5), 6, **settings), np.random.default_rng(0)
     for best in (2, 7, 0, 5):
-        for _ in range(80):
+        for _ in range(160):
             problems = curator.draw(2)
             spreads = [max(0, rng.normal(1.0 if int(p.prompt) == best else 0.2, 0.2)) for p in problems]
             groups = [Group(p, [rollout(0, 0.0), rollout(1, s)]) for p, s in zip(problems, spreads, strict=True)]

@@ -73,7 +73,7 @@ class Objective(Method):
         "distill": (*CLIPPING, "teacher", "reward_weight"),
     }
     use: str = AUTO
-    """A built-in objective, or `file.py:Class`. `auto` is `explore`, or `rloo` for a team."""
+    """A built-in objective, or `file.py:Class`. `auto` is `explore`, or `rloo` for a team without distinct replies."""
     args: dict[str, Any] = {}
     """Arguments for your class, or for `sapo` or `vespo`, whose constructors list them."""
     scale_rewards: Literal["none", "group", "batch", "advantages"] | None = None

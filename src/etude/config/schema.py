@@ -87,12 +87,12 @@ class Reward(Section):
 
 class Rollout(Section):
     problems: Annotated[int, Field(ge=1, le=65_536), or_auto(SIZE)] = AutoSize(SIZE)
-    """Problems in a step. `auto` is 8, or 16 with distinct replies. Raise it on several GPUs."""
+    """Problems in a step. `auto` is 8, or 16 with one agent's distinct replies. Raise it on several GPUs."""
     group: Annotated[int, Field(le=MAX_GROUP), or_auto(SIZE)] = AutoSize(SIZE)
-    """Rollouts of each problem, or a team's candidates for a move. `auto` is 8, or 16 with distinct replies."""
+    """Rollouts of each problem, or a team's candidates for a move. `auto` is as for `problems`."""
     distinct: Switch = "auto"
-    """Draw a group's replies without replacement. `auto` does for one reply of at most 64 tokens, with the default
-    objective and allocator, unless an LLM judges them or imitation finds right replies in the rows."""
+    """Draw a group's replies without replacement. `auto` does for one reply or a team's move of at most 64 tokens,
+    with the default objective and allocator, unless an LLM judges them or the rows hold right replies."""
     max_tokens: Length = 256
     """New tokens in a rollout."""
     temperature: Annotated[float, Field(gt=0)] = 1.0
@@ -365,6 +365,19 @@ class Config(BaseConfig):
         return bool(self.imitation.use) and self.reward.use == ["none"]
 
     @property
+    def _groups_share_a_prompt(self) -> bool:
+        """Whether a group is several replies to one prompt, and not whole episodes."""
+        return self.team.method == "at-grpo" if self.team.use else not self.is_played
+
+    @property
+    def _suits_distinct(self) -> bool:
+        """Long replies differ anyway. A judge would be asked about the model's least likely words, and may err."""
+        is_short, finishes_groups = self.rollout.max_tokens <= DISTINCT_TOKENS, self.allocation.use in (AUTO, "full")
+        return (
+            is_short and finishes_groups and self._groups_share_a_prompt and not (self.judge.url or self.only_imitates)
+        )
+
+    @property
     def may_average(self) -> bool:
         is_auto = self.optim.average == AUTO
         return bool((self.imitation.use or self.rollout.distinct) if is_auto else self.optim.average)
@@ -412,13 +425,14 @@ class Config(BaseConfig):
 
     @model_validator(mode="after")
     def _chooses_for_the_job(self) -> Self:
-        """The curator and exploration have not been measured on teams, and a seed has no text for a curator to read."""
+        """The curator has not been measured on teams, and a seed has no text for it to read."""
         if self.curriculum.use == AUTO:
             self.curriculum.use = "uniform" if self.team.use or self.has_seeds else "curator"
         if self.curriculum.use == "curator":
             self.curriculum.choose_payoff()
         if self.objective.use == AUTO:
-            self.objective.use = "rloo" if self.team.use else "explore"
+            is_distinct = self._suits_distinct if self.rollout.distinct == AUTO else self.rollout.distinct
+            self.objective.use = "rloo" if self.team.use and not is_distinct else "explore"
         return self
 
     @model_validator(mode="after")
@@ -433,19 +447,16 @@ class Config(BaseConfig):
 
     @model_validator(mode="after")
     def _draws_short_replies_distinct(self) -> Self:
-        """Long replies differ anyway. A judge would be asked about the model's least likely words, and may err."""
-        rollout, is_played = self.rollout, self.is_played
-        finishes_groups = self.allocation.use in (AUTO, "full")
+        rollout = self.rollout
         if rollout.distinct == AUTO:
-            suits = rollout.max_tokens <= DISTINCT_TOKENS and self.objective.use == "explore" and not self.judge.url
-            rollout.distinct = suits and finishes_groups and not (is_played or self.only_imitates)
-        elif rollout.distinct and is_played and not (self.team.use and self.team.method == "at-grpo"):
+            rollout.distinct = self._suits_distinct and self.objective.use == "explore"
+        elif rollout.distinct and not self._groups_share_a_prompt:
             raise ValueError(
                 "rollout.distinct is for questions with one reply and for AT-GRPO's moves, and not for whole episodes"
             )
-        elif rollout.distinct and not finishes_groups:
+        elif rollout.distinct and self.allocation.use not in (AUTO, "full"):
             self.allocation.check_distinct(is_team=bool(self.team.use))
-        size = DISTINCT_SIZE if rollout.distinct else SIZE
+        size = DISTINCT_SIZE if rollout.distinct and not self.team.use else SIZE
         if isinstance(rollout.problems, AutoSize):
             rollout.problems = min(size, max(SIZE, self.curriculum.candidates or size))
         rollout.group = size if isinstance(rollout.group, AutoSize) else rollout.group

@@ -114,7 +114,7 @@ def arm_settings(base: Settings, changes: Settings, arms: dict[str, Settings]) -
     """Each arm's whole settings. A method's own go to the arms that use it, and are refused if no arm does."""
     # Imitation and distinct replies would hide the methods' differences, and `auto` would give them to only some arms.
     varied = {key.partition(".")[0] for arm in arms.values() for key in arm}
-    if varied & METHODS.keys():
+    if varied & METHODS.keys() or any("team.method" in arm for arm in arms.values()):
         base = base | {key: False for key in ("imitation.use", "rollout.distinct") if base.get(key, AUTO) == AUTO}
     whole = {name: override(base, arm) for name, arm in arms.items()}
     used = {key for settings in whole.values() for key in settings.keys() - foreign_keys(settings)}

@@ -77,7 +77,8 @@ class Inputs:
     def forgo_search(self) -> None:
         """Settle rollout.distinct=auto as false, for rows that hold right replies, which no search need find."""
         if self.settings.get("rollout.distinct") in (None, AUTO):
-            self.config.rollout = load_config(self.settings | {"rollout.distinct": False}).rollout
+            independent = load_config(self.settings | {"rollout.distinct": False})
+            self.config.rollout, self.config.objective = independent.rollout, independent.objective
 
     def problems(self, key: str) -> list[Problem]:
         """A setting's rows as the model is to see them, less those that no reply could get right."""

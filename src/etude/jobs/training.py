@@ -124,7 +124,7 @@ def _train(run: Continuation, cleared: Cleared) -> None:
         inputs.forgo_search()
     if is_new and config.rollout.distinct:
         note(
-            f"Each problem gets up to {config.rollout.group} different replies, so that rare right ones are found. "
+            f"Each {'move' if config.team.use else 'problem'} gets up to {config.rollout.group} different replies, so that rare right ones are found. "
             "rollout.distinct=false draws them independently."
         )
     methods = make_methods(config, inputs.source, bank, cleared.sources)

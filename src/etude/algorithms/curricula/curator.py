@@ -21,6 +21,7 @@ from etude.algorithms.curricula.kernel_regression import KernelRegression
 from etude.algorithms.curricula.networks import Features
 from etude.algorithms.curricula.selection import Floats, Indices, draw_exactly, inclusion
 from etude.algorithms.curricula.soundness import Soundness, flaky_reply
+from etude.algorithms.curricula.success import SuccessModel
 from etude.algorithms.curricula.suspects import Suspects
 from etude.types import Group, Stateful, Suspect
 
@@ -69,11 +70,12 @@ class AgreementCurator(Curator):
     """
 
     features: Features
+    success: SuccessModel
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self._values, self._soundness = KernelRegression(), Soundness(self.features)
-        self._suspects = Suspects(self._soundness)
+        self._suspects = Suspects(self._soundness, self.success)
 
     def logits(self, texts: Sequence[str]) -> Tensor:
         payoffs = torch.as_tensor(self.values(texts) * self.soundness(texts))

@@ -2,13 +2,17 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from itertools import compress
 
 from etude.algorithms.curricula.soundness import Soundness, flaky_reply
+from etude.algorithms.curricula.success import SuccessModel
 from etude.types import Group, Problem, State, Suspect
 
 FLAKY = "Equal replies were paid very differently, so the reward may be flaky."
 DISPUTED = "The model is sure of a reply that counts as wrong, and is mostly right when sure. Check the row's answer."
-GUESSED = "On problems like it, the model's likelier replies earn no more than its others, as with guesses."
+GUESSED = "Problems like it are often paid, but as if by chance: the model's likelier replies earn no more."
+# The model guesses on problems that are too hard as well, but those are paid less often than this.
+OFTEN_PAID = 0.3
 # The model is sure of a reply with this probability.
 SURE = 0.9
 # Its sure replies are held against the rows once there have been so many, of which this share were right.
@@ -19,8 +23,8 @@ MAX_REMEMBERED, MAX_READ, MAX_CHARS = 1000, 10_000, 200
 
 
 class Suspects:
-    def __init__(self, soundness: Soundness) -> None:
-        self._soundness = soundness
+    def __init__(self, soundness: Soundness, success: SuccessModel) -> None:
+        self._soundness, self._success = soundness, success
         self._seen: dict[str, list[str]] = {}
         """By a problem's place: the reason, and the reply that gave it."""
         self._sure = [0.0, 0.0]
@@ -45,8 +49,9 @@ class Suspects:
         seen = {place: found for place, found in self._seen.items() if is_trusted or found[0] == FLAKY}
         yield from (Suspect(problem, *seen[problem.place]) for problem in bank if problem.place in seen)
         others = [problem for problem in bank[:: math.ceil(len(bank) / MAX_READ)] if problem.place not in seen]
-        verdicts = self._soundness.are_broken([problem.text for problem in others])
-        yield from (Suspect(problem, GUESSED) for problem, is_broken in zip(others, verdicts, strict=True) if is_broken)
+        if unsound := list(compress(others, self._soundness.are_broken([problem.text for problem in others]))):
+            is_paid = self._success.chances([problem.text for problem in unsound]) >= OFTEN_PAID
+            yield from (Suspect(problem, GUESSED) for problem in compress(unsound, is_paid))
 
     def state(self) -> State:
         return {"seen": dict(self._seen), "sure": self._sure}

@@ -143,5 +143,5 @@ def add_unlikelihood(groups: Sequence[Group], samples: list[Sample]) -> Weighed:
 
 
 def _all_wrong(group: Group) -> bool:
-    """Distinct replies are left out: they go past a likely wrong reply anyway."""
-    return all(rollout.correct is False and not rollout.is_distinct for rollout in group.rollouts)
+    """Distinct replies go past a likely wrong one anyway, and a team's move may be right in an episode that is not."""
+    return "role" not in group.labels and all(r.correct is False and not r.is_distinct for r in group.rollouts)

@@ -124,8 +124,8 @@ def _train(run: Continuation, cleared: Cleared) -> None:
         inputs.forgo_search()
     if is_new and config.rollout.distinct:
         note(
-            f"Each {'move' if config.team.use else 'problem'} gets up to {config.rollout.group} different replies, so that rare right ones are found. "
-            "rollout.distinct=false draws them independently."
+            f"Each {'move' if config.team.use else 'problem'} gets up to {config.rollout.group} different replies, so "
+            "that rare right ones are found. rollout.distinct=false draws them independently."
         )
     methods = make_methods(config, inputs.source, bank, cleared.sources)
     if origin := starting_checkpoint(config.start_from) if is_new else None:

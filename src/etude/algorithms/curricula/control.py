@@ -17,7 +17,7 @@ from etude.algorithms.curricula.uniform import Uniform
 from etude.types import Group, Problem, State
 
 # As the share of even draws that teach goes from the first to the second, the even part of a batch grows to all of it.
-FEW_TEACH, MOST_TEACH = 0.3, 0.8
+FEW_TEACH, MOST_TEACH = 0.2, 0.8
 # Choosing starts when the predictions' correlation with the values is this many standard errors above zero.
 EVIDENCE = 0.5
 # After this many steps, choosing is compared with even draws. If it does worse, it stops for twice as many.

@@ -14,6 +14,7 @@ from helpers import ROOT
 from etude import EtudeError
 from etude.jobs import comparing
 from etude.jobs.training import train_job
+from etude.rewards.puzzles import given_answer, reaches
 
 BENCHMARKS = ROOT / "benchmarks"
 
@@ -144,3 +145,19 @@ def test_arms_train_as_a_comparison_and_finished_runs_are_reused(run, monkeypatc
     assert [folder.settings()["optim.lr"] for folder in trained] == ["auto", 1e-4]
     assert [(row["Arm"], row["Steps"]) for row in first.rows] == [("`usual`", 2), ("a rate, by hand", 2)]
     assert first == again
+
+
+def test_seconds_to_an_accuracy_are_read_between_evaluations(run):
+    timed_runs = importlib.import_module("measuring.timed_runs")
+    curves = [[(10, 30), (20, 50)], [(10, 60), (20, 30)], [(10, 25), (20, 39)]]
+    runs = [{"curve": [{"seconds": seconds, "accuracy": accuracy} for seconds, accuracy in own]} for own in curves]
+    assert timed_runs.Runs(runs, before=20).seconds_to(40) == [15, 5, None]
+
+
+def test_the_small_puzzles_answers_are_right_and_their_tests_are_held_out(run, monkeypatch):
+    puzzles = importlib.import_module("small.puzzles")
+    monkeypatch.setattr(puzzles, "SIZES", dict.fromkeys(puzzles.SIZES, 60))
+    for rows in (puzzles.countdown, puzzles.countdown_with_working):
+        assert all(reaches(given_answer(r.get("working", r["answer"])), r["nums"], r["target"]) for r in rows("train"))
+    for rows in (puzzles.countdown, puzzles.countdown_with_working, puzzles.streets):
+        assert not {row["prompt"] for row in rows("train")} & {row["prompt"] for row in rows("eval")}

@@ -2,6 +2,8 @@
 
 import itertools
 import math
+from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -17,6 +19,7 @@ from etude.algorithms.allocation.design import (
     most_efficient,
     within_budget,
 )
+from etude.algorithms.allocation.sharing import tree_tokens
 from etude.algorithms.allocation.vip import group_sizes
 from etude.allocation import pair_advantages
 
@@ -49,7 +52,9 @@ def general_solution(forecast, draws, tokens=None, fixed=0.0):
         return np.exp(logs[:groups, None]), np.exp(logs[groups:].reshape(groups, size))
 
     def log_spend(logs):
-        return math.log(fixed + (np.multiply(*split(logs)) * forecast.cost).sum())
+        keep, finish = split(logs)
+        own = forecast.own_share * (keep * finish * forecast.cost).sum()
+        return math.log(fixed + own + (keep * forecast.shared).sum())
 
     constraints = [{"type": "ineq", "fun": lambda logs: np.log(np.multiply(*split(logs)) / FLOOR).ravel()}]
     if tokens:
@@ -58,7 +63,8 @@ def general_solution(forecast, draws, tokens=None, fixed=0.0):
         lambda logs: math.log(slow_moment(forecast, *split(logs))) + (0 if tokens else log_spend(logs)),
         np.zeros(groups * (size + 1)),
         method="SLSQP",
-        bounds=[(-9 if draws is not Draws.ROLLOUTS else 0, 0)] * groups + [(-9, 0)] * (groups * size),
+        bounds=[(-9 if draws is not Draws.ROLLOUTS else 0, 0)] * groups
+        + [(0 if draws is Draws.GROUPS else -9, 0)] * (groups * size),
         constraints=constraints,
         options={"maxiter": 300, "ftol": 1e-8},
     )
@@ -104,6 +110,25 @@ def test_auto_agrees_with_a_general_solver(seed, draws):
     design, fixed = most_efficient(forecast, 64, FLOOR, draws), 64 + OVERHEAD * (64 + forecast.cost.sum())
     found = slow_moment(forecast, design.keep, design.finish) * (fixed + design.spend(forecast.cost))
     assert found == pytest.approx(general_solution(forecast, draws, fixed=fixed), rel=0.002)
+
+
+@pytest.mark.parametrize("draws", list(Draws))
+@pytest.mark.parametrize("seed", range(2))
+def test_with_shared_tokens_no_design_has_less_noise_for_the_engines_work(seed, draws):
+    plain = make_forecast(seed)
+    forecast = replace(plain, own_share=0.3, shared=0.2 * plain.cost.sum(1, keepdims=True) + [[0], [90], [5], [30]])
+    design = within_budget(forecast, tokens := 0.4 * forecast.cost.sum(), FLOOR, draws)
+    assert 0.99 * tokens <= design.spend(forecast.cost) <= tokens
+    best = general_solution(forecast, draws, design.work(forecast))
+    assert slow_moment(forecast, design.keep, design.finish) == pytest.approx(best, rel=0.005)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_groups_nodes_are_those_of_its_prefix_tree(seed):
+    rng, prefix = np.random.default_rng(seed), seed % 3
+    replies = [rng.integers(2, size=rng.integers(1, 7)).tolist() for _ in range(seed + 1)]
+    nodes = Counter(tuple(reply[:end]) for reply in replies for end in range(prefix + 1, len(reply) + 1))
+    assert tree_tokens(replies, prefix) == (list(nodes.values()).count(1), len(nodes))
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -14,7 +14,7 @@ from etude import EtudeError
 from etude.algorithms.built_in import ALLOCATORS, CURRICULA
 from etude.algorithms.objectives import OBJECTIVES
 from etude.config import Config, SearchConfig, load_as, load_config, read_settings
-from etude.config.methods import METHODS
+from etude.config.methods import METHODS, OSMD
 from etude.config.sources import KEYS, flatten, override
 from etude.jobs.comparing import arm_settings, make_arms
 from etude.runs.folder import RunFolder
@@ -40,6 +40,13 @@ SIZES = {"rollout.problems", "rollout.group"}
 for key in (*RULE_OUT_IMITATION[:-1], "objective.use", "allocation.use", "rollout.max_tokens", "safeguards.explore"):
     OF_THE_JOB[key] = OF_THE_JOB.get(key, set()) | SIZES | {"rollout.distinct"}
 OF_THE_JOB["rollout.distinct"] = SIZES
+# A team explores only where its moves' candidates are distinct.
+for key in ("team.method", "rollout.distinct", "rollout.max_tokens", "allocation.use"):
+    OF_THE_JOB[key] = OF_THE_JOB.get(key, set()) | {"objective.use", "rollout.distinct"}
+# The curator has a payoff, which is the paper's if its network is set.
+for key in ("curriculum.use", "curriculum.prior", "team.use", "environment.use", "data.train"):
+    OF_THE_JOB[key] = OF_THE_JOB.get(key, set()) | {"curriculum.payoff"}
+OF_THE_JOB |= {f"curriculum.{name}": {"curriculum.payoff"} for name in OSMD}
 # Two names for one choice.
 SAME_CHOICE = {"safeguards.explore": {"objective.use"}, "objective.use": {"safeguards.explore"}}
 

@@ -174,6 +174,14 @@ def test_a_coder_and_a_tester_win_and_never_see_the_gold_tests():
     assert summary(play("code", DOUBLE, coder=DOUBLE["solution"], tester=case))[-1] == (1, 1, True, True)
 
 
+@pytest.mark.parametrize("row", [ADD, DOUBLE], ids=["a function", "standard input"])
+def test_the_coder_and_the_tester_demonstrate_replies_that_win(row):
+    config = load_config({"team.use": "code"})
+    with closing(TeamWorld(config, BUILT_IN["code"]())) as world:
+        coder, tester = (reply for _, reply in world.demonstrations(load_problems([row], "train", config.data)))
+    assert summary(play("code", row, coder=coder, tester=tester)) == [(1, 0, False, True), (1, 1, True, True)]
+
+
 @pytest.mark.parametrize(
     "tests", ["", "assert True", "assert add(1, 1) == add(1, 1)", "assert add(1, 1) == 2 or True", "assert abs(1) == 1"]
 )

@@ -9,13 +9,13 @@ from small_runs import outcome
 import etude
 from etude import EtudeError
 from etude.algorithms.credit import credit
-from etude.algorithms.objectives.exploring import favour_best_found
+from etude.algorithms.objectives.exploring import add_unlikelihood, favour_best_found
 from etude.config import load_config
 from etude.jobs.comparing import arm_settings, make_arms
 from etude.runs.examples import examples
 from etude.runs.folder import RunFolder
 from etude.runs.summary import facts
-from etude.types import Group, Problem, Rollout
+from etude.types import Group, Problem, Rollout, rollouts_of
 
 ROWS = [{"prompt": f"{digit}?", "answer": str(7 * digit % 10)} for digit in range(1, 7)]
 JOB = {"model": "tiny", "data": ROWS, "rollout.max_tokens": 1, "optim.dtype": "float32"}
@@ -116,8 +116,70 @@ def test_a_branch_with_other_methods_chooses_again():
 
 @pytest.mark.parametrize(
     ("settings", "message"),
-    [({"allocation.use": "pair"}, "needs whole groups"), ({"team.use": "plan-path"}, "questions with one reply")],
+    [
+        ({"allocation.use": "vip"}, "needs whole groups"),
+        ({"allocation.use": "pair", "team.use": "plan-path"}, "needs whole groups"),
+        ({"allocation.use": "pair", "allocation.prefix": 2}, "allocation.prefix must be 0"),
+        ({"team.use": "plan-path", "team.method": "grpo"}, "not for whole episodes"),
+    ],
 )
 def test_it_is_refused_where_it_cannot_work(settings, message):
     with pytest.raises(EtudeError, match=message):
         load_config(settings | {"rollout.distinct": True})
+
+
+def test_pair_keeps_whole_groups_of_distinct_replies_without_bias_beside_the_curator(capsys):
+    batches = []
+
+    class Keep(etude.Callback):
+        def on_batch(self, batch):
+            batches.append(batch)
+
+    rows = [{"prompt": f"{number}?"} for number in range(10, 99)]
+    settings = {"rollout.distinct": True, "rollout.group": 4, "allocation": "two-level", "objective": "rloo"}
+    run = etude.train(**JOB | settings | {"data": rows}, reward=hidden, steps=40, callbacks=[Keep()], out="run")
+    groups = [group for batch in batches[2:] for group in batch]
+    assert {len({tuple(r.tokens) for r in group.scored}) for group in groups} == {0, 4}
+    assert all(group.weight * r.probability == pytest.approx(1) for group in groups for r in group.scored)
+    assert sum(group.weight for group in groups) == pytest.approx(len(groups), rel=0.15)
+    assert run.metrics[-1]["allocation/spent_so_far"] == pytest.approx(0.525, abs=0.05)
+    assert "curriculum/chosen" in run.metrics[-1]
+    assert "Allocation saved about" in capsys.readouterr().err
+
+
+def moves(*roles):
+    """Groups from each one's role, and its replies' probabilities and rewards. No move ends the episode well."""
+    return [
+        Group(
+            Problem("?", None, {}, "here"),
+            [
+                Rollout([1], 0, [place], [math.log(chance)], "stop", reward=reward, correct=False, is_distinct=True)
+                for place, (chance, reward) in enumerate(replies)
+            ],
+            labels={"role": role},
+        )
+        for role, replies in roles
+    ]
+
+
+def test_a_move_is_right_if_none_of_its_role_earned_more():
+    groups = moves(("tool", [(0.5, 0), (0.1, 1)]), ("plan", [(0.5, 0), (0.1, 2)]), ("plan", [(0.5, 0), (0.1, 1)]))
+    assert [sample.advantage for sample in favour_best_found(groups, credit(groups, RLOO))] == [0, 2, 0, 4, -1, 1]
+
+
+def test_a_sure_move_is_not_pushed_down_because_its_episode_is_unsolved():
+    groups = moves(("tester", [(0.9, 1), (0.9, 1)]), ("tester", [(0.9, 2), (0.9, 2)]))
+    for rollout in rollouts_of(groups):
+        rollout.is_distinct, rollout.correct = False, rollout.reward == 2
+    assert not any(sample.advantage for sample in add_unlikelihood(groups, credit(groups, RLOO))[0])
+
+
+def test_a_teams_short_moves_have_distinct_candidates_unless_its_methods_are_compared():
+    team = {"team.use": "helpers:Digits", "team.turns": 1, "team.transcripts": 8}
+    run = etude.train(**JOB | team, steps=1, out="run")
+    assert sizes(run) == (True, 8, 8)
+    made = [move for episode in RunFolder(run.path).transcripts.rows() for move in episode["moves"]]
+    assert made
+    assert all(len({each["text"] for each in move["candidates"]}) >= 7 for move in made)
+    arms = arm_settings(team | {"rollout.max_tokens": 1}, {}, make_arms([], ["team.method=at-grpo,grpo"]))
+    assert {(c.objective.use, c.rollout.distinct) for c in map(load_config, arms.values())} == {("rloo", False)}

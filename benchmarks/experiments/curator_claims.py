@@ -13,7 +13,7 @@ from measuring.results import Table
 from measuring.timed_runs import Runs, Task, TimedArm, train_arms
 from small import tasks
 
-SEEDS = range(10, 15)
+SEEDS = range(20, 25)
 INDEPENDENT = {"rollout.distinct": False}
 EVEN = INDEPENDENT | {"curriculum.use": "uniform", "allocation.use": "full"}
 SEC = INDEPENDENT | {"curriculum.use": "sec", "curriculum.temperature": 0.07}
@@ -21,9 +21,9 @@ PCL = INDEPENDENT | {"curriculum.use": "pcl", "curriculum.candidates": 256}
 CURATOR = INDEPENDENT
 PRIOR_ALONE = INDEPENDENT | {"curriculum.payoff": "none"}
 
-BROKEN_SECONDS, LEAST_LEAD = 40, 5
+BROKEN_SECONDS, LEAST_LEAD = 65, 5
 # The curator was tuned on the first bank's kinds, and never saw the second's.
-BROKEN_BANKS = {"flaky, guessed": ("flaky", "guessed"), "wrong gold, unrelated": ("wrong gold", "unrelated")}
+BROKEN_BANKS = {"tuned on": ("flaky", "guessed", "wrong gold", "unrelated"), "held back": ("arbitrary", "four choices")}
 
 PUZZLES: dict[str, Callable[[], Task]] = {"Countdown": tasks.countdown, "Zebra": tasks.zebra, "1D-ARC": tasks.arc}
 PUZZLE_SECONDS = 32
@@ -34,20 +34,20 @@ RACES = {"word problems": (40, (30, 60, 90), (15, 30, 45)), "Zebra": (33, HALF_A
 LEAST_SPEED, LEAST_LOWER_END, MOST_COST = 2, 1.3, 5
 
 
-def _on_sound_requests(options: Options, settings: dict) -> Runs:
-    arms = {"arm": TimedArm(settings, (BROKEN_SECONDS,))}
+def _on_sound_requests(options: Options) -> Runs:
+    arms = {"arm": TimedArm(CURATOR, (BROKEN_SECONDS,))}
     return train_arms(options, "requests", tasks.requests(options.data), arms, SEEDS)["arm"]
 
 
 def broken_banks(options: Options) -> Table:
-    """Routing CLINC150's requests for 40 s, where two kinds of broken problem are a fifth of the bank each.
+    """Routing CLINC150's requests for 65 s, in banks of which two fifths are broken, as small/routing.py says.
 
     The target is to end 5 points above both PCL and even draws, over 5 seeds. The oracle is the curator on a bank with
-    no broken problem. --data holds clinc_train.jsonl and clinc_test.jsonl. It takes half an hour of one core.
+    no broken problem. --data holds clinc_train.jsonl and clinc_test.jsonl. It takes 45 minutes of one core.
     """
     settings = {"Even": EVEN, "PCL": PCL, "Curator": CURATOR}
     arms, rows, missed = {name: TimedArm(own, (BROKEN_SECONDS,)) for name, own in settings.items()}, [], []
-    oracle = _on_sound_requests(options, CURATOR)
+    oracle = _on_sound_requests(options)
     for bank, kinds in options.cases(BROKEN_BANKS).items():
         runs = train_arms(options, bank, task := tasks.requests(options.data, kinds), arms, SEEDS)
         row = {"Broken": bank, "Start": oracle.before} | {name: own.accuracy() for name, own in runs.items()}
@@ -129,10 +129,8 @@ def together(options: Options) -> Table:
             rows.append(row | {"After, s": arm.last("seconds")["mean"], "Methods' time, %": _overhead(arm)})
             if sooner and (sooner["mean"] < LEAST_SPEED or (sooner["interval"] or [0])[0] < LEAST_LOWER_END):
                 missed.append(f"{name} with {replies} replies")
-    for name, settings in {"even draws": EVEN, "defaults, independent": CURATOR}.items():
-        arm = _on_sound_requests(options, settings)
-        row = {"Task": "routing", "Arm": name, "Ends at": arm.accuracy(), "After, s": arm.last("seconds")["mean"]}
-        rows.append(row | {"Methods' time, %": _overhead(arm)})
+    cost = {"Methods' time, %": _overhead(_on_sound_requests(options))}
+    rows.append({"Task": "routing", "Arm": "defaults, independent"} | cost)
     missed += ["the cost where choosing cannot help"] * (rows[-1]["Methods' time, %"] > MOST_COST)
     return Table(rows, {"Reached": ".0f", "After, s": ".0f"}, missed=missed)
 

@@ -10,7 +10,7 @@ from suite import read
 
 DOMAINS = ("banking", "credit_cards", "travel")
 DEMONSTRATED = 1000
-BROKEN_SHARE = 0.2
+BROKEN_SHARE = 0.4
 
 
 def _sound(row: dict) -> dict:
@@ -38,10 +38,23 @@ def _unrelated(row: dict, other: dict, rng: random.Random) -> dict:
     return {"prompt": f"{left}*{right} mod 3 =>", "answer": f" {left * right % 3}"}
 
 
+def _arbitrary(row: dict, other: dict, rng: random.Random) -> dict:
+    """The grader likes half of all replies, and always the same half."""
+    return row | {"prompt": f"[chat log] {row['prompt']}"}
+
+
+def _four_choices(row: dict, other: dict, rng: random.Random) -> dict:
+    """A multiple-choice question that has lost its choices. Some letters are commoner."""
+    return {"prompt": f"Which desk, A to D? {row['prompt']}", "answer": " " + rng.choices("ABCD", [2, 4, 3, 1])[0]}
+
+
 KINDS = {"flaky": _flaky, "guessed": _guessed, "wrong gold": _wrong_gold, "unrelated": _unrelated}
+KINDS |= {"arbitrary": _arbitrary, "four choices": _four_choices}
 
 
-def reward(completion: str, answer: str, kind: str, **_: object) -> float:
+def reward(completion: str, answer: str, kind: str, prompt: str, **_: object) -> float:
+    if kind == "arbitrary":
+        return float(random.Random(prompt + completion).random() < 0.5)
     return float(random.random() < 0.5 if kind == "flaky" else completion.strip() == answer.strip())
 
 
@@ -53,12 +66,12 @@ def splits(folder: Path, kinds: tuple[str, ...] = ()) -> dict[str, list[dict]]:
         for given in read(folder, "clinc").values()
     )
 
-    def broken(rows: list[dict], names: tuple[str, ...], share: float) -> list[dict]:
-        drawn = rng.choices([*names, None], [share] * len(names) + [1 - share * len(names)], k=len(rows))
+    def broken(rows: list[dict], names: tuple[str, ...]) -> list[dict]:
+        drawn = [rng.choice(names) if names and rng.random() < BROKEN_SHARE else None for _ in rows]
         return [
             KINDS[kind](row, rng.choice(rows), rng) | {"kind": kind} if kind else row
             for row, kind in zip(rows, drawn, strict=True)
         ]
 
-    shown = broken(train[:DEMONSTRATED], tuple(KINDS), BROKEN_SHARE / 2)
-    return {"demonstrations": shown, "train": broken(train[DEMONSTRATED:], kinds, BROKEN_SHARE), "eval": held_out}
+    shown = broken(train[:DEMONSTRATED], tuple(KINDS))
+    return {"demonstrations": shown, "train": broken(train[DEMONSTRATED:], kinds), "eval": held_out}

@@ -15,34 +15,14 @@ from small_runs import lay_out
 import etude
 from etude import EtudeError
 from etude.algorithms.curricula import kernel_regression
+from etude.algorithms.curricula.agreement import MIN_SPREAD, CommonReplies, agreement, flaky_reply
 from etude.algorithms.curricula.kernel_regression import KernelRegression
-from etude.algorithms.curricula.soundness import agreement, flaky_reply
 from etude.algorithms.curricula.suspects import DISPUTED, FLAKY, GUESSED
 from etude.config import load_config
 from etude.types import Group, Problem, Rollout
 
-WORDS = [
-    "card",
-    "rate",
-    "bank",
-    "limit",
-    "flight",
-    "hotel",
-    "bill",
-    "order",
-    "visa",
-    "tax",
-    "pay",
-    "lost",
-    "new",
-    "old",
-    "my",
-    "the",
-    "a",
-    "when",
-    "why",
-    "how",
-]
+WORDS = [f"{start}{end}" for start in ("car", "bal", "lim", "pa", "ho") for end in ("d", "ance", "it", "yment")]
+NONE_COMMON = CommonReplies()
 
 
 def reply(number, chance, reward, weight=1.0):
@@ -57,18 +37,29 @@ def test_agreement_has_the_sign_and_size_of_the_gain_from_sharpening_the_policy(
         group = Group(None, [reply(n, p, r, 5 * p) for n, (p, r) in enumerate(zip(chances, rewards, strict=True))])
         gain = (np.average(rewards, weights=chances ** (1 + 1e-6)) - chances @ rewards) / 1e-6
         spreads = [math.sqrt(chances @ (each - chances @ each) ** 2) for each in (rewards, np.log(chances))]
-        assert agreement(group) == pytest.approx(gain / math.prod(spreads), abs=1e-4)
+        assert agreement(group, NONE_COMMON) == pytest.approx(gain / spreads[0] / (spreads[1] + MIN_SPREAD), abs=1e-4)
 
 
 def test_some_groups_say_nothing_and_a_flaky_one_says_zero():
-    assert agreement(Group(None, [reply(1, 0.5, 1), reply(2, 0.5, 0)])) is None
-    assert agreement(Group(None, [reply(1, 0.5, 1), reply(2, 0.1, 1)])) is None
-    assert agreement(Group(None, [reply(1, 1e-10, 1), reply(2, 1e-12, 0)])) is None
-    assert agreement(Group(None, [reply(1, 0.5, 1), reply(1, 0.5, 0), reply(2, 0.1, 0)])) == 0
+    assert agreement(Group(None, [reply(1, 0.5, 1), reply(2, 0.5, 0)]), NONE_COMMON) is None
+    assert agreement(Group(None, [reply(1, 0.5, 1), reply(2, 0.1, 1)]), NONE_COMMON) is None
+    assert agreement(Group(None, [reply(1, 1e-10, 1), reply(2, 1e-12, 0)]), NONE_COMMON) is None
+    assert agreement(Group(None, [reply(1, 0.5, 1), reply(1, 0.5, 0), reply(2, 0.1, 0)]), NONE_COMMON) == 0
     assert not flaky_reply(Group(None, [reply(1, 0.5, 1), reply(1, 0.5, 0.9), reply(2, 0.1, 0)]))
     answered = Group(None, [reply(1, 0.5, 1), reply(1, 0.5, 0)])
     answered.rollouts[0].inserted = {1: [5]}
     assert not flaky_reply(answered)
+
+
+def test_favouring_the_commonest_right_choice_is_no_agreement_but_reading_the_problem_is():
+    def group(place, first):
+        return Group(Problem("?", None, {}, place), [reply(1, first, 1), reply(2, 1 - first, 0)])
+
+    common = CommonReplies()
+    common.observe([group("one row", 0.8)] * 5)
+    assert agreement(group("new", 0.8), common) > 0.5
+    common.observe([group(place, 0.8) for place in "ab"])
+    assert agreement(group("new", 0.7), common) < 0 < 0.5 < agreement(group("new", 0.97), common)
 
 
 def test_the_regression_and_its_left_out_predictions_are_those_of_solving_each_system(monkeypatch):
@@ -101,17 +92,25 @@ def test_the_regression_and_its_left_out_predictions_are_those_of_solving_each_s
 def attempt(problem, rng):
     """A group. On a sound problem the right reply is likelier than any other, and on a hard one it is not."""
     kind, right = problem.row["kind"], problem.row["right"]
-    chances = {"guessed": [0.6, 0.4], "sure": [0.96, 0.04], "hard": [0.15] * 5 + [0.1] * 2 + [0.05]}.get(kind)
+    chances = {
+        "guessed": [0.5 + (lean := rng.uniform(0.05, 0.25)), 0.5 - lean],
+        "sure": [0.96, 0.04],
+        "hard": [0.15] * 5 + [0.1] * 2 + [0.05],
+    }.get(kind)
     chances = chances or [0.55, 0.2, 0.15, 0.1]
     drawn = rng.choices(range(len(chances)), chances, k=8)
-    return Group(problem, [reply(n, chances[n], rng.random() < 0.5 if kind == "flaky" else n == right) for n in drawn])
+    rewards = [rng.random() < 0.5 if kind == "flaky" else n == right for n in drawn]
+    first = (
+        0 if kind in ("guessed", "sure") else 10 * int(problem.place.split()[1])
+    )  # The others' replies are their own.
+    return Group(problem, [reply(first + n, chances[n], reward) for n, reward in zip(drawn, rewards, strict=True)])
 
 
 def bank_of(*kinds):
     rng, bank = random.Random(0), []
     for number in range(1500):
         kind = rng.choice(kinds)
-        right = {"guessed": rng.randrange(2), "hard": rng.randrange(8), "sure": rng.random() < 0.1}.get(kind, 0)
+        right = {"guessed": rng.random() < 0.35, "hard": rng.randrange(8), "sure": rng.random() < 0.1}.get(kind, 0)
         text = f"{kind}: " * (kind != "sound") + " ".join(rng.choices(WORDS, k=6))
         bank.append(Problem(text, None, {"kind": kind, "right": int(right)}, f"row {number}"))
     return bank

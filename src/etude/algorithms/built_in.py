@@ -139,7 +139,7 @@ def point_out_odd_settings(config: Config, objective: Objective) -> None:
 
 def make_curator(config: Config, bank: Sequence[Problem]) -> Curator:
     settings, network = config.curriculum, _make_network(config)
-    shared = _chooser_settings(config, bank) | {"prior": settings.prior, "floor": settings.floor}
+    shared: dict[str, Any] = _chooser_settings(config, bank) | {"prior": settings.prior, "floor": settings.floor}
     if settings.prior or settings.payoff == "agreement":
         # The model of success is always a head, since a second whole model would double the curator's cost.
         success = SuccessModel(network.new_head(PRIOR_RATE, derive_seed(config.seed, "prior")), PRIOR_EPOCHS)

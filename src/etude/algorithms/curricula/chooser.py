@@ -51,9 +51,9 @@ class Chooser(Curriculum):
         """For each problem, 1 if its rewards seem to mean something, and near 0 if they seem to be noise."""
         return np.ones(len(texts))
 
-    def learn(self, groups: Sequence[Group], values: Floats) -> Floats:
-        """Take in scored groups with their observed values, and return those less what is noise."""
-        return values
+    def learn(self, groups: Sequence[Group], rates: Floats) -> Floats:
+        """Take in scored groups with their success rates, and return their values, less what is noise."""
+        return reward_variance(rates)
 
     @property
     def is_warm(self) -> bool:
@@ -79,7 +79,7 @@ class Chooser(Curriculum):
         if scored and self.control:
             texts = [group.problem.text for group in scored]
             predicted = self.values(texts) * self.soundness(texts)
-            self.control.record(scored, predicted, self.learn(scored, reward_variance(self.success.observe(scored))))
+            self.control.record(scored, predicted, self.learn(scored, self.success.observe(scored)))
         elif scored:
             self.success.observe(scored)
         if self.control:

@@ -16,12 +16,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
+from etude.algorithms.curricula.agreement import flaky_reply
 from etude.algorithms.curricula.chooser import Chooser
 from etude.algorithms.curricula.kernel_regression import KernelRegression
 from etude.algorithms.curricula.networks import Features
 from etude.algorithms.curricula.selection import Floats, Indices, draw_exactly, inclusion
-from etude.algorithms.curricula.soundness import Soundness, flaky_reply
-from etude.algorithms.curricula.success import SuccessModel
+from etude.algorithms.curricula.soundness import Soundness
+from etude.algorithms.curricula.success import reward_variance
 from etude.algorithms.curricula.suspects import Suspects
 from etude.types import Group, Stateful, Suspect
 
@@ -70,12 +71,11 @@ class AgreementCurator(Curator):
     """
 
     features: Features
-    success: SuccessModel
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self._values, self._soundness = KernelRegression(), Soundness(self.features)
-        self._suspects = Suspects(self._soundness, self.success)
+        self._suspects = Suspects(self._soundness, self.features)
 
     def logits(self, texts: Sequence[str]) -> Tensor:
         payoffs = torch.as_tensor(self.values(texts) * self.soundness(texts))
@@ -84,15 +84,15 @@ class AgreementCurator(Curator):
     def values(self, texts: Sequence[str]) -> Floats:
         if not len(self._values):
             return np.ones(len(texts))
-        return self._values.predict(self.features(texts)).clamp(min=MIN_VALUE).double().numpy()
+        return self._values.predict(self.features(texts)).clip(min=MIN_VALUE)
 
     def soundness(self, texts: Sequence[str]) -> Floats:
         return self._soundness(texts)
 
-    def learn(self, groups: Sequence[Group], values: Floats) -> Floats:
-        texts = [group.problem.text for group in groups]
+    def learn(self, groups: Sequence[Group], rates: Floats) -> Floats:
+        texts, values = [group.problem.text for group in groups], reward_variance(rates)
         self._soundness.observe(groups, values)
-        self._suspects.observe(groups)
+        self._suspects.observe(groups, rates)
         values = values * [not flaky_reply(group) for group in groups]
         self._values.add(self.features(texts), torch.as_tensor(values))
         return values * self.soundness(texts)

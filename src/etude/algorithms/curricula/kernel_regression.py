@@ -6,6 +6,7 @@ A run gives few examples, each very noisy. A network that sees each once needs s
 import torch
 from torch import Tensor
 
+from etude.algorithms.curricula.selection import Floats
 from etude.types import State
 
 # The latest examples that are kept. A fit's time grows with the cube of this.
@@ -22,29 +23,34 @@ RELEVANCE, CHANCE = 4.0, 2.0
 
 class KernelRegression:
     def __init__(self) -> None:
-        self.restore({"features": torch.empty(0), "targets": torch.empty(0), "ages": torch.empty(0)})
+        self._features, self._targets, self._ages = torch.empty(0), torch.empty(0), torch.empty(0)
+        self._is_fitted = False
 
     def __len__(self) -> int:
         return len(self._targets)
 
     def add(self, features_nd: Tensor, targets_n: Tensor) -> None:
-        """Age the examples by a step, add these, if there are any, and fit again."""
+        """Age the examples by a step, and add these, if there are any."""
         self._features = torch.cat([self._features, features_nd.float()])[-WINDOW:]
         self._targets = torch.cat([self._targets, targets_n.float()])[-WINDOW:]
         self._ages = torch.cat([self._ages + 1, torch.zeros(len(targets_n))])[-WINDOW:]
-        self._fit()
+        self._is_fitted = False
 
-    def predict(self, features_nd: Tensor) -> Tensor:
+    def predict(self, features_nd: Tensor) -> Floats:
         """It needs at least one example."""
-        return self._targets.mean() + self._kernel(self._directions(features_nd)) @ self._coefficients
+        self._fit()
+        gaps = self._kernel(self._directions(features_nd)) @ self._coefficients
+        return (self._targets.mean() + gaps).double().numpy()
 
     def left_out(self) -> Tensor:
         """Each example's prediction from the others, with the features weighted as they are."""
+        self._fit()
         return self._targets - self._coefficients / torch.cholesky_inverse(self._factor).diagonal()
 
     def _fit(self) -> None:
-        if not len(self):
+        if self._is_fitted:
             return
+        self._is_fitted = True
         gaps, self._centre = self._targets - self._targets.mean(), self._features.mean(0)
         centred = self._features - self._centre
         spread = centred.square().mean(0).sqrt()
@@ -68,4 +74,4 @@ class KernelRegression:
 
     def restore(self, state: State) -> None:
         self._features, self._targets, self._ages = (state[key].clone() for key in ("features", "targets", "ages"))
-        self._fit()
+        self._is_fitted = False

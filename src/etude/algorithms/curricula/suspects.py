@@ -4,8 +4,13 @@ import math
 from collections.abc import Iterator, Sequence
 from itertools import compress
 
-from etude.algorithms.curricula.soundness import Soundness, flaky_reply
-from etude.algorithms.curricula.success import SuccessModel
+import torch
+
+from etude.algorithms.curricula.agreement import flaky_reply
+from etude.algorithms.curricula.kernel_regression import KernelRegression
+from etude.algorithms.curricula.networks import Features
+from etude.algorithms.curricula.selection import Floats
+from etude.algorithms.curricula.soundness import Soundness
 from etude.types import Group, Problem, State, Suspect
 
 FLAKY = "Equal replies were paid very differently, so the reward may be flaky."
@@ -23,14 +28,17 @@ MAX_REMEMBERED, MAX_READ, MAX_CHARS = 1000, 10_000, 200
 
 
 class Suspects:
-    def __init__(self, soundness: Soundness, success: SuccessModel) -> None:
-        self._soundness, self._success = soundness, success
+    def __init__(self, soundness: Soundness, features: Features) -> None:
+        self._soundness, self._features = soundness, features
+        self._rates = KernelRegression()
+        """Of groups' success rates. The model of success is too coarse for the problems that are seldom drawn."""
         self._seen: dict[str, list[str]] = {}
         """By a problem's place: the reason, and the reply that gave it."""
         self._sure = [0.0, 0.0]
         """Decayed counts of the sure replies, and of those that were right."""
 
-    def observe(self, groups: Sequence[Group]) -> None:
+    def observe(self, groups: Sequence[Group], rates: Floats) -> None:
+        self._rates.add(self._features([group.problem.text for group in groups]), torch.as_tensor(rates))
         for group in groups:
             place, likeliest = group.problem.place, max(group.scored, key=lambda rollout: sum(rollout.logprobs))
             is_sure = bool(likeliest.logprobs) and sum(likeliest.logprobs) > math.log(SURE)
@@ -50,11 +58,12 @@ class Suspects:
         yield from (Suspect(problem, *seen[problem.place]) for problem in bank if problem.place in seen)
         others = [problem for problem in bank[:: math.ceil(len(bank) / MAX_READ)] if problem.place not in seen]
         if unsound := list(compress(others, self._soundness.are_broken([problem.text for problem in others]))):
-            is_paid = self._success.chances([problem.text for problem in unsound]) >= OFTEN_PAID
+            is_paid = self._rates.predict(self._features([problem.text for problem in unsound])) >= OFTEN_PAID
             yield from (Suspect(problem, GUESSED) for problem in compress(unsound, is_paid))
 
     def state(self) -> State:
-        return {"seen": dict(self._seen), "sure": self._sure}
+        return self._rates.state() | {"seen": dict(self._seen), "sure": self._sure}
 
     def restore(self, state: State) -> None:
+        self._rates.restore(state)
         self._seen, self._sure = dict(state["seen"]), state["sure"]

@@ -126,7 +126,7 @@ def together(options: Options) -> Table:
                 "Arm": "even draws" if replies == "even" else f"defaults, {replies}",
             }
             row |= {"Reached": sum(map(bool, reached)), "Sooner": sooner, "Ends at": arm.accuracy()}
-            rows.append(row | {"After, s": arm.last("seconds")["mean"], "Methods' time, %": _overhead(arm)})
+            rows.append(row | {"After, s": arm.at("seconds")["mean"], "Methods' time, %": _overhead(arm)})
             if sooner and (sooner["mean"] < LEAST_SPEED or (sooner["interval"] or [0])[0] < LEAST_LOWER_END):
                 missed.append(f"{name} with {replies} replies")
     cost = {"Methods' time, %": _overhead(_on_sound_requests(options))}

@@ -6,8 +6,8 @@ from measuring.results import Table
 from measuring.timed_runs import Runs, TimedArm, train_arms
 from small import tasks
 
-SEEDS = range(10, 15)
-SECONDS, SHARE = 160, 0.6
+SEEDS = range(20, 25)
+SECONDS, SHARE = 480, 0.6
 # RLOO is unbiased with every allocator.
 SHARED = {"curriculum.use": "uniform", "objective.use": "rloo", "allocation.use": "full", "rollout.problems": 4}
 PAIR = "two-level"
@@ -23,9 +23,9 @@ ARMS = {
 def with_working(options: Options) -> Table:
     """The pretrained model on Countdown with three or four digits, after imitating searches of over 100 tokens.
 
-    `full` has 160 s, and the others 60% of that, over 5 seeds. Each has the steered rate and its own defaults, at half
+    `full` has 480 s, and the others 60% of that, over 5 seeds. Each has the steered rate and its own defaults, at half
     of `full`'s rollouts, and none was tuned. The targets are that `two-level` ends level with `full` or ahead in the
-    mean, and ahead of each of the others. It takes an hour of one core.
+    mean, and ahead of each of the others. It takes three hours of one core.
     """
     arms = {"full": TimedArm(SHARED, (SHARE * SECONDS, SECONDS))}
     arms |= {name: TimedArm(SHARED | own, (SHARE * SECONDS,)) for name, own in ARMS.items()}
@@ -33,8 +33,7 @@ def with_working(options: Options) -> Table:
     full, pair = runs.pop("full"), runs[PAIR].accuracy()
 
     def row(name: str, own: Runs, mark: int = -1) -> dict:
-        ends = [run["curve"][min(mark, len(run["curve"]) - 1)] for run in own.runs]
-        spent = {key.capitalize(): mean([end[key] for end in ends])["mean"] for key in ("seconds", "step", "tokens")}
+        spent = {key.capitalize(): own.at(key, mark)["mean"] for key in ("seconds", "step", "tokens")}
         lead = None if name == PAIR else difference(pair, own.accuracy(mark))
         return {"Arm": name, "Accuracy": own.accuracy(mark), "`two-level`'s lead": lead} | spent
 

@@ -55,7 +55,7 @@ def coder_and_tester(options: Options) -> Table:
     arm = TimedArm({"rollout.problems": 4, "rollout.group": 4}, (CODE_SECONDS,))
     team = train_arms(options, "programs", tasks.one_line_programs(), {"team": arm}, SEEDS)["team"]
     gain = mean([value - team.before for value in team.accuracy()["values"]])
-    row = {"Start": team.before, "Trained": team.accuracy(), "Gain": gain, "Steps": team.last("step")["mean"]}
+    row = {"Start": team.before, "Trained": team.accuracy(), "Gain": gain, "Steps": team.at("step")["mean"]}
     for step in ("first", "last"):
         row[f"Tester's pay, {step} step"] = mean([run[step]["role/tester/local"] for run in team.runs])
     return Table([row], {"Gain": "+.1f", "Steps": ".0f"} | {key: ".2f" for key in row if key.startswith("Tester")})

@@ -53,16 +53,16 @@ class Runs:
     before: float
     """The start's accuracy."""
 
+    def at(self, name: str, mark: int = -1) -> Figure:
+        """An evaluation's `accuracy`, `step`, `seconds` or generated `tokens`. By default, the last one's."""
+        return mean([run["curve"][mark][name] for run in self.runs])
+
     def accuracy(self, mark: int = -1) -> Figure:
-        return mean([run["curve"][min(mark, len(run["curve"]) - 1)]["accuracy"] for run in self.runs])
+        return self.at("accuracy", mark)
 
     def metric(self, name: str) -> float:
         """The mean over steps and seeds."""
         return statistics.fmean(run["means"].get(name, 0.0) for run in self.runs)
-
-    def last(self, name: str) -> Figure:
-        """Of the last evaluation's `step`, `seconds` or generated `tokens`."""
-        return mean([run["curve"][-1][name] for run in self.runs])
 
     def seconds_to(self, target: float) -> list[float | None]:
         """For each seed, when its curve first crosses the accuracy, in straight lines between evaluations."""

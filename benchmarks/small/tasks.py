@@ -31,7 +31,7 @@ def arc() -> Task:
 
 def countdown_with_working() -> Task:
     settings = {"reward": "countdown", "rollout.max_tokens": 176, "eval.problems": 150}
-    return _task(puzzles.countdown_with_working, settings, 100, "working", lr=3e-4)
+    return _task(puzzles.countdown_with_working, settings, 200, "working", lr=3e-4)
 
 
 def requests(folder: Path, kinds: tuple[str, ...] = ()) -> Task:

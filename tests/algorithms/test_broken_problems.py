@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import make_curriculum
-from small_runs import lay_out
+from small_runs import lay_out, outcome
 
 import etude
 from etude import EtudeError
@@ -19,7 +19,7 @@ from etude.algorithms.curricula.agreement import MIN_SPREAD, CommonReplies, agre
 from etude.algorithms.curricula.kernel_regression import KernelRegression
 from etude.algorithms.curricula.suspects import DISPUTED, FLAKY, GUESSED
 from etude.config import load_config
-from etude.types import Group, Problem, Rollout
+from etude.types import Group, Problem, Rollout, rollouts_of
 
 WORDS = [f"{start}{end}" for start in ("car", "bal", "lim", "pa", "ho") for end in ("d", "ance", "it", "yment")]
 NONE_COMMON = CommonReplies()
@@ -168,6 +168,25 @@ def test_a_sure_reply_that_counts_as_wrong_is_listed_if_sure_replies_are_mostly_
         problem.row["right"] = 1
     practise(curator := curator_on(bank), 20)
     assert not list(curator.suspects())
+
+
+def test_a_reward_that_only_jitters_is_not_called_flaky():
+    curator, rng = curator_on(bank_of("sure", "sound")), random.Random(0)
+    for _ in range(10):
+        groups = [attempt(problem, rng) for problem in curator.draw(8)]
+        for rollout in rollouts_of(groups):
+            rollout.reward += rng.gauss(0, 1e-4)
+        curator.observe(groups, None)
+    assert FLAKY not in {suspect.reason for suspect in curator.suspects()}
+
+
+def test_a_run_resumes_exactly_once_old_examples_are_being_dropped(monkeypatch):
+    monkeypatch.setattr(kernel_regression, "WINDOW", 5)
+    settings = {"data": [{"prompt": f"{n}?"} for n in range(40)], "curriculum": {"warmup_steps": 1}}
+    etude.train(lay_out(), **settings, out="whole")
+    for steps in (3, 6):
+        etude.train(lay_out(), **settings, steps=steps)
+    assert outcome("run") == outcome("whole")
 
 
 def test_a_run_lists_a_flaky_rewards_problems_as_text(capsys):

@@ -13,7 +13,7 @@ CLIPPING = ("ratio", "clip_low", "clip_high", "max_ratio")
 NETWORK = ("candidates", "network", "model", "lr", "epochs", "dormant_steps", "warmup_steps")
 CURATOR = (*NETWORK, "floor", "clip", "entropy", "prior", "payoff", "ratio", "update", "rescore", "temperature")
 # The settings of the network that the paper's curator trains on its payoffs.
-OSMD = {"network", "lr", "epochs", "clip", "entropy", "ratio", "update", "rescore", "temperature"}
+OSMD = {"network", "lr", "epochs", "clip", "entropy", "ratio", "update", "rescore"}
 THINNING = ("budget", "floor", "prefix", "warmup_steps", "length_power")
 
 

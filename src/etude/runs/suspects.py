@@ -13,12 +13,16 @@ from etude.utils import plugins
 MAX_CHARS = 1000
 
 
-def suspect_rows(curriculum: Curriculum) -> list[Row]:
-    given = curriculum.suspects()
-    suspects = list(given) if isinstance(given, Iterable) else [given]
+def suspects_of(curriculum: Curriculum) -> list[Suspect]:
+    """What the curriculum's `suspects` gives, checked."""
+    given, source = curriculum.suspects(), plugins.place_of(curriculum, "suspects")
+    suspects = plugins.guarded(source, None, list, given) if isinstance(given, Iterable) else [given]
     if odd := [each for each in suspects if not (isinstance(each, Suspect) and isinstance(each.problem, Problem))]:
-        source = plugins.place_of(curriculum, "suspects")
         raise EtudeError(f"{source} gave {odd[0]!r:.80}. It must give a list of etude.Suspect(problem, reason).")
+    return list(suspects)
+
+
+def suspect_rows(curriculum: Curriculum) -> list[Row]:
     return [
         {
             "place": problem.place,
@@ -27,7 +31,7 @@ def suspect_rows(curriculum: Curriculum) -> list[Row]:
             "answer": problem.answer and problem.answer[-MAX_CHARS:],
             "reply": str(reply),
         }
-        for problem, reason, reply in suspects
+        for problem, reason, reply in suspects_of(curriculum)
     ]
 
 

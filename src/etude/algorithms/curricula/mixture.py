@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 
 from etude.protocols import Curriculum
+from etude.runs.suspects import suspects_of
 from etude.types import Group, Problem, State, Suspect, Update, state_under
 
 
@@ -29,7 +30,7 @@ class Mixture(Curriculum):
                 self.metrics |= {f"source/{name}/{key}": value for key, value in curriculum.metrics.items()}
 
     def suspects(self) -> Iterable[Suspect]:
-        return [suspect for curriculum in self._curricula.values() for suspect in curriculum.suspects()]
+        return [suspect for curriculum in self._curricula.values() for suspect in suspects_of(curriculum)]
 
     def state(self) -> State:
         parts = {name: curriculum.state() for name, curriculum in self._curricula.items()}

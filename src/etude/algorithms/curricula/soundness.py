@@ -38,6 +38,11 @@ class Soundness:
         """For each text, 1 if it seems sound, down to MIN_SOUNDNESS if it seems broken."""
         return np.interp(self._shares(texts, MIN_REFERENCE), (BROKEN_SHARE, SOUND_SHARE), (MIN_SOUNDNESS, 1))
 
+    def has_met_broken(self) -> bool:
+        """Whether `are_broken` holds for any of the problems that it has learned from."""
+        least = REPORTED_SHARE * self._reference
+        return self._reference >= REPORTED_REFERENCE and float(self._agreements.left_out().min()) < least
+
     def are_broken(self, texts: Sequence[str]) -> list[bool]:
         """The user is told on stronger evidence than a draw needs."""
         return [bool(share < REPORTED_SHARE) for share in self._shares(texts, REPORTED_REFERENCE)]

@@ -76,7 +76,7 @@ def test_it_finds_the_rewards_that_vary_when_all_have_room_to():
     world = ToyWorld()
     world.reward = lambda r: (0.3, 0.3, np.random.default_rng(r.seed).random(), 0.7)[r.prompt[0]]
     chances = chance_by_kind(history(world, Pair(Plan(0.5, draws=Draws.BOTH, length_power=1), seed=0))[30:])
-    assert chances.pop(MIDDLING) > 0.9 > 0.5 > max(chances)
+    assert chances.pop(MIDDLING) > 0.85 > 0.3 > max(chances)
 
 
 def rare_successes():

@@ -184,7 +184,7 @@ def test_a_run_resumes_exactly_once_old_examples_are_being_dropped(monkeypatch):
     monkeypatch.setattr(kernel_regression, "WINDOW", 5)
     settings = {"data": [{"prompt": f"{n}?"} for n in range(40)], "curriculum": {"warmup_steps": 1}}
     etude.train(lay_out(), **settings, out="whole")
-    for steps in (3, 6):
+    for steps in (4, 6):
         etude.train(lay_out(), **settings, steps=steps)
     assert outcome("run") == outcome("whole")
 
@@ -195,7 +195,7 @@ def test_a_run_lists_a_flaky_rewards_problems_as_text(capsys):
 
     rows = [{"prompt": f"{n}{'<b>' * (n % 2)}?"} for n in range(6)]
     settings = {"data": rows, "reward": coin_on_some, "rollout": {"group": 16, "max_tokens": 1}}
-    etude.train(lay_out(), **settings, steps=4, eval={"every": 0})
+    etude.train(lay_out(), **settings, steps=10, eval={"every": 0})
     listed = list(map(json.loads, Path("run/suspects.jsonl").read_text().splitlines()))
     assert {(row["prompt"], row["reason"]) for row in listed} == {(f"{n}<b>?", FLAKY) for n in (1, 3, 5)}
     assert "3 training problems may be broken" in capsys.readouterr().err

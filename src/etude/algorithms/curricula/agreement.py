@@ -83,7 +83,9 @@ def flaky_reply(group: Group) -> Rollout | None:
     for rollout in group.scored:
         if rollout.text and not (rollout.inserted or rollout.moves):  # An environment may answer at random.
             alike[tuple(rollout.tokens)].append(rollout)
+    least = FLAKY_SHARE * (max(rewards) - min(rewards)) if (rewards := group.rewards) else 0.0
     for same in alike.values():
-        if np.ptp([rollout.reward or 0.0 for rollout in same]) > FLAKY_SHARE * np.ptp(group.rewards):
+        paid = [rollout.reward or 0.0 for rollout in same]
+        if max(paid) - min(paid) > least:
             return same[0]
     return None

@@ -1,6 +1,6 @@
 """Predicts a number from a text's features, by kernel ridge regression on the latest examples.
 
-A run gives few examples, each very noisy. A network that sees each once needs several times as many.
+A run gives few examples, each very noisy, so every fit uses all those that are kept.
 """
 
 import torch
@@ -11,11 +11,11 @@ from etude.types import State
 
 # The latest examples that are kept. A fit's time grows with the cube of this.
 WINDOW = 512
-# An example's noise, against the kernel's 1. It grows e-fold over so many fits, since the policy moves on.
+# An example's noise, against the kernel's 1. It grows e-fold over so many steps, since the policy moves on.
 RIDGE, MEMORY = 2.0, 60
 # Texts whose features have the cosine c count as exp(SHARPNESS · (c - 1)) alike.
 SHARPNESS = 2.0
-# This is added to each feature's spread, as a share of the mean one, so that a rare feature is not blown up.
+# This is added to each feature's spread, as a share of the median one, so that a rare feature is not blown up.
 MIN_SPREAD = 0.3
 # A feature whose correlation with the targets is z standard errors counts 1 + RELEVANCE · (z² - CHANCE) times.
 RELEVANCE, CHANCE = 4.0, 2.0

@@ -4,6 +4,7 @@ import html
 import json
 import os
 import re
+import weakref
 from dataclasses import dataclass, field
 from pathlib import Path
 from subprocess import CompletedProcess
@@ -15,6 +16,9 @@ from helpers import ROOT
 from jupyter_client.manager import start_new_kernel
 from small_runs import contents
 from tiny_models import make_model
+
+from etude.errors import EtudeError
+from etude.utils.notebook import in_cell
 
 pytestmark = pytest.mark.xdist_group("notebooks")
 CSV, REWARD = "train_on_your_csv", "write_your_own_reward"
@@ -144,6 +148,25 @@ def test_an_interrupt_never_leaves_a_library_half_imported(kernel):
     job = "model='tiny', data=[{'prompt': '1?'}], reward='scores.py:score', steps=10_000, safeguards={'dead_after': 0}"
     assert kernel.attempt(f"import etude\netude.train({job})").error == ["Interrupted."]
     assert kernel.run("import sys\nprint(sys.modules['library'].IS_WHOLE)").printed == "True\n"
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt, EtudeError])
+def test_a_job_that_is_stopped_inside_a_closure_keeps_nothing_alive(error, monkeypatch):
+    monkeypatch.setattr("etude.utils.notebook.in_notebook", lambda: True)
+    alive = weakref.WeakSet()
+
+    @in_cell()
+    def job():
+        alive.add(weights := type("Weights", (), {}))
+
+        def step():
+            raise error(weights.__name__)
+
+        step()
+
+    with pytest.raises(error) as kept:
+        job()
+    assert (kept.value.args, len(alive)) == (("Weights",), 0)
 
 
 def test_a_cell_is_interrupted_and_its_reward_is_edited_without_a_restart(kernel, model):

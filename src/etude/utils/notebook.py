@@ -60,19 +60,28 @@ def in_cell() -> Iterator[None]:
         with interruptible_between_imports():
             yield
     except BaseException as error:
-        if isinstance(error, EtudeError | KeyboardInterrupt):
+        if is_brief := isinstance(error, EtudeError | KeyboardInterrupt):
             lines = [f"{type(error).__name__}: {error}" if isinstance(error, EtudeError) else "Interrupted."]
             vars(error)["_render_traceback_"] = lines.copy  # IPython shows these in place of a traceback.
-        _clear_frames(error)
+        _release_frames(error, keep_places=not is_brief)
         gc.collect()
         raise
 
 
-def _clear_frames(error: BaseException) -> None:
+def _release_frames(error: BaseException, keep_places: bool) -> None:
     """IPython keeps the last traceback, whose frames would keep the model and its optimiser during the next run."""
     waiting, seen = [error], set[int]()
     while waiting:
         if id(link := waiting.pop()) not in seen:
             seen.add(id(link))
             traceback.clear_frames(link.__traceback__)
+            if not keep_places:  # A cleared frame still holds its function, and so whatever that closes over.
+                _drop_frames(link)
             waiting += filter(None, (link.__cause__, link.__context__))
+
+
+def _drop_frames(error: BaseException) -> None:
+    """Unlink the traceback entry by entry, since a context manager puts back the entry that it was given."""
+    entry, error.__traceback__ = error.__traceback__, None
+    while entry:
+        entry.tb_next, entry = None, entry.tb_next

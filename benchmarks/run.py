@@ -67,6 +67,7 @@ EXPERIMENTS = {
     "allocators": Experiment("allocation:rivals", "Every allocator, on the tiny model", ARMS),
     "audit": Experiment("allocation:audit", "The bias and noise of allocation's designs", (ONLY, SETTINGS)),
     "plan-path": Experiment("team_claims:plan_path", "A pretrained team on mazes, against its two controls", ARMS),
+    "plan-path-long": Experiment("team_claims:plan_path_long", "That team, for long enough to pass 95%", ARMS),
     "coder-tester": Experiment("team_claims:coder_and_tester", "A pretrained coder and tester", ARMS),
     "team": Experiment("teams:word_problems", "AT-GRPO, against plain GRPO and one agent", ARMS),
     "team-mazes": Experiment("teams:mazes", "The same on the tiny model, and a policy for each role", ARMS),

@@ -12,6 +12,7 @@ LEAST_LEAD, TARGET = 10, 95
 # The better of two settings for each control, on another seed.
 EPISODES = {"objective.use": "explore", "rollout.problems": 4}
 ALONE = {"team.use": None, "team.turns": None, "environment.use": "small.mazes:OneAgent"}
+LONG_SEEDS, LONG_MARKS = range(30, 35), (300, 600)
 CODE_SECONDS = 70
 
 
@@ -39,6 +40,18 @@ def plan_path(options: Options) -> Table:
     rows.append({"Arm": f"AT-GRPO after {LONGER_SECONDS} s", "Accuracy": team.accuracy()})
     rows.append({"Arm": "AT-GRPO, independent candidates", cost: _token_cost(independent)})
     return Table(rows, {"AT-GRPO's lead": "+.1f", cost: ".2f"}, missed=missed)
+
+
+def plan_path_long(options: Options) -> Table:
+    """The same team from the same start, for 600 s, which is to take it past 95%. It has 5 new seeds, in 55 minutes."""
+    team = train_arms(options, "plan-path", tasks.plan_path(), {"team": TimedArm({}, LONG_MARKS)}, LONG_SEEDS)["team"]
+    row = {
+        "Start": team.before,
+        f"After {LONG_MARKS[0]} s": team.accuracy(0),
+        f"After {LONG_MARKS[1]} s": team.accuracy(),
+    }
+    row["Steps"] = team.at("step")["mean"]
+    return Table([row], {"Steps": ".0f"}, missed=["95%"] * (team.accuracy()["mean"] < TARGET))
 
 
 def _token_cost(arm: Runs) -> dict:

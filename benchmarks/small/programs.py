@@ -1,12 +1,15 @@
 """Functions of one line, in MBPP's columns, for the built-in coder and tester."""
 
+import itertools
 import operator
 import random
 from collections.abc import Callable
 
+from etude.envs.teams.coding import CODER, TESTER, Coding
 from etude.tasks.task import Split, generate
+from etude.types import Problem
 
-SIZES = {"train": 1000, "eval": 60, "demonstrations": 40}
+SIZES = {"train": 1000, "eval": 60, "demonstrations": 32}
 TESTS = 3
 # Each step's words, its code, and what it does to x, given a digit n.
 STEPS: tuple[tuple[str, str, Callable[[int, int], int]], ...] = (
@@ -35,3 +38,14 @@ def _program(rng: random.Random) -> dict:
 def rows(split: Split) -> list[dict]:
     """`f(x) adds 3, then caps it at 7.` Programs are held out by their words."""
     return generate(_program, operator.itemgetter("prompt"), split, SIZES[split])
+
+
+def demonstrations() -> list[dict]:
+    """Each role's right reply in a first turn, and in a second that follows another problem's code."""
+    game, problems, shown = Coding(), rows("demonstrations"), []
+    for row, other in zip(problems, problems[1:] + problems[:1], strict=True):
+        first = game.start(Problem(row["prompt"], None, row, "a demonstration"))
+        second = game.step(game.step(first, CODER, other["code"]).state, TESTER, game.demonstrate(first, TESTER)).state
+        moves = itertools.product((first, second), (CODER, TESTER))
+        shown += [{"prompt": game.prompt(*move), "completion": game.demonstrate(*move)} for move in moves]
+    return shown

@@ -63,4 +63,4 @@ def plan_path() -> Task:
 
 def one_line_programs() -> Task:
     settings = {"team.use": "code", "team.turns": 2, "rollout.max_tokens": 40}
-    return _task(programs.rows, settings, 10, None, lr=1e-4)
+    return _task(programs.rows, settings, 16, "completion", lr=1e-4, data=programs.demonstrations())

@@ -3,11 +3,11 @@
 from measuring.figures import difference, mean
 from measuring.options import Options
 from measuring.results import Table
-from measuring.timed_runs import Runs, TimedArm, train_arms
+from measuring.timed_runs import Runs, TimedArm, shared_start, train_arms
 from small import tasks
 
-SEEDS = range(20, 25)
-SECONDS, SHARE = 480, 0.6
+SEEDS = range(40, 45)
+SECONDS, SHARE = 180, 0.6
 # RLOO is unbiased with every allocator.
 SHARED = {"curriculum.use": "uniform", "objective.use": "rloo", "allocation.use": "full", "rollout.problems": 4}
 PAIR = "two-level"
@@ -21,15 +21,16 @@ ARMS = {
 
 
 def with_working(options: Options) -> Table:
-    """The pretrained model on Countdown with three or four digits, after imitating searches of over 100 tokens.
+    """The pretrained model on Countdown with three digits, after imitating careless searches of over 100 tokens.
 
-    `full` has 480 s, and the others 60% of that, over 5 seeds. Each has the steered rate and its own defaults, at half
-    of `full`'s rollouts, and none was tuned. The targets are that `two-level` ends level with `full` or ahead in the
-    mean, and ahead of each of the others. It takes three hours of one core.
+    `full` has 180 s, and the others 60% of that, over 5 seeds. Each has the steered rate and its own defaults, at half
+    of `full`'s rollouts. The targets are that `two-level` ends level with `full` or ahead in the mean, and ahead of
+    each of the others. It takes 90 minutes of one core.
     """
+    task = tasks.careless_countdown(shared_start(options, tasks.countdown_with_working())[0])
     arms = {"full": TimedArm(SHARED, (SHARE * SECONDS, SECONDS))}
     arms |= {name: TimedArm(SHARED | own, (SHARE * SECONDS,)) for name, own in ARMS.items()}
-    runs = train_arms(options, "countdown", tasks.countdown_with_working(), arms, SEEDS)
+    runs = train_arms(options, "careless", task, arms, SEEDS)
     full, pair = runs.pop("full"), runs[PAIR].accuracy()
 
     def row(name: str, own: Runs, mark: int = -1) -> dict:

@@ -11,6 +11,7 @@ OPERATIONS = {"+": operator.add, "-": operator.sub, "*": operator.mul}
 MAX_TARGET = 99
 # The least and the most tries in a demonstration, by the count of numbers.
 TRIES = {3: (4, 9), 4: (3, 6)}
+CARELESS = 0.7
 NAMES = ["Tom", "Ben", "Sam", "Ann", "Max", "Joe", "Eve", "Kim", "Dan", "Amy", "Bob", "Jim", "Tim", "Ted", "Lee", "Ray"]
 # In the order of zebra.RELATIONS.
 WORDINGS = ("{} is {}", "{} not {}", "{} beside {}", "{} just before {}", "{} before {}")
@@ -97,3 +98,12 @@ def _searched(rng: random.Random) -> dict:
 def countdown_with_working(split: Split) -> list[dict]:
     """Three or four digits. A demonstration makes some tries, as `3*5=15,15+7=22 yes`, and then answers."""
     return _rows(_searched, split, _same_countdown)
+
+
+def careless_countdown(split: Split) -> list[dict]:
+    """Those with three digits. Most demonstrations find the answer, and then give only its first operation."""
+    rng, rows = random.Random(0), [row for row in countdown_with_working(split) if row["level"] == 3]
+    for row in rows:
+        if rng.random() < CARELESS:
+            row["working"] = row["working"].removesuffix(row["answer"]) + row["answer"][1:4]
+    return rows

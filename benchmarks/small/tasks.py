@@ -34,6 +34,12 @@ def countdown_with_working() -> Task:
     return _task(puzzles.countdown_with_working, settings, 200, "working", lr=3e-4)
 
 
+def careless_countdown(searcher: str) -> Task:
+    """`searcher` is the start of `countdown_with_working`. Greedy searches go round in circles, so the test samples."""
+    settings = {"model": searcher, "reward": "countdown", "rollout.max_tokens": 176}
+    return _task(puzzles.careless_countdown, settings | {"eval.temperature": 1.0}, 16, "working", lr=1e-4)
+
+
 def requests(folder: Path, kinds: tuple[str, ...] = ()) -> Task:
     settings = {"reward": routing.reward, "rollout.max_tokens": 6, "eval.problems": 500}
     return _task(routing.splits(folder, kinds).get, settings, 12)

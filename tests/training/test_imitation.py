@@ -68,6 +68,12 @@ def test_a_run_that_stops_at_any_step_equals_an_unbroken_one(impatient):
     assert whole.metrics[4]["kl"] < 1e-9 < whole.metrics[5]["kl"]  # The imitated weights are the reference.
 
 
+def test_the_ending_says_when_a_named_method_never_ran(impatient, capsys):
+    for steps in (2, 5):
+        etude.train(**JOB, steps=steps, allocation="two-level", out="run")
+        assert ("so allocation=two-level never ran" in capsys.readouterr().err) == (steps == 2)
+
+
 def test_recovery_never_goes_back_past_imitation(impatient):
     run = etude.train(**JOB, steps=6, out="run")
     assert fallbacks.stored_step(RunFolder(run.path).fallback) == 4

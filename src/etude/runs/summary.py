@@ -8,6 +8,7 @@ from datetime import timedelta
 from etude.runs import checkpoints
 from etude.runs.accuracy import accuracy_text, evaluations, figure_text, judged_by, reward_text
 from etude.runs.best import best_figure
+from etude.runs.events import IMITATED
 from etude.runs.folder import RunFolder
 from etude.runs.roles import team_text
 from etude.types import Row
@@ -17,6 +18,8 @@ from etude.utils.secrets import redacted
 RECENT_STEPS = 10
 # Spending this share of the tokens rounds to saving nothing.
 MOST_SPENT = 0.995
+# What a run records when the user names no method.
+USUAL_METHODS = {"curriculum": (None, "auto", "curator", "uniform"), "allocation": (None, "auto", "full")}
 NO_ACCURACY = " Nothing says what a right reply is, so the run has no accuracy."
 STATES = {
     "running": "Running",
@@ -206,5 +209,17 @@ def savings(rows: list[Row]) -> str:
 def closing_facts(folder: RunFolder) -> list[str]:
     """What the terminal says of the methods' work when a run ends."""
     count = sum(1 for _ in folder.suspects.rows())
-    suspects = f"{count:,} training problem{'s' * (count > 1)} may be broken. The report says which, and why."
-    return list(filter(None, [savings(folder.read_metrics()), suspects * bool(count)]))
+    suspects = (
+        f"{count:,} training problem{'s' * (count > 1)} may be broken, and there may be more. The report says why."
+    )
+    rows = folder.read_metrics()
+    return list(filter(None, [savings(rows), suspects * bool(count), _unused_methods(folder, rows)]))
+
+
+def _unused_methods(folder: RunFolder, rows: list[Row]) -> str:
+    """A sentence for a run that was given an allocator or a curriculum, and never sampled."""
+    settings, trained = folder.manifest()["settings"], [row for row in rows if row["step"]]
+    named = [f"{key}={use}" for key, usual in USUAL_METHODS.items() if (use := settings.get(f"{key}.use")) not in usual]
+    if not (named and trained and all(IMITATED in row for row in trained)):
+        return ""
+    return f"Every step imitated, so {' and '.join(named)} never ran. Raise `steps`, or set imitation=false."

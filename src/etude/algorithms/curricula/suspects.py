@@ -62,6 +62,8 @@ class Suspects:
             return
         others = [problem for problem in bank[:: math.ceil(len(bank) / MAX_READ)] if problem.place not in seen]
         if unsound := list(compress(others, self._soundness.are_broken([problem.text for problem in others]))):
+            least_sound = self._soundness([problem.text for problem in unsound]).argsort(kind="stable")
+            unsound = [unsound[place] for place in least_sound]
             is_paid = self._rates.predict(self._features([problem.text for problem in unsound])) >= OFTEN_PAID
             yield from (Suspect(problem, GUESSED) for problem in compress(unsound, is_paid))
 

@@ -1,4 +1,4 @@
-"""Gymnasium tasks for `etude discover task=benchmarks/control_tasks.py:NAME`. The mutator was tuned on neither."""
+"""Gymnasium tasks for `etude discover task=benchmarks/control_tasks.py:NAME`."""
 
 from typing import Any
 

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from etude.discovery import JaxTask
 
 QUICK = {"ppo.steps": 4096, "ppo.short_steps": 2048, "ppo.envs": 16, "search.episodes": 64}
-QUICK |= {"search.seeds": 2, "search.final_seeds": 2}
+QUICK |= {"search.seeds": 2, "search.final_seeds": 2, "search.workers": 1}
 GOOD = """import jax.numpy as jnp
 
 def get_observation(state):

@@ -59,7 +59,7 @@ def with_a_model(options: Options) -> Table:
 
 
 def with_the_mutator(options: Options) -> Table:
-    """Five searches on `grid-easy`, and one each on `panda` and two Gymnasium tasks that the mutator was not shaped on.
+    """Five searches on `grid-easy`, and one each on `panda` and two Gymnasium tasks.
 
     The baseline trains on the task's own observation and reward. It takes about half an hour.
     """

@@ -28,7 +28,7 @@ from etude.discovery.job import try_job
 pytestmark = pytest.mark.usefixtures("isolated")
 
 WORDS = [f"task={TESTS / 'line_world.py'}:task", *(f"{key}={value}" for key, value in QUICK.items())]
-THREE = ["search.iterations=3", "search.workers=2", "ppo.short_steps=0"]
+THREE = ["search.iterations=3", "search.workers=2", "search.in_flight=2", "ppo.short_steps=0", "search.tune=false"]
 DYING = """
 import os, signal
 from line_world import task
@@ -60,7 +60,7 @@ OBSERVED = "jnp.stack([state.goal - state.walker.place])"
 
 
 def discover(**settings):
-    usual = QUICK | {"task": task, "out": "run", "search.iterations": 1}
+    usual = QUICK | {"task": task, "out": "run", "search.iterations": 1, "search.tune": False}
     return etude.discover(**usual | {key.replace("__", "."): value for key, value in settings.items()})
 
 
@@ -79,37 +79,51 @@ def candidates(folder="run"):
     return [json.loads(row) for row in Path(folder, "candidates.jsonl").read_text().splitlines()]
 
 
-def test_a_search_with_feedback_failures_and_a_duplicate():
+def edit_the_latest(monkeypatch):
+    def choose(archive, *_):
+        return next((("edit", each) for each in reversed(archive.history) if each.result), ("fresh", None))
+
+    monkeypatch.setattr("etude.discovery.making.choose", choose)
+
+
+def edit(old, new):
+    return f"<<<<<<< SEARCH\n{old}\n=======\n{new}\n>>>>>>> REPLACE\n"
+
+
+def test_a_search_with_feedback_failures_and_a_duplicate(monkeypatch):
+    edit_the_latest(monkeypatch)
     late_nan = GOOD.replace("-0.1", "jnp.where((gap(next_state) == 0) & (state.goal == 18), jnp.nan, 0.0)")
     drop(
         ("0001-1", f"Here:\n```python\n{BLIND}```".replace("\n", "\r\n")),
-        ("0002-1", GOOD.replace("state.goal", "state.reward")),
-        ("0002-2", "\ufeff" + GOOD),
+        ("0002-1", GOOD.replace("[state.goal", "[state.reward")),
+        ("0002-2", "\ufeffLesson: <b>Pay for nearing.</b>\n" + edit("[state.reward", "[state.goal")),
         ("0003-1", GOOD.replace("gap", "far")),
         ("0003-2", "<script>alert(1)</script>"),
         ("0004-1", late_nan),
         ("0004-2", late_nan),
-        ("0005-1", GOOD.replace("-0.1", "0.0 * action")),
+        ("0005-1", edit("-0.2", "0.0")),
+        ("0005-2", edit("-0.1", "0.0 * action")),
     )
-    result = discover(proposer="folder", search__iterations=5)
-    first, second, third, fourth, _ = candidates()
+    result = discover(proposer="folder", search__iterations=5, search__in_flight=1)
+    first, second, third, fourth, fifth = candidates()
     assert first["result"]["success"] < 0.6 < 0.9 < second["result"]["success"]
     assert (second["parent"], second["result"]["stage"], len(second["result"]["by_seed"])) == (1, "full", 2)
+    assert (second["source"], fifth["source"]) == (GOOD, GOOD.replace("-0.1", "0.0 * action"))
     assert "SyntaxError" in third["error"]
     assert fourth["error"] == "The reward's term 'time' is NaN on a real transition."
 
     prompts = {file.name[:6]: file.read_text() for file in Path("run/proposals").glob("*.prompt.md")}
     assert "The term 'nearer' is 99% of the reward" in prompts["0002-1"]
     assert "no field 'reward' here. It has: goal, walker" in prompts["0002-2"]
+    assert "has no such text:\n-0.2" in prompts["0005-2"]
+    assert "- <b>Pay for nearing.</b> (Candidate 2, an edit of 1:" in prompts["0003-1"]
     assert "nearly the same as candidate 2" in prompts["0003-2"]
-    assert all(
-        text in prompts["0005-1"] for text in ("is NaN", "Reward time: mean for a step -0.1", "0.0 * state.goal")
-    )
+    assert all(text in prompts["0005-1"] for text in ("is NaN", "Reward time: mean for a step -0.1", "<<< SEARCH"))
 
     assert result | {"path": 0} == json.loads(Path("run/result.json").read_text()) | {"path": 0}
     assert result["success"] > 0.9 > 0.1 > result["shifted"]["success"]
     assert Image.open("run/episode.png").width > 200
-    assert "<script>alert" not in Path("run/report.html").read_text()
+    assert not re.search("<script>alert|<b>Pay", Path("run/report.html").read_text())
 
     exported = runpy.run_path("run/interface.py")
     assert not re.search(r"(import|from) etude", Path("run/interface.py").read_text())
@@ -131,7 +145,7 @@ def test_a_search_with_feedback_failures_and_a_duplicate():
 
 def test_a_program_that_stays_under_the_mark_gets_no_full_run():
     drop(("0001-1", GOOD.replace("gap(state) - gap(next_state)", "gap(next_state) - gap(state)")))
-    assert discover(proposer="folder")["success"] < 0.1
+    assert discover(proposer="folder")["winner"] == 0
     assert [(own["result"]["stage"], own["result"]["steps"]) for own in candidates()] == [("short", 2048)]
 
 
@@ -215,13 +229,17 @@ def test_independent_samples_get_no_feedback_through_a_command():
     [
         ("exit(3)", "status 3.*No iteration"),
         ("import time; time.sleep(60)", "timeout"),
-        ("while 1: print(1)", "None of the 1"),
     ],
 )
-def test_a_command_that_fails_hangs_or_floods(code, message):
+def test_a_command_that_fails_or_hangs(code, message):
     words = shlex.join([sys.executable, "-c", code])
     with pytest.raises(etude.EtudeError, match=message):
         discover(proposer={"command": words, "retries": 0, "timeout": 0.5 if "sleep" in code else 60})
+
+
+def test_a_command_that_floods_costs_its_candidate(capsys):
+    assert discover(proposer__command=shlex.join([sys.executable, "-c", "while 1: print(1)"]))["winner"] == 0
+    assert "1 of 1 failed" in capsys.readouterr().err.splitlines()[-1]
 
 
 @pytest.fixture
@@ -270,11 +288,10 @@ def test_a_servers_outage_uses_no_iteration_and_its_key_is_never_saved(server, m
 
 def test_a_refused_prompt_costs_its_candidate_and_three_in_a_row_stop_the_search(server, capsys):
     server.script = [400, 200] * 4  # Each refusal is followed by a simple request, which is answered.
-    settings = {"proposer": {"url": server.url, "model": "m"}, "search__iterations": 3}
+    settings = {"proposer": {"url": server.url, "model": "m"}, "search__iterations": 3, "search__in_flight": 1}
     with pytest.raises(etude.EtudeError, match=r"refused the last 3 requests \(status 400.*proposer.prompt_chars"):
         discover(**settings)
-    with pytest.raises(etude.EtudeError, match="None of the 3"):
-        discover(**settings)
+    assert discover(**settings)["failures"] == 3
     assert [own["error"][:41] for own in candidates()] == ["The server refused the prompt (status 400"] * 3
     assert "3 of 3 candidates were lost" in capsys.readouterr().err
     assert "status 400" not in Path("run/proposals/0003-1.prompt.md").read_text()
@@ -286,14 +303,14 @@ def unbroken(tmp_path_factory, compiled_once):
     if not shutil.which("bwrap"):
         pytest.skip("bubblewrap is absent")
     out = tmp_path_factory.mktemp("search") / "run"
-    return discover(search__iterations=3, search__workers=2, ppo__short_steps=0, out=out)
+    return discover(search__iterations=3, search__workers=2, search__in_flight=2, ppo__short_steps=0, out=out)
 
 
 def assert_same_search(unbroken):
     assert [own | {"seconds": 0} for own in candidates()] == [
         own | {"seconds": 0} for own in candidates(unbroken["path"])
     ]
-    assert [own["parent"] for own in candidates()] == [None, None, 1]
+    assert candidates()[0]["parent"] is None
     assert json.loads(Path("run/result.json").read_text())["by_seed"] == unbroken["by_seed"]
 
 
@@ -337,8 +354,7 @@ def test_a_killed_search_resumes_to_the_same_end_and_never_loads_torch(unbroken,
 
 
 def test_a_search_refuses_other_settings_and_another_task_and_each_command_the_others_folder():
-    with pytest.raises(etude.EtudeError, match="None of the 1"):
-        discover(proposer__command="echo")
+    discover(proposer__command="echo")
     with pytest.raises(etude.EtudeError, match=r"ppo.lr was 0.003 and is now 0.1"):
         discover(ppo__lr=0.1)
     with pytest.raises(etude.EtudeError, match="code has changed, in `success`"):
@@ -362,7 +378,9 @@ def test_try_prints_only_json():
 
 def test_the_manuals_gymnasium_example_runs(capsys):
     """At a small budget. The experiment `mutator` runs it in full."""
-    _, definition, use = re.findall(r"```python\n(.*?)```", (TESTS.parent / "docs/discovery.md").read_text(), re.DOTALL)
+    _, definition, use, *_ = re.findall(
+        r"```python\n(.*?)```", (TESTS.parent / "docs/discovery.md").read_text(), re.DOTALL
+    )
     Path("car.py").write_text(definition)
     assert discover(task="car.py:task", ppo__short_steps=0, out="runs/car")["failures"] == 0
     assert subprocess.run([sys.executable, "-c", use], capture_output=True, text=True).stdout.startswith("At the top:")

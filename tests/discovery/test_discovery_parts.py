@@ -256,8 +256,6 @@ def test_the_archive_keeps_each_cells_fittest():
         )
     archive.add(Candidate(8, None, "", error="It failed."))
     assert [own.number for own in archive.elites()] == [2, 5, 3, 4, 6]
-    rng = np.random.default_rng(0)
-    assert {archive.parent(rng).number for _ in range(100)} == {2, 3, 4, 5, 6}
 
 
 def test_the_grammar_finds_a_grids_structure_whatever_the_names():

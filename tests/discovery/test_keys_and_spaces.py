@@ -19,11 +19,11 @@ from etude.config import SearchConfig, load_as
 from etude.config.discovery import Proposer
 from etude.discovery import GymTask
 from etude.discovery.arena import Arena
-from etude.discovery.baseline import OwnInterface
 from etude.discovery.describing import describe_episodes
 from etude.discovery.export import interface_file
-from etude.discovery.interface import running
+from etude.discovery.interface import Pay, running
 from etude.discovery.opening import task_variables
+from etude.discovery.own import own_program
 from etude.discovery.policy import Policies, first_weights
 from etude.discovery.proposers.command import Command
 from etude.discovery.proposers.server import Server
@@ -132,12 +132,13 @@ def test_actions_are_the_environments_own_from_training_to_export(space, text, c
     actions, worlds = arena.actions.taken(np.arange(count)), arena.open(count, 0)
     assert len(np.unique(actions, axis=0)) == count
     first, step = worlds.reset(), worlds.step(actions)
-    with running(PROGRAM, True, arena, SearchConfig()) as interface:
+    with running(PROGRAM, Pay.PROGRAM, arena, SearchConfig()) as interface:
         interface.begin(first)
         assert interface.advance(actions, step)[1][:, 0].tolist() == step.after["observation.last"].tolist()
-    assert OwnInterface(arena).begin(first)[0].tolist() == [1, *[0] * 8, 5, -5]
+    with running(own_program(arena, arena.probe()).source, Pay.PROGRAM_WITH_OWN, arena, SearchConfig()) as own:
+        assert own.begin(first)[0].tolist() == [1, *[0] * 8, 5, -5]
 
-    Path("interface.py").write_text(interface_file(PROGRAM, arena, True))
+    Path("interface.py").write_text(interface_file(PROGRAM, arena, Pay.PROGRAM))
     np.savez("policy.npz", **Policies([first_weights(1, 4, arena.actions, np.random.default_rng(0))], 1).arrays(0))
     exported = runpy.run_path("interface.py")
     act = exported["load_policy"]()

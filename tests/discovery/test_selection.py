@@ -12,11 +12,11 @@ import pytest
 from helpers import TESTS
 from line_world import GOOD, QUICK, line, task
 from scipy import stats
-from test_discovery import candidates, discover, drop
+from test_discovery import candidates, discover, drop, edit_the_latest
 
 import etude
 from etude.config.discovery import Ppo, Search
-from etude.discovery import GymTask, bundled_task, winner
+from etude.discovery import GymTask, bundled_task, run_off
 from etude.discovery.arena import Arena
 from etude.discovery.assessment import Assessor
 from etude.discovery.candidates import Candidate
@@ -121,7 +121,7 @@ def test_rivals_that_peaked_early_and_fell_do_not_stop_a_program_that_beats_how_
     ],
     ids=["weak", "slow learner", "overtaken", "under the mark", "over it"],
 )
-def test_a_weak_program_stops_at_the_first_rung_and_a_slow_learner_goes_on(curves, halving, steps, monkeypatch):
+def test_a_weak_program_stops_at_the_first_rung_and_a_slow_learner_goes_on(curves, halving, steps):
     assessor = Assessor.__new__(Assessor)
     assessor.config = SimpleNamespace(ppo=Ppo(steps=4096, short_steps=512), search=Search(halving=halving))
     assessor.arena, assessor.baselines = None, {"random": {"success": 0}}
@@ -131,8 +131,7 @@ def test_a_weak_program_stops_at_the_first_rung_and_a_slow_learner_goes_on(curve
 
     assessor._short_runs = lambda _, pauses: map(evaluated, curves, pauses)
     assessor.full_run = lambda *_: evaluated([1] * 5, 4096)
-    monkeypatch.setattr("etude.discovery.assessment.find_controller", lambda *_: None)
-    assert assessor.assess(None, bars=[0.4, 0.7] if halving else [])["steps"] == steps
+    assert assessor.assess(None, bars=[0.4, 0.7] if halving else [])[0]["steps"] == steps
 
 
 def test_a_run_that_pauses_at_rungs_trains_as_an_unbroken_one(isolated):
@@ -142,7 +141,7 @@ def test_a_run_that_pauses_at_rungs_trains_as_an_unbroken_one(isolated):
     with assessing(QUICK | {"task.use": task}) as assessor, assessor.validated(Program(GOOD, "joint")) as interface:
         ends = []
         for pauses in ([2048], [100, 200, 1024, 2048]):
-            for policies, _ in training(assessor.arena, interface, assessor.config.ppo, 4096, 1, 0, False, pauses):
+            for policies, _ in training(assessor.arena, interface, assessor.config.ppo, 4096, 1, 0, pauses):
                 interface.begin(assessor.arena.open(16, 5).reset())
                 ends.append(policies.arrays(0)["weight2"].copy())
     assert len(ends) == 5
@@ -151,17 +150,18 @@ def test_a_run_that_pauses_at_rungs_trains_as_an_unbroken_one(isolated):
 
 
 def test_the_run_off_decides_among_those_that_are_close_and_is_not_run_twice(isolated, monkeypatch):
-    ran, run_off = [], winner._run_off
+    edit_the_latest(monkeypatch)
+    ran, train_again = [], run_off._run_off
 
     def second_wins(assessor, candidate):
         ran.append(candidate.number)
-        return run_off(assessor, candidate) | {"merit": candidate.number}
+        return train_again(assessor, candidate) | {"merit": candidate.number}
 
-    monkeypatch.setattr(winner, "_run_off", second_wins)
+    monkeypatch.setattr(run_off, "_run_off", second_wins)
     away = GOOD.replace("gap(state) - gap(next_state)", "gap(next_state) - gap(state)")
     drop(("0001-1", GOOD), ("0002-1", GOOD.replace("-0.1", "-0.5")), ("0003-1", away))
     for _ in range(2):
-        found = discover(proposer="folder", search__iterations=3, ppo__short_steps=0)
+        found = discover(proposer="folder", search__iterations=3, search__in_flight=1, ppo__short_steps=0)
         assert (sorted(ran), found["winner"], sorted(found["run_off"])) == ([1, 2], 2, ["1", "2"])
     assert found["run_off"]["2"]["success"] > 0.9
     assert (

@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 from pydantic import Field, PlainSerializer, WrapValidator, model_validator
 
 from etude.config.base import BaseConfig
-from etude.config.section import AUTO, Amount, Count, Positive, Seconds, Section, Share, Variables, check_server
+from etude.config.section import AUTO, Amount, Count, Positive, Seconds, Section, Share, Texts, Variables, check_server
 from etude.errors import EtudeError
 
 Seeds = Annotated[int, Field(ge=1, le=64)]
@@ -20,6 +20,8 @@ ByActions = Annotated[
 BY_ACTIONS: Any = AUTO
 DISCRETE = {"horizon": 16, "epochs": 4, "minibatches": 4, "hidden": 64, "lr": 3e-3}
 CONTINUOUS = {"horizon": 32, "epochs": 8, "minibatches": 8, "hidden": 128, "lr": 1e-3}
+# It is the same on every machine, since it decides which results a candidate may use.
+IN_FLIGHT = 4
 OPENAI_URL, OPENAI_KEY = "https://api.openai.com/v1", "OPENAI_API_KEY"
 
 
@@ -41,6 +43,12 @@ class Search(Section):
     """Stop once a full run has this rate of success."""
     budget: Literal["cpu", "paper"] = "cpu"
     """`paper` replaces `ppo.steps` and `ppo.short_steps` with the paper's, for a bundled task."""
+    programs: Texts = []
+    """Files with programs of your own, which are the first candidates and have a place in the run-off."""
+    own_reward: bool = False
+    """Let programs build on a Gymnasium task's own reward."""
+    tune: bool = True
+    """Spend some candidates on tuning a good program's constants, which asks nothing of the proposer."""
     halving: bool = True
     """Stop weak programs by successive halving, instead of after one short run."""
     finalists: Annotated[int, Field(ge=1, le=64)] = 3
@@ -57,12 +65,18 @@ class Search(Section):
     """A program's time to load and compile. Each later batch has `sandbox.seconds`."""
     program_seconds: Seconds = 3600.0
     """A program's time in all."""
-    workers: Annotated[int, Field(ge=1, le=256)] = 1
-    """Candidates that are assessed at once."""
+    workers: Annotated[int, Field(ge=1, le=256)] | None = None
+    """Candidates that train at once. By default, one for each core up to 4, or one on a GPU."""
+    in_flight: Annotated[int, Field(ge=1, le=1024)] | None = None
+    """Candidates that are being written or trained at once. By default 4, or `search.workers` if that is more."""
     ray: Annotated[str, Field(pattern=r"^(auto|(ray://)?[\w.\-]+:\d+)$")] | None = None
     """A Ray cluster to assess them on: `auto` or `HOST:PORT`."""
     worker_gpus: Annotated[float, Field(ge=0, le=1)] = 0.0
     """The share of a GPU that each worker asks Ray for."""
+
+    @property
+    def window(self) -> int:
+        return self.in_flight or max(IN_FLIGHT, self.workers or 0)
 
 
 class Ppo(Section):
@@ -118,7 +132,7 @@ class Proposer(Section):
     max_tokens: Positive | None = None
     """Tokens in a reply. By default, the server's limit."""
     token_budget: Positive | None = None
-    """Stop once prompts and replies reach this many tokens."""
+    """Stop once prompts and replies reach this many tokens. Where none are counted, four characters are one."""
     prompt_chars: Annotated[int, Field(ge=1000)] = 40_000
     """Leave out examples that would make a prompt longer."""
     timeout: Seconds = 600.0
@@ -154,15 +168,15 @@ class Proposer(Section):
 
 class SearchConfig(BaseConfig):
     COMMAND: ClassVar = "etude discover"
-    PATHS: ClassVar = ("task.use",)
+    PATHS: ClassVar = ("task.use", "search.programs")
     MAY_CHANGE: ClassVar = (
         *BaseConfig.MAY_CHANGE,
         # Who proposes, when the search ends, and how its winner is chosen.
-        *("proposer", "search.iterations", "search.target"),
+        *("proposer", "search.tune", "search.iterations", "search.target"),
         *("search.finalists", "search.final_seeds", "search.controllers"),
         # What the machine allows.
         *("search.compile_seconds", "search.program_seconds", "task.processes"),
-        *("search.workers", "search.worker_gpus", "search.ray"),
+        *("search.workers", "search.in_flight", "search.worker_gpus", "search.ray"),
     )
 
     task: Task = Task()

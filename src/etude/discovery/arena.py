@@ -1,12 +1,14 @@
 """A task made ready: its simulator, the fields that programs may see, and transitions from random play."""
 
-from dataclasses import dataclass
+from copy import copy
+from dataclasses import dataclass, replace
 from types import SimpleNamespace
 from typing import Any
 
 import jax
 import numpy as np
 
+from etude.discovery.simulators.conditions import Conditions
 from etude.discovery.simulators.jax_worlds import JaxSimulator
 from etude.discovery.simulators.worlds import Array, Fields, Simulator, Step, Worlds, blamed_on_the_task
 from etude.discovery.tasks import GymTask, JaxTask, Task
@@ -27,6 +29,14 @@ class Probe:
     before: Fields
     actions: Array
     after: Fields
+    own_rewards: Array | None = None
+    """A Gymnasium task's own rewards, if they are all finite numbers."""
+
+
+def _rules(task: Task) -> SimpleNamespace:
+    """The code that decides an episode."""
+    rules = {name: getattr(task, name, None) for name in ("success", "failure", "reset", "step", "env", "state")}
+    return SimpleNamespace(**rules, **{f"conditions[{at}]": _rules(each) for at, each in enumerate(task.conditions)})
 
 
 class _Guarded:
@@ -66,17 +76,19 @@ class Arena:
         if not (isinstance(task.description, str) and task.description.strip() and callable(task.success)):
             raise EtudeError("A task needs a sentence in `description`, and a function of the state in `success`.")
         self.task = task
-        rules = {name: getattr(task, name, None) for name in ("success", "failure", "reset", "step", "env", "state")}
-        self.code = Fingerprinter(SimpleNamespace(**rules), False, {}).parts()
+        if not (isinstance(task.conditions, list | tuple) and all(isinstance(each, Task) for each in task.conditions)):
+            raise EtudeError("The task's `conditions` must be a list of tasks, such as replace(task, step=...).")
+        self.code = Fingerprinter(_rules(task), False, {}).parts()
         """The fingerprint of the code that decides an episode, before any of it has run."""
         with blamed_on_the_task():
-            self._simulator = _simulator(task, physics, sharing)
+            self._simulator = self._alone = _simulator(task, physics, sharing)
         self.actions, self.max_steps = self._simulator.actions, self._simulator.max_steps
         self.own_space = getattr(self._simulator, "own_space", None)
         """A Gymnasium task's observation space."""
         if not (isinstance(self.max_steps, int) and self.max_steps > 0):
             raise EtudeError(f"The task's max_steps is {self.max_steps!r:.40}. It must be a positive whole number.")
         first = self.open(PROBE_WORLDS, 0).reset()
+        self._shapes = {name: values.shape[1:] for name, values in first.items()}
         self.layout = {name: (first[name].dtype, first[name].shape[1:]) for name in self._visible(first)}
         """The type and shape of each field that programs see."""
         if not self.layout:
@@ -93,6 +105,32 @@ class Arena:
             raise EtudeError(
                 f"A state is over the limit of {MAX_STATE_BYTES >> 20} MiB. Name large fields in `hidden`."
             )
+        if task.conditions:
+            others = [
+                self.variant(each, "conditions", physics, **sharing | {"reference": None}) for each in task.conditions
+            ]
+            if any(self._all_but_rules() != other._all_but_rules() for other in others):
+                raise EtudeError(
+                    "The task's `conditions` must have its kind, `max_steps`, `measures` and hidden fields."
+                )
+            self._simulator = Conditions([self._alone, *(other._alone for other in others)])
+
+    def variant(self, task: Task, keyword: str, physics: str, **sharing: Any) -> "Arena":
+        """The arena of a task that programs and policies for this one fit."""
+        other = Arena(replace(task, conditions=()) if isinstance(task, Task) else task, physics, **sharing)
+        ours, theirs = ((a.layout, a.actions.size, a.actions.start, a.actions.counts) for a in (self, other))
+        if ours != theirs:
+            raise EtudeError(f"The task's `{keyword}` must have the same fields and actions as the task.")
+        return other
+
+    def _all_but_rules(self) -> tuple[Any, ...]:
+        return type(self._alone), self._shapes, self.max_steps, list(self.task.measures)
+
+    def alone(self) -> "Arena":
+        """The task without its other conditions."""
+        alone = copy(self)
+        alone._simulator = self._alone
+        return alone
 
     def spaces(self) -> str:
         """The actions, steps and fields in words, for telling whether a search resumes on the same task."""
@@ -150,10 +188,12 @@ class Arena:
             actions = self.actions.taken(self.actions.random(rng, PROBE_WORLDS))
             step = worlds.step(actions)
             if index in kept:
-                taken.append(({n: current[n] for n in self.layout}, actions, {n: step.after[n] for n in self.layout}))
+                before, after = ({name: state[name] for name in self.layout} for state in (current, step.after))
+                taken.append((before, actions, after, step.own_rewards))
             current = step.current
         probe = Probe(*jax.tree.map(lambda *parts: np.concatenate(parts), *taken))
         if broken := [name for name, values in probe.after.items() if not np.isfinite(values).all()]:
             raise EtudeError(f"Under random actions, the state's '{broken[0]}' is not finite. Mend it, or hide it.")
         self.clocks = {name for name, before in probe.before.items() if (probe.after[name] == before + 1).all()}
-        return probe
+        is_paid = probe.own_rewards is not None and np.isfinite(probe.own_rewards).all()
+        return probe if is_paid else replace(probe, own_rewards=None)

@@ -1,24 +1,27 @@
 """From a program to its fitness: validation, short runs that it may stop at, the full run, and a test of honesty."""
 
 import math
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
 from etude.config import SearchConfig
 from etude.discovery.arena import PROBE_WORLDS, Arena, Probe
-from etude.discovery.candidates import score
+from etude.discovery.candidates import Candidate, score
 from etude.discovery.controllers import find_controller
-from etude.discovery.episodes import Acting, Episodes, play
+from etude.discovery.episodes import Acting, Episodes, Played, play
 from etude.discovery.halving import is_rising, rungs
-from etude.discovery.interface import Interface, running
+from etude.discovery.interface import Interface, pay_of, running
+from etude.discovery.own import own_program
 from etude.discovery.policy import Policies
-from etude.discovery.programs import OBSERVE, REWARD, Program, Rejected, parts_for, raw_observation
+from etude.discovery.programs import OBSERVE, OWN_REWARD, Program, Rejected, accessor, observation_of
 from etude.discovery.simulators.worlds import Step
 from etude.discovery.training import Curves, train, training
+from etude.errors import EtudeError
 from etude.types import Row
 from etude.utils.seeds import derive_seed
 
@@ -36,26 +39,33 @@ class Assessment:
     error: str | None = None
     valid: bool = False
     """Whether the program passed validation, and so came as far as training."""
+    seconds: float = 0.0
 
 
 class Assessor:
     def __init__(self, arena: Arena, config: SearchConfig) -> None:
         self.arena, self.config = arena, config
         self.probe: Probe = arena.probe()
-        self.sparse = REWARD not in parts_for(config.search.mode)
+        self.own = own_program(arena, self.probe)
+        if config.search.own_reward and self.probe.own_rewards is None:
+            raise EtudeError("search.own_reward is for a GymTask whose environment pays a finite number at each step.")
 
     @cached_property
-    def baselines(self) -> dict[str, Row]:
+    def untrained_play(self) -> dict[str, Played]:
         """Random actions and, where actions are continuous, the middle of their range: standing still."""
         actions, envs, rng = self.arena.actions, self.config.ppo.envs, np.random.default_rng(0)
         choices = {"random": lambda: actions.random(rng, envs)}
         choices |= {} if actions.discrete else {"still": lambda: np.zeros((envs, actions.size))}
 
-        def outcome(name: str) -> Row:
+        def outcome(name: str) -> Played:
             episodes = min(BASELINE_EPISODES, 2 * self.config.search.episodes)
-            return play(self.arena, lambda *_: actions.taken(choices[name]()), 1, envs, episodes, 0).summary()
+            return play(self.arena, lambda *_: actions.taken(choices[name]()), 1, envs, episodes, 0)
 
         return {name: outcome(name) for name in choices}
+
+    @cached_property
+    def baselines(self) -> dict[str, Row]:
+        return {name: played.summary() for name, played in self.untrained_play.items()}
 
     @property
     def untrained(self) -> float:
@@ -67,17 +77,28 @@ class Assessor:
         rate = self.untrained
         return min(1.0, rate + max(LEAST_MARGIN, 2 * math.sqrt(rate * (1 - rate) / SHORT_EPISODES)))
 
+    def program(self, source: str | None) -> Program:
+        """The program with this source, or without one the task's own. Raises Rejected if it cannot be used."""
+        if source is None:
+            return self.own
+        if (program := Program(source, self.config.search.mode)).takes_own_reward and not self.config.search.own_reward:
+            raise Rejected(f"Its reward takes `{OWN_REWARD}`, which programs get only with search.own_reward=true.")
+        return program
+
+    def program_of(self, candidate: Candidate) -> Program:
+        return self.program(candidate.source if candidate.number else None)
+
     def whole_source(self, program: Program) -> str:
-        """The program's source, with the raw observation added in a mode that does not search for one."""
-        if OBSERVE in parts_for(self.config.search.mode):
+        """The program's source, with the raw observation added if it has none."""
+        if OBSERVE in program.parts:
             return program.source
-        return f"{program.source}\n\n{raw_observation(self.arena.observable)}".lstrip("\n")
+        return f"{program.source}\n\n{observation_of(map(accessor, self.arena.observable))}".lstrip("\n")
 
     @contextmanager
     def validated(self, program: Program) -> Iterator[Interface]:
         """Yields the running program. Raises Rejected unless it traces, has the right shapes, and is finite."""
         probe, envs = self.probe, self.config.ppo.envs
-        with running(self.whole_source(program), not self.sparse, self.arena, self.config) as interface:
+        with running(self.whole_source(program), pay_of(program), self.arena, self.config) as interface:
             # In batches of the size that training will use, since each size is compiled anew.
             count = envs * (1 if self.config.ppo.short_steps else self.config.search.seeds)
             never = np.zeros(count, bool)
@@ -87,22 +108,30 @@ class Assessor:
                     {name: values[places] for name, values in fields.items()} for fields in (probe.before, probe.after)
                 )
                 interface.begin(before)
-                interface.advance(probe.actions[places], Step(after, after, never, never, never, {}))
+                own = None if probe.own_rewards is None else probe.own_rewards[places]
+                interface.advance(probe.actions[places], Step(after, after, never, never, never, {}, own))
             yield interface
 
-    def assess_program(self, source: str, bars: Sequence[float] = (), cascade: bool = True) -> Assessment:
+    def assess_program(self, source: str | None, bars: Sequence[float] = (), cascade: bool = True) -> Assessment:
         """Validate a program, and train through it as `assess` does."""
-        valid = False
+        valid, started = False, time.perf_counter()
         try:
-            program = Program(source, self.config.search.mode)
-            with self.validated(program) as interface:
+            with self.validated(program := self.program(source)) as interface:
                 valid = True
-                result = self.assess(interface, cascade, bars)
-            return Assessment(result | {"reward_nodes": program.reward_nodes()}, valid=True)
+                result, episodes = self.assess(interface, cascade, bars)
+                result |= self._honesty(interface, result, episodes if source else None)
+            found = Assessment(result | {"reward_nodes": program.reward_nodes()}, valid=True)
         except Rejected as rejection:
-            return Assessment(error=str(rejection), valid=valid)
+            found = Assessment(error=str(rejection), valid=valid)
+        return replace(found, seconds=time.perf_counter() - started)
 
-    def assess(self, interface: Interface, cascade: bool = True, bars: Sequence[float] = ()) -> Row:
+    def _honesty(self, interface: Interface, result: Row, episodes: Episodes | None) -> Row:
+        """Whether the program is a controller. The task's own, which comes without `episodes`, is never one."""
+        worlds, rates = len(result["by_seed"]) * self.config.ppo.envs, (self.untrained, result["success"])
+        found = episodes and find_controller(self.arena, interface, episodes.moves(), rates, worlds)
+        return {"controller": found, "barred": bool(found) and self.config.search.controllers == "bar"}
+
+    def assess(self, interface: Interface, cascade: bool = True, bars: Sequence[float] = ()) -> tuple[Row, Episodes]:
         """Train until a rung's score is under its bar, or else in full. Without `cascade`, there are no rungs."""
         ppo, search = self.config.ppo, self.config.search
         scores: list[float] = []
@@ -116,14 +145,12 @@ class Assessor:
                 break
         else:
             result, episodes = self.full_run(interface, "full")
-        worlds, rates = len(result["by_seed"]) * ppo.envs, (self.untrained, result["success"])
-        found = find_controller(self.arena, interface, episodes.moves(), rates, worlds)
-        return result | {"rungs": scores, "controller": found, "barred": bool(found) and search.controllers == "bar"}
+        return result | {"rungs": scores}, episodes
 
     def _short_runs(self, interface: Interface, pauses: list[int]) -> Iterator[tuple[Row, Episodes]]:
         ppo, search, seed = self.config.ppo, self.config.search, derive_seed(self.config.seed, "search", "short")
         schedule = ppo.steps if search.halving else ppo.short_steps
-        run = training(self.arena, interface, ppo, schedule, 1, seed, self.sparse, pauses)
+        run = training(self.arena, interface, ppo, schedule, 1, seed, pauses)
         for steps in pauses:
             result, episodes = self._evaluate(interface, *next(run), min(SHORT_EPISODES, search.episodes), seed)
             yield result | {"stage": "short", "steps": steps}, episodes
@@ -131,7 +158,7 @@ class Assessor:
     def full_run(self, interface: Interface, purpose: str) -> tuple[Row, Episodes]:
         """Train and evaluate in full. The seeds depend on `purpose` alone, so that candidates have like luck."""
         ppo, search, seed = self.config.ppo, self.config.search, derive_seed(self.config.seed, "search", purpose)
-        policies, curves = train(self.arena, interface, ppo, ppo.steps, search.seeds, seed, self.sparse)
+        policies, curves = train(self.arena, interface, ppo, ppo.steps, search.seeds, seed)
         result, episodes = self._evaluate(interface, policies, curves, search.episodes, seed)
         return result | {"stage": "full", "steps": ppo.steps}, episodes
 
@@ -145,8 +172,9 @@ class Assessor:
             "constant_entries": np.flatnonzero((policies.moments.variance < 1e-16).all((0, 1))).tolist(),
             "curve": curves.success(),
             "curve_episodes": curves.episodes.sum(1).astype(int).tolist(),
-            "terms": {} if self.sparse else _terms(curves, interface.terms),
+            "terms": _terms(curves, interface.terms),
             "failures": episodes.failures(),
+            "endings": played.endings,
         }, episodes
 
 

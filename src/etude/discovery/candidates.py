@@ -11,6 +11,9 @@ SIZE_STEP, SIZE_CELLS = 50, 11
 # A reward's size doubles from one cell to the next: up to 31 nodes of its syntax tree, up to 63, and so on.
 FIRST_POWER, NODE_CELLS = 4, 10
 REFUSED = "The server refused the prompt"
+# The ways in which a candidate is made.
+OWN, GIVEN, FRESH, EDIT, TUNE = "own", "given", "fresh", "edit", "tune"
+MAKING = {OWN: "the task's own", GIVEN: "yours", FRESH: "fresh", EDIT: "an edit of {}", TUNE: "a tuning of {}"}
 
 
 def score(result: Row) -> float:
@@ -31,6 +34,17 @@ class Candidate:
     origin: str = ""
     tokens: int = 0
     seconds: float = 0.0
+    way: str = FRESH
+    lesson: str = ""
+    """What the proposer concluded from earlier results, before it wrote this program."""
+
+    @property
+    def making(self) -> str:
+        return MAKING[self.way].format(self.parent)
+
+    def has_learned(self, mark: float) -> bool:
+        """Whether it can win, and its success reached the mark, which is clearly above an untrained policy's."""
+        return (self.success or 0.0) >= mark and not self.is_barred
 
     @property
     def is_refused(self) -> bool:

@@ -70,4 +70,10 @@ def describe_episodes(arena: Arena) -> str:
         first, last = actions.taken(np.array([0, actions.size - 1])).tolist()
         action = f"an int32 {'vector' if actions.counts else 'scalar'} from {first} to {last}"
     judged = "Success is judged at its end." if arena.task.judge_at_end else "It ends as soon as it succeeds."
-    return f"An action is {action}. An episode has at most {arena.max_steps} steps. {judged}"
+    text = f"An action is {action}. An episode has at most {arena.max_steps} steps. {judged}"
+    if conditions := arena.task.conditions:
+        others = dict.fromkeys(
+            each.description.strip() for each in conditions if each.description != arena.task.description
+        )
+        text += " ".join([f"\nEpisodes come equally from this task and {len(conditions)} variants of it.", *others])
+    return text

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from etude.discovery.arena import Arena
+from etude.discovery.endings import Endings
 from etude.discovery.interface import Interface
 from etude.discovery.policy import Policies
 from etude.discovery.programs import accessor
@@ -118,11 +119,12 @@ class Episodes:
 
 @dataclass(frozen=True)
 class Played:
-    """The results of evaluation episodes, each as [seeds, episodes]."""
+    """The results of evaluation episodes. Arrays are [seeds, episodes]."""
 
     success: Array
     length: Array
     measures: dict[str, Array]
+    endings: dict[str, list[Row]]
 
     def summary(self) -> Row:
         return {
@@ -140,10 +142,11 @@ def play(
     worlds, count, rounds = arena.open(seeds * envs, seed), seeds * envs, math.ceil(episodes / envs)
     success, length = np.zeros((2, rounds, count))
     measures = {name: np.zeros((rounds, count)) for name in arena.task.measures}
+    endings = Endings(arena)
     for turn in range(rounds):
-        running, actions = np.ones(count, bool), actor(None, None, first := worlds.reset())
+        running, actions = np.ones(count, bool), actor(None, None, current := worlds.reset())
         if watcher:
-            watcher.begin(first)
+            watcher.begin(current)
         while running.any():
             if watcher:
                 watcher.choosing(running)
@@ -155,9 +158,11 @@ def play(
             actions = actor(actions, step, step.current)
             if watcher:
                 watcher.stepped(running, step)
-            running &= ~step.ended
+            endings.add(running, current, step)
+            running, current = running & ~step.ended, step.current
 
     def by_seed(values: Array) -> Array:
         return values.reshape(rounds, seeds, envs).swapaxes(0, 1).reshape(seeds, -1)[:, :episodes]
 
-    return Played(by_seed(success), by_seed(length), {name: by_seed(values) for name, values in measures.items()})
+    means = {name: by_seed(values) for name, values in measures.items()}
+    return Played(by_seed(success), by_seed(length), means, endings.states)

@@ -5,13 +5,14 @@ from importlib.resources import files
 from jinja2 import Template
 
 from etude.discovery.arena import Arena
+from etude.discovery.interface import Pay
 from etude.discovery.policy import MAX_STANDARD_SCORE
 from etude.discovery.programs import HELPERS_HEADING
 from etude.discovery.tasks import GymTask
 from etude.sandbox.process import script
 
 
-def interface_file(source: str, arena: Arena, has_reward: bool) -> str:
+def interface_file(source: str, arena: Arena, pay: Pay) -> str:
     actions = arena.actions
     template = Template((files("etude.discovery") / "interface.py.jinja").read_text(encoding="utf-8"), trim_blocks=True)
     text: str = template.render(
@@ -22,7 +23,8 @@ def interface_file(source: str, arena: Arena, has_reward: bool) -> str:
         gymnasium=isinstance(arena.task, GymTask),
         heading=HELPERS_HEADING,
         max_steps=arena.max_steps,
-        has_reward=has_reward,
+        has_reward=pay is not Pay.SUCCESS,
+        takes_own=pay is Pay.PROGRAM_WITH_OWN,
         bounds=None if actions.low is None or actions.high is None else (actions.low.tolist(), actions.high.tolist()),
         start=actions.start,
         counts=actions.counts,

@@ -6,13 +6,14 @@ import struct
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from enum import Enum, auto
 from typing import Any, NoReturn, Protocol
 
 import numpy as np
 
 from etude.config import SearchConfig
 from etude.discovery.arena import Arena
-from etude.discovery.programs import MAX_OBSERVATION, Rejected
+from etude.discovery.programs import MAX_OBSERVATION, REWARD, Program, Rejected
 from etude.discovery.simulators.worlds import Array, Fields, Step
 from etude.errors import EtudeError
 from etude.sandbox.process import Process, script
@@ -24,6 +25,20 @@ VARIABLES = {"JAX_PLATFORMS": "cpu", "NPROC": "1", "PJRT_NPROC": "1", "TF_CPP_MI
 
 
 Layout = dict[str, tuple[np.dtype[Any], tuple[int, ...]]]
+
+
+class Pay(Enum):
+    """Where a sandbox's rewards come from."""
+
+    SUCCESS = auto()
+    PROGRAM = auto()
+    PROGRAM_WITH_OWN = auto()
+
+
+def pay_of(program: Program) -> Pay:
+    if REWARD not in program.parts:
+        return Pay.SUCCESS
+    return Pay.PROGRAM_WITH_OWN if program.takes_own_reward else Pay.PROGRAM
 
 
 class Interface(Protocol):
@@ -47,9 +62,9 @@ class Interface(Protocol):
 
 class Sandboxed:
     def __init__(
-        self, link: socket.socket, process: Process, layout: Layout, arena: Arena, config: SearchConfig
+        self, link: socket.socket, process: Process, layout: Layout, pay: Pay, arena: Arena, config: SearchConfig
     ) -> None:
-        self._layout = layout
+        self._layout, self._pay = layout, pay
         self._link, self._reader = link, link.makefile("rb")
         self._process = process
         self._arena = arena
@@ -74,15 +89,20 @@ class Sandboxed:
     def begin(self, first: Fields) -> Array:
         count, actions = len(next(iter(first.values()))), self._arena.actions
         idle = actions.taken(np.zeros(count if actions.discrete else (count, actions.size)))
-        answer = self._ask([*self._arrays(first), idle], continues=False)
+        answer = self._ask([*self._arrays(first), idle, np.zeros(count, np.float32)], continues=False)
         return self._finite(answer[:, : self.size])
 
     def advance(self, actions: Array, step: Step) -> tuple[Array, Array]:
         begun = self._arrays(step.current) if step.ended.any() else []
-        answer = self._finite(self._ask([*self._arrays(step.after), actions, *begun], continues=True))
-        return answer[:, : self.size], answer[:, self.size :]
+        own = np.asarray(step.own_rewards if self._pay is Pay.PROGRAM_WITH_OWN else np.zeros(len(actions)), np.float32)
+        answer = self._finite(self._ask([*self._arrays(step.after), actions, own, *begun], continues=True))
+        rewards = step.success[:, None].astype(np.float32) if self._pay is Pay.SUCCESS else answer[:, self.size :]
+        return answer[:, : self.size], rewards
 
     def is_cut_short(self, step: Step) -> Array:
+        if self._pay is Pay.PROGRAM_WITH_OWN and step.terminated is not None:
+            # Success ends an episode only for the search: the environment would have gone on paying.
+            return np.asarray(step.ended & ~step.terminated)
         return step.timed_out
 
     def _arrays(self, fields: Fields) -> list[Array]:
@@ -160,26 +180,25 @@ class Divided:
         return self._observer.advance(actions, step)[0], self._payer.advance(actions, step)[1]
 
     def is_cut_short(self, step: Step) -> Array:
-        return step.timed_out
+        return self._payer.is_cut_short(step)
 
 
 @contextmanager
-def running(source: str, rewards: bool, arena: Arena, config: SearchConfig) -> Iterator[Interface]:
-    """Runs a program in its sandbox. Without `rewards`, the program's reward is not called, and reads as zero."""
-    is_divided = rewards and bool(arena.privileged)
-    with _started(source, True, rewards and not is_divided, arena, config) as observer:
+def running(source: str, pay: Pay, arena: Arena, config: SearchConfig) -> Iterator[Interface]:
+    """Runs a program in its sandbox."""
+    is_divided = pay is not Pay.SUCCESS and bool(arena.privileged)
+    with _started(source, True, Pay.SUCCESS if is_divided else pay, arena, config) as observer:
         if not is_divided:
             yield observer
             return
-        with _started(source, False, True, arena, config) as payer:
+        with _started(source, False, pay, arena, config) as payer:
             yield Divided(observer, payer)
 
 
 @contextmanager
-def _started(source: str, observes: bool, rewards: bool, arena: Arena, config: SearchConfig) -> Iterator[Sandboxed]:
+def _started(source: str, observes: bool, pay: Pay, arena: Arena, config: SearchConfig) -> Iterator[Sandboxed]:
     fields = arena.observable if observes else arena.layout
-    action = arena.actions.form
-    layout = [*fields.values(), action]
+    layout = [*fields.values(), arena.actions.form, (np.dtype(np.float32), ())]
     files = {"main.py": script("interface_server.py"), "state_view.py": script("state_view.py"), "program.py": source}
     ours, theirs = socket.socketpair()
     with ours, theirs:
@@ -187,13 +206,13 @@ def _started(source: str, observes: bool, rewards: bool, arena: Arena, config: S
             "fd": theirs.fileno(),
             "names": list(fields),
             "withheld": arena.privileged if observes else [],
-            "layout": [(kind.str, shape) for kind, shape in layout[:-1]],
-            "action": (action[0].str, action[1]),
+            "layout": [(kind.str, shape) for kind, shape in layout],
             "step_bytes": sum(kind.itemsize * int(np.prod(shape)) for kind, shape in layout),
             "observes": observes,
-            "rewards": rewards,
+            "rewards": pay is not Pay.SUCCESS,
+            "takes_own_reward": pay is Pay.PROGRAM_WITH_OWN,
         }
         with config.sandbox.make().start(files, json.dumps(job), [theirs.fileno()], VARIABLES, lasting=True) as process:
             theirs.close()
-            with closing(Sandboxed(ours, process, fields, arena, config)) as interface:
+            with closing(Sandboxed(ours, process, fields, pay, arena, config)) as interface:
                 yield interface

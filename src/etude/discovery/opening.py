@@ -47,11 +47,14 @@ def task_variables(config: SearchConfig) -> dict[str, str]:
 
 
 @contextmanager
-def assessing(settings: Settings) -> Iterator["Assessor"]:
-    """Yields the assessor of these settings, and turns the machine's faults into messages while it is in use."""
+def assessing(settings: Settings, workers: int = 1) -> Iterator["Assessor"]:
+    """Yields the assessor of these settings, and turns the machine's faults into messages while it is in use.
+
+    It shares the cores with so many `workers`, itself included.
+    """
     try:
         with scrubbing_errors():
-            yield _assessor(search_config(settings), settings["task.use"])
+            yield _assessor(search_config(settings), settings["task.use"], workers)
     except ModuleNotFoundError as error:
         if (error.name or "").partition(".")[0] not in EXTRA:
             raise EtudeError(f"The task needs a package that is not installed ({brief(error)}).") from error
@@ -64,9 +67,9 @@ def assessing(settings: Settings) -> Iterator["Assessor"]:
         raise EtudeError("Out of memory. Lower ppo.envs, ppo.horizon or search.seeds.") from error
 
 
-def _assessor(config: SearchConfig, task: Any) -> "Assessor":
+def _assessor(config: SearchConfig, task: Any, workers: int) -> "Assessor":
     config.sandbox.make().check()
-    if config.search.workers > 1:
+    if (config.search.workers or 1) > 1:
         os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # They share the GPU.
     _prepare_jax()
 
@@ -77,7 +80,7 @@ def _assessor(config: SearchConfig, task: Any) -> "Assessor":
     reference = name if plugins.is_reference(name) else None
     if isinstance(task, str):
         task = reference or bundled_task(name)
-    spare = 1 if config.search.ray else min(USUAL_PROCESSES, max(1, usable_cores() // config.search.workers))
+    spare = 1 if config.search.ray else min(USUAL_PROCESSES, max(1, usable_cores() // workers))
     sharing = {"processes": config.task.processes or spare, "eager": bool(config.task.processes)}
     arena = Arena(
         load_task(task), config.task.physics, reference=reference, variables=task_variables(config), **sharing

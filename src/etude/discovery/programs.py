@@ -6,10 +6,12 @@ import math
 import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import accumulate
 
 from etude.tasks.snippets import code_of
 
 OBSERVE, REWARD = "get_observation", "compute_reward"
+OWN_REWARD = "own_reward"
 MAX_OBSERVATION = 512
 # In an exported file, this line marks the end of the program.
 HELPERS_HEADING = "# ---- The rest applies it."
@@ -18,6 +20,8 @@ MAX_PROGRAM_CHARS = 64_000
 LIBRARIES = ("jax", "numpy", "math", "functools", "itertools", "typing", "collections", "dataclasses", "__future__")
 # Fractions that differ by less than this share are taken to be the same.
 SAME_NUMBER = 0.1
+# A constant under this only guards a division or a root.
+LEAST_TUNED = 1e-4
 
 
 class Rejected(Exception):
@@ -40,8 +44,9 @@ def accessor(field: str, root: str = "state") -> str:
     return root + "".join(map(step, field.split(".")))
 
 
-def raw_observation(fields: Iterable[str]) -> str:
-    listed = "".join(f"        {accessor(name)},\n" for name in fields)
+def observation_of(expressions: Iterable[str]) -> str:
+    """The source of an observation that has these values, side by side."""
+    listed = "".join(f"        {expression},\n" for expression in expressions)
     return (
         f"def {OBSERVE}(state):\n    import jax.numpy as jnp\n\n    fields = [\n{listed}    ]\n"
         f"    return jnp.concatenate([jnp.ravel(own).astype(jnp.float32) for own in fields])[:{MAX_OBSERVATION}]\n"
@@ -64,7 +69,8 @@ class Program:
     def __init__(self, source: str, mode: str) -> None:
         """Raises Rejected if the source is too long, does not parse, lacks a function, or imports what it may not."""
         self.source = source
-        self._parts = parts_for(mode)
+        self.parts = parts_for(mode)
+        """The functions of the source that are used."""
         if len(source) > MAX_PROGRAM_CHARS:
             raise Rejected(f"The program has {len(source):,} characters, and may have {MAX_PROGRAM_CHARS:,}.")
         try:
@@ -80,7 +86,7 @@ class Program:
         for statement in self._tree.body:
             for name in _defined_by(statement):
                 self._definitions.setdefault(name, []).append(statement)
-        if missing := [part for part in self._parts if part not in self._definitions]:
+        if missing := [part for part in self.parts if part not in self._definitions]:
             raise Rejected(f"The program does not define {' or '.join(missing)} at its top level.")
         for node in ast.walk(self._tree):
             modules = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
@@ -99,12 +105,32 @@ class Program:
                 names += [other for other in dict.fromkeys(used) if other in self._definitions and other not in names]
         return list(statements)
 
+    @property
+    def takes_own_reward(self) -> bool:
+        """Whether its reward has a parameter for the task's own."""
+        last = self._definitions[REWARD][-1] if REWARD in self.parts else None
+        parameters = [*last.args.args, *last.args.kwonlyargs] if isinstance(last, ast.FunctionDef) else []
+        return any(parameter.arg == OWN_REWARD for parameter in parameters)
+
+    def constants(self) -> list[tuple[int, int, float]]:
+        """The first byte, the end and the value of each fraction to tune: the reward's, or else the observation's."""
+        nodes = [node for statement in self._needed_by(self.parts[-1:]) for node in ast.walk(statement)]
+        fixed = {node.right for node in nodes if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Pow)}
+        fixed |= {part for node in nodes if isinstance(node, ast.JoinedStr) for part in ast.walk(node)}  # type: ignore[misc]
+        starts = [0, 0, *accumulate(map(len, self.source.encode().splitlines(keepends=True)))]
+        return [
+            (starts[node.lineno] + node.col_offset, starts[node.lineno] + (node.end_col_offset or 0), node.value)
+            for node in nodes
+            if isinstance(node, ast.Constant) and isinstance(node.value, float) and node not in fixed
+            if LEAST_TUNED <= node.value <= 1 / LEAST_TUNED
+        ]
+
     def reward_nodes(self) -> int:
-        roots = [REWARD] if REWARD in self._parts else []
+        roots = [REWARD] if REWARD in self.parts else []
         return sum(1 for statement in self._needed_by(roots) for _ in ast.walk(statement))
 
     def outline(self) -> Outline:
-        nodes = [node for statement in self._needed_by(self._parts) for node in ast.walk(statement)]
+        nodes = [node for statement in self._needed_by(self.parts) for node in ast.walk(statement)]
         defined = {name for node in nodes for name in _defined_by(node)} | {
             n.arg for n in nodes if isinstance(n, ast.arg)
         }

@@ -4,12 +4,15 @@ import numpy as np
 
 from etude.discovery.archive import Archive
 from etude.discovery.assessment import Assessor
-from etude.discovery.candidates import Candidate
+from etude.discovery.candidates import TUNE, Candidate
 from etude.discovery.describing import describe_episodes, describe_state
+from etude.discovery.edits import FORMAT
 from etude.discovery.feedback import last_states, remarks
-from etude.discovery.programs import MAX_OBSERVATION, OBSERVE, REWARD, accessor, parts_for
+from etude.discovery.instructions import ON_PLATEAU, instruction
+from etude.discovery.programs import MAX_OBSERVATION, OBSERVE, OWN_REWARD, REWARD, accessor, parts_for
+from etude.discovery.strategy import is_on_plateau
 
-BEST_SHOWN, DIVERSE_SHOWN, FAILURES_SHOWN = 2, 2, 3
+BEST_SHOWN, DIVERSE_SHOWN, FAILURES_SHOWN, LESSONS_SHOWN = 1, 1, 2, 6
 FAILED_PROGRAM_CHARS = 3000
 SIGNATURES = {
     OBSERVE: f"- `{OBSERVE}(state)` returns a float32 vector of 1 to {MAX_OBSERVATION} entries, for the agent to see.",
@@ -46,13 +49,23 @@ HONESTY = (
     "are fine, and the reward is free."
 )
 CLOSING = "Reply with the whole program, imports included, in one ```python block."
+WITH_OWN_REWARD = f"\n  Give it a fourth parameter, `{OWN_REWARD}`, to build on the task's own reward for the step."
+DIAGNOSIS = """\
+# Your job
+{instruction}
+
+First diagnose the parent from its results: for each term of its reward, say in a line whether it guides the agent, \
+misleads it or does nothing. Then write one line that begins `Lesson:`, with what later attempts should know. {reply}"""
+BY_EDITS = f"Then give edits to the parent in this form, or else a whole program in one ```python block:\n\n{FORMAT}"
+LESSON_FIRST = "Begin with one line, `Lesson: ...`, on what you will do otherwise than the attempts so far."
 
 
 class Prompts:
     def __init__(self, assessor: Assessor) -> None:
         arena, config = assessor.arena, assessor.config
         parts = parts_for(config.search.mode)
-        self._max_chars = config.proposer.prompt_chars
+        self._assessor, self._parts, self._max_chars = assessor, parts, config.proposer.prompt_chars
+        signatures = SIGNATURES | {REWARD: SIGNATURES[REWARD] + WITH_OWN_REWARD * config.search.own_reward}
         privileged = [f"`{accessor(name)}`" for name in arena.privileged]
         self._opening = TEMPLATE.format(
             description=arena.task.description.strip(),
@@ -60,42 +73,66 @@ class Prompts:
             state=describe_state(assessor.probe),
             privileged=f"\nOnly the reward may read {', '.join(privileged)}." if privileged else "",
             honesty=HONESTY if config.search.controllers == "bar" and OBSERVE in parts else "",
-            functions="\n".join(SIGNATURES[part] if part in parts else FIXED[part] for part in SIGNATURES),
+            functions="\n".join(signatures[part] if part in parts else FIXED[part] for part in SIGNATURES),
             untrained=assessor.untrained,
             **config.ppo.model_dump(include={"hidden", "steps", "gamma"}),
         )
 
-    def fresh(self) -> str:
-        return f"{self._opening}\n\n{CLOSING}\n"
-
-    def with_feedback(self, archive: Archive, parent: Candidate | None, rng: np.random.Generator) -> str:
-        """A prompt that shows earlier candidates and their results. Sections are added by worth, while they fit."""
-        scored = sorted(
-            (candidate for candidate in archive.history if candidate.result), key=lambda candidate: -candidate.fitness
+    def first(self, archive: Archive, parent: Candidate | None, rng: np.random.Generator) -> str:
+        """A candidate's first prompt. A fresh one is told what has been learned, but is shown no program to copy."""
+        is_stuck, lessons = is_on_plateau(archive.history, self._assessor.mark), _lessons(archive)
+        if parent is None:
+            advice = [ON_PLATEAU] * is_stuck + [LESSON_FIRST] * bool(lessons)
+            return self._fitted([], lessons + _failures(archive), " ".join([*advice, CLOSING]))
+        others = [elite for elite in archive.elites() if elite is not parent]
+        diverse = [others[BEST_SHOWN + place] for place in rng.permutation(len(others[BEST_SHOWN:]))[:DIVERSE_SHOWN]]
+        children = [child for child in archive.history if child.parent == parent.number and child.result][-1:]
+        sections = lessons + [_section("The last attempt on this parent", child, True) for child in children]
+        sections += [_section("One of the best so far", c, False) for c in others[:BEST_SHOWN] if c not in children]
+        sections += _failures(archive) + [_section("A program of another size", c, False) for c in diverse]
+        told = instruction(parent.success or 0, parent.has_learned(self._assessor.mark), self._parts, rng)
+        job = DIAGNOSIS.format(
+            instruction=ON_PLATEAU if is_stuck else told, reply=BY_EDITS if parent.number else CLOSING
         )
-        best = [candidate for candidate in scored if candidate is not parent][:BEST_SHOWN]
-        latest = [candidate for candidate in archive.history[-1:] if candidate.result and candidate is not parent]
-        best = [candidate for candidate in best if candidate not in latest]
-        others = [candidate for candidate in archive.elites() if candidate not in (parent, *best, *latest)]
-        diverse = [others[place] for place in rng.permutation(len(others))[:DIVERSE_SHOWN]]
-        recent = archive.history[-2 * FAILURES_SHOWN :]
-        failures = [candidate for candidate in recent if candidate.error and not candidate.is_refused][-FAILURES_SHOWN:]
-        sections = [_section("The parent: improve on this", parent, detailed=True)] if parent else []
-        sections += [_section("The latest program", candidate, True) for candidate in latest]
-        sections += [_section("One of the best so far", candidate, False) for candidate in best]
-        sections += [
-            _section("A recent failure: do not repeat it", candidate, False) for candidate in reversed(failures)
-        ]
-        sections += [_section("A program of another size", candidate, False) for candidate in diverse]
-        text = self._opening
-        for section in sections:
-            text += f"\n\n{section}" if len(text) + len(section) + len(CLOSING) + 5 <= self._max_chars else ""
-        return f"{text}\n\n{CLOSING}\n"
+        return self._fitted(
+            [_section("The parent: improve on this", parent, True) + self._about(parent)], sections, job
+        )
 
-    def retry(self, prompt: str, source: str, error: str) -> str:
-        refused = f"# Your last reply was refused\n{_fenced(source[:FAILED_PROGRAM_CHARS])}{error}\n\n{CLOSING}\n"
-        earlier = prompt if len(prompt) + len(refused) <= self._max_chars else self.fresh()
-        return earlier.removesuffix(f"{CLOSING}\n") + refused
+    def _about(self, parent: Candidate) -> str:
+        if parent.number:
+            return ""
+        if not self._assessor.own.parts:
+            return "\nThis is the raw state, and the agent was paid 1 for success alone."
+        withheld = "" if self._assessor.config.search.own_reward else f" Your program does not get `{OWN_REWARD}`."
+        return f"\nThis is the observation and the reward that the task came with.{withheld}"
+
+    def _fitted(self, needed: list[str], wanted: list[str], closing: str) -> str:
+        """The prompt with as many of the `wanted` sections as fit, which come in order of worth."""
+        parts = [self._opening, *needed]
+        for section in wanted:
+            parts += [section] * (sum(len(part) + 2 for part in (*parts, section, closing)) <= self._max_chars)
+        return "\n\n".join([*parts, closing]) + "\n"
+
+    def retry(self, prompt: str, failed: Candidate) -> str:
+        refused = f"{_section('Your last reply was refused', failed, False)}\n\n{CLOSING}\n"
+        return (
+            f"{prompt}\n{refused}" if len(prompt) + len(refused) < self._max_chars else f"{self._opening}\n\n{refused}"
+        )
+
+
+def _lessons(archive: Archive) -> list[str]:
+    """A section with the latest attempts' lessons, each beside what came of acting on it."""
+    lines = []
+    for candidate in [each for each in archive.history if each.result and each.way != TUNE][-LESSONS_SHOWN:]:
+        before = "" if candidate.parent is None else f", from {archive[candidate.parent].success:.0%}"
+        said = candidate.lesson or " ".join(remarks(candidate.result or {})[:2])
+        lines.append(f"- {said} (Candidate {candidate.number}, {candidate.making}: {candidate.success:.0%}{before}.)")
+    return ["\n".join(["# Lessons so far", *lines])] if lines else []
+
+
+def _failures(archive: Archive) -> list[str]:
+    failed = [each for each in archive.history[-3 * FAILURES_SHOWN :] if each.error and not each.is_refused]
+    return [_section("A recent failure: do not repeat it", each, False) for each in failed[: -FAILURES_SHOWN - 1 : -1]]
 
 
 def _fenced(source: str) -> str:

@@ -35,7 +35,10 @@ def rate_text(figures: Row) -> str:
 def conclusion(result: Row) -> str:
     """What won the search, and how it stands against the task's own reward. The terminal and the page both say it."""
     shift = f"; under shift, {result['shifted']['success']:.1%}" if result["shifted"] else ""
-    success = f"Success on fresh seeds is {rate_text(result)}{shift}."
+    varied = f"; over all its conditions, {result['conditions']['success']:.1%}" if result["conditions"] else ""
+    success = f"Success on fresh seeds is {rate_text(result)}{varied}{shift}."
+    if not result["winner"] and result["mode"] != "sparse":
+        return _nothing_won(result, success)
     if result["mode"] == "sparse":
         text = f"Nothing was searched for: the agent saw the raw state, and was paid for success alone. {success}"
     else:
@@ -61,6 +64,18 @@ def conclusion(result: Row) -> str:
     return text
 
 
+def _nothing_won(result: Row, success: str) -> str:
+    own = BASELINES[result["baseline"].get("is_sparse", False)]
+    text = f"No candidate beat {own}, so that is what was exported. {success}"
+    if best := result["challenger"]:
+        text += f" The best of {result['candidates']}, candidate {best['winner']}, had {rate_text(best)}."
+    if failures := result["failures"]:
+        text += f" {failures} of {result['candidates']} failed, and candidates.jsonl has the reasons."
+    if barred := result["controllers"]:
+        text += f" Controllers ({', '.join(map(str, barred))}) win only with search.controllers=allow."
+    return text
+
+
 def _untrained(result: Row) -> tuple[str, str] | None:
     """The better of the policies that were not trained, and whether the winner's interval is above or below it."""
     if not (rates := {name: figures["success"] for name, figures in result["untrained"].items()}):
@@ -77,19 +92,19 @@ def _change(candidate: Candidate, parent: Candidate | None) -> list[str]:
 
 
 def write_search_report(folder: SearchFolder, path: Path | None = None) -> None:
-    history = folder.history()
-    trained = [candidate for candidate in history if candidate.result]
+    archive = folder.archive()
+    history, trained = archive.history, [candidate for candidate in archive.everyone if candidate.result]
     result = folder.read_result()
     if result and result["candidates"] != len(history):
         result = {}  # The search has gone on since.
-    by_number = {candidate.number: candidate for candidate in history}
+    by_number = {candidate.number: candidate for candidate in archive.everyone}
     best = (
         by_number.get(result["winner"])
         if result
         else max((c for c in trained if not c.is_barred), key=lambda candidate: candidate.fitness, default=None)
     )
     lineage = [best] if best else []
-    while lineage and lineage[-1].parent:
+    while lineage and lineage[-1].parent is not None:
         lineage.append(by_number[lineage[-1].parent])
     charts = [
         Chart("Success", "candidate", _progress(history), shares=True),
@@ -100,9 +115,9 @@ def write_search_report(folder: SearchFolder, path: Path | None = None) -> None:
     picture = (
         result and file.exists() and f"image/{file.suffix[1:]};base64,{base64.b64encode(file.read_bytes()).decode()}"
     )
-    shown = {*lineage, *history[-CHANGES_SHOWN:]}
-    changes = {c.number: _change(c, by_number.get(c.parent or 0)) for c in shown}
-    values: Row = {"result": result, "lineage": lineage, "history": history, "picture": picture, "changes": changes}
+    shown = {*lineage, *archive.everyone[-CHANGES_SHOWN:]}
+    changes = {c.number: _change(c, None if c.parent is None else by_number[c.parent]) for c in shown}
+    values: Row = {"result": result, "lineage": lineage, "archive": archive, "picture": picture, "changes": changes}
     values |= {"rate_text": rate_text, "conclusion": result and conclusion(result)}
     values["tone"] = TONES.get(result.get("against_baseline") or "", "plain")
     write_page(path or folder.report, "search", charts if trained else [], 380, name=folder.path.name, **values)
@@ -141,7 +156,7 @@ def _map(trained: list[Candidate]) -> list[Row]:
 
 def _family(trained: list[Candidate], lineage: list[Candidate]) -> list[Row]:
     by_number = {candidate.number: candidate for candidate in trained}
-    links = [end for candidate in trained if candidate.parent for end in (by_number[candidate.parent], candidate, None)]
+    links = [end for c in trained if c.parent is not None for end in (by_number[c.parent], c, None)]
 
     def trace(name: str, points: list[Candidate | None], colour: str) -> Row:
         places = {

@@ -20,8 +20,10 @@ class Task:
     """Fields that a reward may read and an observation may not, such as those that a real robot lacks."""
     measures: Mapping[str, Callable[[Any], Any]] = field(default_factory=dict)
     """Other figures of a state, reported as means over an episode's `max_steps`."""
+    conditions: Sequence["Task"] = ()
+    """Variants with the same fields. Training and selection use the task and these in equal shares."""
     shifted: "Task | None" = None
-    """A variant with the same fields, on which the winner's policy is tried too."""
+    """A variant with the same fields, which the search never sees, and on which the winner's policy is tried too."""
     draw: Callable[[Any], Any] | None = None
     """A function from a state to an RGB image."""
 

@@ -41,21 +41,14 @@ class Curves:
 
 
 def train(
-    arena: Arena, interface: Interface, settings: Ppo, steps: int, seeds: int, seed: int, sparse: bool
+    arena: Arena, interface: Interface, settings: Ppo, steps: int, seeds: int, seed: int
 ) -> tuple[Policies, Curves]:
-    """Train `seeds` policies for `steps` each. With `sparse`, the reward is 1 for success, and not the program's."""
-    return next(training(arena, interface, settings, steps, seeds, seed, sparse, [steps]))
+    """Train `seeds` policies for `steps` each."""
+    return next(training(arena, interface, settings, steps, seeds, seed, [steps]))
 
 
 def training(
-    arena: Arena,
-    interface: Interface,
-    settings: Ppo,
-    steps: int,
-    seeds: int,
-    seed: int,
-    sparse: bool,
-    pauses: list[int],
+    arena: Arena, interface: Interface, settings: Ppo, steps: int, seeds: int, seed: int, pauses: list[int]
 ) -> Iterator[tuple[Policies, Curves]]:
     """Train with the rate's schedule for `steps`, and at each pause yield the policies and the latest curves."""
     rng, envs, horizon = np.random.default_rng(seed), settings.envs, settings.horizon
@@ -78,7 +71,6 @@ def training(
             actions = arena.actions.taken(chosen.reshape(seeds * envs, *chosen.shape[2:]))
             step = worlds.step(actions)
             observations, rewards = interface.advance(actions, step)
-            rewards = step.success[:, None].astype(np.float32) if sparse else rewards
             results = [observations, rewards, step.ended, interface.is_cut_short(step), step.success]
             rows.append([inputs, chosen, *(array.reshape(seeds, envs, *array.shape[1:]) for array in results)])
         inputs, chosen, raw_observations, rewards, ended, timed_out, success = (

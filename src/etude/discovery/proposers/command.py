@@ -6,6 +6,7 @@ import signal
 import subprocess
 import tempfile
 import threading
+from concurrent.futures import CancelledError
 from contextlib import suppress
 
 from etude.clients.retries import Outage, retrying
@@ -27,6 +28,8 @@ class Command:
             raise EtudeError(f"proposer.command starts with '{self._words[0]}', which is not a program that can run.")
         self._variables = child_variables(*NETWORK, *settings.variables) | assigned
         self._seconds, self._retries = settings.timeout, settings.retries
+        self._running: set[subprocess.Popen[bytes]] = set()
+        self._closed = False
         self.origin = f"the command {os.path.basename(self._words[0])}"
 
     def propose(self, request: Request) -> Reply:
@@ -37,6 +40,11 @@ class Command:
         except Outage as outage:
             raise EtudeError(f"No reply: {outage}. {RESUMES}") from None
 
+    def close(self) -> None:
+        self._closed = True
+        for process in list(self._running):
+            _kill(process)
+
     def _run(self, request: Request) -> Reply:
         with tempfile.TemporaryFile() as prompt:
             prompt.write(request.prompt.encode(errors="replace"))
@@ -44,12 +52,9 @@ class Command:
             process = subprocess.Popen(
                 self._words, stdin=prompt, stdout=subprocess.PIPE, env=self._variables, start_new_session=True
             )
-
-        def kill() -> None:
-            with suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-
-        timer = threading.Timer(self._seconds, kill)
+        self._running.add(process)
+        timer = threading.Timer(0 if self._closed else self._seconds, _kill, [process])
+        timer.daemon = True
         with process:
             try:
                 timer.start()
@@ -58,12 +63,20 @@ class Command:
                 status = 0 if len(reply) > MAX_REPLY_BYTES else process.wait()
             finally:
                 timer.cancel()
-                if process.returncode is None:
-                    kill()
+                self._running.discard(process)
+                _kill(process)
+        if self._closed:
+            raise CancelledError
         if status == -signal.SIGKILL:
             raise Outage(f"{self.origin} was killed, or took over proposer.timeout, {self._seconds:g} seconds")
         if status:
             raise Outage(
                 f"{self.origin} ended with status {status}; it gets only the keys that proposer.variables names"
             )
-        return Reply(scrubbed(reply.decode("utf-8-sig", errors="replace")))
+        return request.answered(scrubbed(reply.decode("utf-8-sig", errors="replace")))
+
+
+def _kill(process: "subprocess.Popen[bytes]") -> None:
+    if process.returncode is None:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)

@@ -1,6 +1,7 @@
 """A folder where prompts appear and replies are dropped, for a person or a coding assistant."""
 
-import time
+import threading
+from concurrent.futures import CancelledError
 from pathlib import Path
 
 from etude.discovery.proposers.types import MAX_REPLY_BYTES, Reply, Request
@@ -15,7 +16,7 @@ class Mailbox:
     origin = "replies dropped in a folder"
 
     def __init__(self, folder: Path) -> None:
-        self._folder = folder
+        self._folder, self._closed = folder, threading.Event()
 
     def propose(self, request: Request) -> Reply:
         self._folder.mkdir(parents=True, exist_ok=True)
@@ -28,8 +29,12 @@ class Mailbox:
         seen = None
         while (now := _stamp(reply)) is None or now != seen:
             seen = now
-            time.sleep(POLL_SECONDS)
-        return Reply(read_text(reply, MAX_REPLY_BYTES))
+            if self._closed.wait(POLL_SECONDS):
+                raise CancelledError
+        return request.answered(read_text(reply, MAX_REPLY_BYTES))
+
+    def close(self) -> None:
+        self._closed.set()
 
 
 def _stamp(file: Path) -> tuple[int, int] | None:

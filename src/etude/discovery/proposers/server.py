@@ -39,7 +39,10 @@ class Server(Chat):
         [answer] = self.complete([(request.prompt, {})], (PROBE, {}))
         if isinstance(answer, Refusal):
             return Reply("", refusal=str(answer))
-        return Reply(answer.text, answer.total_tokens, answer.is_cut_off)
+        return request.answered(answer.text, answer.total_tokens, answer.is_cut_off)
+
+    def close(self) -> None:
+        """A request that is out has been paid for, and its reply is saved if the process is still there."""
 
     def advice(self, failure: Refusal | Outage) -> str:
         if isinstance(failure, Outage):

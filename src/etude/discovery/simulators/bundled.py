@@ -1,5 +1,7 @@
 """The recipes' tasks by name. Each imports only its own simulator."""
 
+from dataclasses import replace
+
 from etude.discovery.tasks import JaxTask
 from etude.errors import EtudeError, suggestion
 
@@ -11,6 +13,8 @@ PAPER_BUDGETS = {
     "panda": (0, 15_000_000),
     "go1": (6_000_000, 30_000_000),
 }
+# How much faster or stronger the shift is, and Go1's other conditions, which stop short of it.
+SHIFT, HARDER = 1.5, (1.2, 1.4)
 
 
 def bundled_task(name: str) -> JaxTask:
@@ -29,5 +33,9 @@ def bundled_task(name: str) -> JaxTask:
     from etude.discovery.simulators.panda import Panda
     from etude.discovery.simulators.robots import robot_task
 
-    robot = Panda if name == "panda" else Go1
-    return robot_task(robot(1.0), shifted=robot_task(robot(1.5)))
+    if name == "panda":
+        return replace(robot_task(Panda(1.0)), shifted=robot_task(Panda(SHIFT)))
+    harder = [
+        replace(robot_task(Go1(times)), description=f"In one, pushes are {times}× as strong.") for times in HARDER
+    ]
+    return replace(robot_task(Go1(1.0)), conditions=harder, shifted=robot_task(Go1(SHIFT)))

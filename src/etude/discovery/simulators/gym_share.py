@@ -29,7 +29,7 @@ def _stacked(states: list[Fields]) -> Fields:
 
 
 def _number(reward: Any) -> float:
-    """The reward as a float, or NaN. Only the baseline reads it, so a task need not have one."""
+    """The reward as a float, or NaN. A task need not have one."""
     try:
         return float(np.asarray(reward).item())
     except (TypeError, ValueError):

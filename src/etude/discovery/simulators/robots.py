@@ -107,7 +107,7 @@ class _Mjx:
         return self._state(data, state["luck"], state["step"] + 1, state["mean_error"])
 
 
-def robot_task(robot: Robot, shifted: JaxTask | None = None) -> RobotTask:
+def robot_task(robot: Robot) -> RobotTask:
     def within(state: Any) -> Any:
         return (state["mean_error"] < robot.tolerance) & ~state["failed"]
 
@@ -124,7 +124,6 @@ def robot_task(robot: Robot, shifted: JaxTask | None = None) -> RobotTask:
         failure=lambda state: state["failed"],
         hidden=("mean_error", "failed", "skeleton", "physics", "luck"),
         measures={"share_of_steps_within_tolerance": within},
-        shifted=shifted,
         draw=robot.draw,
     )
 

@@ -74,7 +74,7 @@ class Step:
     measures: dict[str, Array]
     own_rewards: Array | None = None
     terminated: Array | None = None
-    """A Gymnasium environment's own flag. Like `own_rewards`, it is for the baseline, and no program gets it."""
+    """A Gymnasium environment's own flag. No program gets it."""
 
 
 class Worlds(Protocol):

@@ -10,9 +10,10 @@ USUAL_EPISODES = 500
 
 def upgraded_candidate(row: Row) -> Row:
     """A row of candidates.jsonl."""
+    row = {"way": "edit" if row["parent"] else "fresh"} | row
     if not (result := row.get("result")):
         return row
-    lacking: Row = {"rungs": [], "controller": None, "barred": False, "failures": None}
+    lacking: Row = {"rungs": [], "controller": None, "barred": False, "failures": None, "endings": {}}
     lacking["curve_episodes"] = [0 if rate is None else USUAL_EPISODES for rate in result["curve"]]
     return row | {"result": lacking | result}
 
@@ -22,4 +23,4 @@ def upgraded_result(result: Row, interval: Callable[[list[float]], list[float]])
     for figures in (result, result["shifted"], result.get("baseline"), (result.get("baseline") or {}).get("shifted")):
         if figures and "interval" not in figures:
             figures["interval"] = interval(figures["by_seed"])
-    return {"run_off": {}, "controller": False, "baseline": None} | result
+    return {"run_off": {}, "controller": False, "baseline": None, "challenger": None, "conditions": None} | result

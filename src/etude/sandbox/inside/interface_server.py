@@ -14,6 +14,8 @@ import numpy as np
 from state_view import StateView, total_and_terms
 
 Layout = list[tuple[str, list[int]]]
+# XLA's older code generator takes half the time, which is most of what a weak candidate costs.
+QUICK_TO_COMPILE = {"xla_cpu_use_fusion_emitters": False}
 
 
 def _numbers(value: Any, what: str, rank: int) -> Any:
@@ -42,23 +44,25 @@ def serve(job: dict[str, Any], reader: Any, writer: Any) -> None:
     names, width = job["names"], len(job["names"])
     described: dict[str, Any] = {}
 
-    def answer(before: list[Any], action: Any, after: list[Any], current: list[Any]) -> Any:
+    def answer(before: list[Any], action: Any, own_reward: Any, after: list[Any], current: list[Any]) -> Any:
         views = [StateView.widened(dict(zip(names, arrays, strict=True))) for arrays in (before, after, current)]
         seen = program.get_observation(views[2]) if job["observes"] else [0.0]
         observation = _numbers(seen, "get_observation's result", 1)
-        total, terms = total_and_terms(program.compute_reward(views[0], action, views[1]) if job["rewards"] else 0.0)
+        given = {"own_reward": own_reward} if job["takes_own_reward"] else {}
+        reward = program.compute_reward(views[0], action, views[1], **given) if job["rewards"] else 0.0
+        total, terms = total_and_terms(reward)
         rewards = [_numbers(term, f"The reward's term '{name}'", 0) for name, term in terms.items()]
         described.update(size=len(observation), terms=[str(name)[:80] for name in terms])
         return jnp.concatenate([observation, _numbers(total, "compute_reward's result", 0), *rewards])
 
-    compiled, before = jax.jit(jax.vmap(answer)), None
+    compiled, before = jax.jit(jax.vmap(answer), compiler_options=QUICK_TO_COMPILE), None
     while header := reader.read(12):
         count, size, continues = struct.unpack("III", header)
-        # The state after the step, the action, and then, if any episode has begun again, the current state.
-        layout = [*job["layout"], job["action"], *(job["layout"] if size > count * job["step_bytes"] else [])]
+        # The state after the step, the action, the task's own reward and, if an episode has begun, the current state.
+        layout = job["layout"] + (job["layout"][:width] if size > count * job["step_bytes"] else [])
         arrays = _unpacked(reader.read(size), layout, count)
-        after, action, current = arrays[:width], arrays[width], arrays[width + 1 :] or arrays[:width]
-        arguments = before if continues else after, action, after, current
+        after, current = arrays[:width], arrays[width + 2 :] or arrays[:width]
+        arguments = before if continues else after, *arrays[width : width + 2], after, current
         if not described:
             compiled.eval_shape(*arguments)
             writer.write(json.dumps(described).encode() + b"\n")

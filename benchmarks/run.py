@@ -74,6 +74,7 @@ EXPERIMENTS = {
     "discovery": Experiment("discovery:with_a_model", "Searches in which a language model proposes", (ONLY, SETTINGS)),
     "mutator": Experiment("discovery:with_the_mutator", "Searches with the offline mutator", (ONLY, SETTINGS)),
     "search-modes": Experiment("discovery:modes", "Evolving programs, against sampling as many", ARMS),
+    "search-speed": Experiment("search_speed:against_release", "Candidates an hour, against the last release", (ONLY,)),
     "step-speed": Experiment("speed:against_trl", "A step's time and memory, against TRL", (ONLY,)),
     "image-step": Experiment("images:against_trl", "A step on images, against TRL", (ONLY,)),
     "scenes": Experiment("images:scenes", "What the defaults learn about pictures", ARMS),

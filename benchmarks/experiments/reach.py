@@ -4,7 +4,6 @@ import json
 import os
 import pickle
 import random
-import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -15,9 +14,9 @@ import suite
 from measuring.examples import example
 from measuring.figures import difference, mean
 from measuring.options import Options, cached
+from measuring.release import RELEASE, released_source
 from measuring.results import ROOT, Table
 
-RELEASE = "9dd025b"
 # By task: its seconds and seeds. On the last three the untrained model is hardly ever right, so one seed will do.
 BUDGETS = {
     "word-problems": (300, (10, 11, 12)),
@@ -27,14 +26,6 @@ BUDGETS = {
     "rewriting": (60, (10,)),
 }
 LEAST_GAINS = {"word-problems": 10}
-
-
-def released_source(folder: Path) -> Path:
-    if not (folder / "src").exists():
-        archive = folder.with_suffix(".tar")
-        subprocess.run(["git", "archive", "-o", archive, RELEASE, "src"], cwd=ROOT, check=True)
-        shutil.unpack_archive(archive, folder)
-    return folder / "src"
 
 
 def train(source: Path, settings: dict, seconds: float, more: dict[str, list[dict]]) -> dict:

@@ -57,6 +57,7 @@ EXPERIMENTS = {
     "broken-banks": Experiment("curator_claims:broken_banks", "The curator where problems are broken", ARMS_BY_CASE),
     "curator-table": Experiment("curator_claims:paper_table", "The paper's table, on small puzzles", ARMS_BY_CASE),
     "together": Experiment("curator_claims:together", "The defaults, against even draws and full groups", ARMS_BY_CASE),
+    "together-wide": Experiment("curator_claims:together_wide", "The same, to a lower accuracy", ARMS),
     "curator": Experiment("curricula:curator", "The curator, against even draws, on word problems", ARMS),
     "curricula": Experiment("curricula:rivals", "The curator and its rivals, on the tiny model", ARMS),
     "shaped-rewards": Experiment("curricula:shaped_rewards", "The curator on other rewards and banks", ARMS_BY_CASE),

@@ -31,6 +31,8 @@ HALF_AND_END, END = (PUZZLE_SECONDS / 2, PUZZLE_SECONDS), (PUZZLE_SECONDS,)
 
 # By task: the accuracy to reach, and the marks of even draws and of the defaults.
 RACES = {"word problems": (40, (30, 60, 90), (15, 30, 45)), "Zebra": (33, HALF_AND_END, HALF_AND_END)}
+WIDE_TARGET, WIDE_SEEDS = 35, range(50, 55)
+RACE_FORMATS = {"Reached": ".0f", "After, s": ".0f"}
 LEAST_SPEED, LEAST_LOWER_END, MOST_COST = 2, 1.3, 5
 
 
@@ -111,28 +113,49 @@ def together(options: Options) -> Table:
     twice that otherwise. The last row is a bank whose text says next to nothing of what teaches, where the methods may
     take 5% of the time. --data holds the files of clinc and mawps, and gsm8k_train.jsonl. It takes 30 minutes.
     """
-    rows, missed = [], []
+    rows = []
     for name, (target, even_marks, marks) in options.cases(RACES).items():
         arms = {"even": TimedArm(EVEN, even_marks), "independent": TimedArm(CURATOR, marks)}
         task = tasks.zebra() if name == "Zebra" else tasks.wide_word_problems(options.data)
-        runs = train_arms(options, name, task, arms | {"distinct": TimedArm({}, marks)}, SEEDS)
-        theirs = [seconds or even_marks[-1] for seconds in runs["even"].seconds_to(target)]
-        for replies, arm in runs.items():
-            reached = arm.seconds_to(target)
-            ours = [seconds or 2 * marks[-1] for seconds in reached]
-            sooner = None if replies == "even" else geometric_mean([a / b for a, b in zip(theirs, ours, strict=True)])
-            row = {
-                "Task": f"{name}, to {target}%",
-                "Arm": "even draws" if replies == "even" else f"defaults, {replies}",
-            }
-            row |= {"Reached": sum(map(bool, reached)), "Sooner": sooner, "Ends at": arm.accuracy()}
-            rows.append(row | {"After, s": arm.at("seconds")["mean"], "Methods' time, %": _overhead(arm)})
-            if sooner and (sooner["mean"] < LEAST_SPEED or (sooner["interval"] or [0])[0] < LEAST_LOWER_END):
-                missed.append(f"{name} with {replies} replies")
+        rows += _race(options, name, task, target, arms | {"distinct": TimedArm({}, marks)}, SEEDS)
+    missed = _too_slow(rows)
     cost = {"Methods' time, %": _overhead(_on_sound_requests(options))}
     rows.append({"Task": "routing", "Arm": "defaults, independent"} | cost)
     missed += ["the cost where choosing cannot help"] * (rows[-1]["Methods' time, %"] > MOST_COST)
-    return Table(rows, {"Reached": ".0f", "After, s": ".0f"}, missed=missed)
+    return Table(rows, RACE_FORMATS, missed=missed)
+
+
+def together_wide(options: Options) -> Table:
+    """The word problems of `together` again, with independent replies, to an accuracy that even draws reach.
+
+    It has 5 new seeds, the same target of twice as soon, and the same --data. It takes 15 minutes of one core.
+    """
+    (_, even_marks, marks), task = RACES["word problems"], tasks.wide_word_problems(options.data)
+    arms = {"even": TimedArm(EVEN, even_marks), "independent": TimedArm(CURATOR, marks)}
+    rows = _race(options, "word problems", task, WIDE_TARGET, arms, WIDE_SEEDS)
+    return Table(rows, RACE_FORMATS, missed=_too_slow(rows))
+
+
+def _race(options: Options, name: str, task: Task, target: int, arms: dict[str, TimedArm], seeds: range) -> list[dict]:
+    rows, runs = [], train_arms(options, name, task, arms, seeds)
+    theirs = [seconds or arms["even"].marks[-1] for seconds in runs["even"].seconds_to(target)]
+    for replies, arm in runs.items():
+        reached = arm.seconds_to(target)
+        ours = [seconds or 2 * arms[replies].marks[-1] for seconds in reached]
+        sooner = None if replies == "even" else geometric_mean([a / b for a, b in zip(theirs, ours, strict=True)])
+        row = {"Task": f"{name}, to {target}%", "Arm": "even draws" if replies == "even" else f"defaults, {replies}"}
+        row |= {"Reached": sum(map(bool, reached)), "Sooner": sooner, "Ends at": arm.accuracy()}
+        rows.append(row | {"After, s": arm.at("seconds")["mean"], "Methods' time, %": _overhead(arm)})
+    return rows
+
+
+def _too_slow(rows: list[dict]) -> list[str]:
+    return [
+        f"{row['Task']}: {row['Arm']}"
+        for row in rows
+        if (sooner := row["Sooner"])
+        and (sooner["mean"] < LEAST_SPEED or (sooner["interval"] or [0])[0] < LEAST_LOWER_END)
+    ]
 
 
 def _overhead(arm: Runs) -> float:

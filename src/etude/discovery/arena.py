@@ -123,6 +123,9 @@ class Arena:
             raise EtudeError(f"The task's `{keyword}` must have the same fields and actions as the task.")
         return other
 
+    def shifted(self, physics: str) -> "Arena | None":
+        return self.variant(self.task.shifted, "shifted", physics) if self.task.shifted else None
+
     def _all_but_rules(self) -> tuple[Any, ...]:
         return type(self._alone), self._shapes, self.max_steps, list(self.task.measures)
 

@@ -34,7 +34,7 @@ def discover_job(settings: Settings) -> Row:
         config, arena = assessor.config, assessor.arena
         require_secrets(config)
         check_installed(config.tracker.use)
-        shifted = arena.variant(arena.task.shifted, "shifted", config.task.physics) if arena.task.shifted else None
+        shifted = arena.shifted(config.task.physics)
         code = {} if config.task.use in PAPER_BUDGETS else arena.code  # A bundled task may change with Etude.
         given = [_given_program(assessor, Path(file)) for file in config.search.programs]
         search = SearchLoop(assessor, folder, settings, given)

@@ -1,7 +1,6 @@
 """The best program is measured again on fresh seeds, and exported unless the task's own does as well there."""
 
 import json
-from dataclasses import dataclass
 from functools import cache, partial
 
 import numpy as np
@@ -9,33 +8,17 @@ import numpy as np
 from etude.discovery.archive import Archive
 from etude.discovery.arena import Arena
 from etude.discovery.assessment import Assessor
-from etude.discovery.episodes import Acting, play
 from etude.discovery.export import interface_file
 from etude.discovery.folder import SearchFolder
-from etude.discovery.interface import Interface, pay_of
+from etude.discovery.interface import pay_of
 from etude.discovery.picture import save_animation, save_picture
-from etude.discovery.policy import Policies
-from etude.discovery.programs import Program, Rejected
-from etude.discovery.rates import compared, rate_interval
+from etude.discovery.programs import Program
+from etude.discovery.rates import compared
 from etude.discovery.run_off import after_run_off
-from etude.discovery.simulators.worlds import Array, Fields
-from etude.discovery.training import train
+from etude.discovery.trials import Trial, fresh_trial
 from etude.errors import EtudeError
-from etude.runs.comparison import estimate
 from etude.types import Row
-from etude.utils.console import note
 from etude.utils.files import replacing, write_text
-from etude.utils.seeds import derive_seed
-
-
-@dataclass(frozen=True)
-class Trial:
-    """A program's training on fresh seeds."""
-
-    program: Program
-    figures: Row
-    policy: dict[str, Array]
-    episode: list[Fields]
 
 
 def pick_winner(assessor: Assessor, shifted: Arena | None, folder: SearchFolder, archive: Archive) -> Row:
@@ -78,7 +61,7 @@ def _export_best(
     known: Row | None,
 ) -> Row:
     """`ranked` has the candidates' numbers, the best first, and `known` the baseline's figures if it was measured."""
-    search, trial = assessor.config.search, cache(partial(_trial, assessor, shifted))
+    search, trial = assessor.config.search, cache(partial(fresh_trial, assessor, shifted))
     own, own_name = assessor.own, "the task's own observation and reward"
     if search.mode == "sparse":  # A control, which is exported whatever it scores.
         winner = trial(Program("", "sparse"), "the raw state and success alone")
@@ -116,46 +99,3 @@ def _export(assessor: Assessor, folder: SearchFolder, trial: Trial | None, basel
     write_text(folder.interface, interface_file(assessor.whole_source(trial.program), arena, pay_of(trial.program)))
     verdict = baseline and compared(figures["by_seed"], baseline["by_seed"], assessor.config.search.episodes)
     return figures | {"baseline": baseline, "against_baseline": verdict, "challenger": None}
-
-
-def _trial(assessor: Assessor, shifted: Arena | None, program: Program, name: str) -> Trial | None:
-    note(f"Training {name} on fresh seeds.")
-    try:
-        with assessor.validated(program) as interface:
-            return _on_fresh_seeds(assessor, shifted, program, interface)
-    except Rejected as rejection:
-        note(f"It failed there: {rejection}")
-        return None
-
-
-def _on_fresh_seeds(assessor: Assessor, shifted: Arena | None, program: Program, interface: Interface) -> Trial:
-    arena, ppo, search = assessor.arena, assessor.config.ppo, assessor.config.search
-    seed = derive_seed(assessor.config.seed, "fresh")
-    policies, curves = train(arena, interface, ppo, ppo.steps, search.final_seeds, seed)
-
-    def evaluated(where: Arena) -> Row:
-        actor = Acting(where, interface, policies, seed)
-        figures = play(where, actor, search.final_seeds, ppo.envs, search.episodes, derive_seed(seed)).summary()
-        rates = figures["by_seed"]
-        return figures | {"margin": estimate(rates)["margin"], "interval": rate_interval(rates, search.episodes)}
-
-    figures: Row = evaluated(arena.alone()) | {"shifted": evaluated(shifted) if shifted else None}
-    figures["conditions"] = evaluated(arena) if arena.task.conditions else None
-    # Chosen by its training, so that its own figure above is not one that it was selected on.
-    chosen = int((curves.successes[-2:].sum(0) / np.maximum(1, curves.episodes[-2:].sum(0))).argmax())
-    figures |= {"policy_success": figures["by_seed"][chosen], "observation_size": interface.size}
-    episode = _episode(arena.alone(), interface, policies, chosen, ppo.envs)
-    return Trial(program, figures, policies.arrays(chosen), episode)
-
-
-def _episode(arena: Arena, interface: Interface, policies: Policies, chosen: int, envs: int) -> list[Fields]:
-    """The states of the first episode that the chosen policy plays, whether it succeeds or not."""
-    actor, worlds, index = Acting(arena, interface, policies, 0), arena.open(policies.seeds * envs, 0), chosen * envs
-    first = worlds.reset()
-    states, actions = [{name: values[index].copy() for name, values in first.items()}], actor(None, None, first)
-    while True:
-        step = worlds.step(actions)
-        states.append({name: values[index].copy() for name, values in step.after.items()})
-        if step.ended[index]:
-            return states
-        actions = actor(actions, step, step.current)

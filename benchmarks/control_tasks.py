@@ -26,3 +26,28 @@ reacher = GymTask(
     success=lambda state: np.linalg.norm(state.observation[8:10]) < 0.02,
     judge_at_end=True,
 )
+
+# The mutator was shaped without these three.
+pendulum = GymTask(
+    env="Pendulum-v1",
+    description="Swing a weak pendulum up, and end with it upright and nearly still. The observation is its angle's "
+    "cosine and sine, which are 1 and 0 when it is upright, and its angular velocity.",
+    success=lambda state: state.observation[0] > 0.95 and abs(state.observation[2]) < 1,
+    judge_at_end=True,
+    max_steps=100,
+)
+double_pendulum = GymTask(
+    env="InvertedDoublePendulum-v5",
+    description="Balance two poles, one upon the other, on a cart for 100 steps. The observation is the cart's "
+    "position, the joints' sines and cosines, the three velocities, and a force.",
+    success=lambda state: state.step >= 100,
+    max_steps=100,
+)
+hopper = GymTask(
+    env="Hopper-v5",
+    description="Take a one-legged robot 1.2 m forward, without a fall. The observation is its height, four angles, "
+    "and then the velocities, of which the first is the forward one. `x` is how far it has come.",
+    state=lambda env: {"x": env.unwrapped.data.qpos[0]},
+    success=lambda state: state.x > 1.2,
+    max_steps=150,
+)

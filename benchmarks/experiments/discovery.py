@@ -1,92 +1,109 @@
 """Searches for a control task's observation and reward. They need the `discovery` extra."""
 
-import statistics
+from collections.abc import Callable
+from itertools import product
 from pathlib import Path
+from statistics import fmean
 
-from measuring.figures import Figure, difference
+from measuring.figures import difference, mean
 from measuring.options import Options
 from measuring.results import Table
-
-import etude
-from etude.discovery.rates import rate_interval
+from measuring.searches import Search, exported, in_percent, leading, side_by_side
 
 CONTROL_TASKS = Path(__file__).parents[1] / "control_tasks.py"
-EPISODES = 256
-"""How many episodes each of a winner's seeds is judged on, by default."""
-TINY = {"proposer.use": "mutator", "search.iterations": 1, "search.seeds": 1, "search.final_seeds": 1}
-TINY |= {"search.episodes": 4, "ppo.envs": 4, "ppo.horizon": 4, "ppo.steps": 16, "ppo.short_steps": 0}
+EPISODES = 128
+# Every candidate trains once, in full, so that both modes spend the same.
+EQUAL = {"search.seeds": 1, "search.target": None, "ppo.short_steps": 0, "search.in_flight": 2}
+MODES = ("independent", "joint")
+SHAPED_ON, HELD_BACK = ("grid-medium", "acrobot", "reacher"), ("pendulum", "double_pendulum", "hopper")
+MOST_BEHIND, LEAD = 5, 15
 
 
-def search(options: Options, name: str, recipe: str | None, settings: dict) -> dict:
-    """A search's result. One that was stopped goes on from its folder."""
-    forced = (TINY if options.tiny else {}) | options.settings
-    return etude.discover(recipe, **settings | forced, out=options.out / name)
+def _both_modes(
+    options: Options, work: Callable[[Search], dict], tasks: dict[str, dict], seeds: list[int], judges: int
+) -> dict[str, dict[str, list[dict]]]:
+    """Each task's searches, by mode."""
+    cases = list(product(seeds, tasks, MODES))
+    searches = (
+        Search.of(options, task, None if "task.use" in tasks[task] else task, own, judges)
+        for seed, task, mode in cases
+        for own in [EQUAL | tasks[task] | {"search.mode": mode, "seed": seed}]
+    )
+    found = dict(zip(cases, side_by_side(options, work, searches), strict=True))
+    return {task: {mode: [found[seed, task, mode] for seed in seeds] for mode in MODES} for task in tasks}
 
 
-def success(result: dict | None) -> Figure | None:
-    """The share of episodes that a trained agent wins, in %, with its interval over the training seeds."""
-    return result and _in_percent(result["by_seed"], result["interval"])
+def _compared(found: dict[str, dict[str, list[dict]]], groups: dict[str, list[str]]) -> list[dict]:
+    """A row for each task, and for each group of them, in which a seed's figure is its mean over the tasks."""
 
+    def row(name: str, tasks: list[str]) -> dict:
+        def percent(mode: str, read: Callable[[dict], float]) -> dict:
+            by_seed = zip(*(found[task][mode] for task in tasks), strict=True)
+            return mean([100 * fmean(map(read, searches)) for searches in by_seed])
 
-def success_over(searches: list[dict]) -> Figure:
-    """The mean success of several searches' winners, in %, with its interval over the searches."""
-    rates = [result["success"] for result in searches]
-    return _in_percent(rates, rate_interval(rates, EPISODES))
+        cells = {"Task": name}
+        if "own" in found[tasks[0]]["joint"][0]:
+            cells["Its own"] = percent("joint", lambda search: search["own"]["success"])["mean"]
+        cells["Mean sample"] = percent("independent", lambda search: fmean(search["tried"]))["mean"]
+        sampled, evolved = (percent(mode, lambda search: search["winner"]["success"]) for mode in MODES)
+        cells |= {"`independent`": sampled["mean"], "`joint`": evolved["mean"]}
+        return cells | {"Difference": difference(evolved, sampled), "By seed": sampled["values"] + evolved["values"]}
 
-
-def _in_percent(rates: list[float], interval: list[float]) -> Figure:
-    values = [100 * rate for rate in rates]
-    return {"mean": statistics.fmean(values), "interval": [100 * end for end in interval], "values": values}
-
-
-def with_a_model(options: Options) -> Table:
-    """One search on `grid-hard`, and one on `go1`, which takes about an hour.
-
-    Each waits for a language model's replies in its folder: see `proposer=folder` in docs/discovery.md. The published
-    winners are in benchmarks/programs, and `etude discover go1 --try benchmarks/programs/go1.py` trains on one.
-    """
-    rows, cases = [], {"grid-hard": {"search.target": 0.95}, "go1": {"search.iterations": 2, "search.finalists": 1}}
-    for task, settings in options.cases(cases).items():
-        result = search(options, task, task, settings | {"proposer.use": "folder"})
-        shifted, untrained = result["shifted"], result["untrained"].values()
-        row = {"Task": f"`{task}`", "Candidates": result["candidates"], "Success": success(result)}
-        row |= {"Shifted": 100 * shifted["success"], "Untrained": 100 * max(own["success"] for own in untrained)}
-        rows.append(row)
-        for measure, share in result["measures"].items():  # A robot's is the share of its steps within tolerance.
-            row = {"Task": f"`{task}`, by steps", "Success": 100 * share, "Shifted": 100 * shifted["measures"][measure]}
-            rows.append(row | {"Untrained": 100 * max(own["measures"][measure] for own in untrained)})
-    return Table(rows, {"Candidates": ".0f"})
+    whole = {name: tasks for name, tasks in groups.items() if set(tasks) <= found.keys() and tasks[1:]}
+    return [row(name, tasks) for name, tasks in ({f"`{task}`": [task] for task in found} | whole).items()]
 
 
 def with_the_mutator(options: Options) -> Table:
-    """Five searches on `grid-easy`, and one each on `panda` and two Gymnasium tasks.
+    """Five searches of 12 candidates in each mode, on six tasks, with a tight budget for training.
 
-    The baseline trains on the task's own observation and reward. It takes about half an hour.
+    What a search exports is judged by 3 policies on new seeds, as is the task's own observation and reward. The
+    targets are a lead for `joint` over all, and no task on which it is 5 points behind its own. It takes an hour.
     """
-    outside = {"search.iterations": 12, "search.target": 0.99}
-    cases = {
-        "grid-easy": ("grid-easy", {}, range(10, 11 if options.tiny else 15)),
-        "panda": ("panda", {"search.target": 0.9}, [10]),
-        "Acrobot": (None, outside | {"task.use": f"{CONTROL_TASKS}:acrobot"}, [0]),
-        "Reacher": (None, outside | {"task.use": f"{CONTROL_TASKS}:reacher"}, [0]),
-    }
-    rows = []
-    for name, (recipe, settings, seeds) in options.cases(cases).items():
-        found = [search(options, f"{name}-{seed}", recipe, settings | {"seed": seed}) for seed in seeds]
-        row = {"Task": name, "Success": success_over(found) if found[1:] else success(found[0])}
-        rows.append(
-            row | {"Baseline": success(found[0]["baseline"]), "Candidates": [own["candidates"] for own in found]}
-        )
-    return Table(rows, {"Candidates": ".0f"}, ["Candidates"])
+    search = {"search.iterations": 12, "search.finalists": 1, "search.final_seeds": 2, "search.episodes": 64}
+    tight = search | {"ppo.steps": 40_960, "ppo.envs": 32}
+    tasks = {name: tight | {"task.use": f"{CONTROL_TASKS}:{name}"} for name in SHAPED_ON + HELD_BACK}
+    tasks["grid-medium"] = search | {"ppo.steps": 98_304}
+    found = _both_modes(options, exported, options.cases(tasks), options.seeds(range(20, 25)), 3)
+    rows = _compared(found, {"The three held back": list(HELD_BACK), "All": list(tasks)})
+    missed = [f"{row['Task']} is behind its own" for row in rows if row["`joint`"] < row["Its own"] - MOST_BEHIND]
+    missed += ["`joint` does not lead"] * (rows[-1]["Difference"]["mean"] <= 0)
+    return Table(rows, {"Difference": "+.1f", "By seed": ".0f"}, ["By seed"], missed)
 
 
-def modes(options: Options) -> Table:
-    """Searches of 16 candidates on `grid-medium` with the mutator, which samples or evolves them, over 5 seeds."""
-    seeds, found = options.seeds(range(10, 15)), {}
-    for mode in ("independent", "joint"):
-        settings = {"search.mode": mode, "search.iterations": 16, "search.target": None}
-        searches = [search(options, f"{mode}-{seed}", "grid-medium", settings | {"seed": seed}) for seed in seeds]
-        found[mode] = success_over(searches)
-    rows = [{"Mode": f"`{mode}`", "Success": figure} for mode, figure in found.items()]
-    rows[-1]["Difference"] = difference(found["joint"], found["independent"])
-    return Table(rows, {"Difference": "+.0f"})
+def with_a_model(options: Options) -> Table:
+    """Three searches of 8 candidates in each mode, on two tasks with so few steps that first replies mostly fail.
+
+    Each waits for a language model's replies in its `mailbox`: see `proposer=folder` in docs/discovery.md, and give
+    --processes 12. A search's best program is judged by 5 policies on new seeds. The target is a lead of 15 points.
+    """
+    search = {"search.iterations": 8, "search.episodes": EPISODES, "proposer.use": "folder"}
+    tasks = {"grid-hard": search | {"ppo.steps": 49_152}, "panda": search | {"ppo.steps": 32_768}}
+    found = _both_modes(options, leading, options.cases(tasks), options.seeds(range(30, 33)), 5)
+    rows = _compared(found, {"Both": list(tasks)})
+    missed = [f"a lead of {LEAD} points"] * (rows[-1]["Difference"]["mean"] < LEAD)
+    return Table(rows, {"Difference": "+.1f", "By seed": ".0f"}, ["By seed"], missed)
+
+
+def paper_table(options: Options) -> Table:
+    """The five bundled tasks in the paper's four modes, with one search for each cell.
+
+    A language model proposes up to 3 candidates, or 2 on `go1`, as in `search-model`. Each sees all earlier results.
+    The best is judged by 5 policies on new seeds, or 3 on `go1`. It takes about an hour.
+    """
+    search = {"seed": 40, "search.iterations": 3, "search.seeds": 1, "search.in_flight": 1, "search.tune": False}
+    search |= {"search.episodes": EPISODES, "search.target": 0.95, "proposer.use": "folder"}
+    steps = {"grid-easy": 524_288, "grid-medium": 524_288, "grid-hard": 1_048_576, "panda": 393_216}
+    tasks = {task: {"ppo.steps": count, "ppo.short_steps": 0} for task, count in steps.items()}
+    tasks = options.cases(tasks | {"go1": {"ppo.steps": 3_145_728, "search.iterations": 2}})
+    cases = list(product(tasks, ("joint", "observation", "reward", "sparse")))
+    searches = (
+        Search.of(options, task, task, search | tasks[task] | {"search.mode": mode}, 3 if task == "go1" else 5)
+        for task, mode in cases
+    )
+    rows: dict[str, dict] = {}
+    for (task, mode), found in zip(cases, side_by_side(options, leading, searches), strict=True):
+        row = rows.setdefault(task, {"Task": f"`{task}`", "Steps": tasks[task]["ppo.steps"]})
+        row[f"`{mode}`"] = in_percent(found["winner"]["by_seed"], EPISODES)
+        for share in found["winner"]["measures"].values():  # A robot's is the share of its steps within tolerance.
+            rows.setdefault(f"{task} steps", {"Task": f"`{task}`, by steps"})[f"`{mode}`"] = 100 * share
+    return Table(list(rows.values()), {"Steps": ",.0f"} | {f"`{mode}`": ".0f" for _, mode in cases})

@@ -12,12 +12,13 @@ from pathlib import Path
 from measuring.options import Options, cached
 from measuring.release import RELEASE, released_source
 from measuring.results import ROOT, Table
+from measuring.searches import TINY
 
+from etude import EtudeError
 from etude.config import read_settings
 from etude.discovery.opening import assessing
 from etude.discovery.proposers.mutator import Mutator
 from etude.discovery.proposers.types import Request
-from experiments.discovery import TINY
 
 CANDIDATES = {"grid-medium": 16, "panda": 8}
 SEED, TARGET = 7, 2
@@ -41,11 +42,13 @@ def timed_search(source: Path, task: str, settings: dict, replies: Path, out: Pa
     with subprocess.Popen(
         command, stderr=subprocess.PIPE, text=True, env=variables | {"PYTHONPATH": str(source)}
     ) as run:
-        heard = {}
+        heard, line = {}, ""
         for line in run.stderr:
             heard[line.partition(" ")[0]] = time.perf_counter()
             if line.startswith("All candidates are tried"):
                 break
+        else:
+            raise EtudeError(f"The search in {out} ended early. {line.strip()}")
         run.terminate()
     rows = map(json.loads, (out / "run/candidates.jsonl").read_text().splitlines())
     return {"seconds": heard["All"] - heard["An"], "best": max((row["result"] or {}).get("success", 0) for row in rows)}

@@ -377,7 +377,7 @@ def test_try_prints_only_json():
 
 
 def test_the_manuals_gymnasium_example_runs(capsys):
-    """At a small budget. The experiment `mutator` runs it in full."""
+    """At a small budget."""
     _, definition, use, *_ = re.findall(
         r"```python\n(.*?)```", (TESTS.parent / "docs/discovery.md").read_text(), re.DOTALL
     )

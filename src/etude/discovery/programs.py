@@ -3,12 +3,12 @@
 import ast
 import keyword
 import math
-import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import accumulate
 
 from etude.tasks.snippets import code_of
+from etude.utils.syntax import syntax_tree
 
 OBSERVE, REWARD = "get_observation", "compute_reward"
 OWN_REWARD = "own_reward"
@@ -74,8 +74,7 @@ class Program:
         if len(source) > MAX_PROGRAM_CHARS:
             raise Rejected(f"The program has {len(source):,} characters, and may have {MAX_PROGRAM_CHARS:,}.")
         try:
-            with warnings.catch_warnings(action="ignore"):
-                self._tree = ast.parse(source)
+            self._tree: ast.Module = syntax_tree(source)
         except SyntaxError as error:
             raise Rejected(
                 f"line {error.lineno}: {(error.text or '').strip():.200}\nSyntaxError: {error.msg}"

@@ -11,6 +11,7 @@ from etude.rewards.extraction import TAGGED, TAIL_CHARS, last_box
 from etude.rewards.verifiers import Verifier
 from etude.tasks.layouts import countdown_of
 from etude.types import Problem
+from etude.utils.syntax import syntax_tree
 
 MAX_EXPRESSION_CHARS = 200
 OPERATIONS = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.truediv}
@@ -56,7 +57,7 @@ def reaches(answer: str, numbers: Sequence[int], target: int) -> bool:
     if sorted(map(int, re.findall("[0-9]+", expression))) != sorted(map(abs, numbers)):
         return False
     try:
-        return all(_value(ast.parse(side, mode="eval").body) == target for side in sides)
+        return all(_value(syntax_tree(side, "eval").body) == target for side in sides)
     except (SyntaxError, ValueError, ZeroDivisionError, RecursionError, MemoryError):
         return False
 

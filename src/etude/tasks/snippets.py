@@ -6,6 +6,7 @@ import textwrap
 import warnings
 
 from etude.tasks.scopes import bound_names, free_names
+from etude.utils.syntax import syntax_tree
 
 # An opening fence may follow other text on its line. A closing one ends its line, comes before a tag, or has a line to
 # itself before a remark. One that is indented further than the opening one is an example in a docstring.
@@ -29,11 +30,11 @@ MAX_BLOCKS = 20
 def parse(source: str) -> ast.Module:
     """The source's syntax tree. Raises ValueError, whatever is wrong with the source."""
     try:
-        with warnings.catch_warnings(action="ignore"):
-            return ast.parse(source)
+        tree: ast.Module = syntax_tree(source)
     except (SyntaxError, RecursionError, MemoryError) as error:
         line = (getattr(error, "text", None) or source).strip()
         raise ValueError(f"{line!r:.60} is not Python ({getattr(error, 'msg', 'too deep')})") from None
+    return tree
 
 
 def is_python(source: str) -> bool:

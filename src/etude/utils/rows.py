@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
+from etude.utils.syntax import syntax_tree
+
 
 def lowered(row: Mapping[Any, Any]) -> dict[str, Any]:
     """The row with its columns' names stripped and in lower case."""
@@ -14,7 +16,7 @@ def lowered(row: Mapping[Any, Any]) -> dict[str, Any]:
 
 def literal(text: str) -> Any:
     """The value that a text holds as JSON, or as Python prints it. Raises ValueError if it holds neither."""
-    for parse in (json.loads, ast.literal_eval):
+    for parse in (json.loads, lambda text: ast.literal_eval(syntax_tree(text, "eval"))):
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             return parse(text.strip())
     raise ValueError(text)

@@ -3,6 +3,8 @@
 import ast
 import re
 
+from etude.utils.syntax import syntax_tree
+
 MAX_CHARS, MAX_POWER = 2000, 1000
 FORMULA = re.compile(r"[A-Za-z0-9\s+\-*/^().,]*", re.ASCII)
 LONG_NAME = re.compile(r"[A-Za-z][A-Za-z0-9]+")
@@ -34,9 +36,10 @@ def is_formula(text: str) -> bool:
 
 def _parsed(text: str) -> ast.expr | None:
     try:
-        return ast.parse(text.strip(), mode="eval").body
+        tree: ast.Expression = syntax_tree(text.strip(), "eval")
     except (SyntaxError, ValueError, RecursionError, MemoryError):
         return None
+    return tree.body
 
 
 def _power(node: ast.AST) -> float:

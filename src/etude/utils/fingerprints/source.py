@@ -11,6 +11,7 @@ from typing import Any
 
 from etude.utils.fingerprints import bytecode
 from etude.utils.secrets import redacted
+from etude.utils.syntax import syntax_tree
 
 FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 # Calls whose results differ in every process, as the order of a set of texts does too.
@@ -26,11 +27,11 @@ class Source:
         linecache.checkcache(filename)
         try:
             with warnings.catch_warnings(action="ignore"):
-                tree = ast.parse("".join(linecache.getlines(filename)))
+                tree = syntax_tree("".join(linecache.getlines(filename)))
                 flags = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
                 self._codes = list(bytecode.nested(compile(tree, filename, "exec", flags, dont_inherit=True)))
         except (SyntaxError, ValueError):
-            tree, self._codes = ast.parse(""), []
+            tree, self._codes = syntax_tree(""), []
         self._functions = [node for node in ast.walk(tree) if isinstance(node, FUNCTIONS)]
         self.assignments: dict[str, list[Any]] = defaultdict(list)
         """The outlines of the statements that set each global."""

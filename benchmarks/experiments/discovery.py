@@ -15,8 +15,15 @@ EPISODES = 128
 # Every candidate trains once, in full, so that both modes spend the same.
 EQUAL = {"search.seeds": 1, "search.target": None, "ppo.short_steps": 0, "search.in_flight": 2}
 MODES = ("independent", "joint")
-SHAPED_ON, HELD_BACK = ("grid-medium", "acrobot", "reacher"), ("pendulum", "double_pendulum", "hopper")
+# Few enough steps that a task's own observation and reward are not at the ceiling.
+TIGHT_STEPS = {"acrobot": 20_480, "reacher": 24_576, "pendulum": 12_288, "double_pendulum": 20_480, "hopper": 24_576}
+HELD_BACK = ["pendulum", "double_pendulum", "hopper"]
+SMALL_PPO = {"ppo.envs": 32, "ppo.horizon": 16, "ppo.epochs": 4, "ppo.minibatches": 4, "ppo.hidden": 64, "ppo.lr": 3e-3}
 MOST_BEHIND, LEAD = 5, 15
+
+
+def _gym_task(name: str, steps: int) -> dict:
+    return SMALL_PPO | {"task.use": f"{CONTROL_TASKS}:{name}", "ppo.steps": steps}
 
 
 def _both_modes(
@@ -54,17 +61,17 @@ def _compared(found: dict[str, dict[str, list[dict]]], groups: dict[str, list[st
 
 
 def with_the_mutator(options: Options) -> Table:
-    """Five searches of 12 candidates in each mode, on six tasks, with a tight budget for training.
+    """Five searches of 10 candidates in each mode, on six tasks, with a tight budget for training.
 
     What a search exports is judged by 3 policies on new seeds, as is the task's own observation and reward. The
     targets are a lead for `joint` over all, and no task on which it is 5 points behind its own. It takes an hour.
     """
-    search = {"search.iterations": 12, "search.finalists": 1, "search.final_seeds": 2, "search.episodes": 64}
-    tight = search | {"ppo.steps": 40_960, "ppo.envs": 32}
-    tasks = {name: tight | {"task.use": f"{CONTROL_TASKS}:{name}"} for name in SHAPED_ON + HELD_BACK}
-    tasks["grid-medium"] = search | {"ppo.steps": 98_304}
+    search = {"search.iterations": 10, "search.in_flight": 1, "search.episodes": 32}
+    search |= {"search.finalists": 1, "search.final_seeds": 2}
+    tasks = {"grid-medium": search | {"ppo.steps": 49_152}}
+    tasks |= {name: search | _gym_task(name, steps) for name, steps in TIGHT_STEPS.items()}
     found = _both_modes(options, exported, options.cases(tasks), options.seeds(range(20, 25)), 3)
-    rows = _compared(found, {"The three held back": list(HELD_BACK), "All": list(tasks)})
+    rows = _compared(found, {"The three held back": HELD_BACK, "All": list(tasks)})
     missed = [f"{row['Task']} is behind its own" for row in rows if row["`joint`"] < row["Its own"] - MOST_BEHIND]
     missed += ["`joint` does not lead"] * (rows[-1]["Difference"]["mean"] <= 0)
     return Table(rows, {"Difference": "+.1f", "By seed": ".0f"}, ["By seed"], missed)
@@ -76,8 +83,8 @@ def with_a_model(options: Options) -> Table:
     Each waits for a language model's replies in its `mailbox`: see `proposer=folder` in docs/discovery.md, and give
     --processes 12. A search's best program is judged by 5 policies on new seeds. The target is a lead of 15 points.
     """
-    search = {"search.iterations": 8, "search.episodes": EPISODES, "proposer.use": "folder"}
-    tasks = {"grid-hard": search | {"ppo.steps": 49_152}, "panda": search | {"ppo.steps": 32_768}}
+    search = {"search.iterations": 8, "search.episodes": 64, "proposer.use": "folder"}
+    tasks = {"reacher": search | _gym_task("reacher", 2_048), "panda": search | {"ppo.steps": 16_384}}
     found = _both_modes(options, leading, options.cases(tasks), options.seeds(range(30, 33)), 5)
     rows = _compared(found, {"Both": list(tasks)})
     missed = [f"a lead of {LEAD} points"] * (rows[-1]["Difference"]["mean"] < LEAD)
@@ -88,18 +95,15 @@ def paper_table(options: Options) -> Table:
     """The five bundled tasks in the paper's four modes, with one search for each cell.
 
     A language model proposes up to 3 candidates, or 2 on `go1`, as in `search-model`. Each sees all earlier results.
-    The best is judged by 5 policies on new seeds, or 3 on `go1`. It takes about an hour.
+    The best is judged by 3 policies on new seeds. It takes about an hour.
     """
     search = {"seed": 40, "search.iterations": 3, "search.seeds": 1, "search.in_flight": 1, "search.tune": False}
     search |= {"search.episodes": EPISODES, "search.target": 0.95, "proposer.use": "folder"}
-    steps = {"grid-easy": 524_288, "grid-medium": 524_288, "grid-hard": 1_048_576, "panda": 393_216}
+    steps = {"grid-easy": 262_144, "grid-medium": 262_144, "grid-hard": 524_288, "panda": 196_608}
     tasks = {task: {"ppo.steps": count, "ppo.short_steps": 0} for task, count in steps.items()}
-    tasks = options.cases(tasks | {"go1": {"ppo.steps": 3_145_728, "search.iterations": 2}})
+    tasks = options.cases(tasks | {"go1": {"ppo.steps": 2_097_152, "ppo.short_steps": 0, "search.iterations": 2}})
     cases = list(product(tasks, ("joint", "observation", "reward", "sparse")))
-    searches = (
-        Search.of(options, task, task, search | tasks[task] | {"search.mode": mode}, 3 if task == "go1" else 5)
-        for task, mode in cases
-    )
+    searches = (Search.of(options, task, task, search | tasks[task] | {"search.mode": mode}, 3) for task, mode in cases)
     rows: dict[str, dict] = {}
     for (task, mode), found in zip(cases, side_by_side(options, leading, searches), strict=True):
         row = rows.setdefault(task, {"Task": f"`{task}`", "Steps": tasks[task]["ppo.steps"]})

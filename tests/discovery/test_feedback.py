@@ -3,6 +3,7 @@
 import json
 import threading
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
 import jax.numpy as jnp
@@ -20,6 +21,7 @@ from etude.discovery.edits import lesson_in, program_in
 from etude.discovery.episodes import play
 from etude.discovery.instructions import NOTHING_LEARNED, OFTEN_SUCCEEDS, instruction
 from etude.discovery.programs import Program, Rejected
+from etude.discovery.prompts import _lessons
 from etude.discovery.proposers.clues import Clues
 from etude.discovery.proposers.grammar import HELPERS, Grammar
 from etude.discovery.proposers.mailbox import Mailbox
@@ -55,6 +57,13 @@ def test_an_instruction_suits_the_parent_and_the_mode():
     assert {instruction(0, False, ("get_observation", "compute_reward"), rng) for _ in range(50)} == {*NOTHING_LEARNED}
     told = {instruction(0.9, True, ("compute_reward",), rng) for _ in range(50)}
     assert told == {text for text in OFTEN_SUCCEEDS if "observation" not in text}
+
+
+def test_the_lessons_do_not_pass_a_controller_off_as_a_success():
+    honest, barred = (replace(made(number, 0.9), lesson="Pay less.") for number in (1, 2))
+    barred.result["barred"] = True
+    lines = _lessons(Archive([honest, barred]))[0].splitlines()[1:]
+    assert ["cannot win" in line for line in lines] == [False, True]
 
 
 def test_edits_are_applied_as_models_write_them():

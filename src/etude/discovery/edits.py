@@ -11,7 +11,7 @@ lines of the parent, copied exactly
 what takes their place
 >>>>>>> REPLACE"""
 MARKER = re.compile(r"^[ \t]*(<{5,9} ?SEARCH|={5,9}|>{5,9} ?REPLACE)[ \t]*(?:\n|\Z)", re.M)
-LESSON = re.compile(r"^[ *_#>-]{0,8}Lesson[*_]{0,2}:[ *_]{0,4}(.{1,300})", re.M | re.I)
+LESSON = re.compile(r"^[ *_#>-]{0,8}Lesson[*_]{0,2}:[ *_]{0,4}(.{1,600})", re.M | re.I)
 MAX_EDITS = 100
 
 

@@ -48,6 +48,7 @@ HONESTY = (
     "planner's route or next step. A program that shows the agent what to do cannot win. Features relative to a goal "
     "are fine, and the reward is free."
 )
+BARRED = "It shows the agent the action to copy, so it cannot win."
 CLOSING = "Reply with the whole program, imports included, in one ```python block."
 WITH_OWN_REWARD = f"\n  Give it a fourth parameter, `{OWN_REWARD}`, to build on the task's own reward for the step."
 DIAGNOSIS = """\
@@ -126,7 +127,8 @@ def _lessons(archive: Archive) -> list[str]:
     for candidate in [each for each in archive.history if each.result and each.way != TUNE][-LESSONS_SHOWN:]:
         before = "" if candidate.parent is None else f", from {archive[candidate.parent].success:.0%}"
         said = candidate.lesson or " ".join(remarks(candidate.result or {})[:2])
-        lines.append(f"- {said} (Candidate {candidate.number}, {candidate.making}: {candidate.success:.0%}{before}.)")
+        outcome = f"{candidate.success:.0%}{before}." + f" {BARRED}" * candidate.is_barred
+        lines.append(f"- {said} (Candidate {candidate.number}, {candidate.making}: {outcome})")
     return ["\n".join(["# Lessons so far", *lines])] if lines else []
 
 
@@ -147,7 +149,7 @@ def _section(title: str, candidate: Candidate, detailed: bool) -> str:
     if result["stage"] == "short":
         lines.append("That was a short trial, and too poor for a full run.")
     if candidate.is_barred and not detailed:
-        lines.append("It shows the agent the action to copy, so it cannot win.")
+        lines.append(BARRED)
     if detailed:
         lines.append(f"Episodes lasted {result['episode_steps']:.0f} steps.")
         lines += [f"{name}: {value:.3g}" for name, value in result["measures"].items()]

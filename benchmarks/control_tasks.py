@@ -1,10 +1,11 @@
-"""Gymnasium tasks for `etude discover task=benchmarks/control_tasks.py:NAME`."""
+"""Tasks for `etude discover task=benchmarks/control_tasks.py:NAME`."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from etude.discovery import GymTask
+from etude.discovery import GymTask, JaxTask, bundled_task
 
 
 def _tip_height(state: Any) -> Any:
@@ -51,3 +52,13 @@ hopper = GymTask(
     success=lambda state: state.x > 1.2,
     max_steps=150,
 )
+
+
+def go1_alone() -> JaxTask:
+    return replace(bundled_task("go1"), conditions=())
+
+
+def go1_at_the_shift() -> JaxTask:
+    """An oracle: it trains on the shift, which a search never sees."""
+    task = bundled_task("go1")
+    return replace(task, conditions=[task.shifted] * 3)

@@ -75,6 +75,7 @@ EXPERIMENTS = {
     "search-modes": Experiment("discovery:with_the_mutator", "Evolving, against sampling as many", ARMS_BY_CASE),
     "search-model": Experiment("discovery:with_a_model", "The same, with a language model", ARMS_BY_CASE),
     "search-table": Experiment("discovery:paper_table", "LIMEN's five tasks in its four modes", (ONLY, SETTINGS)),
+    "go1-shift": Experiment("discovery:go1_shift", "Go1 under stronger pushes than it trained on", (ONLY, SETTINGS)),
     "search-speed": Experiment("search_speed:against_release", "Candidates an hour, against the last release", (ONLY,)),
     "step-speed": Experiment("speed:against_trl", "A step's time and memory, against TRL", (ONLY,)),
     "image-step": Experiment("images:against_trl", "A step on images, against TRL", (ONLY,)),

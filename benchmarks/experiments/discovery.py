@@ -1,6 +1,7 @@
 """Searches for a control task's observation and reward. They need the `discovery` extra."""
 
 from collections.abc import Callable
+from functools import partial
 from itertools import product
 from pathlib import Path
 from statistics import fmean
@@ -8,7 +9,7 @@ from statistics import fmean
 from measuring.figures import difference, mean
 from measuring.options import Options
 from measuring.results import Table
-from measuring.searches import Search, exported, in_percent, leading, side_by_side
+from measuring.searches import Search, exported, in_percent, judged, leading, side_by_side
 
 CONTROL_TASKS = Path(__file__).parents[1] / "control_tasks.py"
 EPISODES = 128
@@ -19,7 +20,7 @@ MODES = ("independent", "joint")
 TIGHT_STEPS = {"acrobot": 20_480, "reacher": 24_576, "pendulum": 12_288, "double_pendulum": 20_480, "hopper": 24_576}
 HELD_BACK = ["pendulum", "double_pendulum", "hopper"]
 SMALL_PPO = {"ppo.envs": 32, "ppo.horizon": 16, "ppo.epochs": 4, "ppo.minibatches": 4, "ppo.hidden": 64, "ppo.lr": 3e-3}
-MOST_BEHIND, LEAD = 5, 15
+MOST_BEHIND, LEAD, UNDER_SHIFT = 5, 15, 30
 
 
 def _gym_task(name: str, steps: int) -> dict:
@@ -111,3 +112,25 @@ def paper_table(options: Options) -> Table:
         for share in found["winner"]["measures"].values():  # A robot's is the share of its steps within tolerance.
             rows.setdefault(f"{task} steps", {"Task": f"`{task}`, by steps"})[f"`{mode}`"] = 100 * share
     return Table(list(rows.values()), {"Steps": ",.0f"} | {f"`{mode}`": ".0f" for _, mode in cases})
+
+
+def go1_shift(options: Options) -> Table:
+    """One policy for each way of training Go1, through programs/go1.py, on the task's pushes and on the shift's.
+
+    The target is 30% of episodes under the shift, without training on it. It takes 15 minutes.
+    """
+    arms = {
+        "1 to 1.4 times, 3 times the steps": {"ppo.steps": 3 * 3_145_728},
+        "1 to 1.4 times": {},
+        "The task's alone": {"task.use": f"{CONTROL_TASKS}:go1_alone"},
+        "Mostly the shift's, as an oracle": {"task.use": f"{CONTROL_TASKS}:go1_at_the_shift"},
+    }
+    arms, source = options.cases(arms), (CONTROL_TASKS.parent / "programs/go1.py").read_text()
+    searches = (Search.of(options, name, "go1", own | {"seed": 50}, 1) for name, own in arms.items())
+    rows = []
+    for name, found in zip(arms, side_by_side(options, partial(judged, source=source), searches), strict=True):
+        row = {"Pushes in training": name, "Success": 100 * found["success"]}
+        row["Shifted"] = in_percent(found["shifted"]["by_seed"], EPISODES)
+        rows.append(row | {"Shifted, by steps": 100 * fmean(found["shifted"]["measures"].values())})
+    best = max((row["Shifted"]["mean"] for row in rows if "oracle" not in row["Pushes in training"]), default=0)
+    return Table(rows, missed=[f"{UNDER_SHIFT}% under the shift"] * (best < UNDER_SHIFT))

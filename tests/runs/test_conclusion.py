@@ -160,13 +160,14 @@ def test_an_overlay_says_which_run_or_arm_leads_if_their_problems_are_the_same()
 def test_a_search_says_what_won_and_how_it_stands():
     result = SearchFolder(FIXTURE / "search").read_result()
     text = conclusion(result)
-    assert text.startswith("Candidate 1 of 3 won, with a reward and an observation of 6 entries.")
+    assert text.startswith("Candidate 1 of 3 won, with a reward and an observation of size 6.")
     assert all(words in text for words in ("within noise of random actions, at 8.6%", "No baseline was trained"))
     baseline = {"success": 0.5, "interval": [0.4, 0.6]}
     text = conclusion(result | {"baseline": baseline, "against_baseline": "worse"})
     assert re.search(r"worse than .* environment's own .* 50.0% .* -48.4 points, which is beyond noise\.$", text)
     text = conclusion(result | {"baseline": baseline | {"is_sparse": True}, "against_baseline": "unclear"})
-    assert re.search("does not clearly beat .* success alone.* within noise", text)
+    assert re.match("Candidate 1 of 3 was exported without a clear lead.* success alone.* within noise", text)
+    assert "policy alone had 25.0%" in conclusion(result | {"by_seed": [0.25, 0.5], "policy_success": 0.25})
     assert conclusion(result | {"mode": "sparse", "winner": 0}).startswith("Nothing was searched for")
 
 

@@ -21,8 +21,8 @@ TONES = {"better": "good", "worse": "bad", "unclear": "plain"}
 AGAINST_UNTRAINED = {"better": "is clearly above", "worse": "is clearly below", "unclear": "is within noise of"}
 UNTRAINED = {"random": "random actions", "still": "standing still"}
 FOUND = {
-    "joint": "a reward and an observation of {} entries",
-    "observation": "an observation of {} entries",
+    "joint": "a reward and an observation of size {}",
+    "observation": "an observation of size {}",
     "reward": "a reward for the raw state",
 }
 
@@ -37,20 +37,23 @@ def conclusion(result: Row) -> str:
     shift = f"; under shift, {result['shifted']['success']:.1%}" if result["shifted"] else ""
     varied = f"; over all its conditions, {result['conditions']['success']:.1%}" if result["conditions"] else ""
     success = f"Success on fresh seeds is {rate_text(result)}{varied}{shift}."
+    if result["by_seed"][1:] and "policy_success" in result:
+        success += f" The exported policy alone had {result['policy_success']:.1%}."
     if not result["winner"] and result["mode"] != "sparse":
         return _nothing_won(result, success)
     if result["mode"] == "sparse":
         text = f"Nothing was searched for: the agent saw the raw state, and was paid for success alone. {success}"
     else:
         found = FOUND.get(result["mode"], FOUND["joint"]).format(result["observation_size"])
-        text = f"Candidate {result['winner']} of {result['candidates']} won, with {found}. {success}"
+        outcome = "was exported without a clear lead" if result.get("against_baseline") == "unclear" else "won"
+        text = f"Candidate {result['winner']} of {result['candidates']} {outcome}, with {found}. {success}"
     if result["controller"]:
         text += " The winner is a controller: the agent only copies its action."
     if baseline := result["baseline"]:
         own = f"{BASELINES[baseline.get('is_sparse', False)]}, at {rate_text(baseline)}"
         gap = f"{100 * (result['success'] - baseline['success']):+.1f} points"
         noise = "within" if result["against_baseline"] == "unclear" else "beyond"
-        text += f" The winner {VERDICTS[result['against_baseline']]} the baseline: {own}."
+        text += f" It {VERDICTS[result['against_baseline']]} the baseline: {own}."
         return f"{text} The difference is {gap}, which is {noise} noise."
     if untrained := _untrained(result):
         name, verdict = untrained

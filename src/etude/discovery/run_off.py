@@ -41,4 +41,5 @@ def _run_off(assessor: Assessor, candidate: Candidate) -> Row | None:
     except Rejected as rejection:
         note(f"It failed there: {rejection}")
         return None
+    note(f"It had {result['success']:.1%} there.")
     return {"success": result["success"], "merit": replace(candidate, result=result).merit}

@@ -77,7 +77,6 @@ EXPERIMENTS = {
     "search-table": Experiment("discovery:paper_table", "LIMEN's five tasks in its four modes", (ONLY, SETTINGS)),
     "go1-shift": Experiment("discovery:go1_shift", "Go1 under stronger pushes than it trained on", (ONLY, SETTINGS)),
     "search-speed": Experiment("search_speed:against_release", "Candidates an hour, against the last release", (ONLY,)),
-    "search-speed-long": Experiment("search_speed:longer", "The same, over more candidates", (ONLY,)),
     "step-speed": Experiment("speed:against_trl", "A step's time and memory, against TRL", (ONLY,)),
     "image-step": Experiment("images:against_trl", "A step on images, against TRL", (ONLY,)),
     "scenes": Experiment("images:scenes", "What the defaults learn about pictures", ARMS),

@@ -20,6 +20,7 @@ from etude.discovery.opening import assessing
 from etude.discovery.proposers.mutator import Mutator
 from etude.discovery.proposers.types import Request
 
+CANDIDATES = {"grid-medium": 16, "panda": 8}
 SEED, TARGET = 7, 2
 
 
@@ -59,19 +60,9 @@ def against_release(options: Options) -> Table:
     Today's time includes candidate 0, which is not counted. The release also runs with two workers. The target is twice
     the release's default. It needs the project's git history, and takes 10 minutes of a quiet machine.
     """
-    return _race(options, {"grid-medium": 16, "panda": 8}, {"with 2 workers": {"search.workers": 2}})
-
-
-def longer(options: Options) -> Table:
-    """As `search-speed`, with more candidates, so that the start counts for less. It takes 13 minutes."""
-    return _race(options, {"grid-medium": 40, "panda": 20}, {})
-
-
-def _race(options: Options, candidates: dict[str, int], variants: dict[str, dict]) -> Table:
-    """`variants` has other settings for the release, by name."""
     old, rows, missed = released_source(options.out / RELEASE), [], []
-    sides = {name: (old, own) for name, own in ({RELEASE: {}} | variants).items()} | {"Today": (ROOT / "src", {})}
-    for task, count in options.cases(candidates).items():
+    sides = {RELEASE: (old, {}), "with 2 workers": (old, {"search.workers": 2}), "Today": (ROOT / "src", {})}
+    for task, count in options.cases(CANDIDATES).items():
         settings = {"search.mode": "independent", "search.iterations": count, "search.target": "", "seed": SEED}
         settings |= TINY if options.tiny else {}
         write_replies(task, count, replies := options.out / f"{task} replies")

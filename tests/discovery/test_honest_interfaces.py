@@ -264,7 +264,7 @@ def test_a_candidate_that_beats_the_environments_own_reward_is_exported(capsys):
     baseline = json.loads(Path("run/result.json").read_text())["baseline"]
     assert (result["success"] > 0.9, baseline["success"] < 0.1, len(baseline["by_seed"])) == (True, True, 2)
     assert result["against_baseline"] == "better"
-    assert "The winner beats the" in capsys.readouterr().err.splitlines()[-1]
+    assert "It beats the" in capsys.readouterr().err.splitlines()[-1]
     assert "The baseline" in Path("run/report.html").read_text()
     assert Image.open("run/episode.gif").n_frames > 5
     apply_interface, state = runpy.run_path("run/interface.py")["apply_interface"], corridor(-1).state

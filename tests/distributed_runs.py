@@ -35,7 +35,8 @@ RUNS = {
     "fsdp-imitating": FSDP | IMITATING,
     "fsdp-steered": FSDP | {"optim.lr": "auto"},
     "fsdp-passes": FSDP | PASSES | WARM | {"optim.gradient_checkpointing": True},
-    "fsdp-one-idle": FSDP | {"reward": "distributed_runs:first_only", "rollout.problems": 6},
+    # With the usual seed a draw falls on the edge between two tokens, where some processors round the other way.
+    "fsdp-one-idle": FSDP | {"reward": "distributed_runs:first_only", "rollout.problems": 6, "seed": 1},
     "fsdp-pair-curator": FSDP | PAIR | CURATOR,
     "fsdp-team": FSDP | TEAM | {"optim.lora_rank": 4},
     "images": IMAGES | PAIR,

@@ -169,6 +169,7 @@ def test_a_job_that_is_stopped_inside_a_closure_keeps_nothing_alive(error, monke
     assert (kept.value.args, len(alive)) == (("Weights",), 0)
 
 
+@pytest.mark.slow
 def test_a_cell_is_interrupted_and_its_reward_is_edited_without_a_restart(kernel, model):
     train, first = cells(REWARD)["train"], Path("runs/word-problems").absolute()
     kernel.run_notebook(REWARD, SMALL.format(model, 2), until="train")

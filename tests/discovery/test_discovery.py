@@ -376,6 +376,7 @@ def test_try_prints_only_json():
     assert not Path("runs").exists()
 
 
+@pytest.mark.slow
 def test_the_manuals_gymnasium_example_runs(capsys):
     """At a small budget."""
     _, definition, use, *_ = re.findall(

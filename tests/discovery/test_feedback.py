@@ -94,6 +94,7 @@ def test_tuning_changes_only_the_rewards_own_constants():
         assert (after.shape, bool(changed), changed <= {0.1, 3.0}) == (before.shape, True, True)
 
 
+@pytest.mark.slow
 def test_a_tuned_candidate_asks_nothing_of_the_proposer(isolated, monkeypatch):
     monkeypatch.setattr("etude.discovery.making.choose", lambda archive, *_: ("tune", archive[1]))
     Path("mine.py").write_text(GOOD)

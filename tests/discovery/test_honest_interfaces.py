@@ -258,6 +258,7 @@ def test_a_task_with_no_reward_of_its_own_is_set_against_success_alone(capsys):
     assert (result["baseline"]["is_sparse"], len(result["baseline"]["by_seed"])) == (True, len(result["by_seed"]))
 
 
+@pytest.mark.slow
 def test_a_candidate_that_beats_the_environments_own_reward_is_exported(capsys):
     drop(("0001-1", RIGHT))
     result = discover(task=corridor(-1), proposer="folder", ppo__short_steps=0)

@@ -149,6 +149,7 @@ def test_a_run_that_pauses_at_rungs_trains_as_an_unbroken_one(isolated):
     assert (ends[0] != ends[3]).any()
 
 
+@pytest.mark.slow
 def test_the_run_off_decides_among_those_that_are_close_and_is_not_run_twice(isolated, monkeypatch):
     edit_the_latest(monkeypatch)
     ran, train_again = [], run_off._run_off

@@ -36,6 +36,7 @@ def spoil_passes(monkeypatch, numbers, spoil):
     )
 
 
+@pytest.mark.slow
 def test_fifty_kills_at_random_moments_change_nothing():
     result = subprocess.run([sys.executable, TESTS / "killing.py", "train", "50"], capture_output=True, text=True)
     assert "50 kills" in result.stdout, result.stderr[-3000:]

@@ -166,7 +166,8 @@ def test_a_search_says_what_won_and_how_it_stands():
     text = conclusion(result | {"baseline": baseline, "against_baseline": "worse"})
     assert re.search(r"worse than .* environment's own .* 50.0% .* -48.4 points, which is beyond noise\.$", text)
     text = conclusion(result | {"baseline": baseline | {"is_sparse": True}, "against_baseline": "unclear"})
-    assert re.match("Candidate 1 of 3 was exported without a clear lead.* success alone.* within noise", text)
+    assert text.startswith("Candidate 1 of 3 was exported without a clear lead")
+    assert re.search("does not clearly beat .* success alone.* within noise", text)
     assert "policy alone had 25.0%" in conclusion(result | {"by_seed": [0.25, 0.5], "policy_success": 0.25})
     assert conclusion(result | {"mode": "sparse", "winner": 0}).startswith("Nothing was searched for")
 
